@@ -14,8 +14,8 @@ import uvloop
 
 from laneway.cli.fleet_demo.emulator import EmulatedAdapter, write_prompt
 from laneway.client import AsyncClient, GenerateRequest
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.policy.config import Config
 from laneway.simulation.catalog import device_models
 from laneway.simulation.traffic import Arrival
 from tests.support.rig import ANY_PORTS

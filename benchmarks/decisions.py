@@ -8,10 +8,10 @@ import random
 import statistics
 import time
 
-from laneway.model.settings import BackendSettings
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.settings import BackendSettings
 from laneway.policy.lanes import find_lane
-from laneway.scheduling.affinity import hash_prefixes
+from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Ticket
 

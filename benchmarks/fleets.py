@@ -5,7 +5,7 @@ The figures are means over seeds, and are the same on every machine.
 
 from statistics import mean
 
-from laneway.policy.config import Config
+from laneway.config.schema import Config
 from laneway.simulation.catalog import device_models
 from laneway.simulation.routers import POLICIES
 from laneway.simulation.run import Run, Scenario

@@ -14,8 +14,8 @@ import time
 import uvloop
 
 from laneway.client import AsyncClient, GenerateRequest, Message
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.policy.config import Config
 
 CALLERS = 2
 UNCOUNTED = 15

@@ -23,14 +23,14 @@ import uvloop
 from redis.asyncio import Redis
 
 from benchmarks.speed.clients import HttpClient, Tally, messages
-from laneway.dispatch.spending import Spending
-from laneway.model.lane import Lane
-from laneway.model.settings import BackendSettings, LatencyClass
-from laneway.policy.config import DEFAULT_CLASSES
+from laneway.config.schema import DEFAULT_CLASSES
+from laneway.core.lane import Lane
+from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import Member
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Ticket
+from laneway.serving.tenant_budgets import Spending
 from tests.support.process import serving, started
 from tests.support.redis import Store
 from tests.support.rig import Rig

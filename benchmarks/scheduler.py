@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from laneway.policy.config import Config
+from laneway.config.schema import Config
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
 from laneway.simulation.routers import Laneway
@@ -90,7 +90,7 @@ def recording(case: Case) -> dict[str, Any]:
     )
     decisions = [
         [round(each.started_at, 6), each.backend, each.preemptions, each.outcome]
-        for each in run.trips
+        for each in run.requests
     ]
     return {"figures": figures, "decisions": decisions}
 

@@ -13,8 +13,8 @@ import pytest
 import uvloop
 from hypothesis import settings
 
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.policy.config import Config
 from tests.support.backend import FakeBackend
 from tests.support.postgres import running_postgres
 from tests.support.redis import Store
@@ -85,7 +85,7 @@ async def rig(serve, backend):
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    monkeypatch.setattr("laneway.dispatch.backend.PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr("laneway.fleet.backend.PROBE_INTERVAL_S", 0.02)
 
 
 @pytest.fixture(scope="session")

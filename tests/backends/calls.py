@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from laneway.adapter import Receiver
-from laneway.model.choices import join_deltas
-from laneway.model.request import build_embedding_request, build_request
+from laneway.core.choices import join_deltas
+from laneway.core.request import build_embedding_request, build_request
 from tests.support.rig import HI
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from laneway.policy.plugins import find_adapter
+from laneway.config.plugins import find_adapter
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 from laneway.adapter import Adapter, Capabilities, Delta, Finish, Status
 from laneway.adapter.conformance import check_adapter
-from laneway.policy.plugins import find_adapter
+from laneway.config.plugins import find_adapter
 from tests.support.backend import Answer, ending, event
 from tests.support.tiny_model import write_tiny_model
 

@@ -8,7 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from laneway.cli.main import app
-from laneway.policy.config_file import load_config
+from laneway.config.loading import load_config
 
 DEPLOY = Path("deploy")
 COMPOSE = yaml.safe_load((DEPLOY / "compose/compose.yaml").read_text())["services"]

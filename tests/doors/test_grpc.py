@@ -10,9 +10,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from laneway.client import Client, GenerateRequest, LanewayError
+from laneway.core.errors import SlowReader
+from laneway.core.events import Delta
 from laneway.doors.grpc.outbox import Outbox
-from laneway.model.errors import SlowReader
-from laneway.model.events import Delta
 from laneway.v1 import inference_pb2 as pb
 from tests.support.backend import HANG, delta, ending, event, failure, tool_piece
 from tests.support.balancer import Balancer

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from laneway.client import AsyncClient, LanewayError
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 
 
 class Authority:

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from tests.support.backend import DROP, delta, ending
 from tests.support.rig import Result, until
 

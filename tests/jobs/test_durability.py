@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from laneway.client import AsyncClient
+from laneway.core.errors import Unavailable
 from laneway.jobs.store import database, lines
-from laneway.model.errors import Unavailable
 from tests.support.jobs import answer_of, echo, numbered, results_of, submit
 from tests.support.process import serving
 from tests.support.rig import until

@@ -10,10 +10,10 @@ import grpc
 import pytest
 
 from laneway.client import AsyncClient, LanewayError
+from laneway.core.errors import Unavailable
 from laneway.jobs import worker
 from laneway.jobs.ingest import ingest
 from laneway.jobs.store import jobs as store
-from laneway.model.errors import Unavailable
 from laneway.v1.jobs_pb2 import CreateJobRequest, JobSpec
 from laneway.v1.jobs_pb2_grpc import JobServiceStub
 from tests.support.backend import HANG, Answer, failure

@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from laneway.client import AsyncClient, Client, JobSpec, LanewayError, TuningSpec
+from laneway.core.errors import Unavailable
 from laneway.jobs.tuning.workspace import Workspace
-from laneway.model.errors import Unavailable
 from tests.support.backend import delta, ending
 from tests.support.fake_ray import FakeRay
 from tests.support.jobs import batch_line, ended, results_of, state_of, submit

@@ -1,9 +1,9 @@
 import pytest
 
-from laneway.model.errors import InvalidRequest
-from laneway.model.request import Call, Request
+from laneway.config.schema import Config
+from laneway.core.errors import InvalidRequest
+from laneway.core.request import Call, Request
 from laneway.policy.classify import Classifier
-from laneway.policy.config import Config
 
 CONFIG = Config.model_validate(
     {

@@ -1,6 +1,6 @@
 import pytest
 
-from laneway.model.request import Call, Request
+from laneway.core.request import Call, Request
 from laneway.policy.classify import Classifier
 from tests.support.fleets import configure
 

@@ -1,8 +1,8 @@
 import pytest
 
-from laneway.model.lane import Lane
-from laneway.model.settings import BackendSettings, LatencyClass
-from laneway.policy.config import DEFAULT_CLASSES
+from laneway.config.schema import DEFAULT_CLASSES
+from laneway.core.lane import Lane
+from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.policy.lanes import find_lane
 
 

@@ -13,14 +13,14 @@ import typer.main
 from pydantic import BaseModel
 
 from laneway.cli.main import app
+from laneway.config.json_schema import config_schema
+from laneway.config.plugins import GROUP
+from laneway.config.schema import Config
+from laneway.core import errors
 from laneway.doors.openai import door
 from laneway.gateway import Gateway
-from laneway.model import errors
-from laneway.openai_format.statuses import describe_error
 from laneway.planning.prices import PriceList
-from laneway.policy.config import Config
-from laneway.policy.plugins import GROUP
-from laneway.policy.schema import config_schema
+from laneway.protocols.openai.statuses import describe_error
 from laneway.simulation.device import DeviceModel
 
 RECORD = Path(__file__).with_name("surface.txt")

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import redis
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.replicas.bulletin import BucketNews, BudgetNews, Bulletin, CapNews
 from tests.support.backend import HANG, delta, ending
 from tests.support.redis import Store

@@ -5,13 +5,13 @@ import random
 import msgspec
 import pytest
 
-from laneway.dispatch.spending import Spending
-from laneway.model.events import RateLimit, Usage
-from laneway.model.lane import Lane
-from laneway.model.settings import Limits
+from laneway.core.events import RateLimit, Usage
+from laneway.core.lane import Lane
+from laneway.core.settings import Limits
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import EXPIRY_S, SETTLE_S, Member
 from laneway.scheduling.ticket import Lease, Refusal
+from laneway.serving.tenant_budgets import Spending
 from tests.support.fleets import Bench
 
 UNIX = 1.8e9

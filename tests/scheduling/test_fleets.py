@@ -27,7 +27,7 @@ def test_in_bursts_it_beats_a_static_split_and_keeps_bulk_on_the_gpus():
     ours, split = summarize(run), summarize(played(config, trace, bulk=400, policy=StaticSplit))
     assert ours.classes["interactive"].on_target > 0.97 > split.classes["interactive"].on_target
     assert ours.bulk_tokens_per_s > 0.7 * split.bulk_tokens_per_s
-    assert {t.backend[:3] for t in run.trips if not t.verdict.target.ttft_s and t.backend} == {
+    assert {t.backend[:3] for t in run.requests if not t.verdict.target.ttft_s and t.backend} == {
         "gpu"
     }
 
@@ -48,7 +48,7 @@ def test_an_unlabelled_flood_becomes_batch_and_chat_does_not():
         configure("gpu-a gpu-b tpu lpu"), chat, warm_up_s=20, bulk=400, bulk_source=flood
     )
     run.play()
-    late_on = [trip for trip in run.trips if trip.arrived_at > 1]
+    late_on = [each for each in run.requests if each.arrived_at > 1]
     assert all(
         (t.verdict.latency_class == "batch") == (t.arrival.user == "script") for t in late_on
     )
@@ -58,18 +58,18 @@ def test_an_unlabelled_flood_becomes_batch_and_chat_does_not():
 def test_a_very_long_bulk_prompt_is_not_starved_by_chat():
     long = Arrival(5, 60_000, 10, "batch", streaming=False)
     run = played(configure("gpu"), [long, *steady_chat(3, 90, seed=7)])
-    (trip,) = (trip for trip in run.trips if trip.arrival.prompt_tokens == 60_000)
-    assert trip.outcome == "finished"
-    assert trip.arrivals[0] < 80
+    (each,) = (each for each in run.requests if each.arrival.prompt_tokens == 60_000)
+    assert each.outcome == "finished"
+    assert each.arrivals[0] < 80
 
 
 @pytest.mark.parametrize(("min_share", "low", "high"), [(0, 0, 0.05), (0.2, 0.12, 0.3)])
 def test_min_share_is_what_batch_gets_when_chat_alone_is_too_much(min_share, low, high):
     config = configure("gpu", classes={"batch": {"min_share": min_share}})
     run = played(config, steady_chat(9, 90, seed=8), bulk=200)
-    begun = [trip for trip in run.trips if trip.arrivals and 10 < trip.arrivals[0] < 90]
-    bulk = sum(trip.arrival.prompt_tokens for trip in begun if not trip.verdict.target.ttft_s)
-    assert low <= bulk / sum(trip.arrival.prompt_tokens for trip in begun) <= high
+    begun = [each for each in run.requests if each.arrivals and 10 < each.arrivals[0] < 90]
+    bulk = sum(each.arrival.prompt_tokens for each in begun if not each.verdict.target.ttft_s)
+    assert low <= bulk / sum(each.arrival.prompt_tokens for each in begun) <= high
 
 
 @pytest.mark.parametrize(("latency", "spread"), [("250ms", 0.5), ("100ms", 1.5), ("700ms", 0)])
@@ -108,5 +108,5 @@ def test_batch_gets_its_share_when_slots_are_what_is_short():
     config = configure("gpu", classes={"batch": {"min_share": 0.3}})
     trace = [replace(a, latency_class="standard") for a in steady_chat(8, 60, seed=11)]
     run = played(config, trace, 50, {"gpu": {"slots": 16}})
-    begun = [trip for trip in run.trips if trip.arrivals and 20 < trip.arrivals[0] < 60]
-    assert sum(not trip.verdict.target.ttft_s for trip in begun) > 0.15 * len(begun)
+    begun = [each for each in run.requests if each.arrivals and 20 < each.arrivals[0] < 60]
+    assert sum(not each.verdict.target.ttft_s for each in begun) > 0.15 * len(begun)

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from laneway.model.events import Usage
-from laneway.scheduling import affinity
+from laneway.core.events import Usage
+from laneway.scheduling import prefixes as affinity
 from laneway.scheduling.predictor import Predictor
 from laneway.scheduling.regression import LinearModel
 from laneway.simulation.summary import summarize
@@ -70,7 +70,7 @@ def test_a_backend_that_slows_is_left_and_one_that_recovers_is_used_again():
     run.play()
 
     def share_on_tpu(start, end):
-        backends = [trip.backend for trip in run.trips if start < trip.arrived_at < end]
+        backends = [request.backend for request in run.requests if start < request.arrived_at < end]
         return backends.count("tpu") / len(backends)
 
     assert share_on_tpu(0, 30) > 0.8

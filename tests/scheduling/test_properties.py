@@ -59,11 +59,11 @@ def disturb(run, dice):
     router, scheduler = run.router, run.router.scheduler
 
     def cancel_one():
-        if router.trips:
-            router.cancel(dice.choice(list(router.trips)))
+        if router.requests:
+            router.cancel(dice.choice(list(router.requests)))
 
-    def set_health(name, trouble):
-        scheduler.set_health(name, trouble)
+    def set_health(name, down_reason):
+        scheduler.set_health(name, down_reason)
         router.decide_soon()
 
     for _ in range(15):
@@ -80,32 +80,32 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
     run = simulation(config, trace, devices=devices)
     router, scheduler, endings = run.router, run.router.scheduler, Counter()
     ended = run._ended
-    run._ended = lambda is_bulk, trip: (endings.update([trip]), ended(is_bulk, trip))
+    run._ended = lambda is_bulk, request: (endings.update([request]), ended(is_bulk, request))
     for name, device in devices.items():
         if name.startswith("cpu"):
             scheduler.set_health(name, "", device["slots"])
     disturb(run, dice)
     run.play()
-    run.clock.run(until=600, done=lambda: not router.trips)
+    run.clock.run(until=600, done=lambda: not router.requests)
 
     for backend in config.backends:
-        there = [trip for trip in run.trips if trip.backend == backend.name]
+        there = [request for request in run.requests if request.backend == backend.name]
         if "hosted" in backend.tags:
-            assert all(trip.arrival.tenant == "a" for trip in there)
+            assert all(request.arrival.tenant == "a" for request in there)
             tokens = sum(t.arrival.prompt_tokens + len(t.arrivals) for t in there if t.arrivals)
             assert tokens <= min(
                 backend.limits.tokens_per_day, backend.limits.dollars_per_hour * 1e6
             )
     # Only batch work whose every backend has spent its cap may still be waiting.
-    for ticket in list(router.trips):
+    for ticket in list(router.requests):
         assert ticket.class_name == "batch"
         assert all(name.startswith("lpu") for name in ticket.lane.backends)
         router.cancel(ticket)
 
-    assert [endings[trip] for trip in run.trips] == [1] * len(trace)
-    assert max(trip.preemptions for trip in run.trips) <= MAX_PREEMPTIONS
+    assert [endings[request] for request in run.requests] == [1] * len(trace)
+    assert max(request.preemptions for request in run.requests) <= MAX_PREEMPTIONS
     assert all(
-        len(t.arrivals) == t.arrival.reply_tokens for t in run.trips if t.outcome == "finished"
+        len(t.arrivals) == t.arrival.reply_tokens for t in run.requests if t.outcome == "finished"
     )
     assert not scheduler.queue
     assert not +scheduler.queue.count + scheduler.queue.prompt_bytes

@@ -2,11 +2,11 @@
 
 import pytest
 
-from laneway.model.errors import Overloaded, Unavailable
-from laneway.model.events import Load, RateLimit, Usage
+from laneway.core.errors import Overloaded, Unavailable
+from laneway.core.events import Load, RateLimit, Usage
 from laneway.scheduling import scheduler
-from laneway.scheduling.affinity import hash_prefixes
 from laneway.scheduling.placement import MAX_PREEMPTIONS
+from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.ticket import Lease, Preemption, Refusal
 from tests.support.fleets import Bench
 

@@ -8,7 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from laneway.policy.config import Config
+from laneway.config.schema import Config
 from tests.support.process import LANEWAY, get, run, started, wait_for, write_config
 from tests.support.prometheus import DASHBOARD, RULES
 from tests.support.rig import free_port

@@ -3,14 +3,14 @@ import math
 
 import pytest
 
-from laneway.model.errors import SetupError
+from laneway.config.loading import load_file
+from laneway.core.errors import SetupError
 from laneway.planning.fleet import Fleet
 from laneway.planning.planner import make_plan
 from laneway.planning.prices import PriceList
 from laneway.planning.report import build_report
 from laneway.planning.trial import Judge
 from laneway.planning.workload import build_workload
-from laneway.policy.config_file import load_file
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
 from laneway.simulation.routers import Laneway, LeastBusy

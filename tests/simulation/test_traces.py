@@ -1,6 +1,6 @@
 import pytest
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.simulation.traces import read_trace
 
 AZURE = """\

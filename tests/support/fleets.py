@@ -1,7 +1,7 @@
 """Fleets for the scheduler's tests, which all run on a virtual clock."""
 
-from laneway.model.lane import Lane
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.lane import Lane
 from laneway.policy.lanes import find_lane
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Ticket

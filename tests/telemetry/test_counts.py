@@ -174,7 +174,7 @@ async def test_what_policy_forbids_or_a_caller_gets_wrong_is_no_miss(pair):
 
 
 async def test_a_failure_is_a_miss_only_in_a_class_with_a_target(rig, backend, monkeypatch):
-    monkeypatch.setattr("laneway.dispatch.recovery.MAX_FAILURES", 1)
+    monkeypatch.setattr("laneway.serving.retry.MAX_FAILURES", 1)
     backend.default = failure(500)
     for name in ("interactive", "batch"):
         assert (await rig.ask("grpc", latency_class=name)).error == "backend_failed"

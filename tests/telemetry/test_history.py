@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from laneway.model.events import Route
+from laneway.core.events import Route
 from laneway.telemetry.history import KEPT_S, SLICE_S, WINDOW_S, History
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from laneway.model.errors import BackendError, Overloaded
-from laneway.model.events import Route
-from laneway.model.lane import Lane
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.errors import BackendError, Overloaded
+from laneway.core.events import Route
+from laneway.core.lane import Lane
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.record import Record, Recorder

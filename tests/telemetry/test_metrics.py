@@ -1,7 +1,7 @@
 import pytest
 
-from laneway.model.target import is_on_target
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.target import is_on_target
 from tests.support.backend import delta, ending, tool_piece
 
 TTFT, TPOT = "time_to_first_token_seconds", "time_per_output_token_seconds"

@@ -2,7 +2,7 @@
 `laneway.adapters`; docs/adapters.md has an example."""
 
 from laneway.adapter.interface import Adapter, Capabilities, Receiver, Status
-from laneway.model.errors import (
+from laneway.core.errors import (
     BackendError,
     BadReply,
     ContextTooLong,
@@ -11,7 +11,7 @@ from laneway.model.errors import (
     SetupError,
     Unreachable,
 )
-from laneway.model.events import (
+from laneway.core.events import (
     Delta,
     Embeddings,
     Finish,
@@ -21,9 +21,9 @@ from laneway.model.events import (
     ToolCall,
     Usage,
 )
-from laneway.model.request import Message, Request, message_text
-from laneway.model.section import Section, split_url
-from laneway.model.settings import BackendSettings
+from laneway.core.request import Message, Request, message_text
+from laneway.core.section import Section, split_url
+from laneway.core.settings import BackendSettings
 
 __all__ = [
     "Adapter",

@@ -6,9 +6,9 @@ from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
-from laneway.model.events import Delta, Embeddings, Finish, Load, RateLimit
-from laneway.model.request import Request
-from laneway.model.settings import BackendSettings
+from laneway.core.events import Delta, Embeddings, Finish, Load, RateLimit
+from laneway.core.request import Request
+from laneway.core.settings import BackendSettings
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):

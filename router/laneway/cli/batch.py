@@ -18,7 +18,7 @@ from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, state_of, terminal, through_outages
 from laneway.cli.text import duration, one_line
 from laneway.client import Client, JobSpec, LanewayError
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.v1.jobs_pb2 import JOB_STATE_COMPLETED, JOB_STATE_FAILED, Job
 
 ERRORS_SHOWN = 3

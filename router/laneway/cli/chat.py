@@ -9,7 +9,7 @@ from laneway.cli.connect import connected
 from laneway.cli.options import as_text
 from laneway.cli.text import harmless
 from laneway.client import Client, GenerateRequest, LanewayError
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.v1.inference_pb2 import Finish, Route
 
 

@@ -11,16 +11,16 @@ import typer
 
 from laneway.adapter import BackendSettings, Status
 from laneway.cli.text import one_line
-from laneway.dispatch.backend import probe_adapter
-from laneway.dispatch.thermostat import try_reading
-from laneway.model.errors import SetupError
-from laneway.model.files import tls_context
-from laneway.policy.config import Config, files_of
-from laneway.policy.config_file import load_config
-from laneway.policy.doubts import absent_secrets, find_doubts
+from laneway.config.loading import load_config
+from laneway.config.plugins import find_adapter
+from laneway.config.schema import Config, files_of
+from laneway.core.errors import SetupError
+from laneway.core.files import tls_context
+from laneway.fleet.backend import probe_adapter
+from laneway.fleet.thermal import try_reading
 from laneway.policy.overview import describe_lanes
-from laneway.policy.plugins import find_adapter
 from laneway.policy.tenants import Tenants
+from laneway.policy.warnings import absent_secrets, find_warnings
 from laneway.replicas.link import store_client
 
 _Finding = tuple[bool, str]
@@ -29,9 +29,9 @@ _Finding = tuple[bool, str]
 def run_check(path: Path, strict: bool, probe: bool) -> bool:
     """Returns whether the file has passed."""
     config = load_config(path)
-    doubts = list(find_doubts(config))
-    for doubt in doubts:
-        typer.echo(f"warning: {doubt}", err=True)
+    warnings = list(find_warnings(config))
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
     for note in absent_secrets(config):
         typer.echo(f"note: {note}", err=True)
     for line in describe_lanes(config):
@@ -40,7 +40,7 @@ def run_check(path: Path, strict: bool, probe: bool) -> bool:
     findings += asyncio.run(_probe_all(config)) if probe else []
     for good, finding in dict.fromkeys(findings):
         typer.echo(one_line(finding if good else f"error: {finding}"), err=not good)
-    return all(good for good, _ in findings) and not (strict and doubts)
+    return all(good for good, _ in findings) and not (strict and warnings)
 
 
 def _faulty_secrets(config: Config) -> Iterator[str]:
@@ -93,8 +93,8 @@ async def _probe(settings: BackendSettings) -> list[_Finding]:
 async def _probe_exporter(settings: BackendSettings) -> list[_Finding]:
     if not settings.dcgm:
         return []
-    reading, trouble = await try_reading(settings.dcgm, None)
-    said = f"is at {reading.celsius:g} C" if reading else f"has no GPU telemetry: {trouble}"
+    reading, problem = await try_reading(settings.dcgm, None)
+    said = f"is at {reading.celsius:g} C" if reading else f"has no GPU telemetry: {problem}"
     return [(bool(reading), f"backend {settings.name} {said}")]
 
 

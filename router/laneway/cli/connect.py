@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import grpc
 
 from laneway.client import Client, GenerateRequest, LanewayError
-from laneway.model.errors import SetupError
-from laneway.model.tuned import PUBLIC_PREFIX
+from laneway.core.errors import SetupError
+from laneway.core.tuned import PUBLIC_PREFIX
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from rich.table import Table
 from laneway.cli.chat import ask
 from laneway.cli.text import one_line
 from laneway.client import AsyncClient, Client, GenerateRequest, JobSpec
+from laneway.config.schema import Config
+from laneway.core.errors import SetupError
 from laneway.gateway import Gateway
-from laneway.model.errors import SetupError
-from laneway.policy.config import Config
 from laneway.telemetry.logs import configure_logging
 from laneway.v1.jobs_pb2 import BatchResult
 

@@ -83,7 +83,7 @@ def check(
 @app.command()
 def schema() -> None:
     """Print the configuration's JSON Schema, with the keys of every installed adapter."""
-    from laneway.policy.schema import config_schema
+    from laneway.config.json_schema import config_schema
 
     typer.echo(json.dumps(config_schema(), indent=2))
 
@@ -163,7 +163,7 @@ def simulate(
     """Play traffic through the scheduler on modelled devices, beside two simple policies."""
     from laneway.cli.simulate import build_scenario, run_simulation
     from laneway.cli.traffic import Traffic
-    from laneway.policy.config_file import load_config
+    from laneway.config.loading import load_config
 
     with plain_errors():
         traffic = Traffic(trace or ["bursty"], start, seconds, speed)

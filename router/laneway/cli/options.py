@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 
 USUAL_ADDRESS = "127.0.0.1:50051"
 

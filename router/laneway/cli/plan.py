@@ -9,12 +9,12 @@ from rich.table import Table
 
 from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, writing_plot
 from laneway.cli.traffic import Traffic
+from laneway.config.loading import load_file
 from laneway.planning.fleet import Fleet, configure
 from laneway.planning.planner import MIX, make_plan
 from laneway.planning.prices import PriceList
 from laneway.planning.report import Report, build_report
 from laneway.planning.workload import build_workload
-from laneway.policy.config_file import load_file
 from laneway.simulation.catalog import device_models
 
 # The generators draw from seeds just above the one given, so the second is far from the first.

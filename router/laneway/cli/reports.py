@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from rich.table import Table
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 
 T = TypeVar("T")
 

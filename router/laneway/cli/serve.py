@@ -9,10 +9,10 @@ from pathlib import Path
 import uvloop
 
 from laneway.cli.garbage import collect_when_needed
+from laneway.config.loading import load_config
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
 from laneway.gateway.reloading import Reloader, announce
-from laneway.policy.config import Config
-from laneway.policy.config_file import load_config
 from laneway.telemetry.logs import configure_logging
 
 _EMBEDDED = {"backends": [{"name": "local", "adapter": "local"}]}
@@ -37,7 +37,7 @@ async def _serve(config: Config, reloader: Reloader | None) -> None:
     )
     async with gateway.running():
         announce(config)
-        duties = [asyncio.create_task(collect_when_needed(lambda: gateway.strain.open_requests))]
+        duties = [asyncio.create_task(collect_when_needed(lambda: gateway.shedder.open_requests))]
         if reloader:
             duties.append(asyncio.create_task(reloader.run(gateway)))
         await signals.get()

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, writing_plot
 from laneway.cli.traffic import Traffic
-from laneway.model.errors import SetupError
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.errors import SetupError
 from laneway.simulation.catalog import device_models
 from laneway.simulation.routers import POLICIES
 from laneway.simulation.run import Run, Scenario, warm_up_for

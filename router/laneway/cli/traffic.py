@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.simulation.traces import read_trace
 from laneway.simulation.traffic import GENERATORS, MAX_REQUESTS, Arrival
 

@@ -11,7 +11,7 @@ from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, state_of, terminal, through_outages
 from laneway.cli.text import duration, one_line
 from laneway.client import Client, JobSpec
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.v1.jobs_pb2 import JOB_STATE_COMPLETED, Job, TuningProgress
 
 LOADING_S = 60.0

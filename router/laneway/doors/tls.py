@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
-from laneway.model.files import MAX_SECRET_BYTES, read_bounded, tls_context
-from laneway.policy.config import DoorTls
+from laneway.config.schema import DoorTls
+from laneway.core.files import MAX_SECRET_BYTES, read_bounded, tls_context
 
 
 class Certificates(NamedTuple):

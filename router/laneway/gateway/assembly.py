@@ -7,29 +7,29 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from laneway.dispatch.admission import Admission
-from laneway.dispatch.allowance import Allowance
-from laneway.dispatch.backend import Backend
-from laneway.dispatch.dispatcher import Dispatcher
-from laneway.dispatch.fleet import Fleet
-from laneway.dispatch.intake import Intake
-from laneway.dispatch.journey import Commons
-from laneway.dispatch.strain import Strain
-from laneway.dispatch.thermostat import Thermostat
-from laneway.dispatch.watchdog import Watchdog
+from laneway.config.schema import Address, Config, Coordination, Tracing
+from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
 from laneway.doors.tls import Certificates, Keyring
-from laneway.gateway.adapters import MakeAdapter, installed_adapter
+from laneway.fleet.adapters import MakeAdapter, installed_adapter
+from laneway.fleet.backend import Backend
+from laneway.fleet.reconciler import Reconciler
+from laneway.fleet.registry import Fleet
+from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.listening import open_doors
-from laneway.gateway.roster import Roster
 from laneway.gateway.sizer import Sizer
-from laneway.gateway.survey import Survey
+from laneway.gateway.status import Survey
 from laneway.jobs.service import Jobs
 from laneway.jobs.store.database import Database
-from laneway.model.errors import SetupError
-from laneway.policy.config import Address, Config, Coordination, Tracing
 from laneway.policy.tenants import Tenants
 from laneway.scheduling.scheduler import Scheduler
+from laneway.serving.admission import Admission
+from laneway.serving.allowance import Allowance
+from laneway.serving.attempts import Commons
+from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.intake import Intake
+from laneway.serving.shedding import LoadShedder
+from laneway.serving.watchdog import Watchdog
 from laneway.telemetry.gauges import Gauges
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
@@ -55,11 +55,11 @@ class Gateway:
         self.fleet, self.scheduler, self.metrics = Fleet(), Scheduler(()), Metrics()
         # First, so that the scheduler knows a backend is down before any other listener acts.
         self.fleet.listeners.append(self._on_backend_change)
-        self.strain = Strain(config.classes)
+        self.shedder = LoadShedder(config.classes)
         self._keyring = Keyring(config.tls) if config.tls else None
         self._intake = Intake(config, self.fleet)
         self._admission = admission = Admission(self.scheduler)
-        self._thermostat = Thermostat(self.fleet, self.scheduler)
+        self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         watchdog = Watchdog(config.failover, self.fleet, admission)
         self._commons = Commons(
             config.failover,
@@ -73,7 +73,7 @@ class Gateway:
         tracer = _tracer(config.tracing) if config.tracing else None
         self._history = History(time.monotonic)
         self.recorder = Recorder(self.metrics, request_log, tracer, [self._history.note])
-        self._dispatcher = Dispatcher(self._intake, self._commons, self.strain, self.recorder)
+        self._dispatcher = Dispatcher(self._intake, self._commons, self.shedder, self.recorder)
         self.jobs = Jobs(config.jobs, Database(config.state), self._dispatcher, self.metrics)
         self._sizer = Sizer(self.fleet, self.scheduler, self.jobs.worker.backlogs)
         self.recorder.listeners.append(self._sizer.note)
@@ -81,7 +81,7 @@ class Gateway:
         self._survey = Survey(
             self.fleet,
             self.scheduler,
-            self._thermostat,
+            self._thermal,
             self._intake.spending,
             self.jobs.worker,
             self._sizer,
@@ -91,8 +91,8 @@ class Gateway:
         self._health_changed = asyncio.Event()
         self.fleet.on_new_version = admission.requeue
         self._apply(config, self._intake.tenants, None)
-        self._roster = Roster(
-            config, make_adapter, self.fleet, self.scheduler, watchdog, self._on_roster_change
+        self._reconciler = Reconciler(
+            config, make_adapter, self.fleet, self.scheduler, self._on_fleet_change
         )
         self.metrics.registry.register(Gauges(self.snapshot))
 
@@ -108,7 +108,7 @@ class Gateway:
                     stack.enter_context(self.recorder.request_log)
                 if self.recorder.tracer:
                     stack.push_async_callback(self.recorder.tracer.close)
-                stack.push_async_callback(self._roster.close)
+                stack.push_async_callback(self._reconciler.close)
                 stack.push_async_callback(self.jobs.database.close)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
@@ -120,14 +120,14 @@ class Gateway:
                 )
                 self.addresses = self._doors.addresses
                 log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
-                await self._roster.start()
+                await self._reconciler.start()
                 for duty in (
                     self._publish_health(),
-                    self._roster.confirm_start(),
-                    self._roster.follow_pools(),
+                    self._reconciler.confirm_start(),
+                    self._reconciler.follow_pools(),
                     self._commons.watchdog.run(),
-                    self._thermostat.run(),
-                    self.strain.run(self.metrics.loop_lag.observe),
+                    self._thermal.run(),
+                    self.shedder.run(self.metrics.loop_lag.observe),
                     self.jobs.worker.run(),
                     self.jobs.loader.run(),
                 ):
@@ -144,7 +144,7 @@ class Gateway:
             raise SetupError(f"a change of `{fixed}` needs a restart")
         tenants = Tenants(config.tenants)
         certificates = Certificates.read(config.tls) if config.tls else None
-        await self._roster.change(config, lambda: self._apply(config, tenants, certificates))
+        await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
 
     async def probed(self) -> None:
         """Returns when every backend has started and been checked once, up or not."""
@@ -165,7 +165,7 @@ class Gateway:
             return "the gateway is shutting down"
         if not needs_backend or any(backend.up for backend in self.fleet):
             return ""
-        return self.fleet.troubles(backend.name for backend in self.fleet)
+        return self.fleet.down_reasons(backend.name for backend in self.fleet)
 
     def snapshot(self) -> Snapshot:
         return self._survey.take(self.config, self.config_is_current)
@@ -174,7 +174,7 @@ class Gateway:
         """Nothing here may fail or wait."""
         self.config, commons = config, self._commons
         self.metrics.configure(config)
-        self.strain.configure(config.classes)
+        self.shedder.configure(config.classes)
         self.jobs.settings = config.jobs
         self.jobs.worker.tuner.configure(config.trainers)
         self._intake.configure(config, tenants)
@@ -193,16 +193,16 @@ class Gateway:
         sizer.on_work = member.note_work
         return Link(settings, member, self._admission.decide)
 
-    def _on_roster_change(self) -> None:
+    def _on_fleet_change(self) -> None:
         self._sizer.configure(self.config)
         self._health_changed.set()
 
     def _on_backend_change(self, backend: Backend) -> None:
         scheduler, status = self.scheduler, backend.status
         self.metrics.note_models(backend.settings.entry, backend.models)
-        if backend.up and scheduler.ledgers[backend.name].trouble:
+        if backend.up and scheduler.ledgers[backend.name].down_reason:
             scheduler.ramp_up(backend.name, time.monotonic())
-        scheduler.set_health(backend.name, backend.trouble, status.slots if status else None)
+        scheduler.set_health(backend.name, backend.down_reason, status.slots if status else None)
         if backend.up and status and status.load:
             scheduler.scraped(backend.name, status.load, time.monotonic())
         self._admission.decide()

@@ -5,15 +5,15 @@ import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from laneway.dispatch.dispatcher import Dispatcher
+from laneway.config.schema import Address, Config
+from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
 from laneway.doors.grpc.server import GrpcServer
 from laneway.doors.http.server import HttpServer
 from laneway.doors.openai.door import UPLOAD_ROUTES, OpenAIDoor
 from laneway.doors.tls import Keyring
 from laneway.jobs.service import Jobs
-from laneway.model.errors import SetupError
-from laneway.policy.config import Address, Config
+from laneway.serving.dispatcher import Dispatcher
 
 
 @dataclass(slots=True)

@@ -7,13 +7,13 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from laneway.config.loading import MAX_FILE_BYTES, load_config
+from laneway.config.schema import Config
+from laneway.core.errors import SetupError
+from laneway.core.files import read_bounded
 from laneway.gateway.assembly import Gateway
-from laneway.model.errors import SetupError
-from laneway.model.files import read_bounded
-from laneway.policy.config import Config
-from laneway.policy.config_file import MAX_FILE_BYTES, load_config
-from laneway.policy.doubts import find_doubts
 from laneway.policy.overview import describe_lanes
+from laneway.policy.warnings import find_warnings
 from laneway.telemetry.logs import describe_crash
 
 POLL_S = 1.0
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 def announce(config: Config) -> None:
     for line in describe_lanes(config):
         log.info("lane", extra={"lane": line})
-    for doubt in find_doubts(config):
-        log.warning("configuration warning", extra={"cause": doubt})
+    for warning in find_warnings(config):
+        log.warning("configuration warning", extra={"cause": warning})
 
 
 class Reloader:

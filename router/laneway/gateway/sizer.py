@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from laneway.dispatch.fleet import Fleet
+from laneway.config.schema import Config
+from laneway.core.lane import Lane
+from laneway.core.settings import BackendSettings, Pool
+from laneway.fleet.registry import Fleet
 from laneway.jobs.job import Backlog
-from laneway.model.lane import Lane
-from laneway.model.settings import BackendSettings, Pool
-from laneway.policy.config import Config
 from laneway.policy.lanes import find_lane
 from laneway.scheduling.ledger import Ledger
 from laneway.scheduling.scheduler import Scheduler

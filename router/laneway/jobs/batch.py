@@ -15,12 +15,12 @@ from functools import partial
 
 from asyncio_throttle.throttler import Throttler
 
+from laneway.core.errors import BackendError, GatewayError, InvalidRequest, Overloaded, Unavailable
 from laneway.jobs.caller import LineCaller
 from laneway.jobs.job import Backlog, Job, Line, State
 from laneway.jobs.store import lines, results
 from laneway.jobs.store.results import Answer
 from laneway.jobs.workshop import Workshop
-from laneway.model.errors import BackendError, GatewayError, InvalidRequest, Overloaded, Unavailable
 
 WAITING_BYTES = 128 << 10
 REPLY_BYTES = 2048  # What a line weighs beside its body, so that tiny prompts are not free.

@@ -6,17 +6,17 @@ from typing import Any
 
 import msgspec
 
+from laneway.config.schema import Tenant
+from laneway.core.errors import GatewayError
+from laneway.core.events import Delta, Reply, Route
+from laneway.core.request import Call
 from laneway.jobs.job import CHAT, EMBEDDINGS, Job, Line, Result
 from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
-from laneway.model.errors import GatewayError
-from laneway.model.events import Delta, Reply, Route
-from laneway.model.request import Call
-from laneway.openai_format.embeddings import embeddings_body
-from laneway.openai_format.replies import ChatWriter, TextWriter, on_one_line
-from laneway.openai_format.statuses import describe_error
-from laneway.policy.config import Tenant
 from laneway.policy.tenants import Tenants
+from laneway.protocols.openai.embeddings import embeddings_body
+from laneway.protocols.openai.replies import ChatWriter, TextWriter, on_one_line
+from laneway.protocols.openai.statuses import describe_error
 
 _encode = msgspec.json.Encoder().encode
 

@@ -15,13 +15,13 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection
 
+from laneway.core.errors import Unavailable, quote
 from laneway.jobs.job import BadFile, Job, Line, State, TuningSpec
 from laneway.jobs.readers.examples import read_examples
 from laneway.jobs.readers.formats import read_records
 from laneway.jobs.readers.requests import read_lines
 from laneway.jobs.store import files, jobs, lines
 from laneway.jobs.store.database import Database
-from laneway.model.errors import Unavailable, quote
 
 SMALL_FILE_BYTES = 32 << 10
 LINES_A_WRITE = 2000

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from laneway.core.errors import InvalidRequest
+from laneway.core.parameters import check_nesting
 from laneway.jobs.job import BatchSpec, TuningSpec
 from laneway.jobs.readers.requests import endpoint_named
-from laneway.model.errors import InvalidRequest
-from laneway.model.parameters import check_nesting
 
 DEFAULT_WINDOW_S = 86_400.0
 MAX_WINDOW_S = 30 * 86_400.0

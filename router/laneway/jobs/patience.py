@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from laneway.model.errors import Overloaded, Unavailable
+from laneway.core.errors import Overloaded, Unavailable
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Patience:
     def __init__(self) -> None:
         #: Why the last try failed. Empty if it did not.
-        self.trouble = ""
+        self.error_message = ""
         self._warned_at = -WARN_EVERY_S
 
     async def __call__(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -28,12 +28,12 @@ class Patience:
             try:
                 outcome = await attempt()
             except (Unavailable, Overloaded) as error:
-                self.trouble = error.cause
+                self.error_message = error.cause
                 if time.monotonic() - self._warned_at > WARN_EVERY_S:
                     self._warned_at = time.monotonic()
                     log.warning("jobs are waiting", extra={"cause": error.cause})
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
             else:
-                self.trouble = ""
+                self.error_message = ""
                 return outcome

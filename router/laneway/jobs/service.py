@@ -11,17 +11,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from laneway.dispatch.dispatcher import Dispatcher
-from laneway.jobs.job import BATCH_PREFIX, TUNING_PREFIX, File, Job, Result, State, TuningSpec
-from laneway.jobs.order import Order
-from laneway.jobs.readers.requests import MAX_LINES
-from laneway.jobs.store import files, jobs, results
-from laneway.jobs.store.database import Database
-from laneway.jobs.store.quota import Quota, check_room
-from laneway.jobs.tuning.loader import Loader
-from laneway.jobs.upload import Upload, check_size
-from laneway.jobs.worker import Worker
-from laneway.model.errors import (
+from laneway.config.schema import JobSettings
+from laneway.core.errors import (
     Conflict,
     Forbidden,
     GatewayError,
@@ -31,8 +22,17 @@ from laneway.model.errors import (
     UnknownModel,
     quote,
 )
-from laneway.model.tuned import PUBLIC_PREFIX
-from laneway.policy.config import JobSettings
+from laneway.core.tuned import PUBLIC_PREFIX
+from laneway.jobs.job import BATCH_PREFIX, TUNING_PREFIX, File, Job, Result, State, TuningSpec
+from laneway.jobs.order import Order
+from laneway.jobs.readers.requests import MAX_LINES
+from laneway.jobs.store import files, jobs, results
+from laneway.jobs.store.database import Database
+from laneway.jobs.store.quota import Quota, check_room
+from laneway.jobs.tuning.loader import Loader
+from laneway.jobs.upload import Upload, check_size
+from laneway.jobs.worker import Worker
+from laneway.serving.dispatcher import Dispatcher
 from laneway.telemetry.metrics import Metrics
 
 MAX_STREAMS = 256

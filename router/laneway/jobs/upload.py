@@ -5,12 +5,12 @@ import time
 
 from msgspec.structs import replace
 
+from laneway.core.errors import InvalidRequest
 from laneway.jobs.job import File
 from laneway.jobs.order import printable
 from laneway.jobs.store import files
 from laneway.jobs.store.database import Database
 from laneway.jobs.store.quota import Quota
-from laneway.model.errors import InvalidRequest
 
 MAX_FILE_BYTES = 1 << 30
 CHUNK_BYTES = 1 << 20

@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from laneway.dispatch.dispatcher import Dispatcher
+from laneway.core.errors import GatewayError
 from laneway.jobs.batch import BatchRun
 from laneway.jobs.ingest import ingest
 from laneway.jobs.job import Backlog, Job, State
@@ -19,7 +19,7 @@ from laneway.jobs.store import jobs, lines, retention
 from laneway.jobs.store.database import Database
 from laneway.jobs.tuning.tuner import Tuner
 from laneway.jobs.workshop import Workshop
-from laneway.model.errors import GatewayError
+from laneway.serving.dispatcher import Dispatcher
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import JobsView
 
@@ -59,7 +59,7 @@ class Worker:
             by_state={state.value: counts[state] for state in _ACTIVE},
             lines_left=sum(job.total - job.answered for job in self.active if job.is_batch),
             at_risk=sum(run.at_risk for run in self._runs.values()),
-            storage_up=not self.shop.patiently.trouble,
+            storage_up=not self.shop.patiently.error_message,
         )
 
     def backlogs(self) -> list[Backlog]:

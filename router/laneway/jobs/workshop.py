@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from laneway.dispatch.dispatcher import Dispatcher
 from laneway.jobs.patience import Patience
 from laneway.jobs.store.database import Database
+from laneway.serving.dispatcher import Dispatcher
 from laneway.telemetry.metrics import Metrics
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from laneway.model.settings import LatencyClass
+from laneway.core.settings import LatencyClass
 from laneway.planning.planner import GPUS_ALONE, MIX, Plan
 from laneway.planning.prices import UnitPrice
 from laneway.simulation.device import DeviceModel

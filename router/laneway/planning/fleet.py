@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from laneway.model.settings import BackendSettings
+from laneway.config.schema import Config
+from laneway.core.settings import BackendSettings
 from laneway.planning.prices import HOSTED, KINDS, PriceList
-from laneway.policy.config import Config
 
 
 class Fleet(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from laneway.model.section import Section, Tag, did_you_mean, plain_keys, problems_at
-from laneway.model.settings import LatencyClass, Price
-from laneway.policy.config import Config
+from laneway.config.schema import Config
+from laneway.core.section import Section, Tag, did_you_mean, plain_keys, problems_at
+from laneway.core.settings import LatencyClass, Price
 
 KINDS = ("gpu", "tpu", "lpu")
 #: The one kind that is bought as a provider's quota.

@@ -10,7 +10,7 @@ from laneway.planning.fleet import Fleet, configure
 from laneway.planning.prices import PriceList
 from laneway.planning.workload import Workload
 from laneway.simulation.device import DeviceModel
-from laneway.simulation.routers import Router, Trip
+from laneway.simulation.routers import Router, SimRequest
 from laneway.simulation.run import Run, Scenario
 from laneway.simulation.summary import measured, on_target, summarize
 
@@ -101,7 +101,7 @@ class _Watch:
         totals = Counter(arrival.latency_class for arrival in workload.measured)
         self._allowed = {name: total * (1 - share) + 1e-9 for name, total in totals.items()}
         self._missed: Counter[str] = Counter()
-        self._open: list[Trip] = []
+        self._open: list[SimRequest] = []
         self._seen = 0
         self._halted = False
         run.clock.at(workload.warm_up_s, self._look)
@@ -111,8 +111,8 @@ class _Watch:
         """The classes that missed their share. Ask only when the run has ended."""
         missed = self._missed
         if not self._halted:
-            late = (trip for trip in measured(self._run) if not on_target(trip))
-            missed = Counter(trip.verdict.latency_class for trip in late)
+            late = (each for each in measured(self._run) if not on_target(each))
+            missed = Counter(each.verdict.latency_class for each in late)
         return self._beyond_allowance(missed)
 
     def _beyond_allowance(self, missed: Counter[str]) -> list[str]:
@@ -120,18 +120,18 @@ class _Watch:
 
     def _look(self) -> None:
         run = self._run
-        fresh, self._seen = run.trips[self._seen :], len(run.trips)
+        fresh, self._seen = run.requests[self._seen :], len(run.requests)
         self._open += (
             t for t in fresh if t.verdict.target.ttft_s and t.arrived_at >= run.scenario.warm_up_s
         )
         still_open = []
-        for trip in self._open:
-            due_at = trip.arrived_at + trip.verdict.target.ttft_for(trip.arrival.prompt_tokens)
-            overdue = trip.arrival.streaming and not trip.arrivals and run.clock.now > due_at
-            if trip.outcome or (overdue and self._may_abandon):
-                self._missed[trip.verdict.latency_class] += not on_target(trip)
+        for each in self._open:
+            due_at = each.arrived_at + each.verdict.target.ttft_for(each.arrival.prompt_tokens)
+            overdue = each.arrival.streaming and not each.arrivals and run.clock.now > due_at
+            if each.outcome or (overdue and self._may_abandon):
+                self._missed[each.verdict.latency_class] += not on_target(each)
             else:
-                still_open.append(trip)
+                still_open.append(each)
         self._open = still_open
         is_over = run.clock.now > run.scenario.seconds and not self._open
         if is_over or (self._may_abandon and self._beyond_allowance(self._missed)):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.planning.prices import PriceList
 from laneway.simulation.run import warm_up_for
 from laneway.simulation.traffic import MAX_REQUESTS, Arrival, bulk_work

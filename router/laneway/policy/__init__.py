@@ -1,1 +1,1 @@
-"""What the operator decides: configuration, tenants, classes and where each may go."""
+"""What the operator's policy says of a call: its tenant, its class and where it may go."""

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from laneway.model.errors import InvalidRequest, quote
-from laneway.model.request import Call, prompt_bytes
-from laneway.model.settings import LatencyClass
-from laneway.policy.config import Condition, Config, Rule, Tenant
+from laneway.config.schema import Condition, Config, Rule, Tenant
+from laneway.core.errors import InvalidRequest, quote
+from laneway.core.request import Call, prompt_bytes
+from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 
 SHORT_DEADLINE_S = 10.0

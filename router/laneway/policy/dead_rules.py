@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from laneway.model.request import Call, Request
+from laneway.config.schema import Condition, Config, Rule, Tenant
+from laneway.core.request import Call, Request
 from laneway.policy.classify import matches
-from laneway.policy.config import Condition, Config, Rule, Tenant
 
 #: A rule that needs more examples than this is given the benefit of the doubt.
 MAX_EXAMPLES = 2000

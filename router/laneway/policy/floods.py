@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from laneway.policy.config import FloodSettings
+from laneway.config.schema import FloodSettings
 
 MAX_REMEMBERED = 10_000
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from laneway.model.lane import Lane
-from laneway.model.settings import BackendSettings, LatencyClass
+from laneway.core.lane import Lane
+from laneway.core.settings import BackendSettings, LatencyClass
 
 
 def find_lane(

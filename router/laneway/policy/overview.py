@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from laneway.model.settings import BackendSettings
-from laneway.policy.config import Condition, Config
+from laneway.config.schema import Condition, Config
+from laneway.core.settings import BackendSettings
 from laneway.policy.lanes import find_lane
 
 

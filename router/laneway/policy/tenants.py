@@ -4,9 +4,9 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from laneway.model.errors import SetupError, Unauthenticated, Unavailable
-from laneway.model.files import read_keys
-from laneway.policy.config import Tenant
+from laneway.config.schema import Tenant
+from laneway.core.errors import SetupError, Unauthenticated, Unavailable
+from laneway.core.files import read_keys
 
 _SECRET = os.urandom(32)
 

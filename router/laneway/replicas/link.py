@@ -15,9 +15,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from laneway.model.errors import SetupError
-from laneway.model.files import read_keys
-from laneway.policy.config import Coordination
+from laneway.config.schema import Coordination
+from laneway.core.errors import SetupError
+from laneway.core.files import read_keys
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import HEARTBEAT_S, Member
 from laneway.replicas.tallies import cap_key
@@ -40,7 +40,7 @@ class Link:
     def __init__(self, settings: Coordination, member: Member, on_news: Callable[[], None]) -> None:
         self.member = member
         #: Why the store is not being heard. Empty while it is.
-        self.trouble = "it has not been tried"
+        self.error_message = "it has not been tried"
         self.tried = asyncio.Event()
         self._on_news = on_news
         self._store = store_client(settings)
@@ -65,7 +65,7 @@ class Link:
                 await asyncio.sleep(RETRY_S)
         finally:
             with contextlib.suppress(RedisError, OSError):
-                if not self.trouble:
+                if not self.error_message:
                     await self._speak(leaving=True)
             with contextlib.suppress(RedisError, OSError):
                 await self._store.aclose()
@@ -106,9 +106,9 @@ class Link:
         while True:
             member.review(time.monotonic(), time.time())
             self._on_news()
-            if self.trouble:
+            if self.error_message:
                 log.info("coordinating", extra={"replicas": len(member.peers) + 1})
-            self.trouble, echo_at = "", member.echo_at
+            self.error_message, echo_at = "", member.echo_at
             self.tried.set()
             await self._compare_caps(time.monotonic() - COMPARE_EVERY_S)
             await asyncio.sleep(1)
@@ -152,10 +152,10 @@ class Link:
 
     def _lost(self, error: BaseException) -> None:
         cause = str(error)[:200] or "no answer"
-        if not self.trouble or not self.tried.is_set():
+        if not self.error_message or not self.tried.is_set():
             crash = {} if isinstance(error, RedisError | OSError) else describe_crash(error)
             log.warning("no coordination; keeping to a safe share", extra={"cause": cause} | crash)
-        self.trouble = cause
+        self.error_message = cause
         self.tried.set()
 
 

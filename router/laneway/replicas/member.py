@@ -9,13 +9,13 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from laneway.dispatch.spending import Spending
-from laneway.model.lane import Lane
+from laneway.core.lane import Lane
 from laneway.replicas.bulletin import Bulletin, WantNews
 from laneway.replicas.tallies import Tallies
 from laneway.scheduling.demand import Want
 from laneway.scheduling.peers import Entry, Share, own_share
 from laneway.scheduling.scheduler import Scheduler
+from laneway.serving.tenant_budgets import Spending
 
 HEARTBEAT_S = 0.25
 EXPIRY_S = 2.0

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from laneway.dispatch.spending import Spending
 from laneway.replicas.bulletin import BucketNews, BudgetNews, CapNews
 from laneway.scheduling.budget import BucketKey, Budget
 from laneway.scheduling.meters import SLICES, Bucket, Cap
 from laneway.scheduling.scheduler import Scheduler
+from laneway.serving.tenant_budgets import Spending
 
 
 @dataclass(slots=True)

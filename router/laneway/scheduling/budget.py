@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laneway.model.events import RateLimit
-from laneway.model.settings import Limits, Price
+from laneway.core.events import RateLimit
+from laneway.core.settings import Limits, Price
 from laneway.scheduling.meters import Bucket, Cap
 from laneway.scheduling.ticket import Ticket
 

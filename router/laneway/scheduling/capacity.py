@@ -2,7 +2,7 @@
 
 import math
 
-from laneway.model.events import Load
+from laneway.core.events import Load
 
 UNKNOWN_SLOTS = 1024
 MIN_TRIAL_GAP_S = 5.0

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from laneway.model.errors import GatewayError, InvalidRequest, Overloaded, Unavailable
-from laneway.scheduling.affinity import Affinity
+from laneway.core.errors import GatewayError, InvalidRequest, Overloaded, Unavailable
 from laneway.scheduling.budget import too_large
 from laneway.scheduling.demand import Demand
 from laneway.scheduling.ledger import Ledger
 from laneway.scheduling.placement import Objection, Offer, Placement, best_offer
+from laneway.scheduling.prefixes import Affinity
 from laneway.scheduling.shortlist import most_promising
 from laneway.scheduling.ticket import Sidelined, Ticket
 
@@ -190,5 +190,5 @@ def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | None:
         return Refuse(InvalidRequest(cause, field="max_tokens"))
     if not ticket.late:
         return None
-    cause = "; ".join(f"backend {ledger.name} is down ({ledger.trouble})" for ledger in down)
+    cause = "; ".join(f"backend {ledger.name} is down ({ledger.down_reason})" for ledger in down)
     return Refuse(Unavailable(cause, retry_after_s=2))

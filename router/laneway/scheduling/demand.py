@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from laneway.model.lane import Lane
+from laneway.core.lane import Lane
 from laneway.scheduling.placement import Guard
 from laneway.scheduling.ticket import Ticket
 

@@ -9,14 +9,14 @@ import math
 from dataclasses import dataclass
 from itertools import islice
 
-from laneway.model.events import Load
-from laneway.model.settings import BackendSettings
+from laneway.core.events import Load
+from laneway.core.settings import BackendSettings
 from laneway.scheduling.backlog import CHUNK_TOKENS, Backlog
 from laneway.scheduling.budget import Budget, Charge
 from laneway.scheduling.capacity import USUAL_CACHE_TOKENS, Capacity
 from laneway.scheduling.cooling import Cooling
+from laneway.scheduling.deadlines import Promises
 from laneway.scheduling.predictor import Predictor
-from laneway.scheduling.promises import Promises
 from laneway.scheduling.ticket import Lease, Prompt
 
 REVIEW_EVERY_S = 0.1
@@ -49,7 +49,7 @@ class Ledger:
         self.cooling = Cooling()
         self.tokens_done = self.own_tokens_done = 0.0
         #: Why the backend is down. Empty while it is up.
-        self.trouble = "it is starting"
+        self.down_reason = "it is starting"
         self.charges: dict[Lease, Charge] = {}
         self.prefills: dict[Prompt, Prefill] = {}
         self.prefill_tokens = 0.0

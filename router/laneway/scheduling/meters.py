@@ -6,7 +6,7 @@ Each counts use `sharers` times over while that many replicas share it and canno
 import itertools
 import math
 
-from laneway.model.events import RateLimit
+from laneway.core.events import RateLimit
 
 SLICES = 120
 

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from laneway.scheduling.cooling import SHUNNED_HEAT
+from laneway.scheduling.deadlines import PACE_SHARE
 from laneway.scheduling.forecast import Forecast, forecast
 from laneway.scheduling.ledger import Ledger
-from laneway.scheduling.promises import PACE_SHARE
 from laneway.scheduling.ticket import Lease, Ticket
 
 MAX_PREEMPTIONS = 2
@@ -109,7 +109,7 @@ class Placement:
         ticket, now = self.ticket, self.now
         plan = forecast(ticket, ledger, self.cached_bytes.get(ledger.name, 0), now)
         offer = Offer(plan, Objection.NONE, spill, 0.0)
-        if ledger.trouble:
+        if ledger.down_reason:
             offer.objection = Objection.DOWN
             return offer
         if ledger.budget.price.metered:

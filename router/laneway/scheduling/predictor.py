@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from laneway.model.events import Usage
+from laneway.core.events import Usage
 from laneway.scheduling.regression import LinearModel
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from laneway.model.lane import Lane
+from laneway.core.lane import Lane
 from laneway.scheduling.ticket import Ticket
 
 # A reply is charged at this many tokens, so that tiny prompts cannot crowd out the others.

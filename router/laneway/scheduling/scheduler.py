@@ -4,13 +4,13 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 
-from laneway.model.errors import Overloaded
-from laneway.model.events import Load, RateLimit
-from laneway.model.settings import BackendSettings
-from laneway.scheduling.affinity import Affinity
+from laneway.core.errors import Overloaded
+from laneway.core.events import Load, RateLimit
+from laneway.core.settings import BackendSettings
 from laneway.scheduling.choice import Chooser, Hopeless, Outcome, Refuse, Send
 from laneway.scheduling.ledger import Ledger
 from laneway.scheduling.placement import Offer
+from laneway.scheduling.prefixes import Affinity
 from laneway.scheduling.queue import Line, Queue
 from laneway.scheduling.ticket import Decision, Lease, Preemption, Refusal, Ticket
 
@@ -114,14 +114,14 @@ class Scheduler:
     def queued(self, class_name: str) -> int:
         return self.queue.count[class_name]
 
-    def set_health(self, backend: str, trouble: str, slots: int | None = None) -> None:
-        """`trouble` says why the backend is down, and is empty if it is up."""
+    def set_health(self, backend: str, down_reason: str, slots: int | None = None) -> None:
+        """`down_reason` says why the backend is down, and is empty if it is up."""
         ledger = self.ledgers[backend]
-        if trouble != ledger.trouble or (slots and slots != ledger.capacity.slots):
+        if down_reason != ledger.down_reason or (slots and slots != ledger.capacity.slots):
             self._changed()
-        if trouble and not ledger.trouble:
+        if down_reason and not ledger.down_reason:
             ledger.cache_stamp += 1e12  # It may come back with an empty cache.
-        ledger.trouble = trouble
+        ledger.down_reason = down_reason
         if slots:
             ledger.capacity.declare(slots)
 

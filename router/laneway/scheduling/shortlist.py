@@ -19,7 +19,7 @@ def most_promising(
     yields_to_bulk, own_weight = cheapest and ticket.has_deadline, 2 if cheapest else 1
 
     def estimate(ledger: Ledger) -> tuple[float, float, float]:
-        if ledger.trouble or ledger.sequences >= ledger.capacity.slots:
+        if ledger.down_reason or ledger.sequences >= ledger.capacity.slots:
             return _LAST
         predictor, price = ledger.predictor, ledger.budget.price
         latency_s, per_token_s, per_cached_s, per_ahead_s = predictor.first_token.weights

@@ -3,8 +3,8 @@
 import math
 
 from laneway.scheduling.capacity import USUAL_CACHE_TOKENS
+from laneway.scheduling.deadlines import PACE_SHARE
 from laneway.scheduling.ledger import Ledger
-from laneway.scheduling.promises import PACE_SHARE
 
 USUAL_SLOTS = 256
 # The least share of its time that a backend is taken to have for work, however tight the target.

@@ -5,10 +5,10 @@ import math
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 
-from laneway.model.errors import GatewayError
-from laneway.model.events import Usage
-from laneway.model.lane import Lane
-from laneway.model.settings import LatencyClass
+from laneway.core.errors import GatewayError
+from laneway.core.events import Usage
+from laneway.core.lane import Lane
+from laneway.core.settings import LatencyClass
 
 #: Growing prefixes of a prompt: the length of each in bytes, and a hash of it.
 Prefixes = Sequence[tuple[int, int]]

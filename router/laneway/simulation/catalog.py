@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from laneway.model.section import did_you_mean, problems_at
-from laneway.model.settings import BackendSettings
-from laneway.policy.config import Config
-from laneway.policy.config_file import load_file
+from laneway.config.loading import load_file
+from laneway.config.schema import Config
+from laneway.core.section import did_you_mean, problems_at
+from laneway.core.settings import BackendSettings
 from laneway.simulation.device import DeviceModel
 
 # A 70B model. Round numbers near published figures for four H100s, a v6e-8 and Groq.

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from pydantic import Field
 
-from laneway.model.events import Load, RateLimit
-from laneway.model.section import Section
-from laneway.model.settings import Duration
+from laneway.core.events import Load, RateLimit
+from laneway.core.section import Section
+from laneway.core.settings import Duration
 from laneway.simulation.clock import Clock
 from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
 

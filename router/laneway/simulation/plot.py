@@ -21,11 +21,11 @@ def draw(runs: Mapping[str, Run], summaries: Mapping[str, Summary], path: Path) 
     curve, share, bulk = figure.subplots(1, 3, width_ratios=(2, 1, 1))
 
     for (policy, run), colour in zip(runs.items(), _COLOURS, strict=False):
-        trips = [trip for trip in measured(run) if trip.verdict.latency_class == urgent]
-        times = sorted(ttft_s(trip) for trip in trips if trip.outcome == "finished")
+        requests = [request for request in measured(run) if request.verdict.latency_class == urgent]
+        times = sorted(ttft_s(request) for request in requests if request.outcome == "finished")
         curve.plot(
             times,
-            [100 * n / len(trips) for n in range(1, len(times) + 1)],
+            [100 * n / len(requests) for n in range(1, len(times) + 1)],
             color=colour,
             label=policy,
         )

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequen
 from dataclasses import dataclass, field
 from functools import cache
 
-from laneway.model.events import Usage
-from laneway.model.lane import Lane
-from laneway.model.settings import BackendSettings
+from laneway.config.schema import Config
+from laneway.core.events import Usage
+from laneway.core.lane import Lane
+from laneway.core.settings import BackendSettings
 from laneway.policy.classify import Verdict
-from laneway.policy.config import Config
 from laneway.policy.lanes import find_lane
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Preemption, Refusal, Ticket
@@ -24,13 +24,13 @@ SCRAPE_EVERY_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
-class Trip:
+class SimRequest:
     """One request's way through the simulation."""
 
     arrival: Arrival
     arrived_at: float
     verdict: Verdict
-    on_end: "Callable[[Trip], None]"
+    on_end: "Callable[[SimRequest], None]"
     backend: str = ""
     arrivals: MutableSequence[float] = field(default_factory=list)
     predicted_ttft_s: float | None = None
@@ -53,7 +53,7 @@ class Router(ABC):
         self.throttled = 0
 
     @abstractmethod
-    def submit(self, trip: Trip) -> None: ...
+    def submit(self, request: SimRequest) -> None: ...
 
     def serving(self, model: str) -> list[BackendSettings]:
         return [b for b in self.config.backends if not b.models or model in b.models]
@@ -62,7 +62,7 @@ class Router(ABC):
 @dataclass(slots=True)
 class _Attempt:
     router: "Laneway"
-    trip: Trip
+    request: SimRequest
     lease: Lease
 
     def first_token(self) -> None:
@@ -70,10 +70,10 @@ class _Attempt:
         self.router.decide_soon()
 
     def finished(self) -> None:
-        arrival = self.trip.arrival
+        arrival = self.request.arrival
         self.lease.usage = Usage(arrival.prompt_tokens, arrival.reply_tokens)
         self.router.retire(self.lease.ticket)
-        self.trip.end("finished")
+        self.request.end("finished")
 
 
 class Laneway(Router):
@@ -82,25 +82,25 @@ class Laneway(Router):
     def __init__(self, config: Config, devices: Mapping[str, Device], clock: Clock) -> None:
         super().__init__(config, devices, clock)
         self.scheduler = Scheduler(config.backends)
-        self.trips: dict[Ticket, Trip] = {}
+        self.requests: dict[Ticket, SimRequest] = {}
         self._decides_at = float("inf")
         self._lane = cache(self._find_lane)
         for name in devices:
             self.scheduler.set_health(name, "")
         self._scrape()
 
-    def submit(self, trip: Trip) -> None:
-        arrival, verdict = trip.arrival, trip.verdict
+    def submit(self, request: SimRequest) -> None:
+        arrival, verdict = request.arrival, request.verdict
         lane = self._lane(arrival.model, verdict.latency_class, verdict.require)
         if not lane.backends:
-            trip.end("refused")
+            request.end("refused")
             return
         owner = arrival.tenant, arrival.model
         ticket = Ticket(
             class_name=verdict.latency_class,
-            latency_class=trip.verdict.target,
+            latency_class=request.verdict.target,
             lane=lane,
-            arrived_at=trip.arrived_at,
+            arrived_at=request.arrived_at,
             prompt_bytes=arrival.prompt_tokens * BYTES_A_TOKEN,
             tenant=arrival.tenant,
             model=arrival.model,
@@ -108,20 +108,20 @@ class Laneway(Router):
             streaming=arrival.streaming,
             prefixes=[(end, hash((owner, key))) for end, key in arrival.prefixes],
         )
-        self.trips[ticket] = trip
+        self.requests[ticket] = request
         self.scheduler.submit(ticket, self.clock.now)
         self.decide_soon()
 
     def cancel(self, ticket: Ticket) -> None:
-        trip = self.retire(ticket)
-        if trip.sequence:
-            trip.sequence.stopped = True
-        trip.end("cancelled")
+        request = self.retire(ticket)
+        if request.sequence:
+            request.sequence.stopped = True
+        request.end("cancelled")
 
-    def retire(self, ticket: Ticket) -> Trip:
+    def retire(self, ticket: Ticket) -> SimRequest:
         self.scheduler.retire(ticket, self.clock.now)
         self.decide_soon()
-        return self.trips.pop(ticket)
+        return self.requests.pop(ticket)
 
     def decide_soon(self, delay_s: float = 0.0) -> None:
         moment = self.clock.now + max(0.0, delay_s) + 1e-9
@@ -138,10 +138,10 @@ class Laneway(Router):
                 case Refusal(ticket):
                     self.retire(ticket).end("refused")
                 case Preemption(lease):
-                    trip = self.trips[lease.ticket]
-                    trip.preemptions += 1
-                    if trip.sequence:
-                        trip.sequence.stopped = True
+                    request = self.requests[lease.ticket]
+                    request.preemptions += 1
+                    if request.sequence:
+                        request.sequence.stopped = True
                     self.scheduler.submit(lease.ticket, self.clock.now)
                     self.decide_soon()
                 case lease:
@@ -149,8 +149,8 @@ class Laneway(Router):
         self.decide_soon(self.scheduler.wake_at - self.clock.now)
 
     def _start(self, lease: Lease) -> None:
-        trip, device = self.trips[lease.ticket], self.devices[lease.backend]
-        limit, wait_s = device.admit(trip.arrival)
+        request, device = self.requests[lease.ticket], self.devices[lease.backend]
+        limit, wait_s = device.admit(request.arrival)
 
         def answered() -> None:
             now = self.clock.now
@@ -166,10 +166,12 @@ class Laneway(Router):
         if limit:
             self.clock.after(device.model.latency_s, answered)
         if not wait_s:
-            trip.backend, trip.arrivals = lease.backend, lease.arrivals
-            trip.started_at, trip.predicted_ttft_s = lease.started_at, lease.predicted_ttft_s
-            trip.sequence = Sequence(trip.arrival, _Attempt(self, trip, lease), lease.arrivals)
-            device.start(trip.sequence)
+            request.backend, request.arrivals = lease.backend, lease.arrivals
+            request.started_at, request.predicted_ttft_s = lease.started_at, lease.predicted_ttft_s
+            request.sequence = Sequence(
+                request.arrival, _Attempt(self, request, lease), lease.arrivals
+            )
+            device.start(request.sequence)
 
     def _find_lane(self, model: str, class_name: str, require: frozenset[str]) -> Lane:
         return find_lane(self.config.classes[class_name], require, self.serving(model))
@@ -183,15 +185,15 @@ class Laneway(Router):
 
 @dataclass(slots=True)
 class _Unwatched:
-    trip: Trip
+    request: SimRequest
     open_calls: Counter[str]
 
     def first_token(self) -> None:
         pass
 
     def finished(self) -> None:
-        self.open_calls[self.trip.backend] -= 1
-        self.trip.end("finished")
+        self.open_calls[self.request.backend] -= 1
+        self.request.end("finished")
 
 
 class RoundRobin(Router):
@@ -202,23 +204,23 @@ class RoundRobin(Router):
         self._turns: dict[tuple[str, ...], Iterator[str]] = {}
         self.open_calls: Counter[str] = Counter()
 
-    def candidates(self, trip: Trip) -> list[BackendSettings]:
-        return [b for b in self.serving(trip.arrival.model) if b.tags >= trip.verdict.require]
+    def candidates(self, request: SimRequest) -> list[BackendSettings]:
+        return [b for b in self.serving(request.arrival.model) if b.tags >= request.verdict.require]
 
     def in_order(self, names: tuple[str, ...]) -> Iterable[str]:
         return itertools.islice(self._turns.setdefault(names, itertools.cycle(names)), len(names))
 
-    def submit(self, trip: Trip) -> None:
-        for name in self.in_order(tuple(backend.name for backend in self.candidates(trip))):
-            if self.devices[name].admit(trip.arrival)[1]:
+    def submit(self, request: SimRequest) -> None:
+        for name in self.in_order(tuple(backend.name for backend in self.candidates(request))):
+            if self.devices[name].admit(request.arrival)[1]:
                 self.throttled += 1
                 continue
-            trip.backend, trip.arrivals = name, array("d")
+            request.backend, request.arrivals = name, array("d")
             self.open_calls[name] += 1
-            listener = _Unwatched(trip, self.open_calls)
-            self.devices[name].start(Sequence(trip.arrival, listener, trip.arrivals))
+            listener = _Unwatched(request, self.open_calls)
+            self.devices[name].start(Sequence(request.arrival, listener, request.arrivals))
             return
-        trip.end("refused")
+        request.end("refused")
 
 
 class LeastBusy(RoundRobin):
@@ -234,13 +236,13 @@ class StaticSplit(RoundRobin):
     A fleet of one kind is cut in half.
     """
 
-    def candidates(self, trip: Trip) -> list[BackendSettings]:
-        serving = super().candidates(trip)
+    def candidates(self, request: SimRequest) -> list[BackendSettings]:
+        serving = super().candidates(request)
         bulk = [backend for backend in serving if backend.hardware == "gpu"]
         if len(bulk) in (0, len(serving)):
             bulk = serving[len(serving) // 2 :]
         chat = [backend for backend in serving if backend not in bulk]
-        return chat if chat and trip.verdict.target.ttft_s else bulk
+        return chat if chat and request.verdict.target.ttft_s else bulk
 
 
 POLICIES: dict[str, type[Router]] = {

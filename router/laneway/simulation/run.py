@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from laneway.model.request import Call, Request
+from laneway.config.schema import Config
+from laneway.core.request import Call, Request
 from laneway.policy.classify import Classifier
-from laneway.policy.config import Config
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel
-from laneway.simulation.routers import Router, Trip
+from laneway.simulation.routers import Router, SimRequest
 from laneway.simulation.traffic import Arrival, bulk_work
 
 # After the last arrival, requests with a target get this long to finish.
@@ -46,7 +46,7 @@ class Run:
         dice = random.Random(scenario.seed)
         self.devices = {n: Device(model, self.clock, dice) for n, model in scenario.devices.items()}
         self.router = policy(scenario.config, self.devices, self.clock)
-        self.trips: list[Trip] = []
+        self.requests: list[SimRequest] = []
         self._classifier = Classifier(scenario.config)
         self._tenants = {tenant.name: tenant for tenant in scenario.config.tenants}
         self._bulk = bulk_source or bulk_work(scenario.seed)
@@ -77,14 +77,14 @@ class Run:
         now = self.clock.now
         tenant = self._tenants.get(arrival.tenant)
         verdict = self._classifier.classify(call, tenant, now, arrival.prompt_tokens)
-        self.trips.append(Trip(arrival, now, verdict, partial(self._ended, is_bulk)))
+        self.requests.append(SimRequest(arrival, now, verdict, partial(self._ended, is_bulk)))
         self._awaited += not is_bulk
         self._classifier.opened(verdict, now)
-        self.router.submit(self.trips[-1])
+        self.router.submit(self.requests[-1])
 
-    def _ended(self, is_bulk: bool, trip: Trip) -> None:
-        self._classifier.closed(trip.verdict, self.clock.now)
+    def _ended(self, is_bulk: bool, request: SimRequest) -> None:
+        self._classifier.closed(request.verdict, self.clock.now)
         self._awaited -= not is_bulk
         if is_bulk:
-            pause_s = 0.001 if trip.outcome == "finished" else RETRY_AFTER_REFUSAL_S
+            pause_s = 0.001 if request.outcome == "finished" else RETRY_AFTER_REFUSAL_S
             self.clock.after(pause_s, self._send_bulk)

@@ -6,8 +6,8 @@ from collections import Counter
 
 from msgspec import Struct
 
-from laneway.model.target import is_on_target
-from laneway.simulation.routers import Trip
+from laneway.core.target import is_on_target
+from laneway.simulation.routers import SimRequest
 from laneway.simulation.run import Run
 
 _PERCENTILES = (50, 90, 99)
@@ -34,63 +34,63 @@ class Summary(Struct):
     median_ttft_error: float | None
 
 
-def measured(run: Run) -> list[Trip]:
-    return [trip for trip in run.trips if trip.arrived_at >= run.scenario.warm_up_s]
+def measured(run: Run) -> list[SimRequest]:
+    return [request for request in run.requests if request.arrived_at >= run.scenario.warm_up_s]
 
 
-def ttft_s(trip: Trip) -> float:
-    return trip.arrivals[0] - trip.arrived_at
+def ttft_s(request: SimRequest) -> float:
+    return request.arrivals[0] - request.arrived_at
 
 
-def on_target(trip: Trip) -> bool:
-    arrival, target = trip.arrival, trip.verdict.target
-    due_at = trip.arrived_at + target.ttft_for(arrival.prompt_tokens)
-    return trip.outcome == "finished" and is_on_target(
-        trip.arrivals, arrival.reply_tokens, due_at, target.tpot_s, arrival.streaming
+def on_target(request: SimRequest) -> bool:
+    arrival, target = request.arrival, request.verdict.target
+    due_at = request.arrived_at + target.ttft_for(arrival.prompt_tokens)
+    return request.outcome == "finished" and is_on_target(
+        request.arrivals, arrival.reply_tokens, due_at, target.tpot_s, arrival.streaming
     )
 
 
 def summarize(run: Run) -> Summary:
-    scenario, trips = run.scenario, measured(run)
+    scenario, requests = run.scenario, measured(run)
     start, end = scenario.warm_up_s, scenario.seconds
     prices = {backend.name: backend.price for backend in scenario.config.backends}
     bulk_tokens = dollars = 0.0
-    for trip in run.trips:
-        times = trip.arrivals
-        prompt_tokens = trip.arrival.prompt_tokens if times and start <= times[0] < end else 0
+    for request in run.requests:
+        times = request.arrivals
+        prompt_tokens = request.arrival.prompt_tokens if times and start <= times[0] < end else 0
         reply_tokens = bisect.bisect_left(times, end) - bisect.bisect_left(times, start)
-        if trip.backend:
-            dollars += prices[trip.backend].dollars(prompt_tokens, reply_tokens)
-        if not trip.verdict.target.ttft_s:
+        if request.backend:
+            dollars += prices[request.backend].dollars(prompt_tokens, reply_tokens)
+        if not request.verdict.target.ttft_s:
             bulk_tokens += prompt_tokens + reply_tokens
     errors = [
-        abs(trip.predicted_ttft_s / (trip.arrivals[0] - trip.started_at) - 1)
-        for trip in trips
-        if trip.predicted_ttft_s and trip.arrivals
+        abs(request.predicted_ttft_s / (request.arrivals[0] - request.started_at) - 1)
+        for request in requests
+        if request.predicted_ttft_s and request.arrivals
     ]
     provider = dollars * 3600 / (end - start)
     return Summary(
         classes={
             name: _summarize_class(own)
             for name, target in scenario.config.classes.items()
-            if target.ttft_s and (own := [t for t in trips if t.verdict.latency_class == name])
+            if target.ttft_s and (own := [t for t in requests if t.verdict.latency_class == name])
         },
         bulk_tokens_per_s=round(bulk_tokens / (end - start)),
         provider_dollars_per_hour=round(provider, 2),
         total_dollars_per_hour=round(provider + sum(p.per_hour for p in prices.values()), 2),
-        preemptions=sum(trip.preemptions for trip in trips),
+        preemptions=sum(request.preemptions for request in requests),
         rate_limited=run.router.throttled,
         median_ttft_error=round(statistics.median(errors), 3) if errors else None,
     )
 
 
-def _summarize_class(trips: list[Trip]) -> ClassSummary:
-    finished = [trip for trip in trips if trip.outcome == "finished"]
+def _summarize_class(requests: list[SimRequest]) -> ClassSummary:
+    finished = [request for request in requests if request.outcome == "finished"]
     times = sorted(map(ttft_s, finished))
     return ClassSummary(
-        requests=len(trips),
-        on_target=round(sum(map(on_target, trips)) / len(trips), 4),
-        finished=round(len(finished) / len(trips), 4),
+        requests=len(requests),
+        on_target=round(sum(map(on_target, requests)) / len(requests), 4),
+        finished=round(len(finished) / len(requests), 4),
         ttft_ms={f"p{p}": round(times[len(times) * p // 100] * 1e3) for p in _PERCENTILES if times},
-        backends=dict(sorted(Counter(trip.backend for trip in finished).items())),
+        backends=dict(sorted(Counter(request.backend for request in finished).items())),
     )

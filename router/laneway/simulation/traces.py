@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from laneway.model.errors import SetupError
-from laneway.model.files import read_bounded
+from laneway.core.errors import SetupError
+from laneway.core.files import read_bounded
 from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
 
 MAX_FILE_BYTES = 512 << 20

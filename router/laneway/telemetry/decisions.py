@@ -5,7 +5,7 @@ from itertools import chain, islice, zip_longest
 
 from msgspec import Struct
 
-from laneway.model.events import Route
+from laneway.core.events import Route
 
 SHOWN = 9
 

@@ -11,7 +11,7 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
     (
         "backend_up",
         "1 while it is given requests.",
-        lambda b: None if b.draining else not b.trouble,
+        lambda b: None if b.draining else not b.down_reason,
     ),
     ("inflight_requests", "Requests running.", lambda b: b.inflight),
     ("backend_hourly_price_dollars", "Its configured price.", lambda b: b.dollars_per_hour),

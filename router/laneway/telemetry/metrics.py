@@ -21,9 +21,9 @@ from prometheus_client import (
     generate_latest,
 )
 
-from laneway.model.events import Route
-from laneway.model.settings import BackendSettings, LatencyClass, entry_of
-from laneway.policy.config import Config, Rule
+from laneway.config.schema import Config, Rule
+from laneway.core.events import Route
+from laneway.core.settings import BackendSettings, LatencyClass, entry_of
 from laneway.policy.lanes import find_lane
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")

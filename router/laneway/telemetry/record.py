@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from laneway.model.errors import Forbidden, GatewayError, InvalidRequest, OverBudget, Overloaded
-from laneway.model.events import Route, Usage
-from laneway.model.settings import Price, entry_of
-from laneway.model.target import is_on_target
+from laneway.core.errors import Forbidden, GatewayError, InvalidRequest, OverBudget, Overloaded
+from laneway.core.events import Route, Usage
+from laneway.core.settings import Price, entry_of
+from laneway.core.target import is_on_target
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.telemetry.logs import describe_crash
 from laneway.telemetry.metrics import Metrics

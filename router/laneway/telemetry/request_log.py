@@ -11,7 +11,7 @@ from typing import Self
 
 import msgspec
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 from laneway.scheduling.ticket import Lease
 
 FORMAT_VERSION = 1

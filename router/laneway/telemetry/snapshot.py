@@ -11,7 +11,7 @@ class BackendView(Struct, kw_only=True):
     models: list[str]
     model_count: int
     #: Why it is down. Empty while it is up.
-    trouble: str
+    down_reason: str
     #: It has been removed, disabled or lent to fine-tuning, and takes no new request.
     draining: bool
     inflight: int

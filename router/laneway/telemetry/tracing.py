@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from laneway.policy.config import Tracing
+from laneway.config.schema import Tracing
 
 # The log's fields, by their names in the GenAI conventions. The rest are under `laneway.`.
 _NAMES = {

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from laneway.adapter.conformance.subject import QUESTION, Subject, Witness, require
 from laneway.adapter.interface import Status
-from laneway.model.events import Delta, vector_floats
+from laneway.core.events import Delta, vector_floats
 
 _Check = Callable[[Subject], Awaitable[None]]
 

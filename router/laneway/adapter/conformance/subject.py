@@ -10,10 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from laneway.adapter.interface import Adapter, Receiver
-from laneway.model.choices import whole_choices
-from laneway.model.events import Delta, Finish, RateLimit
-from laneway.model.request import Request, build_embedding_request, build_request
-from laneway.model.settings import BackendSettings
+from laneway.core.choices import whole_choices
+from laneway.core.events import Delta, Finish, RateLimit
+from laneway.core.request import Request, build_embedding_request, build_request
+from laneway.core.settings import BackendSettings
 
 QUESTION = "Count from one to ten in words"
 

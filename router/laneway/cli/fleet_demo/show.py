@@ -11,8 +11,8 @@ from laneway.cli.fleet_demo.crowd import Crowd
 from laneway.cli.fleet_demo.emulator import EmulatedAdapter
 from laneway.cli.fleet_demo.summary import Summary
 from laneway.client import AsyncClient
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.policy.config import Config
 from laneway.simulation.catalog import device_models
 from laneway.telemetry.logs import configure_logging
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from rich.table import Table
 
-from laneway.model.settings import LatencyClass
+from laneway.core.settings import LatencyClass
 from laneway.telemetry.record import Record
 
 

@@ -13,8 +13,8 @@ from laneway.cli.training_demo.examples import write_examples
 from laneway.cli.training_demo.local_ray import local_ray
 from laneway.cli.tune import run_tune
 from laneway.client import JobSpec, LanewayError, TuningSpec
+from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.policy.config import Config
 from laneway.telemetry.logs import configure_logging
 
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}

@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from laneway.model.errors import SetupError
+from laneway.core.errors import SetupError
 
 START_S = 120.0
 _PORTS = ("dashboard-port", "port", "dashboard-agent-listen-port", "ray-client-server-port")

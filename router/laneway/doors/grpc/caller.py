@@ -6,17 +6,17 @@ from typing import Any
 
 import grpc
 
-from laneway.dispatch.caller import request_id, trace_context
+from laneway.config.schema import Tenant
+from laneway.core.events import Delta, Reply, Route
+from laneway.core.request import Call
 from laneway.doors.grpc.outbox import Outbox
 from laneway.doors.grpc.replies import (
     finish_message,
     route_message,
 )
 from laneway.doors.grpc.requests import read_call, read_embedding_call
-from laneway.model.events import Delta, Reply, Route
-from laneway.model.request import Call
-from laneway.policy.config import Tenant
 from laneway.policy.tenants import Tenants
+from laneway.serving.caller import request_id, trace_context
 from laneway.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -5,7 +5,8 @@ from collections.abc import Awaitable
 
 import grpc
 
-from laneway.dispatch.dispatcher import Dispatcher
+from laneway.core.errors import GatewayError, SlowReader
+from laneway.core.events import Reply
 from laneway.doors.grpc.caller import Context, GrpcCaller, read_metadata
 from laneway.doors.grpc.outbox import Outbox
 from laneway.doors.grpc.replies import (
@@ -15,8 +16,7 @@ from laneway.doors.grpc.replies import (
 )
 from laneway.doors.grpc.requests import seconds_of
 from laneway.doors.grpc.statuses import abort
-from laneway.model.errors import GatewayError, SlowReader
-from laneway.model.events import Reply
+from laneway.serving.dispatcher import Dispatcher
 from laneway.v1 import inference_pb2 as pb
 
 
@@ -77,7 +77,7 @@ class InferenceService:
         )
 
     def _serve(self, caller: GrpcCaller) -> Awaitable[Reply]:
-        self._dispatcher.strain.grpc_calls += 1
+        self._dispatcher.shedder.grpc_calls += 1
         self.called_at = caller.arrived_at
         return self._dispatcher.serve(caller)
 

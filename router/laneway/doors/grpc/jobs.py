@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 
+from laneway.core.errors import GatewayError, InvalidRequest
 from laneway.doors.grpc.caller import Context, read_metadata
 from laneway.doors.grpc.job_messages import job_message, read_order, result_message
 from laneway.doors.grpc.statuses import abort
 from laneway.jobs.order import printable
 from laneway.jobs.service import Account, Jobs
-from laneway.model.errors import GatewayError, InvalidRequest
 from laneway.v1 import jobs_pb2 as pb
 
 UPLOAD_STALL_S = 60.0

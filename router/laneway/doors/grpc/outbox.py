@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from laneway.dispatch.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
+from laneway.core.choices import join_deltas
+from laneway.core.errors import SlowReader
+from laneway.core.events import Delta
 from laneway.doors.grpc.replies import fill_output
-from laneway.model.choices import join_deltas
-from laneway.model.errors import SlowReader
-from laneway.model.events import Delta
+from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
 from laneway.v1 import inference_pb2 as pb
 
 _ITEM_BYTES = 128  # Roughly what a delta or a log probability takes in memory, beside its text.

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from laneway.model.events import Delta, Explanation, Reply, Route, TokenLogprob, vector_floats
+from laneway.core.events import Delta, Explanation, Reply, Route, TokenLogprob, vector_floats
 from laneway.v1 import inference_pb2 as pb
 
 

@@ -9,9 +9,9 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 
-from laneway.model.errors import InvalidRequest, quote
-from laneway.model.parameters import GATEWAY_FIELDS
-from laneway.model.request import (
+from laneway.core.errors import InvalidRequest, quote
+from laneway.core.parameters import GATEWAY_FIELDS
+from laneway.core.request import (
     MAX_MESSAGES,
     Call,
     Message,

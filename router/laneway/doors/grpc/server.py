@@ -8,12 +8,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from laneway.dispatch.dispatcher import Dispatcher
+from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.grpc.inference import InferenceService
 from laneway.doors.grpc.jobs import JobService
 from laneway.doors.grpc.wakeups import merged_wakeups
 from laneway.jobs.service import Jobs
-from laneway.model.request import MAX_REQUEST_BYTES
+from laneway.serving.dispatcher import Dispatcher
 from laneway.v1 import inference_pb2_grpc, jobs_pb2_grpc
 
 _SERVICES = ("laneway.v1.InferenceService", "laneway.v1.JobService")

@@ -7,7 +7,7 @@ import grpc
 from google.rpc import error_details_pb2 as details
 from google.rpc import status_pb2
 
-from laneway.model import errors
+from laneway.core import errors
 
 _CODES: dict[type, grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,

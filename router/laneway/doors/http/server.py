@@ -12,10 +12,10 @@ from typing import Any, cast
 
 import httptools
 
+from laneway.core.errors import GatewayError, InvalidRequest, Unavailable
+from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.http.exchange import Exchange
-from laneway.model.errors import GatewayError, InvalidRequest, Unavailable
-from laneway.model.request import MAX_REQUEST_BYTES
-from laneway.openai_format.statuses import describe_error
+from laneway.protocols.openai.statuses import describe_error
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16

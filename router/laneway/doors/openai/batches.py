@@ -4,16 +4,16 @@ from typing import Any
 
 import msgspec
 
+from laneway.core.errors import InvalidRequest, NotFound, quote
+from laneway.core.parameters import checked
+from laneway.core.settings import parse_duration
 from laneway.doors.openai.files import keep_seconds
 from laneway.doors.openai.pages import listing, read_query
 from laneway.doors.openai.responder import Responder
 from laneway.jobs.job import BATCH_PREFIX, CHAT, Job, State
 from laneway.jobs.order import batch_spec, build_order
 from laneway.jobs.service import Account
-from laneway.model.errors import InvalidRequest, NotFound, quote
-from laneway.model.parameters import checked
-from laneway.model.settings import parse_duration
-from laneway.openai_format.requests import decode_body
+from laneway.protocols.openai.requests import decode_body
 
 _STATUSES = {State.RUNNING: "in_progress", State.EXPIRING: "finalizing"}
 

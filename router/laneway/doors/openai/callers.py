@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from laneway.dispatch.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
+from laneway.config.schema import Tenant
+from laneway.core.errors import GatewayError, SlowReader
+from laneway.core.events import Delta, Reply, Route
+from laneway.core.request import Call
 from laneway.doors.openai.responder import Responder
-from laneway.model.errors import GatewayError, SlowReader
-from laneway.model.events import Delta, Reply, Route
-from laneway.model.request import Call
-from laneway.openai_format.embeddings import embeddings_body, read_embedding_call
-from laneway.openai_format.replies import ChatWriter, TextWriter
-from laneway.openai_format.requests import read_call
-from laneway.openai_format.statuses import describe_error
-from laneway.policy.config import Tenant
 from laneway.policy.tenants import Tenants
+from laneway.protocols.openai.embeddings import embeddings_body, read_embedding_call
+from laneway.protocols.openai.replies import ChatWriter, TextWriter
+from laneway.protocols.openai.requests import read_call
+from laneway.protocols.openai.statuses import describe_error
+from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import unquote
 
-from laneway.dispatch.dispatcher import Dispatcher
+from laneway.core.errors import GatewayError, UnknownModel, quote
 from laneway.doors.http.exchange import Exchange
 from laneway.doors.openai import batches, files
 from laneway.doors.openai.callers import CompletionCaller, EmbeddingCaller
 from laneway.doors.openai.responder import Responder
 from laneway.jobs.service import Jobs
-from laneway.model.errors import GatewayError, UnknownModel, quote
-from laneway.openai_format.statuses import error_body
+from laneway.protocols.openai.statuses import error_body
+from laneway.serving.dispatcher import Dispatcher
 
 UPLOAD_ROUTES = {("POST", "/v1/files")}
 

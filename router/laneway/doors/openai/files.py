@@ -3,12 +3,12 @@
 from contextlib import aclosing
 from typing import Any
 
+from laneway.core.errors import InvalidRequest
 from laneway.doors.openai.form import MAX_OTHER_BYTES, Form
 from laneway.doors.openai.pages import listing, read_query
 from laneway.doors.openai.responder import Responder
 from laneway.jobs.job import File
 from laneway.jobs.service import Account
-from laneway.model.errors import InvalidRequest
 
 MIN_KEEP_S, MAX_KEEP_S = 3600, 30 * 86_400
 

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from laneway.core.errors import InvalidRequest
 from laneway.doors.http.exchange import Exchange
-from laneway.model.errors import InvalidRequest
 
 MAX_OTHER_BYTES = 64 << 10
 READ_BYTES = 128 << 10

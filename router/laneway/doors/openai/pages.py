@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
+from laneway.core.errors import InvalidRequest
 from laneway.doors.http.exchange import Exchange
-from laneway.model.errors import InvalidRequest
 
 
 def read_query(exchange: Exchange, usual: int, most: int) -> tuple[dict[str, str], int]:

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from laneway.dispatch.caller import request_id, trace_context
+from laneway.core.errors import GatewayError
 from laneway.doors.http.exchange import Exchange
-from laneway.model.errors import GatewayError
-from laneway.openai_format.statuses import describe_error
+from laneway.protocols.openai.statuses import describe_error
+from laneway.serving.caller import request_id, trace_context
 
 
 class Responder:

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from laneway.core.errors import InvalidRequest, quote
+from laneway.core.request import build_request, message_text
 from laneway.jobs.job import BadFile, Line
 from laneway.jobs.readers.record import Record
-from laneway.model.errors import InvalidRequest, quote
-from laneway.model.request import build_request, message_text
 
 MAX_EXAMPLES = 1_000_000
 MAX_EXAMPLE_BYTES = 1 << 20

@@ -9,10 +9,10 @@ from typing import IO
 
 import msgspec
 
+from laneway.core.errors import quote
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
 from laneway.jobs.readers.table import find_header, read_table
-from laneway.model.errors import quote
 
 _HEAD_BYTES = 256 << 10
 _NOT_TEXT = {

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from laneway.model.request import MAX_REQUEST_BYTES
+from laneway.core.request import MAX_REQUEST_BYTES
 
 MAX_RECORD_CHARACTERS = MAX_REQUEST_BYTES
 TOO_LONG = f"it is over {MAX_REQUEST_BYTES >> 20} MiB"

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from laneway.core.errors import InvalidRequest, quote
+from laneway.core.parameters import KNOWN_PARAMETERS
+from laneway.core.request import MAX_REQUEST_BYTES, Call, Request, prompt_bytes
 from laneway.jobs.job import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS, BadFile, BatchSpec, Line
 from laneway.jobs.readers.record import TOO_LONG, Record
-from laneway.model.errors import InvalidRequest, quote
-from laneway.model.parameters import KNOWN_PARAMETERS
-from laneway.model.request import MAX_REQUEST_BYTES, Call, Request, prompt_bytes
-from laneway.openai_format.embeddings import read_embedding_call
-from laneway.openai_format.requests import read_call
+from laneway.protocols.openai.embeddings import read_embedding_call
+from laneway.protocols.openai.requests import read_call
 
 MAX_LINES = 5_000_000
 MAX_ID_CHARACTERS = 512

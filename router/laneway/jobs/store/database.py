@@ -15,7 +15,7 @@ import alembic.util
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, TimeoutError
 
-from laneway.model.errors import Overloaded, SetupError, Unavailable
+from laneway.core.errors import Overloaded, SetupError, Unavailable
 
 P = ParamSpec("P")
 T = TypeVar("T")

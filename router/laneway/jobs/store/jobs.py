@@ -6,12 +6,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, Row, Select, func, insert, or_, select, update
 
+from laneway.core.errors import Conflict, NotFound, quote
 from laneway.jobs.job import File, Job, State
 from laneway.jobs.store import files
 from laneway.jobs.store.quota import Quota, check_job_count, check_room, check_tuned_name
 from laneway.jobs.store.tables import files as files_table
 from laneway.jobs.store.tables import jobs
-from laneway.model.errors import Conflict, NotFound, quote
 
 _AS_JSON = ("spec", "metadata", "tuning")
 _FOR_GOOD_S = 1e12

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, or_, select
 
+from laneway.core.errors import Conflict, OverQuota
 from laneway.jobs.store.tables import files, jobs
-from laneway.model.errors import Conflict, OverQuota
 
 MAX_FILES = 10_000
 MAX_JOBS = 10_000

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select
 
+from laneway.core.events import Usage
 from laneway.jobs.job import Job, Result, State
 from laneway.jobs.store import jobs
 from laneway.jobs.store.lines import rows_in_a_page
 from laneway.jobs.store.tables import lines, results
-from laneway.model.events import Usage
 
 PAGE_ROWS = 500
 

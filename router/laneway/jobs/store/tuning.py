@@ -7,13 +7,13 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection, select, update
 
+from laneway.config.trainers import Trainer
+from laneway.core.tuned import TunedModel
 from laneway.jobs.job import ADAPTER_FOLDER, TUNING_PREFIX, Job, Stage, State, Tuning, TuningSpec
 from laneway.jobs.store import jobs
 from laneway.jobs.store.lines import PAGE_ROWS, rows_in_a_page
 from laneway.jobs.store.tables import jobs as table
 from laneway.jobs.store.tables import lines
-from laneway.model.tuned import TunedModel
-from laneway.policy.trainers import Trainer
 
 
 def take_turn(db: Connection, key: int, worker: int, trainers: Mapping[str, Trainer]) -> Job | None:

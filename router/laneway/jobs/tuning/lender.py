@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from laneway.dispatch.backend import Backend
-from laneway.dispatch.fleet import Fleet
+from laneway.fleet.backend import Backend
+from laneway.fleet.registry import Fleet
 
 
 class Lender:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 
-from laneway.dispatch.backend import Backend
-from laneway.dispatch.fleet import Fleet
-from laneway.model.errors import GatewayError, shorten
-from laneway.model.tuned import TunedModel
+from laneway.core.errors import GatewayError, shorten
+from laneway.core.tuned import TunedModel
+from laneway.fleet.backend import Backend
+from laneway.fleet.registry import Fleet
 
 LOOK_EVERY_S = 0.5
 TIMEOUT_S = 120.0
@@ -46,8 +46,8 @@ class Loader:
         """The backends that serve it, and why others do not. Both are empty until it is tried."""
         served, problems = [], []
         for backend in (able := self._fleet.able_to_serve(model)):
-            if backend.trouble:
-                problems.append(self._fleet.troubles([backend.name]))
+            if backend.down_reason:
+                problems.append(self._fleet.down_reasons([backend.name]))
             elif backend.lists(model.engine_name):
                 served.append(backend.name)
             elif problem := self._tries.get((backend.name, model.engine_name), _UNTRIED)[1]:

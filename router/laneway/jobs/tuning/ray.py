@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from laneway.model.errors import SetupError, shorten
-from laneway.policy.trainers import Trainer
+from laneway.config.trainers import Trainer
+from laneway.core.errors import SetupError, shorten
 
 TIMEOUT_S = 30.0
 MAX_REPLY_BYTES = 4 << 20

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from laneway.config.trainers import Trainer
 from laneway.jobs.job import Job, Report, Stage, State, TuningSpec
 from laneway.jobs.store import jobs, tuning
 from laneway.jobs.tuning.ray import Ray, Submission, TrainerAway
 from laneway.jobs.tuning.workspace import Workspace
-from laneway.policy.trainers import Trainer
 
 if TYPE_CHECKING:
     from laneway.jobs.tuning.tuner import Tuner

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from laneway.config.trainers import Trainer
 from laneway.jobs.job import Job, Stage, State, TuningSpec
 from laneway.jobs.store import tuning
 from laneway.jobs.tuning.lender import Lender
 from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.workspace import Workspace
 from laneway.jobs.workshop import Workshop
-from laneway.policy.trainers import Trainer
 
 READ_MODELS_EVERY_S = 1.0
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
+from laneway.core.errors import SetupError
+from laneway.core.files import read_bounded
 from laneway.jobs.job import ADAPTER_FOLDER, Job, Report
 from laneway.jobs.store import tuning
 from laneway.jobs.store.database import Database
-from laneway.model.errors import SetupError
-from laneway.model.files import read_bounded
 
 _RECIPE = Path(__file__).with_name("recipe.py")
 

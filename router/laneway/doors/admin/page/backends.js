@@ -32,18 +32,18 @@ export function backends({ now, recent }, lanes) {
   return table(hasLimits ? { ...columns, Limits: "number limits" } : columns, rows);
 }
 
-const concern = (backend) => (backend.trouble ? 2 : backend.draining || backend.heat ? 1 : 0);
+const concern = (backend) => (backend.down_reason ? 2 : backend.draining || backend.heat ? 1 : 0);
 
 function identity(backend) {
-  const { name, models, model_count, hosted, trouble, draining } = backend;
+  const { name, models, model_count, hosted, down_reason, draining } = backend;
   const more = model_count - models.length;
   const serves = models.join(", ") + (more ? ` and ${more} more` : "");
   return html(
     "div",
     "identity",
     html("span", `lane round ${["good", "warn", "bad"][concern(backend)]}`, name),
-    trouble
-      ? html("span", "note bad", `Down: ${trouble}`)
+    down_reason
+      ? html("span", "note bad", `Down: ${down_reason}`)
       : note(draining ? "Draining" : hosted ? `${serves} · hosted` : serves),
   );
 }

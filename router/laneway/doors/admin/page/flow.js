@@ -43,7 +43,7 @@ export function flow({ now, recent }, lanes, width) {
     ]),
     sinks.map((node) => {
       const own = now.backends.filter((backend) => backend.hardware === node.kind);
-      const up = ` · ${own.filter((backend) => !backend.trouble).length}/${own.length} up`;
+      const up = ` · ${own.filter((backend) => !backend.down_reason).length}/${own.length} up`;
       const detail = perSecond(node) + (width < 480 ? "" : up);
       return [
         post(node, scale, right - NODE_WIDTH, "ink"),

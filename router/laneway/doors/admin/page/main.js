@@ -27,7 +27,7 @@ function announce(tone, state, ...notices) {
 }
 
 function showState({ unready, now, recent }) {
-  const down = now.backends.filter((backend) => backend.trouble).length;
+  const down = now.backends.filter((backend) => backend.down_reason).length;
   const notices = [
     unready && notice("bad", "The gateway is not ready:", `${unready.length > 400 ? `${unready.slice(0, 400)}…` : unready}.`),
     !now.config_is_current &&

@@ -1,0 +1,1 @@
+"""The configuration: its schema, its loading, and the adapters that it can name."""

@@ -1,0 +1,107 @@
+"""Reads a configuration file, and reports each of its faults by line."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from laneway.config.schema import Config
+from laneway.core.errors import SetupError
+from laneway.core.files import read_bounded
+
+MAX_FILE_BYTES = 4 << 20
+
+T = TypeVar("T")
+
+_PLAIN_WORDS = {
+    "missing": "this key is required",
+    "model_type": "expected keys and values",
+    "dict_type": "expected keys and values",
+    "list_type": "expected a list; start each entry with `- `",
+    "tuple_type": "expected a name or a list of names",
+    "too_short": "at least one entry is needed",
+}
+
+
+def load_config(path: Path) -> Config:
+    return load_file(path, Config.model_validate)
+
+
+def load_file(path: Path, validate: Callable[[Any], T]) -> T:
+    """Reads YAML or JSON. `validate` raises pydantic's errors, whose paths become lines."""
+    content = read_bounded(path, MAX_FILE_BYTES)
+    if b"\0" not in content:  # Text pasted from a web page has no-break spaces.
+        content = content.replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    if content.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
+        content = content.replace(b"\t", b" ")  # JSON may be indented with tabs; YAML may not.
+    try:
+        root: Any = yaml.compose(content, yaml.SafeLoader)
+        if root is None:
+            raise SetupError(f"{path}: the file is empty")
+        problems = list(_duplicate_keys(root, set()))
+        if not problems:
+            return validate(yaml.safe_load(content))
+    except yaml.MarkedYAMLError as error:
+        problems = [_syntax_problem(error)]
+    except yaml.YAMLError:
+        raise SetupError(f"{path}: this is not text in UTF-8 or UTF-16") from None
+    except RecursionError:
+        raise SetupError(f"{path}: the file is nested too deeply") from None
+    except ValidationError as error:
+        problems = [_locate(root, detail) for detail in error.errors()]
+    except ValueError as error:  # YAML takes 2026-13-45 for a date, and fails to build it.
+        raise SetupError(f"{path}: {error}; put the value in quotes") from None
+    raise SetupError("\n".join(f"{path}:{line}: {cause}" for line, cause in sorted(problems)))
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+    cause = f"not valid YAML: {error.problem}"
+    if "'\\t'" in cause:
+        cause = "YAML does not allow a tab here; use spaces"
+    elif error.context and error.context_mark:
+        cause += f" ({error.context} from line {error.context_mark.line + 1})"
+    return error.problem_mark.line + 1 if error.problem_mark else 1, cause
+
+
+def _duplicate_keys(node: yaml.Node, visited: set[int]) -> Iterator[tuple[int, str]]:
+    """YAML would let the last of them win in silence."""
+    if id(node) in visited:
+        return
+    visited.add(id(node))
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _duplicate_keys(item, visited)
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                yield line, f"the key {name!r} is already set on line {lines[name]}"
+            lines.setdefault(name, line)
+            yield from _duplicate_keys(value, visited)
+
+
+def _plain(key: object) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+def _locate(node: yaml.Node, detail: ErrorDetails) -> tuple[int, str]:
+    """The line of the deepest part of the error's path that is in the file."""
+    line, path = node.start_mark.line, ""
+    for step in detail["loc"]:
+        if step == "[key]":
+            continue
+        path += f"[{step}]" if isinstance(step, int) else f".{step}"
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            node = node.value[step]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in sorted(node.value, key=lambda pair: pair[0].value != step):
+                if _plain(key.value) == _plain(step):
+                    node, line = value, key.start_mark.line
+                    break
+    cause = _PLAIN_WORDS.get(detail["type"], detail["msg"].removeprefix("Value error, "))
+    return line + 1, f"{path.lstrip('.')}: {cause}" if path else cause

@@ -1,0 +1,63 @@
+"""Reads the files that an operator names, such as keys. No message repeats what it has read."""
+
+import json
+import os
+import ssl
+from pathlib import Path
+
+from laneway.core.errors import SetupError
+
+MAX_SECRET_BYTES = 1 << 20
+
+
+def read_bounded(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise SetupError(f"{path}: the file may be at most {max_bytes >> 20} MiB")
+    return content
+
+
+def read_keys(
+    variable: str | None, file: Path | None, owner: str, may_be_empty: bool = False
+) -> list[str]:
+    """The variable's key, then the file's, which has one on each line."""
+    keys = []
+    if variable:
+        if not (key := os.environ.get(variable, "").strip()):
+            raise SetupError(f"{owner}: the environment variable {variable} is not set")
+        keys.append(key)
+    if file:
+        content = read_bounded(file, MAX_SECRET_BYTES)
+        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
+        listed = [key for key in map(str.strip, lines) if key and key[0] != "#"]
+        if not (listed or may_be_empty):
+            raise SetupError(f"{owner}: {file} has no key")
+        keys += listed
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise SetupError(f"{owner}: a key has characters that a header cannot hold")
+    return keys
+
+
+def tls_context(
+    purpose: ssl.Purpose, ca: Path | None, cert: Path | None, key: Path | None, owner: str
+) -> ssl.SSLContext:
+    """With a `ca`, it trusts that alone."""
+    try:
+        context = ssl.create_default_context(purpose, cafile=ca)
+    except OSError as error:
+        raise SetupError(f"{owner}: {ca}: {_why(error, 'it has no PEM certificate')}") from None
+    try:
+        if cert:
+            context.load_cert_chain(cert, key, password="")  # Or OpenSSL would ask at the terminal.
+    except OSError as error:
+        cause = _why(error, "they are not a PEM certificate and its key, with no passphrase")
+        raise SetupError(f"{owner}: {cert} and {key}: {cause}") from None
+    return context
+
+
+def _why(error: OSError, if_malformed: str) -> str:
+    return if_malformed if isinstance(error, ssl.SSLError) else str(error.strerror)

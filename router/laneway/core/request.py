@@ -1,0 +1,204 @@
+"""A request, checked once, in the one form that both doors produce and every adapter reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from laneway.core.errors import InvalidRequest
+from laneway.core.parameters import MAX_CHOICES, check_nesting, checked, read_parameters
+from laneway.core.tuned import TunedModel
+
+MAX_REQUEST_BYTES = 32 << 20
+MAX_MESSAGES = 10_000
+MAX_INPUTS = 2048
+
+Message = dict[str, Any]
+Prompt = str | list[str] | list[int] | list[list[int]]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+#: What a request can need that is not the name of a parameter.
+SHAPE_FEATURES = frozenset(
+    {"images", "audio", "video", "files", "json_schema", "more_than_4_stops"}
+    | {"prompt", "prompt_list", "embeddings", "token_inputs"}
+)
+_PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
+_MEDIA_BYTES = 4000
+_encode = msgspec.json.Encoder().encode
+_NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
+_TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
+_TokenInputs = Annotated[list[Annotated[list[int], _NOT_EMPTY]], _INPUTS]
+_MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)]
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[_Part] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What to generate.
+
+    `messages` and `parameters` have the shapes and names of the OpenAI API. Never change them:
+    a retry sends the same request elsewhere. `features` names all that a backend must honour: each
+    meaningful parameter, and where they apply `prompt`, `prompt_list`, `images`, `audio`, `video`,
+    `files`, `json_schema`, `more_than_4_stops`, `continue`, `embeddings` and `token_inputs`.
+    """
+
+    model: str
+    messages: Sequence[Message] = ()
+    prompt: Prompt | None = None
+    max_tokens: int | None = None
+    parameters: Mapping[str, Any] = {}
+    features: frozenset[str] = frozenset()
+    choice_count: int = 1
+    cache_salt: str = ""
+    #: Its class's priority. Higher is more urgent.
+    priority: int = 0
+    #: The start of the reply to `messages`, written elsewhere. Send only what follows it.
+    reply_so_far: str = ""
+    #: A W3C trace context to pass on, fit for a header. Empty if there is none.
+    traceparent: str = ""
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """A request, with what its caller said about how to treat it."""
+
+    request: Request
+    streaming: bool
+    declared_class: str = ""
+    service_tier: str = ""
+    user: str = ""
+    metadata: Mapping[str, str] = {}
+    timeout_s: float | None = None
+    session: str = ""
+    wanted_ttft_s: float | None = None
+    #: Set by the gateway for a fine-tuned model. `request.model` is then its base.
+    tuned: TunedModel | None = None
+
+
+def build_request(
+    model: str,
+    messages: Sequence[Message] | None,
+    prompt: Any,
+    max_tokens: int | None,
+    parameters: dict[str, Any],
+) -> Request:
+    if not model:
+        raise InvalidRequest("model is required", field="model")
+    if bool(messages) == (prompt is not None):
+        raise InvalidRequest(
+            "give at least one message, or a prompt, but not both", field="messages"
+        )
+    # With `echo`, no new token at all is the way to score a prompt.
+    if max_tokens is not None and not (max_tokens == 0 and parameters.get("echo")):
+        checked(max_tokens, _MaxTokens, "max_tokens")
+    kept, features = read_parameters(parameters)
+    if "response_format" in kept and kept["response_format"]["type"] == "json_schema":
+        features.add("json_schema")
+    if len(kept.get("stop", ())) > 4:  # The limit of OpenAI, vLLM and most providers.
+        features.add("more_than_4_stops")
+    choice_count = kept.get("n", 1)
+    if messages:
+        features.update(_check_messages(messages))
+    else:
+        prompt = _check_prompt(prompt)
+        features.add("prompt")
+        if isinstance(prompt, list):
+            features.add("prompt_list")
+            choice_count *= 1 if isinstance(prompt[0], int) else len(prompt)
+    if choice_count > MAX_CHOICES:
+        raise InvalidRequest(f"prompts times n may be at most {MAX_CHOICES}", field="prompt")
+    return Request(
+        model=model,
+        messages=messages or (),
+        prompt=prompt,
+        max_tokens=max_tokens,
+        parameters=kept,
+        features=frozenset(features),
+        choice_count=choice_count,
+    )
+
+
+def build_embedding_request(model: str, inputs: Any, parameters: dict[str, Any]) -> Request:
+    """Its `prompt` is a list of strings, or with the feature `token_inputs`, of lists of tokens."""
+    if not model:
+        raise InvalidRequest("model is required", field="model")
+    if isinstance(inputs, str) or (inputs and isinstance(inputs, list) and type(inputs[0]) is int):
+        inputs = [inputs]
+    tokens = bool(inputs and isinstance(inputs, list) and isinstance(inputs[0], list))
+    checked(inputs, _TokenInputs if tokens else _TextInputs, "input")
+    kept, features = read_parameters(parameters)
+    features |= {"embeddings", "token_inputs"} if tokens else {"embeddings"}
+    return Request(model=model, prompt=inputs, parameters=kept, features=frozenset(features))
+
+
+def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
+    """Yields the features that the messages need."""
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(
+            f"a request may have at most {MAX_MESSAGES} messages", field="messages"
+        )
+    check_nesting(messages, "messages")
+    for number, message in enumerate(checked(messages, list[_Message], "messages")):
+        if message.role not in _ROLES:
+            field = f"messages[{number}].role"
+            raise InvalidRequest(f"{field} must be one of {', '.join(_ROLES)}", field=field)
+        if message.content is None and message.role != "assistant":
+            field = f"messages[{number}].content"
+            raise InvalidRequest(f"{field} is required", field=field)
+        if isinstance(message.content, list):
+            for part in message.content:
+                if part.type not in ("text", "refusal"):
+                    yield _PART_FEATURES.get(part.type, "files")
+
+
+def _check_prompt(prompt: Any) -> Prompt:
+    if not checked(prompt, str | list[Any], "prompt"):
+        raise InvalidRequest("prompt is empty", field="prompt")
+    if isinstance(prompt, list):
+        if isinstance(prompt[0], str):
+            checked(prompt, list[str], "prompt")
+            prompt = _check_prompt(prompt[0]) if len(prompt) == 1 else prompt
+        else:
+            checked(prompt, list[int] if isinstance(prompt[0], int) else list[list[int]], "prompt")
+    valid: Prompt = prompt
+    return valid
+
+
+def message_text(message: Message) -> str:
+    """A message's text, whether its content is a string or a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text", "") for part in content if part["type"] == "text")
+
+
+def prompt_bytes(request: Request) -> tuple[bytes, int]:
+    """The prompt in the order in which an engine reads it, and its size.
+
+    UTF-8 bytes follow tokens across languages better than characters do. An image or the like
+    counts as `_MEDIA_BYTES`, whatever its own size.
+    """
+    if isinstance(request.prompt, str):
+        text = request.prompt.encode()
+        return text, len(text)
+    pieces = [_encode(part) for part in (request.prompt, request.parameters.get("tools")) if part]
+    media = 0
+    for message in request.messages:
+        pieces.append(f"<{message['role']}>{message_text(message)}".encode())
+        if calls := message.get("tool_calls"):
+            pieces.append(_encode(calls))
+        if isinstance(content := message.get("content"), list):
+            others = [part for part in content if part["type"] != "text"]
+            pieces += [b"%x" % hash(_encode(part)) for part in others]
+            media += len(others)
+    text = b"".join(pieces)
+    return text, len(text) + media * _MEDIA_BYTES

@@ -1,0 +1,247 @@
+"""The settings that adapters and the scheduler read: backends, classes, and durations."""
+
+import math
+import re
+import ssl
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from laneway.core.events import Usage
+from laneway.core.files import read_keys, tls_context
+from laneway.core.section import (
+    Amount,
+    File,
+    ModelNames,
+    Section,
+    Tag,
+    Tags,
+    Word,
+    as_list,
+    as_url_section,
+    check_variable,
+    check_word,
+    plain_url,
+    problems_at,
+)
+
+# With no `max_wait`, a request that will be late anyway is held this long past its target.
+DEFAULT_OVERTIME_S = 8.0
+
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
+
+
+def parse_duration(value: Any) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)", str(value).strip().lower())
+    if match and match[2] in _SECONDS:
+        return float(match[1]) * _SECONDS[match[2]]
+    if value == 0:
+        return 0.0
+    raise ValueError(f"{value!r} is not a duration; give a unit, as in 500ms, 5s or 2m")
+
+
+_DURATION_PATTERN = rf"^(\d+\.?\d*|\.\d+) *({'|'.join(_SECONDS)})$"
+_DURATION_SCHEMA = {"anyOf": [{"type": "string", "pattern": _DURATION_PATTERN}, {"const": 0}]}
+
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
+PositiveDuration = Annotated[Duration, Field(gt=0)]
+
+
+class Price(Section):
+    """In dollars. A backend is paid for by the hour, by the million tokens, or not at all."""
+
+    per_hour: Amount = 0
+    input_per_mtok: Amount = 0
+    output_per_mtok: Amount = 0
+
+    @cached_property
+    def metered(self) -> bool:
+        return bool(self.input_per_mtok or self.output_per_mtok)
+
+    def dollars(self, prompt_tokens: float, completion_tokens: float) -> float:
+        return (
+            prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
+        ) / 1e6
+
+    def of(self, usage: Usage | None) -> float:
+        return self.dollars(usage.prompt_tokens, usage.completion_tokens) if usage else 0.0
+
+
+class Limits(Section):
+    """Caps on a tenant's or a backend's use, and a provider's limits that no header reports."""
+
+    dollars_per_hour: Amount | None = None
+    dollars_per_day: Amount | None = None
+    tokens_per_day: Amount | None = None
+    tokens_per_minute: Annotated[Amount, Field(ge=1)] | None = None
+    requests_per_minute: Annotated[Amount, Field(ge=1)] | None = None
+
+
+class BackendTls(Section):
+    """A private authority to trust, and a certificate to show."""
+
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if bool(self.cert) != bool(self.key):
+            raise ValueError("`cert` and `key` go together")
+        return self
+
+
+def _exporter_url(text: str) -> str:
+    url = urlsplit(plain_url(text))
+    return url._replace(path=url.path or "/metrics").geturl()
+
+
+class Dcgm(Section):
+    """Where a backend's GPUs report their temperature and energy."""
+
+    url: Annotated[str, AfterValidator(_exporter_url)]
+    #: By index or UUID. Left out, all that the exporter has.
+    gpus: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    max_celsius: float = Field(85, ge=40, le=120)
+
+
+class Pool(Section):
+    """Each address of the host in `url` is a backend. These keys say how many are wanted."""
+
+    cold_start_s: Duration = Field(180.0, alias="cold_start")
+    utilization: float = Field(0.7, ge=0.05, le=1)
+    finish_jobs_in_s: PositiveDuration = Field(3600.0, alias="finish_jobs_in")
+
+
+def entry_of(backend: str) -> str:
+    """A backend's name in the file. A member of a pool is named `ENTRY@ADDRESS`."""
+    return backend.partition("@")[0]
+
+
+def _pool(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+class BackendSettings(Section):
+    """The keys of any entry under `backends`. An adapter subclasses this to add its own."""
+
+    name: Word
+    adapter: Tag
+    hardware: str = "other"
+    labels: Tags = ()
+    enabled: bool = True
+    models: ModelNames = {}
+    price: Price = Price()
+    limits: Limits = Limits()
+    supports: Tags = ()
+    lacks: Tags = ()
+    api_key_env: str | None = None
+    api_key_file: File | None = None
+    tls: BackendTls | None = None
+    dcgm: Annotated[Dcgm | None, BeforeValidator(as_url_section, Dcgm | str | None)] = None
+    pool: Annotated[Pool | None, BeforeValidator(_pool, Pool | bool | None)] = None
+
+    # Not in the annotations, so that they still apply when a subclass gives another default.
+    _check_hardware = field_validator("hardware")(lambda value: check_word(value).lower())
+    _check_variable = field_validator("api_key_env")(lambda value: value and check_variable(value))
+
+    def is_hosted(self) -> bool:
+        """Whether prompts sent here leave the operator's network, unless a label says."""
+        return False
+
+    def address(self) -> str:
+        """For a member of a pool, the IP address to connect to in place of its URL's host."""
+        return self.name.partition("@")[2]
+
+    @property
+    def entry(self) -> str:
+        return entry_of(self.name)
+
+    def api_key(self) -> str:
+        variable = None if self.api_key_file else self.api_key_env  # An adapter may preset it.
+        return next(iter(read_keys(variable, self.api_key_file, f"backend {self.name}")), "")
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """For `https`, if the `tls` key asks for more than the system's defaults."""
+        if not (tls := self.tls):
+            return None
+        owner = f"backend {self.name}"
+        return tls_context(ssl.Purpose.SERVER_AUTH, tls.ca, tls.cert, tls.key, owner)
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        """The words by which `prefer`, `spill` and `require` can name this backend."""
+        tags = {self.entry.lower(), self.hardware, *self.labels} - {"owned", "hosted"}
+        hosted = "hosted" in self.labels or (self.is_hosted() and "owned" not in self.labels)
+        return frozenset(tags | {"hosted" if hosted else "owned"})
+
+    @model_validator(mode="after")
+    def _check_across_keys(self) -> Self:
+        if {"owned", "hosted"} <= set(self.labels):
+            raise problems_at((("labels",), "a backend is either owned or hosted"))
+        capped = self.limits.dollars_per_hour, self.limits.dollars_per_day
+        if capped != (None, None) and not self.price.metered:
+            raise problems_at((("limits",), "a cap in dollars needs a `price` by the token"))
+        if self.pool:
+            self._check_pool()
+        if "hosted" in self.tags and not self.models:
+            raise problems_at((("models",), "a hosted backend must list the models to use on it"))
+        return self
+
+    def _check_pool(self) -> None:
+        if not (url := getattr(self, "url", None)) or "hosted" in self.tags:
+            raise problems_at((("pool",), "a pool needs the `url` of servers that you own"))
+        if self.limits != Limits():
+            raise problems_at((("limits",), "a pool takes no limits"))
+        if self.dcgm and urlsplit(self.dcgm.url).hostname != urlsplit(url).hostname:
+            cause = "in a pool, each member's exporter is at its own address: use the host of `url`"
+            raise problems_at((("dcgm",), cause))
+
+
+class LatencyClass(Section):
+    """A promise about latency, and the backends on which to keep it."""
+
+    priority: int = 50
+    ttft_s: PositiveDuration | None = Field(None, alias="ttft")
+    tpot_s: PositiveDuration | None = Field(None, alias="tpot")
+    prefer: Tags = ()
+    spill: Tags = ()
+    require: Tags = ()
+    pick: Annotated[Literal["cheapest", "fastest"], BeforeValidator(lambda v: str(v).lower())] = (
+        "cheapest"
+    )
+    preemptible: bool = False
+    hedge: bool = False
+    ttft_s_per_1k_tokens: Duration = Field(0.0, alias="ttft_per_1k_tokens")
+    max_wait_s: Duration | None = Field(None, alias="max_wait")
+    min_share: float = Field(0.0, ge=0, le=1)
+
+    def with_targets(self, ttft_s: float | None, tpot_s: float | None) -> "LatencyClass":
+        values = {name: getattr(self, name) for name in LatencyClass.model_fields}
+        values |= {"ttft_s": ttft_s or self.ttft_s, "tpot_s": tpot_s or self.tpot_s}
+        return LatencyClass.model_construct(**values)
+
+    def ttft_for(self, prompt_tokens: float) -> float:
+        """The TTFT promised to a prompt of this size. Infinite if there is no target."""
+        return (self.ttft_s or math.inf) + self.ttft_s_per_1k_tokens * prompt_tokens / 1000
+
+    @cached_property
+    def longest_wait_s(self) -> float:
+        if self.max_wait_s is not None:
+            return self.max_wait_s
+        return (self.ttft_s or math.inf) + DEFAULT_OVERTIME_S
+
+    @model_validator(mode="after")
+    def _has_a_whole_target(self) -> Self:
+        if self.tpot_s and not self.ttft_s:
+            raise ValueError("`tpot` needs `ttft`, from which its deadlines are counted")
+        return self

@@ -1,0 +1,255 @@
+"""One backend as the gateway sees it: its adapter, its models and whether it is up."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from laneway.adapter import Adapter, Capabilities, Receiver, Status
+from laneway.core.errors import BackendError, GatewayError, InvalidRequest
+from laneway.core.events import Delta, Embeddings, Finish, RateLimit
+from laneway.core.request import Request, build_embedding_request, build_request
+from laneway.core.settings import BackendSettings
+from laneway.core.tuned import is_tuned_on_engine
+from laneway.fleet.breaker import Breaker
+from laneway.telemetry.logs import describe_crash
+
+PROBE_TIMEOUT_S = 5.0
+PROBE_INTERVAL_S = 1.0
+MAX_PROBES_AN_INTERVAL = 50  # Or a thousand backends would take most of the core.
+HOSTED_PROBE_INTERVAL_S = 10.0  # A provider may count probes against its request limit.
+# One missed probe of a busy backend, or one lucky probe of a flapping one, changes nothing.
+FAILURES_TO_GO_DOWN = 3
+SUCCESSES_TO_COME_UP = 2
+CANARY_MODELS = 3
+STARTING = "it is starting"
+LENT = "its GPUs are lent to fine-tuning"
+
+log = logging.getLogger(__name__)
+
+
+class _Discard(Receiver):
+    def deltas(self, deltas: Sequence[Delta]) -> None:
+        pass
+
+    def rate_limits(self, limits: Sequence[RateLimit]) -> None:
+        pass
+
+
+async def probe_adapter(adapter: Adapter) -> Status | str:
+    """What it says of itself, or why it is down."""
+    try:
+        async with asyncio.timeout(PROBE_TIMEOUT_S):
+            return await adapter.probe()
+    except TimeoutError:
+        return f"no answer to a health check in {PROBE_TIMEOUT_S:g} s"
+    except GatewayError as error:
+        return error.cause
+    except Exception as error:
+        return f"its adapter raised {error!r}"
+
+
+class Backend:
+    """It is up while its health checks pass and its breaker is closed."""
+
+    def __init__(
+        self, settings: BackendSettings, adapter: Adapter, on_change: Callable[["Backend"], None]
+    ) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.adapter = adapter
+        self.status: Status | None = None
+        self.probed = asyncio.Event()
+        self.breaker = Breaker(self._canary, self.note_change)
+        #: When it last finished a request or a canary, or was last seen to send a token.
+        self.alive_at = -math.inf
+        self.removed = self.lent = False
+        self.fleet_size = 1
+        self._on_change = on_change
+        self._answering: Counter[Adapter] = Counter()
+        self._unhealthy = STARTING
+        self._streak = 0
+        self._logged_reason: str | None = None
+
+    @property
+    def down_reason(self) -> str:
+        """Why it is down. Empty while it is up."""
+        if not self.settings.enabled:
+            return "it is disabled in the configuration"
+        return self._unhealthy or self.breaker.down_reason or (LENT if self.lent else "")
+
+    @property
+    def up(self) -> bool:
+        return not self.down_reason
+
+    @property
+    def is_sound(self) -> bool:
+        """Up, or down only because it is lent."""
+        return self.down_reason in ("", LENT)
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The backend's own name for each public name. Empty until it is known."""
+        listed = self.status.models if self.status else ()
+        return self.settings.models or {n: n for n in listed if not is_tuned_on_engine(n)}
+
+    def configure(self, settings: BackendSettings, adapter: Adapter | None) -> None:
+        """A new adapter takes all further requests."""
+        self.settings, self.removed = settings, False
+        if adapter:
+            self.adapter = adapter
+            self.probed.clear()
+
+    def remove(self) -> None:
+        self.removed, self.status = True, None
+
+    def lend(self, lent: bool) -> None:
+        if lent != self.lent:
+            self.lent = lent
+            self.note_change()
+
+    def lists(self, own_name: str) -> bool:
+        return bool(self.status and own_name in self.status.models)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._answering
+
+    def is_using(self, adapter: Adapter) -> bool:
+        return adapter in self._answering
+
+    def own_name(self, model: str) -> str:
+        return self.settings.models.get(model, model)
+
+    def capabilities(self, model: str) -> Capabilities:
+        """The adapter's, for a public model name, as the operator has corrected them."""
+        own = self.adapter.capabilities(self.own_name(model))
+        supports, lacks = self.settings.supports, self.settings.lacks
+        return Capabilities(
+            only=None if own.only is None else own.only.union(supports),
+            lacks=own.lacks.difference(supports).union(lacks),
+            continues=(own.continues or "continue" in supports) and "continue" not in lacks,
+        )
+
+    def context_tokens(self, model: str) -> int | None:
+        return self.status.models.get(self.own_name(model)) if self.status else None
+
+    async def answer(self, request: Request, receiver: Receiver) -> Finish | Embeddings:
+        adapter = self.adapter
+        self._answering[adapter] += 1
+        try:
+            if "embeddings" in request.features:
+                return await adapter.embed(request, receiver)
+            return await adapter.generate(request, receiver)
+        except Exception as error:
+            # A failure while cleaning up must not turn a cancellation into a retry.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from error
+            if isinstance(error, GatewayError):
+                raise
+            log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
+            raise BackendError(f"its adapter raised {type(error).__name__}") from error
+        finally:
+            self._answering[adapter] -= 1
+            if not self._answering[adapter]:
+                del self._answering[adapter]
+
+    async def watch(self) -> None:
+        """Probes its adapter, which has been started, until cancelled."""
+        try:
+            while True:
+                await self.probe()
+                self.probed.set()
+                await asyncio.sleep(self._probe_interval_s())
+        finally:
+            self.breaker.stop()
+
+    def _probe_interval_s(self) -> float:
+        """While its health is in doubt, a large fleet's backend is looked at as often as any."""
+        if self.up and not self._streak and "hosted" in self.settings.tags:
+            return HOSTED_PROBE_INTERVAL_S
+        spacing = self.fleet_size / MAX_PROBES_AN_INTERVAL
+        if self._streak or spacing <= 1:
+            return PROBE_INTERVAL_S
+        return PROBE_INTERVAL_S * spacing * random.uniform(0.5, 1.5)
+
+    def hold_back(self, cause: str) -> None:
+        """Its adapter may not be called. The first probe that passes ends this."""
+        self._unhealthy, self._streak, self.status = cause, 0, None
+        self.breaker.stop()
+        self.breaker.down_reason = ""
+        self.note_change()
+
+    async def probe(self) -> None:
+        if isinstance(status := await probe_adapter(self.adapter), str):
+            self._failed(status)
+        else:
+            await self._passed(status)
+
+    async def _passed(self, status: Status) -> None:
+        previous, self.status = self.status, status
+        self._streak = self._streak + 1 if self._unhealthy else 0
+        if self._unhealthy and (previous is None or self._streak >= SUCCESSES_TO_COME_UP):
+            absent = sorted(set(self.settings.models.values()) - set(status.models))
+            if absent and status.models:
+                fields = {"backend": self.name, "absent": absent, "listed": [*status.models][:20]}
+                log.warning("backend does not list a configured model", extra=fields)
+            self._unhealthy, self._streak = "", 0
+            if "owned" in self.settings.tags:  # An engine's first request can take many seconds.
+                await self.breaker.warm_up()
+        self.note_change()
+
+    def _failed(self, cause: str) -> None:
+        self._streak = 0 if self._unhealthy else self._streak + 1
+        if self._unhealthy or self._streak >= FAILURES_TO_GO_DOWN:
+            self._unhealthy, self._streak = cause, 0
+            self.note_change()
+
+    def note_change(self) -> None:
+        if self._logged_reason != self.down_reason and self._unhealthy != STARTING:
+            self._logged_reason = self.down_reason
+            if self.up:
+                log.info("backend is up", extra={"backend": self.name, "models": [*self.models]})
+            else:
+                log.warning(
+                    "backend is down", extra={"backend": self.name, "cause": self.down_reason}
+                )
+        self._on_change(self)
+
+    async def _canary(self, patience_s: float) -> str:
+        """A refusal is an answer too. So is another request's token, if the canary must queue."""
+        sent_at, down_reason, refused = time.monotonic(), "", False
+        try:
+            async with asyncio.timeout(patience_s):
+                for request in self._canary_requests():
+                    try:
+                        await self.answer(request, _Discard())
+                    except BackendError as error:
+                        down_reason = down_reason or error.cause
+                        continue
+                    except InvalidRequest:  # The engine may be there for another task.
+                        refused = True
+                        continue
+                    except GatewayError:
+                        pass
+                    self.alive_at = time.monotonic()
+                    return ""
+        except TimeoutError:
+            return "" if self.alive_at > sent_at else f"it hangs: no token in {patience_s:.1f} s"
+        if refused and not down_reason:
+            self.alive_at = time.monotonic()
+        return down_reason
+
+    def _canary_requests(self) -> list[Request]:
+        requests = []
+        for model, own_name in list(self.models.items())[:CANARY_MODELS]:
+            requests.append(
+                build_request(own_name, [{"role": "user", "content": "ping"}], None, 1, {})
+            )
+            embedding = build_embedding_request(own_name, "ping", {})
+            if not self.capabilities(model).missing(embedding.features):
+                requests.append(embedding)
+        return requests

@@ -1,0 +1,95 @@
+"""Keeps the fleet's backends those of the configuration and of its pools, as either changes."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from laneway.config.schema import Config
+from laneway.core.errors import SetupError
+from laneway.fleet.adapters import Adapters, Instance, MakeAdapter
+from laneway.fleet.discovery import Discovery
+from laneway.fleet.registry import Fleet
+from laneway.scheduling.scheduler import Scheduler
+from laneway.telemetry.logs import describe_crash
+
+LOOK_EVERY_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(
+        self,
+        config: Config,
+        make_adapter: MakeAdapter,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        on_change: Callable[[], None],
+    ) -> None:
+        """Puts the configured backends in the fleet. Nothing is started."""
+        self._config = config
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._on_change = on_change
+        self._adapters = Adapters(fleet, make_adapter, self._forget)
+        self._discovery = Discovery()
+        self._changing = asyncio.Lock()
+        self._first = self._adapters.make(config)
+        self._install(config, self._first)
+
+    async def start(self) -> None:
+        """Returns when each pool has been looked up once. The backends may still be starting."""
+        self._adapters.watch(self._first)
+        await self._look()
+
+    async def confirm_start(self) -> None:
+        """Raises if one of the first backends cannot start. One added later is only down."""
+        await asyncio.gather(*map(_insist_on_start, self._first.values()))
+
+    async def follow_pools(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            try:
+                await self._look()
+            except SetupError as error:  # A key file is missing, perhaps for a moment.
+                log.warning("a pool's new members must wait", extra={"cause": str(error)})
+            except Exception as error:
+                log.error("a pool's new members must wait", extra=describe_crash(error))
+
+    async def change(self, config: Config, apply_the_rest: Callable[[], None]) -> None:
+        """Calls `apply_the_rest` in the same pass of the loop, or raises and changes nothing."""
+        async with self._changing:
+            await self._discovery.look(self._config, config)
+            new = self._adapters.make(expanded := self._discovery.expand(config))
+            await self._adapters.try_starting(new)
+            self._config = config
+            apply_the_rest()
+            self._install(expanded, new)
+            self._adapters.watch(new)
+
+    async def close(self) -> None:
+        await self._adapters.close()
+
+    async def _look(self) -> None:
+        async with self._changing:
+            await self._discovery.look(self._config)
+            if self._discovery.names(self._config) != [backend.name for backend in self._fleet]:
+                new = self._adapters.make(expanded := self._discovery.expand(self._config))
+                self._install(expanded, new)
+                self._adapters.watch(new)
+
+    def _install(self, expanded: Config, new: Mapping[str, Instance]) -> None:
+        for backend in expanded.backends:
+            self._scheduler.configure(backend)
+        self._adapters.install(expanded, new)
+        self._on_change()
+
+    def _forget(self, name: str) -> None:
+        del self._fleet.backends[name]
+        self._scheduler.forget(name)
+
+
+async def _insist_on_start(instance: Instance) -> None:
+    await asyncio.wait([start := instance.start()])
+    if not start.cancelled():
+        start.result()

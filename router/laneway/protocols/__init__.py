@@ -1,0 +1,1 @@
+"""Codecs for the APIs that callers speak. They do no I/O."""

@@ -1,0 +1,111 @@
+"""Reads the body of a chat or text completion request."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from laneway.core.errors import InvalidRequest
+from laneway.core.parameters import GATEWAY_FIELDS, MAX_NESTING, checked
+from laneway.core.request import Call, Request, build_request
+from laneway.core.settings import parse_duration
+
+MAX_JSON_VALUES = 2_000_000
+
+_NOT_PUNCTUATION = bytes(set(range(256)).difference(b",[{"))
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Envelope(msgspec.Struct):
+    """The fields that are for the gateway. All others are parameters for the backend."""
+
+    model: str = ""
+    latency_class: str | None = None
+    service_tier: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    session_id: str | None = None
+    ttft_target: str | None = None
+    metadata: dict[str, str] | None = None
+
+    def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
+        return Call(
+            request=request,
+            streaming=streaming,
+            declared_class=headers.get("x-laneway-class") or self.latency_class or "",
+            service_tier=self.service_tier or "",
+            user=self.user or self.safety_identifier or "",
+            metadata=self.metadata or {},
+            session=self.session_id or self.prompt_cache_key or "",
+            wanted_ttft_s=_wanted_ttft_s(headers.get("x-laneway-ttft-target", self.ttft_target)),
+        )
+
+
+class _Completion(Envelope):
+    messages: list[Any] | None = None
+    prompt: Any = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+def read_call(body: bytes, headers: dict[str, str], chat: bool) -> tuple[Call, bool]:
+    """Returns the call, and whether a stream should end with its usage."""
+    fields = decode_body(body, headers)
+    envelope: _Completion = checked(fields, _Completion, "")
+    if not (envelope.messages if chat else envelope.prompt is not None):
+        field = "messages" if chat else "prompt"
+        raise InvalidRequest(f"{field} is required, and may not be empty", field=field)
+    parameters = {name: value for name, value in fields.items() if name not in GATEWAY_FIELDS}
+    if not chat and type(count := parameters.get("logprobs")) is int:
+        parameters |= {"logprobs": True, "top_logprobs": count}
+    limits = (envelope.max_completion_tokens, envelope.max_tokens)
+    max_tokens = next((limit for limit in limits if limit is not None), None)
+    if not chat and "max_tokens" not in fields and max_tokens is None:
+        max_tokens = 16  # This route's default in the OpenAI API; `null` lifts it.
+    request = build_request(
+        envelope.model, envelope.messages, envelope.prompt, max_tokens, parameters
+    )
+    call = envelope.call(request, bool(envelope.stream), headers)
+    return call, bool(envelope.stream_options and envelope.stream_options.include_usage)
+
+
+def _wanted_ttft_s(given: str | None) -> float | None:
+    try:
+        return None if given is None else parse_duration(given)
+    except ValueError:
+        cause = "a TTFT target needs a number and a unit, as in 200ms"
+        raise InvalidRequest(cause, field="ttft_target") from None
+
+
+def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+    if headers.get("content-encoding", "identity") != "identity":
+        raise InvalidRequest("a compressed request body is not supported")
+    # Decoded, `[],` takes over twenty times its size.
+    if (
+        len(body) > MAX_JSON_VALUES
+        and len(body.translate(None, _NOT_PUNCTUATION)) > MAX_JSON_VALUES
+    ):
+        raise InvalidRequest(f"the body may have at most {MAX_JSON_VALUES:,} commas and brackets")
+    try:
+        # Windows tools post files with a byte-order mark, or in UTF-16.
+        encoding = json.detect_encoding(body)
+        fields = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
+    except UnicodeError:
+        raise InvalidRequest("the body is not valid UTF-8") from None
+    except msgspec.DecodeError as error:
+        cause = str(error)
+        if re.search(rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])", body):
+            cause = "a \\uD800-style escape is only half of a character"
+        raise InvalidRequest(f"the body is not valid JSON: {cause}") from None
+    except RecursionError:
+        raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return fields
