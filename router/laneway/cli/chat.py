@@ -6,7 +6,7 @@ import sys
 import typer
 
 from laneway.cli.connect import connected
-from laneway.cli.options import as_text
+from laneway.cli.options import as_text, read_stdin
 from laneway.cli.text import harmless
 from laneway.client import Client, GenerateRequest, LanewayError
 from laneway.core.errors import SetupError
@@ -18,11 +18,7 @@ def run_chat(address: str, request: GenerateRequest, message: str | None) -> Non
         if message is None and sys.stdin.isatty():
             _converse(client, request)
         else:
-            text = (
-                sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-                if message is None
-                else message
-            )
+            text = read_stdin() if message is None else message
             if not text.strip():
                 raise SetupError("the message is empty")
             ask(client, request, text)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
@@ -139,7 +138,7 @@ def explain(
     request = GenerateRequest(
         model=model, latency_class=latency_class, user=user, max_tokens=max_tokens
     )
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if message == "-" else message
+    text = options.read_stdin() if message == "-" else message
     request.messages.add(role="user", content=text)
     with plain_errors(LanewayError):
         run_explain(address, request, unary=not stream)

@@ -1,5 +1,6 @@
 """The flags that several commands share, and how any of them reports an error."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from laneway.core.errors import SetupError
+from laneway.core.text import decode_text
 
 USUAL_ADDRESS = "127.0.0.1:50051"
 
@@ -15,6 +17,10 @@ USUAL_ADDRESS = "127.0.0.1:50051"
 def as_text(argument: str) -> str:
     """The shell may pass bytes that are not UTF-8, which protobuf refuses."""
     return argument.encode(errors="replace").decode()
+
+
+def read_stdin() -> str:
+    return decode_text(sys.stdin.buffer.read(), "replace")
 
 
 Model = Annotated[

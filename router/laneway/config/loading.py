@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
+from laneway.core.text import decode_text
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -32,12 +33,8 @@ def load_config(path: Path) -> Config:
 
 def load_file(path: Path, validate: Callable[[Any], T]) -> T:
     """Reads YAML or JSON. `validate` raises pydantic's errors, whose paths become lines."""
-    content = read_bounded(path, MAX_FILE_BYTES)
-    if b"\0" not in content:  # Text pasted from a web page has no-break spaces.
-        content = content.replace("\N{NO-BREAK SPACE}".encode(), b" ")
-    if content.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
-        content = content.replace(b"\t", b" ")  # JSON may be indented with tabs; YAML may not.
     try:
+        content = _plain_spaces(decode_text(read_bounded(path, MAX_FILE_BYTES)))
         root: Any = yaml.compose(content, yaml.SafeLoader)
         if root is None:
             raise SetupError(f"{path}: the file is empty")
@@ -46,7 +43,7 @@ def load_file(path: Path, validate: Callable[[Any], T]) -> T:
             return validate(yaml.safe_load(content))
     except yaml.MarkedYAMLError as error:
         problems = [_syntax_problem(error)]
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeDecodeError):
         raise SetupError(f"{path}: this is not text in UTF-8 or UTF-16") from None
     except RecursionError:
         raise SetupError(f"{path}: the file is nested too deeply") from None
@@ -55,6 +52,12 @@ def load_file(path: Path, validate: Callable[[Any], T]) -> T:
     except ValueError as error:  # YAML takes 2026-13-45 for a date, and fails to build it.
         raise SetupError(f"{path}: {error}; put the value in quotes") from None
     raise SetupError("\n".join(f"{path}:{line}: {cause}" for line, cause in sorted(problems)))
+
+
+def _plain_spaces(text: str) -> str:
+    """Replaces the no-break spaces of pasted text, and JSON's tabs, which YAML would refuse."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\t", " ") if text.lstrip().startswith("{") else text
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError) -> tuple[int, str]:

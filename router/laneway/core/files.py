@@ -1,11 +1,11 @@
 """Reads the files that an operator names, such as keys. No message repeats what it has read."""
 
-import json
 import os
 import ssl
 from pathlib import Path
 
 from laneway.core.errors import SetupError
+from laneway.core.text import decode_text
 
 MAX_SECRET_BYTES = 1 << 20
 
@@ -32,7 +32,7 @@ def read_keys(
         keys.append(key)
     if file:
         content = read_bounded(file, MAX_SECRET_BYTES)
-        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
+        lines = decode_text(content, "replace").splitlines()
         listed = [key for key in map(str.strip, lines) if key and key[0] != "#"]
         if not (listed or may_be_empty):
             raise SetupError(f"{owner}: {file} has no key")

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import json
 import random
 import re
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import msgspec
 
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
+from laneway.core.text import decode_text
 from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
 
 MAX_FILE_BYTES = 512 << 20
@@ -70,8 +70,7 @@ class _LogLine(msgspec.Struct):
 
 def read_trace(path: Path) -> list[Arrival]:
     """In order of time, with the first at 0."""
-    content = read_bounded(path, MAX_FILE_BYTES)
-    text = content.decode(json.detect_encoding(content), "replace")
+    text = decode_text(read_bounded(path, MAX_FILE_BYTES), "replace")
     lines = io.StringIO(text, newline=None).read().split("\n")
     read = _read_jsonl if text.lstrip().startswith("{") else _read_csv
     arrivals = sorted(read(path, lines), key=lambda arrival: arrival.at)

@@ -10,6 +10,7 @@ from typing import IO
 import msgspec
 
 from laneway.core.errors import quote
+from laneway.core.text import decode_text, open_text
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
 from laneway.jobs.readers.table import find_header, read_table
@@ -36,15 +37,14 @@ def read_records(
     for start, cause in _NOT_TEXT.items():
         if head.startswith(start):
             raise BadFile(f"the file is not text: {cause}")
-    encoding = json.detect_encoding(head)
     # A byte that is not UTF-8 spoils only its own record.
-    text = io.TextIOWrapper(buffered, encoding, "surrogateescape")
-    opening = io.StringIO(head.decode(encoding, "ignore"), newline=None).read()
+    text = open_text(buffered, "surrogateescape")
+    opening = io.StringIO(decode_text(head, "ignore"), newline=None).read()
     try:
         yield from _by_format(text, opening, PurePath(name).suffix.lower(), column, id_column)
     except UnicodeDecodeError:
         raise BadFile(
-            f"the file begins as {encoding.upper()}, but is not that throughout"
+            f"the file begins as {text.encoding.upper()}, but is not that throughout"
         ) from None
 
 

@@ -1,6 +1,5 @@
 """Reads the body of a chat or text completion request."""
 
-import json
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import GATEWAY_FIELDS, MAX_NESTING, checked
 from laneway.core.request import Call, Request, build_request
 from laneway.core.settings import parse_duration
+from laneway.core.text import utf8_or_text
 
 MAX_JSON_VALUES = 2_000_000
 
@@ -94,9 +94,7 @@ def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
     ):
         raise InvalidRequest(f"the body may have at most {MAX_JSON_VALUES:,} commas and brackets")
     try:
-        # Windows tools post files with a byte-order mark, or in UTF-16.
-        encoding = json.detect_encoding(body)
-        fields = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
+        fields = msgspec.json.decode(utf8_or_text(body))
     except UnicodeError:
         raise InvalidRequest("the body is not valid UTF-8") from None
     except msgspec.DecodeError as error:
