@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from laneway.core.csv_header import find_header
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
 from laneway.core.text import decode_text
@@ -20,6 +21,7 @@ from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
 
 MAX_FILE_BYTES = 512 << 20
 MAX_TOKENS = 10_000_000
+MAX_HEADER_LINE = 20
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -104,11 +106,17 @@ def _spread_out(arrivals: list[Arrival]) -> Iterator[Arrival]:
 
 
 def _read_csv(path: Path, lines: list[str]) -> Iterator[Arrival]:
-    header, delimiter, columns = _find_header(path, lines)
-    for number, line in enumerate(lines[header + 1 :], start=header + 2):
+    if not (header := find_header(lines[:MAX_HEADER_LINE], _AZURE_COLUMNS, _normalize)):
+        raise SetupError(
+            f"{path}: not a trace; expected JSON lines, or CSV with the columns "
+            "TIMESTAMP, ContextTokens and GeneratedTokens"
+        )
+    columns = [header.headings.index(name) for name in _AZURE_COLUMNS]
+    for number, line in enumerate(lines[header.line :], start=header.line + 1):
         try:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if not any(cells) or line == lines[header]:
+            row = next(csv.reader([line], delimiter=header.delimiter), [])
+            cells = [cell.strip() for cell in row]
+            if not any(cells) or line == lines[header.line - 1]:
                 continue
             if len(cells) <= max(columns):
                 raise ValueError("a column is missing")
@@ -118,16 +126,8 @@ def _read_csv(path: Path, lines: list[str]) -> Iterator[Arrival]:
             raise SetupError(f"{path}:{number}: {error}") from None
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
-    for number, line in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            names = [re.sub(r"[\W_]", "", cell).lower() for cell in line.split(delimiter)]
-            if set(_AZURE_COLUMNS) <= set(names):
-                return number, delimiter, [names.index(name) for name in _AZURE_COLUMNS]
-    raise SetupError(
-        f"{path}: not a trace; expected JSON lines, or CSV with the columns "
-        "TIMESTAMP, ContextTokens and GeneratedTokens"
-    )
+def _normalize(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).lower()
 
 
 def _seconds(cell: str) -> float:

@@ -13,7 +13,7 @@ from laneway.core.errors import quote
 from laneway.core.text import decode_text, open_text
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
-from laneway.jobs.readers.table import find_header, read_table
+from laneway.jobs.readers.table import find_table, read_table
 
 _HEAD_BYTES = 256 << 10
 _NOT_TEXT = {
@@ -63,8 +63,8 @@ def _by_format(
         return _json_lines(text) if by_line and not is_array else _json_values(text, column)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_lines(text)
-    if header := find_header(opening, column, id_column, anywhere=suffix in (".csv", ".tsv")):
-        return read_table(_lines(text), header)
+    if header := find_table(opening, column, allow_title=suffix in (".csv", ".tsv")):
+        return read_table(_lines(text), header, column, id_column)
     if suffix == ".txt":
         return _text_lines(text)
     if suffix in (".csv", ".tsv"):

@@ -3,68 +3,41 @@
 import csv
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
 
+from laneway.core.csv_header import Header, find_header
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
 
 MAX_TITLE_LINES = 10
 
-_DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _ALSO_READ = ("custom_id", "id", "system", "completion")
 
 csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    width: int
-    #: The place of each column that is read.
-    places: dict[str, int]
-    prompt_place: int
+def find_table(opening: str, column: str, allow_title: bool) -> Header | None:
+    """Finds the header that has `column`. Only with `allow_title` may text stand above it."""
+    lines = opening.split("\n")[: MAX_TITLE_LINES + 1]
+    header = find_header(lines, [column], _normalize)
+    if header and not allow_title and any(map(str.strip, lines[: header.line - 1])):
+        return None
+    return header
 
 
-def find_header(opening: str, column: str, id_column: str, anywhere: bool) -> Header | None:
-    """With `anywhere`, a title may stand above it."""
-    for number, line in enumerate(opening.split("\n")[: MAX_TITLE_LINES + 1], start=1):
-        rows = {
-            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-            for mark in _DELIMITERS
-        }
-        for mark, cells in sorted(rows.items(), key=lambda item: -len(item[1])):
-            headings = [_plain(cell) for cell in cells]
-            if _plain(column) not in headings:
-                continue
-            wanted = {name: _plain(name) for name in (*_ALSO_READ, column, id_column) if name}
-            if id_column and wanted[id_column] not in headings:
-                raise BadFile(f"no column is headed {id_column!r}", number)
-            for name, heading in wanted.items():
-                if headings.count(heading) > 1:
-                    raise BadFile(f"two columns are headed {name!r}", number)
-            places = {name: headings.index(h) for name, h in wanted.items() if h in headings}
-            # With one column, a comma can only be part of a prompt.
-            return Header(
-                number,
-                mark if len(cells) > 1 else _NO_DELIMITER,
-                len(cells),
-                places,
-                places[column],
-            )
-        if line.strip() and not anywhere:
-            break
-    return None
-
-
-def read_table(lines: Iterator[str], header: Header) -> Iterator[Record]:
+def read_table(
+    lines: Iterator[str], header: Header, column: str, id_column: str
+) -> Iterator[Record]:
     def bounded() -> Iterator[str]:
         for number, line in enumerate(islice(lines, header.line, None), start=header.line + 1):
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise BadFile(TOO_LONG, number)
             yield line
 
-    rows = csv.reader(bounded(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    places = _column_places(header, column, id_column)
+    # With one column, a comma can only be part of a prompt.
+    delimiter = header.delimiter if len(header.headings) > 1 else _NO_DELIMITER
+    rows = csv.reader(bounded(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = header.line + rows.line_num + 1
         try:
@@ -78,22 +51,32 @@ def read_table(lines: Iterator[str], header: Header) -> Iterator[Record]:
             yield Record(line, None, cause)
             continue
         if any(cell.strip() for cell in cells):
-            named = {
-                name: cells[at].strip() for name, at in header.places.items() if at < len(cells)
-            }
-            yield Record(line, named, _why_misfit(cells, header))
+            named = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
+            yield Record(line, named, _width_problem(cells, header, places[column]))
 
 
-def _why_misfit(cells: list[str], header: Header) -> str:
-    if any(cell.strip() for cell in cells[header.width :]):
+def _column_places(header: Header, column: str, id_column: str) -> dict[str, int]:
+    """Returns the index of each column that is read."""
+    wanted = {name: _normalize(name) for name in (*_ALSO_READ, column, id_column) if name}
+    if id_column and wanted[id_column] not in header.headings:
+        raise BadFile(f"no column is headed {id_column!r}", header.line)
+    for name, heading in wanted.items():
+        if header.headings.count(heading) > 1:
+            raise BadFile(f"two columns are headed {name!r}", header.line)
+    return {name: header.headings.index(h) for name, h in wanted.items() if h in header.headings}
+
+
+def _width_problem(cells: list[str], header: Header, prompt_place: int) -> str:
+    width = len(header.headings)
+    if any(cell.strip() for cell in cells[width:]):
         return (
-            f"it has {len(cells)} cells under {header.width} headings; "
+            f"it has {len(cells)} cells under {width} headings; "
             f"put quotes around a cell that holds {header.delimiter!r}"
         )
-    if len(cells) <= header.prompt_place:
-        return f"it ends after {len(cells)} of the {header.width} columns, before its prompt"
+    if len(cells) <= prompt_place:
+        return f"it ends after {len(cells)} of the {width} columns, before its prompt"
     return ""
 
 
-def _plain(heading: str) -> str:
+def _normalize(heading: str) -> str:
     return "_".join(heading.lower().replace("-", " ").split())
