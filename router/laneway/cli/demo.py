@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import tempfile
-import urllib.request
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from laneway.cli.text import one_line
 from laneway.client import AsyncClient, Client, GenerateRequest, JobSpec
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
+from laneway.core.fetch import fetch
 from laneway.gateway import Gateway
 from laneway.telemetry.logs import configure_logging
 from laneway.v1.jobs_pb2 import BatchResult
@@ -79,7 +79,8 @@ async def _demonstrate(console: Console, folder: Path) -> None:
             async for result in client.read_results(job.id):
                 console.print(_summary(result), no_wrap=True, overflow="ellipsis")
         console.print()
-        console.print(_table(await asyncio.to_thread(_scrape, str(gateway.addresses["admin"]))))
+        metrics = await asyncio.to_thread(fetch, f"http://{gateway.addresses['admin']}/metrics", 10)
+        console.print(_table(metrics.text()))
         console.print("Batch TTFT includes its wait in the gateway's queue.")
 
 
@@ -94,12 +95,6 @@ def _summary(result: BatchResult) -> str:
         raise SetupError(f"the demo's job failed on {line['error']['message']}")
     text = line["response"]["body"]["choices"][0]["message"]["content"]
     return f"{result.custom_id:<11}{result.backend}: {one_line(text)}"
-
-
-def _scrape(admin: str) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{admin}/metrics", timeout=10) as reply:
-        return str(reply.read(), "utf-8")
 
 
 def _table(exposition: str) -> Table:

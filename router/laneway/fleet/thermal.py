@@ -4,10 +4,10 @@ import asyncio
 import http.client
 import logging
 import time
-import urllib.request
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+from laneway.core.fetch import fetch
 from laneway.core.settings import Dcgm
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.scheduler import Scheduler
@@ -127,10 +127,7 @@ async def try_reading(
 
 
 def _fetch(settings: Dcgm) -> Reading:
-    """It blocks. An exporter is inside the network, so no proxy is used."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(settings.url, timeout=TIMEOUT_S) as reply:
-        exposition = reply.read(MAX_EXPOSITION_BYTES).decode(errors="replace")
+    exposition = fetch(settings.url, TIMEOUT_S, MAX_EXPOSITION_BYTES).text()
     return read_exporter(exposition, settings.gpus)
 
 

@@ -8,11 +8,11 @@ import socket
 import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
 from laneway.core.errors import SetupError
+from laneway.core.fetch import fetch
 
 START_S = 120.0
 _PORTS = ("dashboard-port", "port", "dashboard-agent-listen-port", "ray-client-server-port")
@@ -67,11 +67,10 @@ def _free_ports() -> list[int]:
 
 
 def _comes_up(ray: subprocess.Popen[bytes], url: str, key: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    request = urllib.request.Request(f"{url}/api/jobs/", headers={"authorization": f"Bearer {key}"})
     give_up_at = time.monotonic() + START_S
     while ray.poll() is None and time.monotonic() < give_up_at:
-        with contextlib.suppress(OSError), direct.open(request, timeout=5):
-            return True
+        with contextlib.suppress(OSError):
+            if fetch(f"{url}/api/jobs/", timeout_s=5, key=key).status == 200:
+                return True
         time.sleep(0.5)
     return False

@@ -3,18 +3,16 @@
 import asyncio
 import http.client
 import shlex
-import urllib.error
-import urllib.request
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from laneway.config.trainers import Trainer
 from laneway.core.errors import SetupError, shorten
+from laneway.core.fetch import fetch
 
 TIMEOUT_S = 30.0
-MAX_REPLY_BYTES = 4 << 20
 
 # The machine was lost, or none was free for 15 minutes. The work itself has not failed.
 _PASSING = {"JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"}
@@ -38,11 +36,6 @@ class _Details(msgspec.Struct):
     status: str
     message: str | None = None
     error_type: str | None = None
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        """The key would be sent along."""
 
 
 class Ray:
@@ -99,17 +92,8 @@ class Ray:
             raise TrainerAway(f"trainer {self._settings.name} is not answering: {cause}") from None
 
     def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
-        """A trainer is inside the network, so no proxy is used."""
-        headers, key = {"content-type": "application/json"}, self._settings.api_key()
-        headers |= {"authorization": f"Bearer {key}"} if key else {}
-        request = urllib.request.Request(f"{self._settings.url}/api/jobs/{path}", body, headers)
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
-        try:
-            reply = direct.open(request, timeout=TIMEOUT_S)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        with reply:
-            return reply.status, reply.read(MAX_REPLY_BYTES)
+        url = f"{self._settings.url}/api/jobs/{path}"
+        return fetch(url, TIMEOUT_S, key=self._settings.api_key(), json=body)
 
 
 def _gist(message: str) -> str:
