@@ -4,7 +4,7 @@ from typing import Any
 
 from laneway.adapter import Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, HOUR_S, MINUTE_S, LimitHeader
 
@@ -25,7 +25,7 @@ class CerebrasAdapter(HostedAdapter):
         LimitHeader("requests-hour", "requests", HOUR_S),
         LimitHeader("requests-day", "requests", DAY_S),
     )
-    odd_statuses = (OddStatus(503, Overloaded, "high traffic|queue|capacity"),)
+    status_overrides = (StatusOverride(503, Overloaded, "high traffic|queue|capacity"),)
     honours = frozenset(
         {"prompt", "logprobs", "top_logprobs", "logit_bias", "frequency_penalty"}
         | {"presence_penalty", "min_tokens", "prediction"}

@@ -4,7 +4,7 @@ from typing import Any
 
 from laneway.adapter import Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, MINUTE_S, LimitHeader
 
@@ -21,7 +21,7 @@ class GroqAdapter(HostedAdapter):
         LimitHeader("tokens", "tokens", MINUTE_S),
         LimitHeader("requests", "requests", DAY_S),
     )
-    odd_statuses = (OddStatus(503, Overloaded, "over capacity"),)
+    status_overrides = (StatusOverride(503, Overloaded, "over capacity"),)
     prefills = True
     honours = frozenset(
         {"continue", "disable_tool_validation", "reasoning_format", "include_reasoning"}

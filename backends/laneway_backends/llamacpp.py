@@ -8,7 +8,7 @@ import msgspec
 from laneway.adapter import BackendSettings, Capabilities, InvalidRequest, Request, Status
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.engine import EngineAdapter
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics
 
 # A list of what is allowed, because it has names of its own for the gateway's fields (`n_predict`,
@@ -53,9 +53,9 @@ class LlamaCppAdapter(EngineAdapter):
         "llamacpp:requests_deferred",
         ("llamacpp:kv_cache_usage_ratio",),
     )
-    odd_statuses = (
-        *EngineAdapter.odd_statuses,
-        OddStatus(500, InvalidRequest, "too large to process|Jinja Exception"),
+    status_overrides = (
+        *EngineAdapter.status_overrides,
+        StatusOverride(500, InvalidRequest, "too large to process|Jinja Exception"),
     )
     prefills = True
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from laneway.adapter import Capabilities, Message, Overloaded
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, MINUTE_S, LimitHeader
 
@@ -21,7 +21,7 @@ class SambaNovaAdapter(HostedAdapter):
         LimitHeader("requests", "requests", MINUTE_S),
         LimitHeader("requests-day", "requests", DAY_S),
     )
-    odd_statuses = (OddStatus(504, Overloaded),)  # Its queue is full.
+    status_overrides = (StatusOverride(504, Overloaded),)  # Its queue is full.
     # It accepts the presence and frequency penalties, and ignores them. Its SDK gives log
     # probabilities a shape that is not OpenAI's.
     honours = frozenset({"prompt", "top_k", "logit_bias", "do_sample", "chat_template_kwargs"})

@@ -5,7 +5,7 @@ from typing import Any
 from laneway.adapter import Capabilities, Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.engine import EngineAdapter, PrioritySettings
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics
 
 # A list of what is allowed, because each release adds fields by which a caller could aim the
@@ -33,9 +33,9 @@ class SglangAdapter(EngineAdapter):
         "sglang:num_running_reqs", "sglang:num_queue_reqs", ("sglang:token_usage",)
     )
     health_path = "/ready"  # Its `/health` generates a token, and takes a second at least.
-    odd_statuses = (
-        *EngineAdapter.odd_statuses,
-        OddStatus(503, Overloaded, "queue is full|higher priority request|waiting timeout"),
+    status_overrides = (
+        *EngineAdapter.status_overrides,
+        StatusOverride(503, Overloaded, "queue is full|higher priority request|waiting timeout"),
     )
 
     def __init__(self, settings: SglangSettings) -> None:

@@ -12,9 +12,9 @@ from pydantic import model_validator
 from laneway.adapter import BackendError, Capabilities, Overloaded, Request, Section, SetupError
 from laneway_backends.processes.supervisor import Supervisor
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.endpoint import Whole
+from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.engine import EngineAdapter, PrioritySettings
-from laneway_backends.wire.failures import OddStatus, http_failure
+from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.load import LoadMetrics
 
 # vLLM accepts these and ignores them.
@@ -63,9 +63,9 @@ class VllmAdapter(EngineAdapter):
         ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
     )
     # Only its words tell an admission cap from a faulted engine.
-    odd_statuses = (
-        *EngineAdapter.odd_statuses,
-        OddStatus(503, Overloaded, "currently busy|backlog limit|try again later"),
+    status_overrides = (
+        *EngineAdapter.status_overrides,
+        StatusOverride(503, Overloaded, "currently busy|backlog limit|try again later"),
     )
 
     def __init__(self, settings: VllmSettings) -> None:
@@ -100,7 +100,7 @@ class VllmAdapter(EngineAdapter):
         await self._change_loras("unload", {"lora_name": name}, "cannot be found")
 
     async def _change_loras(self, verb: str, body: dict[str, str], if_needless: str) -> None:
-        reply, route = Whole(), f"{self.base_path}/{verb}_lora_adapter"
+        reply, route = BufferedReply(), f"{self.base_path}/{verb}_lora_adapter"
         await self.endpoint.post(route, msgspec.json.encode(body), reply)
         if reply.status == 200:
             return

@@ -106,7 +106,9 @@ async def test_priority_is_sent_only_if_enabled_and_the_engines_way_up(adapter, 
         ("openai", failure(504), BackendError),
     ],
 )
-async def test_an_odd_status_means_what_its_server_means(adapter, backend, name, answer, expected):
+async def test_an_overridden_status_means_what_its_server_means(
+    adapter, backend, name, answer, expected
+):
     backend.answer(answer)
     with pytest.raises(expected):
         await adapter(name).generate(chat(), Kept())

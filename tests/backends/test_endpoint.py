@@ -11,7 +11,7 @@ import trustme
 from laneway.adapter import BackendError, SetupError, Unreachable
 from laneway_backends.wire import endpoint
 from laneway_backends.wire.connection import TURN_BYTES
-from laneway_backends.wire.endpoint import Endpoint, Whole
+from laneway_backends.wire.endpoint import BufferedReply, Endpoint
 from laneway_backends.wire.pool import SPARES
 from tests.support.backend import DROP, delta
 from tests.support.rig import until
@@ -20,7 +20,7 @@ LONG = bytes(range(256)) * (16 << 10)
 
 
 async def post(target):
-    await target.post("/x", b"{}", reply := Whole())
+    await target.post("/x", b"{}", reply := BufferedReply())
     return reply
 
 

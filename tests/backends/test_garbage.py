@@ -47,7 +47,7 @@ BODIES = [
 
 
 def read(pieces, status=200, headers=None):
-    reader = ReplyReader(Kept(), 1, GroqAdapter.limit_headers, VllmAdapter.odd_statuses)
+    reader = ReplyReader(Kept(), 1, GroqAdapter.limit_headers, VllmAdapter.status_overrides)
     try:
         reader.head(status, headers or {})
         any(map(reader.body, pieces))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laneway.adapter import BackendError, InvalidRequest, Overloaded, ToolCall, Usage
-from laneway_backends.wire.connection import Enough
+from laneway_backends.wire.connection import ReadState
 from laneway_backends.wire.reply import ReplyReader
 from laneway_backends.wire.sse import MAX_EVENT_BYTES
 from tests.backends.calls import Kept
@@ -22,7 +22,7 @@ def read(pieces, status=200, headers=None):
     reader = ReplyReader(kept, 1)
     reader.head(status, headers or {})
     for piece in pieces:
-        if reader.body(piece) is Enough.ENTIRELY:
+        if reader.body(piece) is ReadState.DONE:
             break
     finish = reader.finish()
     return kept.output, finish

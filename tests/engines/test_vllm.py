@@ -152,7 +152,7 @@ def test_a_reply_goes_on_on_llama_server_when_vllm_is_killed(client, stack):
     assert responses[0].route.backend == "vllm"
     for process in stack[2]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "tether" not in " ".join(process.cmdline()):  # That one is Laneway's.
+            if "reaper.py" not in " ".join(process.cmdline()):  # That one is Laneway's.
                 process.kill()
     responses += stream
 

@@ -1,4 +1,4 @@
-"""Starts a tethered child process for the length of a block."""
+"""Runs a child process for the length of a block, under a reaper that leaves no orphan."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 STOP_GRACE_S = 15
 
-_TETHER = str(Path(__file__).with_name("tether.py"))
+_REAPER = str(Path(__file__).with_name("reaper.py"))
 
 
 @asynccontextmanager
@@ -21,7 +21,7 @@ async def child_process(
     process = None
     try:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", _TETHER, str(STOP_GRACE_S), *command),
+            *(sys.executable, "-I", _REAPER, str(STOP_GRACE_S), *command),
             stdin=lifeline,
             stdout=stdout,
             env={**os.environ, **env},

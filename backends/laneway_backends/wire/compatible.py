@@ -23,8 +23,8 @@ from laneway.adapter import (
     split_url,
 )
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
-from laneway_backends.wire.endpoint import Endpoint, Whole
-from laneway_backends.wire.failures import OddStatus, http_failure
+from laneway_backends.wire.endpoint import BufferedReply, Endpoint
+from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.models import read_models
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
 from laneway_backends.wire.reply import ReplyReader
@@ -53,7 +53,7 @@ class CompatibleAdapter(Adapter):
     #: Answers to a request for the model list that show the server to be alive all the same.
     harmless_statuses: ClassVar[tuple[int, ...]] = (429,)
     limit_headers: ClassVar[Sequence[LimitHeader]] = ()
-    odd_statuses: ClassVar[Sequence[OddStatus]] = ()
+    status_overrides: ClassVar[Sequence[StatusOverride]] = ()
     #: Whether it goes on with a final assistant message unasked, rather than answering it.
     prefills: ClassVar[bool] = False
     #: The keys that a message may keep. None passes them all.
@@ -84,7 +84,9 @@ class CompatibleAdapter(Adapter):
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
         route = "/chat/completions" if request.prompt is None else "/completions"
-        reader = ReplyReader(receiver, request.choice_count, self.limit_headers, self.odd_statuses)
+        reader = ReplyReader(
+            receiver, request.choice_count, self.limit_headers, self.status_overrides
+        )
         try:
             await self.endpoint.post(
                 self.base_path + route, _encode(self.body(request)), reader, request.traceparent
@@ -95,12 +97,14 @@ class CompatibleAdapter(Adapter):
         return reader.finish()
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
-        reply, body = Whole(MAX_EMBEDDINGS_BYTES), _encode(self.embedding_body(request))
+        reply, body = BufferedReply(MAX_EMBEDDINGS_BYTES), _encode(self.embedding_body(request))
         await self.endpoint.post(f"{self.base_path}/embeddings", body, reply, request.traceparent)
         if limits := read_rate_limits(reply.headers, self.limit_headers):
             receiver.rate_limits(limits)
         if reply.status != 200:
-            raise http_failure(reply.status, reply.headers, bytes(reply.content), self.odd_statuses)
+            raise http_failure(
+                reply.status, reply.headers, bytes(reply.content), self.status_overrides
+            )
         return read_embeddings(reply.content, len(request.prompt or ()))
 
     async def close(self) -> None:

@@ -20,17 +20,17 @@ LINGER_S = 1.0
 TURN_BYTES = 64 << 10
 
 
-class Enough(Enum):
-    """A reader has what it needs. Either way the rest of the reply gets `LINGER_S` to come."""
+class ReadState(Enum):
+    """Says that a reader has the answer. The rest of the reply then gets `LINGER_S` to come."""
 
-    ENTIRELY = "the exchange is over, and the reply's end only frees the connection"
-    NEARLY = "it would still like the rest"
+    DONE = "the exchange is over, and the reply's end only frees the connection"
+    AWAITING_USAGE = "every choice has finished, but the token counts may follow"
 
 
 class Reader(Protocol):
     def head(self, status: int, headers: dict[str, str]) -> None: ...
 
-    def body(self, data: bytes) -> Enough | None:
+    def body(self, data: bytes) -> ReadState | None:
         """Takes all of the body that one read brought."""
 
 
@@ -83,8 +83,8 @@ class Connection(asyncio.Protocol):
             if pieces := self._pieces:
                 body = b"".join(pieces)
                 pieces.clear()
-                if self._reader and (enough := self._reader.body(body)):
-                    self._linger(enough)
+                if self._reader and (state := self._reader.body(body)):
+                    self._linger(state)
         except Exception as error:
             garbled = isinstance(error, httptools.HttpParserError | httptools.HttpParserUpgrade)
             self._settle(BackendError("its reply is not HTTP/1.1") if garbled else error)
@@ -140,8 +140,8 @@ class Connection(asyncio.Protocol):
         elif self._head_bytes > MAX_HEAD_BYTES:
             raise BackendError(f"its headers are over {MAX_HEAD_BYTES >> 10} KiB")
 
-    def _linger(self, enough: Enough) -> None:
-        if enough is Enough.ENTIRELY:
+    def _linger(self, state: ReadState) -> None:
+        if state is ReadState.DONE:
             self._settle(None)
         if not (self._complete or self._timer):
             self._timer = self._loop.call_later(LINGER_S, self.transport.abort)

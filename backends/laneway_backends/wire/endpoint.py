@@ -14,18 +14,18 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from laneway.adapter import BackendError, Overloaded, SetupError, Unreachable, split_url
 from laneway_backends.wire.connection import ClosedUnanswered, Connection, Reader
-from laneway_backends.wire.pool import Pool
+from laneway_backends.wire.pool import ConnectionPool
 
 CONNECT_TIMEOUT_S = 5.0
-MAX_WHOLE_BYTES = 16 << 20
+MAX_BUFFERED_BYTES = 16 << 20
 
 _ROUND_TRIP_S = 0.5
 
 
-class Whole:
+class BufferedReply:
     """A `Reader` that keeps a reply."""
 
-    def __init__(self, max_bytes: int = MAX_WHOLE_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:
         self._max_bytes = max_bytes
         self.status = 0
         self.headers: dict[str, str] = {}
@@ -61,10 +61,10 @@ class Endpoint:
             self._origin = f"http://{parts.netloc}"
             headers |= _proxy_credentials(self._proxy)
         self._headers = _header_lines(headers)
-        self._pool = Pool(self._connect, warm=bool(self._tls))
+        self._pool = ConnectionPool(self._connect, warm=bool(self._tls))
 
-    async def get(self, path: str) -> Whole:
-        reply = Whole()
+    async def get(self, path: str) -> BufferedReply:
+        reply = BufferedReply()
         head = f"GET {self._origin}{path} HTTP/1.1\r\n{self._headers}\r\n"
         await self._send([head.encode()], reply, urgent=False)
         return reply

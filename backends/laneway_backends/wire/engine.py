@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from laneway.adapter import BackendError, BackendSettings, InvalidRequest, Request, Status
 from laneway_backends.wire.compatible import CompatibleAdapter
-from laneway_backends.wire.failures import OddStatus
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics, read_load
 
 
@@ -18,9 +18,9 @@ class EngineAdapter(CompatibleAdapter):
     load_metrics: ClassVar[LoadMetrics]
     health_path: ClassVar[str] = "/health"
     # A chat model was asked to embed, or the reverse. That must not count against the engine.
-    odd_statuses: ClassVar[Sequence[OddStatus]] = (
-        OddStatus(404, InvalidRequest, "^Not Found$"),
-        OddStatus(501, InvalidRequest),
+    status_overrides: ClassVar[Sequence[StatusOverride]] = (
+        StatusOverride(404, InvalidRequest, "^Not Found$"),
+        StatusOverride(501, InvalidRequest),
     )
 
     @property

@@ -10,13 +10,13 @@ import msgspec
 from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidRequest, Overloaded
 
 _CALLERS_FAULT = frozenset({400, 413, 422})
-_NO_ROOM = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
+_OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
 _KEY_REFUSED = frozenset({401, 403})
 # vLLM, SGLang and llama.cpp give no code for it.
 _TOO_LONG = re.compile(r"(maximum|model's|available) (context|model) (length|size)")
 
 
-class OddStatus(NamedTuple):
+class StatusOverride(NamedTuple):
     """A status that looks like a fault, but from this server is none if its message has `words`."""
 
     status: int
@@ -26,23 +26,23 @@ class OddStatus(NamedTuple):
 
 
 def http_failure(
-    status: int, headers: dict[str, str], body: bytes, odd: Sequence[OddStatus] = ()
+    status: int, headers: dict[str, str], body: bytes, overrides: Sequence[StatusOverride] = ()
 ) -> Exception:
     try:
         error = _fields(msgspec.json.decode(body))
     except (ValueError, RecursionError):
         error = {"message": body.decode(errors="replace").strip()}
-    return _failure(status, error, _retry_after_s(headers), odd)
+    return _failure(status, error, _retry_after_s(headers), overrides)
 
 
-def stream_failure(event: Any, odd: Sequence[OddStatus] = ()) -> Exception:
+def stream_failure(event: Any, overrides: Sequence[StatusOverride] = ()) -> Exception:
     """For an error that came inside a reply whose status was 200."""
     error = _fields(event)
     statuses = (error.get(key) for key in ("status_code", "code"))
     status = next((s for s in statuses if isinstance(s, int) and 400 <= s < 600), None)
     if status is None:
         return BackendError("it reported an error", detail=str(error.get("message", "")))
-    return _failure(status, error, None, odd)
+    return _failure(status, error, None, overrides)
 
 
 def _fields(body: Any) -> dict[str, Any]:
@@ -53,16 +53,20 @@ def _fields(body: Any) -> dict[str, Any]:
 
 
 def _failure(
-    status: int, error: dict[str, Any], retry_after_s: float | None, odd: Sequence[OddStatus]
+    status: int,
+    error: dict[str, Any],
+    retry_after_s: float | None,
+    overrides: Sequence[StatusOverride],
 ) -> Exception:
     detail, code = str(error.get("message") or ""), error.get("code")
-    means = next((o.means for o in odd if o.status == status and re.search(o.words, detail)), None)
+    matching = (o.means for o in overrides if o.status == status and re.search(o.words, detail))
+    means = next(matching, None)
     if status in _KEY_REFUSED:  # The message may quote part of the key.
         return BackendError(f"it refused the gateway's API key (status {status})")
     # A provider's message about its limits names the operator's account, so it is left out.
     if status == 402:
         return BackendError("its account needs payment (status 402)")
-    if status in _NO_ROOM or means is Overloaded:
+    if status in _OVERLOADED or means is Overloaded:
         return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
     if code == "rate_limit_exceeded":  # Groq's 413, which no wait will cure.
         return Overloaded("the request is larger than its limit of tokens a minute")

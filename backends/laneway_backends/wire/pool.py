@@ -14,7 +14,7 @@ WARM_IDLE_TIMEOUT_S = 50.0  # Most load balancers do so after 60 s.
 SPARES = 4
 
 
-class Pool:
+class ConnectionPool:
     """A `warm` pool opens connections ahead of need, so that no first token waits for a handshake.
 
     That is for TLS alone: a plain connection is quick to open, and on llama.cpp holds a thread.

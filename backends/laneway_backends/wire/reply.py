@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 
 from laneway.adapter import BackendError, Delta, Finish, Receiver, Usage
+from laneway_backends.wire.chunk_template import ChunkTemplate, find_template
 from laneway_backends.wire.chunks import Choice, Chunk
-from laneway_backends.wire.connection import Enough
-from laneway_backends.wire.failures import OddStatus, http_failure, stream_failure
-from laneway_backends.wire.mould import Mould, find_mould
+from laneway_backends.wire.connection import ReadState
+from laneway_backends.wire.failures import StatusOverride, http_failure, stream_failure
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
 from laneway_backends.wire.sse import MAX_EVENT_BYTES, EventParser
 from laneway_backends.wire.tool_calls import ToolCallNumbering
 
-# Some servers put a time or random padding in their events, so that no mould lasts.
-MAX_MOULDS = 32
+# Some servers put a time or random padding in their events, so that no template lasts.
+MAX_TEMPLATES = 32
 # From this size, parsing only a read's ends saves more than passing it on in three parts costs.
 LONG_READ_BYTES = 8 << 10
 
@@ -32,10 +32,10 @@ class ReplyReader:
         receiver: Receiver,
         choice_count: int,
         limit_headers: Sequence[LimitHeader] = (),
-        odd_statuses: Sequence[OddStatus] = (),
+        status_overrides: Sequence[StatusOverride] = (),
     ) -> None:
         self._limit_headers = limit_headers
-        self._odd_statuses = odd_statuses
+        self._status_overrides = status_overrides
         self._receiver = receiver
         self._events = EventParser()
         self._reasons = [""] * choice_count
@@ -47,9 +47,9 @@ class ReplyReader:
         # Log probabilities of tokens that a parser holds back must not pass for a first token.
         self._early: list[Delta] | None = []
         #: Set only after the first token, and while no event is half read.
-        self._mould: Mould | None = None
-        self._last_mould: Mould | None = None
-        self._moulds_left = MAX_MOULDS
+        self._template: ChunkTemplate | None = None
+        self._last_template: ChunkTemplate | None = None
+        self._templates_left = MAX_TEMPLATES
 
     @property
     def whole(self) -> bool:
@@ -62,11 +62,11 @@ class ReplyReader:
         if status != 200 or headers.get("content-type", "").startswith("application/json"):
             self._unstreamed = bytearray()
 
-    def body(self, data: bytes) -> Enough | None:
-        if self._mould:
-            start, end, string, joint, is_reasoning = self._mould
+    def body(self, data: bytes) -> ReadState | None:
+        if self._template:
+            start, end, string, separator, is_reasoning = self._template
             if data.startswith(start) and data.endswith(end):
-                parts = data[string].split(joint)
+                parts = data[string].split(separator)
                 try:
                     text = _decode_string(b"".join(parts))
                 except ValueError:
@@ -80,7 +80,7 @@ class ReplyReader:
         if self._unstreamed is not None:
             if self._status != 200:
                 body = bytes(self._unstreamed)
-                raise http_failure(self._status, self._headers, body, self._odd_statuses)
+                raise http_failure(self._status, self._headers, body, self._status_overrides)
             self._read_events([(b"", bytes(self._unstreamed))])
         if not self.whole:
             raise BackendError("its reply ended with no finish reason")
@@ -88,36 +88,40 @@ class ReplyReader:
             self._receiver.deltas(self._early)
         return Finish(self._reasons, self._usage)
 
-    def _read_long(self, data: bytes) -> Enough | None:
+    def _read_long(self, data: bytes) -> ReadState | None:
         """A gateway that is behind gets long reads, cut in mid-event. Were they parsed whole, it
         would fall further behind."""
         first, last = data.find(b"\n\n") + 2, data.rfind(b"\n\n") + 2
         if first == last:
             return self._parse(data)
-        if self._parse(data[:first]) is Enough.ENTIRELY:
-            return Enough.ENTIRELY
-        whole_events, mould = data[first:last], self._mould
-        fits = mould and whole_events.startswith(mould.start) and whole_events.endswith(mould.end)
-        enough = self.body(whole_events) if fits else self._parse(whole_events)
-        if enough is Enough.ENTIRELY or last == len(data):
-            return enough
+        if self._parse(data[:first]) is ReadState.DONE:
+            return ReadState.DONE
+        whole_events, template = data[first:last], self._template
+        fits = (
+            template
+            and whole_events.startswith(template.start)
+            and whole_events.endswith(template.end)
+        )
+        state = self.body(whole_events) if fits else self._parse(whole_events)
+        if state is ReadState.DONE or last == len(data):
+            return state
         return self._parse(data[last:])
 
-    def _parse(self, data: bytes) -> Enough | None:
+    def _parse(self, data: bytes) -> ReadState | None:
         if self._unstreamed is not None:
             self._unstreamed += data
-            return Enough.ENTIRELY if len(self._unstreamed) > MAX_EVENT_BYTES else None
+            return ReadState.DONE if len(self._unstreamed) > MAX_EVENT_BYTES else None
         begun, events = self._early is None, self._events.feed(data)
         if self._read_events(events):
-            return Enough.ENTIRELY
-        self._mould = None
+            return ReadState.DONE
+        self._template = None
         if self.whole:
-            return Enough.NEARLY  # The usage may follow.
-        if begun and events and self._moulds_left and self._events.is_between_events:
-            self._mould = find_mould(events[-1][1])
-            if not self._mould or self._mould != self._last_mould:
-                self._moulds_left -= 1
-            self._last_mould = self._mould
+            return ReadState.AWAITING_USAGE
+        if begun and events and self._templates_left and self._events.is_between_events:
+            self._template = find_template(events[-1][1])
+            if not self._template or self._template != self._last_template:
+                self._templates_left -= 1
+            self._last_template = self._template
         return None
 
     def _read_events(self, events: list[tuple[bytes, bytes]]) -> bool:
@@ -134,7 +138,7 @@ class ReplyReader:
 
     def _read_event(self, name: bytes, payload: bytes, deltas: list[Delta]) -> None:
         if name == b"error":
-            raise stream_failure(_lenient_json(payload), self._odd_statuses)
+            raise stream_failure(_lenient_json(payload), self._status_overrides)
         if not payload or name not in (b"", b"message"):
             return
         try:
@@ -142,9 +146,9 @@ class ReplyReader:
         except (ValueError, RecursionError) as error:
             raise BackendError("it sent a malformed chunk", detail=str(error)) from None
         if chunk.error:
-            raise stream_failure(_lenient_json(payload), self._odd_statuses)
+            raise stream_failure(_lenient_json(payload), self._status_overrides)
         if (groq := chunk.x_groq) and groq.error:
-            raise stream_failure({"error": groq.error}, self._odd_statuses)
+            raise stream_failure({"error": groq.error}, self._status_overrides)
         if counts := chunk.usage or (groq and groq.usage):
             self._usage = counts.read()
         for choice in chunk.choices or ():

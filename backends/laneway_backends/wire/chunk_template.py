@@ -17,18 +17,18 @@ _SAMPLE = "\0"
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
-class Mould(NamedTuple):
+class ChunkTemplate(NamedTuple):
     #: An event up to the string's opening quote, and from its closing quote.
     start: bytes
     end: bytes
     #: Where the string is, with its quotes.
     string: slice
     #: What stands between the strings of two events. Taking it out joins them into one.
-    joint: bytes
+    separator: bytes
     is_reasoning: bool
 
 
-def find_mould(payload: bytes) -> Mould | None:
+def find_template(payload: bytes) -> ChunkTemplate | None:
     """None unless the event, with another string in that place, says that string and no more."""
     if len(payload) > _MAX_EVENT_BYTES or b"\n" in payload or not (field := _FIELD.search(payload)):
         return None
@@ -45,4 +45,4 @@ def find_mould(payload: bytes) -> Mould | None:
         return None
     start, end = b'data: %b"' % before, b'"%b\n\n' % after
     string = slice(len(start) - 1, 1 - len(end))
-    return Mould(start, end, string, end + start, name.startswith("reasoning"))
+    return ChunkTemplate(start, end, string, end + start, name.startswith("reasoning"))

@@ -1,7 +1,7 @@
 """Runs a command, and ends its whole process group when standard input closes.
 
 The gateway holds the other end of that pipe, so even after `kill -9` no orphan keeps a GPU.
-Usage: python tether.py GRACE_SECONDS COMMAND...
+Usage: python reaper.py GRACE_SECONDS COMMAND...
 """
 
 import os

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from laneway.adapter import BackendError
 from laneway_backends.wire import reply
-from laneway_backends.wire.mould import find_mould
+from laneway_backends.wire.chunk_template import find_template
 from tests.backends.calls import Kept
 from tests.support.backend import delta, ending, event, tool_piece
 
@@ -53,11 +53,11 @@ def test_any_stream_in_any_reads_gives_what_one_parse_gives(runs, data):
         reads[-1] += each[:cut]
         reads += [] if cut is None else [each[cut:]]
     with mock.patch.object(reply, "LONG_READ_BYTES", data.draw(st.sampled_from([1, 1 << 20]))):
-        moulded = read(reads)
-    with mock.patch.object(reply, "MAX_MOULDS", 0):
+        templated = read(reads)
+    with mock.patch.object(reply, "MAX_TEMPLATES", 0):
         parsed = read([b"".join(stream)])
     assert parsed.tokens == 0
-    assert moulded.output == parsed.output
+    assert templated.output == parsed.output
 
 
 def test_events_that_come_together_are_joined_and_still_counted():
@@ -69,7 +69,7 @@ def test_long_reads_cut_in_mid_event_are_still_joined_however_many_come():
     pieces, size = [f"{n} " for n in range(20_000)], reply.LONG_READ_BYTES + 1
     stream = b"".join(delta(content=piece) for piece in pieces)
     reads = [stream[at : at + size] for at in range(0, len(stream), size)]
-    assert len(reads) > 2 * reply.MAX_MOULDS
+    assert len(reads) > 2 * reply.MAX_TEMPLATES
     kept = read(reads)
     assert kept.output.text == "".join(pieces)
     assert len(kept.received) < len(pieces) / 10
@@ -102,8 +102,8 @@ def test_a_string_that_is_not_one_is_parsed_after_all(broken):
         {"choices": [{"index": 0, "delta": {"content": "a"}, "logprobs": {"content": []}}]},
     ],
 )
-def test_an_event_that_says_more_gives_no_mould(chunk):
-    assert find_mould(json.dumps(chunk).encode()) is None
+def test_an_event_that_says_more_gives_no_template(chunk):
+    assert find_template(json.dumps(chunk).encode()) is None
 
 
 @pytest.mark.parametrize("field", ["content", "reasoning"])
