@@ -104,5 +104,5 @@ async def test_a_writer_that_freezes_lets_go_of_its_locks(postgres, monkeypatch)
     with pytest.raises(Unavailable), store.transaction(writes=True) as frozen:  # noqa: PT012
         lines.renew(frozen, 1, 1.0)
         await store.write(lines.renew, 1, 2.0)
-        lines.resign(frozen, 1)
+        lines.release_leases(frozen, 1)
     await store.close()

@@ -22,7 +22,7 @@ EXAMPLE = '{"prompt": "Hi", "completion": "Ahoy"}\n'
 def briskly(monkeypatch, quick_probes):
     for name in (
         *("jobs.tuning.run.STEP_EVERY_S", "jobs.tuning.run.MIN_DRAIN_S", "jobs.worker.BUSY_POLL_S"),
-        *("jobs.worker.POLL_S", "jobs.worker.PURGE_EVERY_S", "jobs.tuning.loader.LOOK_EVERY_S"),
+        *("jobs.worker.POLL_S", "jobs.worker.PURGE_EVERY_S", "jobs.tuning.loader.POLL_S"),
         *("jobs.tuning.tuner.READ_MODELS_EVERY_S", "jobs.tuning.loader.SETTLE_S"),
     ):
         monkeypatch.setattr(f"laneway.{name}", 0.05)

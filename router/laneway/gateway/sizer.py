@@ -9,7 +9,7 @@ from laneway.config.schema import Config
 from laneway.core.lane import Lane
 from laneway.core.settings import BackendSettings, Pool
 from laneway.fleet.registry import Fleet
-from laneway.jobs.job import Backlog
+from laneway.jobs.job import JobBacklog
 from laneway.policy.lanes import find_lane
 from laneway.scheduling.ledger import Ledger
 from laneway.scheduling.scheduler import Scheduler
@@ -25,7 +25,7 @@ MIN_HORIZON_S = 60.0
 
 class Sizer:
     def __init__(
-        self, fleet: Fleet, scheduler: Scheduler, backlogs: Callable[[], Iterable[Backlog]]
+        self, fleet: Fleet, scheduler: Scheduler, backlogs: Callable[[], Iterable[JobBacklog]]
     ) -> None:
         #: Called with a pool, and the seconds of a backend that a request here has asked of it.
         self.on_work: Callable[[str, float], None] = self.add_work

@@ -17,10 +17,10 @@ from asyncio_throttle.throttler import Throttler
 
 from laneway.core.errors import BackendError, GatewayError, InvalidRequest, Overloaded, Unavailable
 from laneway.jobs.caller import LineCaller
-from laneway.jobs.job import Backlog, Job, Line, State
+from laneway.jobs.context import WorkerContext
+from laneway.jobs.job import Job, JobBacklog, Line, State
 from laneway.jobs.store import lines, results
 from laneway.jobs.store.results import Answer
-from laneway.jobs.workshop import Workshop
 
 WAITING_BYTES = 128 << 10
 REPLY_BYTES = 2048  # What a line weighs beside its body, so that tiny prompts are not free.
@@ -34,7 +34,7 @@ MAX_UNSAVED_BYTES = 16 << 20
 STARTS_A_TURN = 8
 SAVE_EVERY_S = 0.25
 ANSWERS_A_SAVE = 1000
-LOOK_AGAIN_S = 0.5
+IDLE_POLL_S = 0.5
 BACKEND_FAILURES = 3
 LONGEST_PAUSE_S = 30.0
 
@@ -47,10 +47,10 @@ log = logging.getLogger(__name__)
 
 
 class BatchRun:
-    def __init__(self, workshop: Workshop, job: Job) -> None:
+    def __init__(self, context: WorkerContext, job: Job) -> None:
         self.job = job
         self.at_risk = False
-        self._shop = workshop
+        self._context = context
         self._throttle = _throttle(job.batch.requests_per_second)
         self._history: deque[tuple[float, int]] = deque()
         self._open: dict[asyncio.Task[None], Line] = {}
@@ -80,10 +80,10 @@ class BatchRun:
             self.at_risk = bool(known) and reach < job.total - job.answered
         self._room.set()
 
-    def backlog(self, now: float) -> Backlog:
+    def backlog(self, now: float) -> JobBacklog:
         job, spec, done = self.job, self.job.batch, self.job.succeeded
         max_tokens = spec.parameters.get("max_tokens")
-        return Backlog(
+        return JobBacklog(
             self._model,
             job.total - job.answered,
             job.prompt_tokens / done if done else job.file_bytes / max(1, job.total) / 4,
@@ -112,37 +112,37 @@ class BatchRun:
 
     async def save(self) -> None:
         while answers := self._unsaved[:ANSWERS_A_SAVE]:
-            await self._shop.database.write(results.save, self.job.key, answers, time.time())
+            await self._context.database.write(results.save, self.job.key, answers, time.time())
             del self._unsaved[: len(answers)]
             succeeded = sum(answer.result.succeeded for answer in answers)
-            self._shop.metrics.job_lines.labels("succeeded").inc(succeeded)
-            self._shop.metrics.job_lines.labels("failed").inc(len(answers) - succeeded)
+            self._context.metrics.job_lines.labels("succeeded").inc(succeeded)
+            self._context.metrics.job_lines.labels("failed").inc(len(answers) - succeeded)
             self._unsaved_bytes -= sum(len(answer.result.json) for answer in answers)
             self._room.set()
 
     async def _keep_saving(self) -> None:
         while await self._answered.wait():
             self._answered.clear()
-            await self._shop.patiently(self.save)
+            await self._context.backoff.retry(self.save)
             await asyncio.sleep(SAVE_EVERY_S)
 
     async def _feed(self) -> None:
         while not self._leaving:
-            claimed = deque(await self._shop.patiently(self._claim))
+            claimed = deque(await self._context.backoff.retry(self._claim))
             if not claimed:
-                await asyncio.sleep(LOOK_AGAIN_S)
+                await asyncio.sleep(IDLE_POLL_S)
             while claimed and not self._leaving:
                 while not self._has_room():
                     self._room.clear()
                     await self._room.wait()
-                async with self._shop.turn:
+                async with self._context.start_lock:
                     for _ in range(STARTS_A_TURN):
                         if claimed and self._has_room() and not self._leaving:
                             self._begin(claimed.popleft())
                     await asyncio.sleep(0)
 
     async def _claim(self) -> list[Line]:
-        database, key, worker = self._shop.database, self.job.key, self._shop.worker
+        database, key, worker = self._context.database, self.job.key, self._context.worker_id
         if claimed := await database.write(lines.claim, key, worker):
             return claimed
         idle = not (self._open or self._unsaved)
@@ -170,7 +170,7 @@ class BatchRun:
             if not self._model:
                 with contextlib.suppress(GatewayError):  # It will be told when it is run.
                     model = caller.read().request.model
-                    tuned = self._shop.dispatcher.fleet.find_tuned(self.job.tenant, model)
+                    tuned = self._context.dispatcher.fleet.find_tuned(self.job.tenant, model)
                     self._model = tuned.base if tuned else model
             self._wait(line)
             task = asyncio.create_task(self._answer(line, caller))
@@ -185,7 +185,7 @@ class BatchRun:
                 await self._throttle.acquire()  # type: ignore[no-untyped-call]
             caller.arrived_at = time.monotonic()
             try:
-                return self._keep(caller.succeeded(await self._shop.dispatcher.serve(caller)))
+                return self._keep(caller.succeeded(await self._context.dispatcher.serve(caller)))
             except (Overloaded, Unavailable) as error:
                 pause_s = min(error.retry_after_s or 1, LONGEST_PAUSE_S)
             except GatewayError as error:

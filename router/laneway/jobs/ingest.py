@@ -66,13 +66,13 @@ async def ingest(database: Database, job: Job, worker: int) -> None:
         start_new_session=True,
     )
     try:
-        _, complaint = await process.communicate(msgspec.json.encode((database.state, job, worker)))
+        _, stderr = await process.communicate(msgspec.json.encode((database.state, job, worker)))
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
     if process.returncode == _STORAGE_FAILED:
-        raise Unavailable(complaint.decode(errors="replace").strip())
+        raise Unavailable(stderr.decode(errors="replace").strip())
     if process.returncode:
         raise Unavailable(f"the reader of its file ended with status {process.returncode}")
 

@@ -144,7 +144,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return f"file-{self.id}-{'output' if succeeded else 'errors'}"
 
 
-class Backlog(NamedTuple):
+class JobBacklog(NamedTuple):
     """What is left of a job, for those who size the fleet."""
 
     #: Empty if it is not known yet.

@@ -172,7 +172,7 @@ class Account:
             keep_results_s=min(keep_s, order.keep_results_s or keep_s),
         )
         job = await self._db.write(jobs.create, job, self._quota, takes_file)
-        self._jobs.worker.nudge()
+        self._jobs.worker.wake()
         return job
 
     async def job(self, job_id: str) -> Job:
@@ -184,18 +184,18 @@ class Account:
 
     async def cancel(self, job_id: str) -> Job:
         job = await self._db.write(jobs.cancel, self._tenant, _checked(job_id), time.time())
-        self._jobs.worker.nudge()
+        self._jobs.worker.wake()
         return job
 
     async def delete(self, job_id: str) -> None:
         await self._db.write(jobs.delete, self._tenant, _checked(job_id), time.time())
-        self._jobs.worker.nudge()
+        self._jobs.worker.wake()
 
     def serving(self, job: Job) -> tuple[list[str], str]:
         """The backends that serve a fine-tuning job's model, and why others do not."""
         tuned = self._jobs.dispatcher.fleet.tuned.get((job.tenant, job.tuned_model or ""))
         if tuned and job.state is State.COMPLETED:
-            return self._jobs.loader.standing(tuned)
+            return self._jobs.loader.serving_status(tuned)
         return [], ""
 
     async def watch(self, job_id: str) -> AsyncGenerator[Job, None]:

@@ -13,12 +13,12 @@ from typing import Any
 
 from laneway.core.errors import GatewayError
 from laneway.jobs.batch import BatchRun
+from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
-from laneway.jobs.job import Backlog, Job, State
+from laneway.jobs.job import Job, JobBacklog, State
 from laneway.jobs.store import jobs, lines, retention
 from laneway.jobs.store.database import Database
 from laneway.jobs.tuning.tuner import Tuner
-from laneway.jobs.workshop import Workshop
 from laneway.serving.dispatcher import Dispatcher
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import JobsView
@@ -38,20 +38,20 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(self, database: Database, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        #: The jobs that have not ended, as of the last look.
+        #: The jobs that have not ended, as of the last poll.
         self.active: list[Job] = []
-        self.shop = Workshop(1 + secrets.randbits(62), database, dispatcher, metrics)
-        self.tuner = Tuner(self.shop)
+        self.context = WorkerContext(1 + secrets.randbits(62), database, dispatcher, metrics)
+        self.tuner = Tuner(self.context)
         self._runs: dict[int, BatchRun] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._readers = asyncio.Semaphore(READERS)
-        self._nudged = asyncio.Event()
+        self._woken = asyncio.Event()
         self._renewed_at = 0.0
         self._leaving = False
 
-    def nudge(self) -> None:
-        """A job has changed, so the next look need not wait."""
-        self._nudged.set()
+    def wake(self) -> None:
+        """A job has changed, so the next poll need not wait."""
+        self._woken.set()
 
     def view(self) -> JobsView:
         counts = Counter(job.state for job in self.active)
@@ -59,10 +59,10 @@ class Worker:
             by_state={state.value: counts[state] for state in _ACTIVE},
             lines_left=sum(job.total - job.answered for job in self.active if job.is_batch),
             at_risk=sum(run.at_risk for run in self._runs.values()),
-            storage_up=not self.shop.patiently.error_message,
+            storage_up=not self.context.backoff.error_message,
         )
 
-    def backlogs(self) -> list[Backlog]:
+    def backlogs(self) -> list[JobBacklog]:
         running = (run for run in self._runs.values() if run.job.state is State.RUNNING)
         return [run.backlog(time.time()) for run in running]
 
@@ -77,64 +77,66 @@ class Worker:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_purging())
                 while True:
-                    self._nudged.clear()
-                    if self.shop.database.may_hold_jobs:
-                        await self.shop.patiently(self._look)
+                    self._woken.clear()
+                    if self.context.database.may_hold_jobs:
+                        await self.context.backoff.retry(self._poll)
                     else:
-                        self.shop.dispatcher.fleet.set_tuned(())
+                        self.context.dispatcher.fleet.set_tuned(())
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(BUSY_POLL_S if self.active else POLL_S):
-                            await self._nudged.wait()
+                            await self._woken.wait()
         finally:
-            await self._resign()
+            await self._stop_jobs()
 
-    async def _look(self) -> None:
-        database, now = self.shop.database, time.time()
+    async def _poll(self) -> None:
+        database, now = self.context.database, time.time()
         self.active = await database.read(jobs.active)
         if self.active and now - self._renewed_at > lines.LEASE_S / 4:
-            await database.write(lines.renew, self.shop.worker, now)
+            await database.write(lines.renew, self.context.worker_id, now)
             self._renewed_at = now
-        await self.tuner.look(self.active)
+        await self.tuner.sync(self.active)
         for key in self._tasks.keys() - {job.key for job in self.active}:
             self._tasks[key].cancel()
         for job in self.active:
             if now > job.deadline + _OVERTIME_S.get(job.state, math.inf):
                 await database.write(jobs.expire, job.key, now)
             run = self._runs.get(job.key)
-            if run and job.batch.requests_per_second and job.owner != self.shop.worker:
+            if run and job.batch.requests_per_second and job.owner != self.context.worker_id:
                 if task := self._tasks.get(job.key):  # A leaving worker keeps its ended runs.
                     task.cancel()
             elif run:
                 run.update(job, now)
             elif job.key not in self._tasks and not self._leaving:
-                await self._take_up(job, now)
+                await self._claim_job(job, now)
 
-    async def _take_up(self, job: Job, now: float) -> None:
+    async def _claim_job(self, job: Job, now: float) -> None:
         """A job whose tenant is not configured here waits, and in the end expires."""
-        shop = self.shop
+        context = self.context
         if (
             job.is_batch
             and job.state is State.RUNNING
-            and not shop.dispatcher.tenants.knows(job.tenant)
+            and not context.dispatcher.tenants.knows(job.tenant)
         ):
             return
         alone = job.state is State.VALIDATING or not job.is_batch or job.batch.requests_per_second
-        if alone and not await shop.database.write(lines.claim_job, job.key, shop.worker, now):
+        if alone and not await context.database.write(
+            lines.claim_job, job.key, context.worker_id, now
+        ):
             return
         if job.state is State.VALIDATING:
             self._start(job, self._read(job))
         elif not job.is_batch:
-            self._start(job, self.tuner.see_through(job))
+            self._start(job, self.tuner.run_job(job))
         else:
-            self._runs[job.key] = run = BatchRun(shop, job)
+            self._runs[job.key] = run = BatchRun(context, job)
             self._start(job, run.run())
 
     async def _read(self, job: Job) -> None:
         async def attempt() -> None:
             async with self._readers:  # Not between tries: a file that keeps failing would keep it.
-                await ingest(self.shop.database, job, self.shop.worker)
+                await ingest(self.context.database, job, self.context.worker_id)
 
-        await self.shop.patiently(attempt)
+        await self.context.backoff.retry(attempt)
 
     def _start(self, job: Job, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[job.key] = task = asyncio.create_task(work)
@@ -148,21 +150,21 @@ class Worker:
             if error := task.exception():
                 log.error("a job crashed, and will go on", exc_info=error, extra={"job": job.id})
             else:
-                self.nudge()
+                self.wake()
 
     async def _keep_purging(self) -> None:
-        database = self.shop.database
+        database = self.context.database
         while True:
-            with contextlib.suppress(GatewayError):  # `_look` reports it.
+            with contextlib.suppress(GatewayError):  # `_poll` reports it.
                 while database.may_hold_jobs and await database.write(
                     retention.purge_some, time.time()
                 ):
                     await asyncio.sleep(0.05)
                 if database.may_hold_jobs:
-                    await self.tuner.remove_unwanted()
+                    await self.tuner.remove_unused_folders()
             await asyncio.sleep(PURGE_EVERY_S)
 
-    async def _resign(self) -> None:
+    async def _stop_jobs(self) -> None:
         self._leaving = True
         for task in self._tasks.values():
             task.cancel()
@@ -172,4 +174,4 @@ class Worker:
                 async with asyncio.timeout(LAST_SAVE_S):
                     for run in self._runs.values():
                         await run.save()
-                    await self.shop.database.write(lines.resign, self.shop.worker)
+                    await self.context.database.write(lines.release_leases, self.context.worker_id)

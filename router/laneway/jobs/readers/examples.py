@@ -9,13 +9,13 @@ import msgspec
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.request import build_request, message_text
 from laneway.jobs.job import BadFile, Line
-from laneway.jobs.readers.record import Record
+from laneway.jobs.readers.record import InputRecord
 
 MAX_EXAMPLES = 1_000_000
 MAX_EXAMPLE_BYTES = 1 << 20
 
 
-def read_examples(records: Iterable[Record], model: str) -> Iterator[Line]:
+def read_examples(records: Iterable[InputRecord], model: str) -> Iterator[Line]:
     for number, record in enumerate(records, start=1):
         if number > MAX_EXAMPLES:
             raise BadFile(f"a file may have at most {MAX_EXAMPLES:,} examples", record.line)

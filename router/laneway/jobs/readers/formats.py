@@ -12,7 +12,7 @@ import msgspec
 from laneway.core.errors import quote
 from laneway.core.text import decode_text, open_text
 from laneway.jobs.job import BadFile
-from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
+from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, InputRecord
 from laneway.jobs.readers.table import find_table, read_table
 
 _HEAD_BYTES = 256 << 10
@@ -30,7 +30,7 @@ _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\]*)"')
 
 def read_records(
     file: io.RawIOBase, name: str, column: str, id_column: str = ""
-) -> Iterator[Record]:
+) -> Iterator[InputRecord]:
     """`column` is the heading by which a table is known."""
     buffered = io.BufferedReader(file, _HEAD_BYTES)
     head = buffered.peek()
@@ -50,7 +50,7 @@ def read_records(
 
 def _by_format(
     text: IO[str], opening: str, suffix: str, column: str, id_column: str
-) -> Iterator[Record]:
+) -> Iterator[InputRecord]:
     first, second, *_ = [*filter(None, map(str.strip, opening.split("\n", 100))), "", ""]
     if not first:
         return _json_lines(text)
@@ -104,32 +104,32 @@ def _lines(text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _text_lines(text: IO[str]) -> Iterator[Record]:
+def _text_lines(text: IO[str]) -> Iterator[InputRecord]:
     for number, line in enumerate(_lines(text), start=1):
         if len(line) > MAX_RECORD_CHARACTERS:
-            yield Record(number, None, TOO_LONG)
+            yield InputRecord(number, None, TOO_LONG)
         elif prompt := line.strip():
-            yield Record(number, prompt)
+            yield InputRecord(number, prompt)
 
 
-def _json_lines(text: IO[str]) -> Iterator[Record]:
+def _json_lines(text: IO[str]) -> Iterator[InputRecord]:
     for number, line, problem in _text_lines(text):
         if problem:
-            yield Record(number, None, problem)
+            yield InputRecord(number, None, problem)
         # Files that were joined keep their byte-order marks.
         elif line := line.lstrip("\ufeff").removesuffix(","):
             yield _json_line(number, line)
 
 
-def _json_line(number: int, line: str) -> Record:
+def _json_line(number: int, line: str) -> InputRecord:
     try:
-        return Record(number, json.loads(line, parse_constant=_not_a_number))
+        return InputRecord(number, json.loads(line, parse_constant=_not_a_number))
     except (ValueError, RecursionError) as error:
         salvaged = _CUSTOM_ID.search(line)
-        return Record(number, salvaged and {"custom_id": salvaged[1]}, _why_not_json(error))
+        return InputRecord(number, salvaged and {"custom_id": salvaged[1]}, _why_not_json(error))
 
 
-def _json_values(text: IO[str], column: str) -> Iterator[Record]:
+def _json_values(text: IO[str], column: str) -> Iterator[InputRecord]:
     """Values that may span lines. An array stands for its items, unless it is a conversation.
 
     A slip here leaves no telling where the next value begins, so it fails the whole file.
@@ -169,7 +169,7 @@ def _json_values(text: IO[str], column: str) -> Iterator[Record]:
                 raise BadFile(f"not valid JSON: {error.msg.removesuffix(' at')}", line) from None
             except (ValueError, RecursionError) as error:
                 raise BadFile(_why_not_json(error), line) from None
-            yield Record(line, value)
+            yield InputRecord(line, value)
             advance(end)
     if in_array:
         raise BadFile("the array is never closed; is the file cut short?", line)

@@ -8,7 +8,7 @@ MAX_RECORD_CHARACTERS = MAX_REQUEST_BYTES
 TOO_LONG = f"it is over {MAX_REQUEST_BYTES >> 20} MiB"
 
 
-class Record(NamedTuple):
+class InputRecord(NamedTuple):
     #: Where it begins in the file, counted from 1.
     line: int
     #: A JSON value; for a row of a table, its cells by heading.

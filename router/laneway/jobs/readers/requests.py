@@ -10,7 +10,7 @@ from laneway.core.errors import InvalidRequest, quote
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import MAX_REQUEST_BYTES, Call, Request, prompt_bytes
 from laneway.jobs.job import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS, BadFile, BatchSpec, Line
-from laneway.jobs.readers.record import TOO_LONG, Record
+from laneway.jobs.readers.record import TOO_LONG, InputRecord
 from laneway.protocols.openai.embeddings import read_embedding_call
 from laneway.protocols.openai.requests import read_call
 
@@ -24,7 +24,7 @@ _AS_BATCH = {"x-laneway-class": "batch"}
 _FIRST_PREFIX_BYTES, _LAST_PREFIX_BYTES = 128, 256 << 10
 
 
-def read_lines(records: Iterable[Record], spec: BatchSpec) -> Iterator[Line]:
+def read_lines(records: Iterable[InputRecord], spec: BatchSpec) -> Iterator[Line]:
     id_keys = (spec.id_column,) if spec.id_column else _ID_KEYS
     for number, record in enumerate(records, start=1):
         if number > MAX_LINES:

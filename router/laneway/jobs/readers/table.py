@@ -6,7 +6,7 @@ from itertools import islice
 
 from laneway.core.csv_header import Header, find_header
 from laneway.jobs.job import BadFile
-from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, Record
+from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, InputRecord
 
 MAX_TITLE_LINES = 10
 
@@ -27,7 +27,7 @@ def find_table(opening: str, column: str, allow_title: bool) -> Header | None:
 
 def read_table(
     lines: Iterator[str], header: Header, column: str, id_column: str
-) -> Iterator[Record]:
+) -> Iterator[InputRecord]:
     def bounded() -> Iterator[str]:
         for number, line in enumerate(islice(lines, header.line, None), start=header.line + 1):
             if len(line) > MAX_RECORD_CHARACTERS:
@@ -48,11 +48,11 @@ def read_table(
             cause = 'a quote is out of place; inside a quoted cell, write it twice ("")'
             if header.line + rows.line_num > line:  # It has swallowed the lines that follow.
                 raise BadFile(cause, line) from None
-            yield Record(line, None, cause)
+            yield InputRecord(line, None, cause)
             continue
         if any(cell.strip() for cell in cells):
             named = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
-            yield Record(line, named, _width_problem(cells, header, places[column]))
+            yield InputRecord(line, named, _width_problem(cells, header, places[column]))
 
 
 def _column_places(header: Header, column: str, id_column: str) -> dict[str, int]:

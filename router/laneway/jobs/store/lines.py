@@ -31,7 +31,7 @@ def renew(db: Connection, worker: int, now: float) -> None:
     db.execute(insert(workers), {"id": worker, "alive_until": now + LEASE_S})
 
 
-def resign(db: Connection, worker: int) -> None:
+def release_leases(db: Connection, worker: int) -> None:
     db.execute(delete(workers).where(workers.c.id == worker))
 
 

@@ -16,7 +16,9 @@ from laneway.jobs.store.tables import jobs as table
 from laneway.jobs.store.tables import lines
 
 
-def take_turn(db: Connection, key: int, worker: int, trainers: Mapping[str, Trainer]) -> Job | None:
+def assign_trainer(
+    db: Connection, key: int, worker: int, trainers: Mapping[str, Trainer]
+) -> Job | None:
     """Gives the job the first of these that has room, if any does."""
     unended = select(table).where(table.c.ended_at.is_(None), table.c.id.startswith(TUNING_PREFIX))
     rivals = [jobs.from_row(r) for r in db.execute(unended.order_by(table.c.key).with_for_update())]
@@ -62,7 +64,7 @@ def models(db: Connection) -> list[TunedModel]:
     return found
 
 
-def unwanted_folders(db: Connection) -> list[str]:
+def unused_folders(db: Connection) -> list[str]:
     unwanted = table.c.folder > "", table.c.tuned_model.is_(None)
     return list(db.scalars(select(table.c.folder).where(*unwanted)))
 

@@ -9,7 +9,7 @@ from laneway.core.tuned import TunedModel
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 
-LOOK_EVERY_S = 0.5
+POLL_S = 0.5
 TIMEOUT_S = 120.0
 # Long enough for a health check to show that a load has worked; and the wait after one has not.
 SETTLE_S, RETRY_S = 5.0, 30.0
@@ -33,16 +33,18 @@ class Loader:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             while True:
-                now, chores = time.monotonic(), self._chores()
-                self._tries = {key: tried for key, tried in self._tries.items() if key in chores}
-                for (name, engine_name), path in chores.items():
+                now, changes = time.monotonic(), self._pending_changes()
+                self._tries = {key: tried for key, tried in self._tries.items() if key in changes}
+                for (name, engine_name), path in changes.items():
                     due_at, _ = self._tries.get((name, engine_name), _UNTRIED)
                     if now >= due_at and name not in self._busy:
                         self._busy.add(name)
-                        group.create_task(self._do(self._fleet.backends[name], engine_name, path))
-                await asyncio.sleep(LOOK_EVERY_S)
+                        group.create_task(
+                            self._apply(self._fleet.backends[name], engine_name, path)
+                        )
+                await asyncio.sleep(POLL_S)
 
-    def standing(self, model: TunedModel) -> tuple[list[str], str]:
+    def serving_status(self, model: TunedModel) -> tuple[list[str], str]:
         """The backends that serve it, and why others do not. Both are empty until it is tried."""
         served, problems = [], []
         for backend in (able := self._fleet.able_to_serve(model)):
@@ -59,23 +61,23 @@ class Loader:
             )
         return served, shorten("; ".join(problems), 2000)
 
-    def _chores(self) -> dict[tuple[str, str], str]:
+    def _pending_changes(self) -> dict[tuple[str, str], str]:
         """By backend and engine name: the path to load, or none if it is to be unloaded."""
-        models, chores = self._fleet.tuned.values(), {}
+        models, changes = self._fleet.tuned.values(), {}
         wanted = {model.engine_name for model in models}
         for model in models:
             for backend in self._fleet.able_to_serve(model):
                 # One that is lent may be the only one that can have it, and is then returned.
                 if backend.is_sound and not backend.lists(model.engine_name):
-                    chores[backend.name, model.engine_name] = model.path
+                    changes[backend.name, model.engine_name] = model.path
         for gone in self._known - wanted:
             for backend in self._fleet:
                 if backend.lists(gone) and backend.adapter.serves_loras:
-                    chores[backend.name, gone] = ""
-        self._known = wanted | {engine_name for _, engine_name in chores}
-        return chores
+                    changes[backend.name, gone] = ""
+        self._known = wanted | {engine_name for _, engine_name in changes}
+        return changes
 
-    async def _do(self, backend: Backend, engine_name: str, path: str) -> None:
+    async def _apply(self, backend: Backend, engine_name: str, path: str) -> None:
         adapter, key, problem = backend.adapter, (backend.name, engine_name), ""
         try:
             async with asyncio.timeout(TIMEOUT_S):

@@ -15,11 +15,11 @@ from laneway.core.fetch import fetch
 TIMEOUT_S = 30.0
 
 # The machine was lost, or none was free for 15 minutes. The work itself has not failed.
-_PASSING = {"JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"}
+_TRANSIENT = {"JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"}
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
-class TrainerAway(Exception):
+class TrainerUnavailable(Exception):
     """It did not answer, or not as it should. The same call may work later."""
 
 
@@ -53,7 +53,7 @@ class Ray:
         }
         status, reply = await self._call("", msgspec.json.encode(body))
         if status != 200 and b"already exists" not in reply:
-            raise self._odd(status, reply)
+            raise self._unexpected_reply(status, reply)
 
     async def find(self, name: str) -> Submission | None:
         status, reply = await self._call(name, None)
@@ -62,13 +62,13 @@ class Ray:
         try:
             details = msgspec.json.decode(reply, type=_Details)
         except ValueError:
-            raise self._odd(status, reply) from None
+            raise self._unexpected_reply(status, reply) from None
         stopped, message = details.status == "STOPPED", details.message or details.status
         return Submission(
             is_over=details.status in ("SUCCEEDED", "FAILED", "STOPPED"),
             succeeded=details.status == "SUCCEEDED",
-            was_cut_off=details.error_type in _PASSING,
-            cause="it was stopped on Ray" if stopped else _gist(message),
+            was_cut_off=details.error_type in _TRANSIENT,
+            cause="it was stopped on Ray" if stopped else _summarize(message),
             is_pending=details.status == "PENDING",
         )
 
@@ -76,27 +76,29 @@ class Ray:
         """Whether the order was passed on. A pending job gets it only once it has its GPUs."""
         status, reply = await self._call(f"{name}/stop", b"{}")
         if status not in (200, 404):
-            raise self._odd(status, reply)
+            raise self._unexpected_reply(status, reply)
         return status == 200 and b"true" in reply
 
-    def _odd(self, status: int, reply: bytes) -> TrainerAway:
+    def _unexpected_reply(self, status: int, reply: bytes) -> TrainerUnavailable:
         said = "" if status in (401, 403) else reply.decode(errors="replace").strip()
         last_line = shorten(said.rpartition("\n")[2], 300) or "is its key right?"
-        return TrainerAway(f"trainer {self._settings.name} answered {status}: {last_line}")
+        return TrainerUnavailable(f"trainer {self._settings.name} answered {status}: {last_line}")
 
     async def _call(self, path: str, body: bytes | None) -> tuple[int, bytes]:
         try:
             return await asyncio.to_thread(self._fetch, path, body)
         except (OSError, http.client.HTTPException, SetupError) as error:
             cause = getattr(error, "reason", error)
-            raise TrainerAway(f"trainer {self._settings.name} is not answering: {cause}") from None
+            raise TrainerUnavailable(
+                f"trainer {self._settings.name} is not answering: {cause}"
+            ) from None
 
     def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
         url = f"{self._settings.url}/api/jobs/{path}"
         return fetch(url, TIMEOUT_S, key=self._settings.api_key(), json=body)
 
 
-def _gist(message: str) -> str:
+def _summarize(message: str) -> str:
     """Ray gives its verdict, then the end of the log."""
     first, *log = message.strip().splitlines() or [""]
     return shorten(f"{first.partition(', last available')[0]}: {log[-1]}" if log else first, 1000)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from laneway.config.trainers import Trainer
 from laneway.jobs.job import Job, Report, Stage, State, TuningSpec
 from laneway.jobs.store import jobs, tuning
-from laneway.jobs.tuning.ray import Ray, Submission, TrainerAway
+from laneway.jobs.tuning.ray import Ray, Submission, TrainerUnavailable
 from laneway.jobs.tuning.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ _NO_ADAPTER = "looking for the adapter in the shared folder"
 log = logging.getLogger(__name__)
 
 
-class _Over(Exception):
+class _JobEnded(Exception):
     """The job has ended, or another worker has taken it."""
 
 
 async def _answering(trainers: dict[str, Trainer], submission: str) -> dict[str, Trainer]:
     """No backend is to be drained for a trainer that is away. Raises if they all are."""
-    answering, away = {}, TrainerAway()
+    answering, away = {}, TrainerUnavailable()
     for name, trainer in trainers.items():
         try:
             await Ray(trainer).find(submission)
             answering[name] = trainer
-        except TrainerAway as error:
+        except TrainerUnavailable as error:
             away = error
     if not answering:
         raise away
@@ -50,25 +50,30 @@ async def _answering(trainers: dict[str, Trainer], submission: str) -> dict[str,
 class TuningRun:
     def __init__(self, tuner: "Tuner", job: Job) -> None:
         assert isinstance(job.spec, TuningSpec)
-        self._tuner, self._shop, self._job, self._model = tuner, tuner.shop, job, job.spec.model
+        self._tuner, self._context, self._job, self._model = (
+            tuner,
+            tuner.context,
+            job,
+            job.spec.model,
+        )
         self._draining_since: float | None = None
 
     async def run(self) -> None:
         try:
             while True:
-                await self._shop.patiently(self._step)
+                await self._context.backoff.retry(self._step)
                 await asyncio.sleep(STEP_EVERY_S)
-        except _Over:
+        except _JobEnded:
             pass
 
     async def _step(self) -> None:
-        job = self._own(await self._shop.database.read(jobs.by_key, self._job.key))
+        job = self._own(await self._context.database.read(jobs.by_key, self._job.key))
         trainer = self._tuner.trainers.get(job.tuning.trainer)
         try:
             if job.state in _ENDS:
                 await self._stop(trainer)
             elif job.tuning.stage is Stage.WAITING:
-                await self._take_turn()
+                await self._assign_trainer()
             elif not trainer or self._model not in trainer.models:
                 cause = f"trainer {job.tuning.trainer} is no longer configured for {self._model}"
                 await self._note(note=cause)
@@ -76,22 +81,26 @@ class TuningRun:
                 await self._drain(trainer)
             else:
                 await self._follow(trainer)
-        except TrainerAway as error:
+        except TrainerUnavailable as error:
             await self._note(note=str(error))
 
-    async def _take_turn(self) -> None:
-        job, shop = self._job, self._shop
-        if not shop.dispatcher.tenants.knows(job.tenant):
+    async def _assign_trainer(self) -> None:
+        job, context = self._job, self._context
+        if not context.dispatcher.tenants.knows(job.tenant):
             await self._note(note="its tenant is no longer configured")
         elif not self._tuner.open_to(job.tenant, self._model):
             await self._note(note="no trainer is open to it any more")
         elif free := self._tuner.free_for(job, self._model):
             answering = await _answering(free, self._submission)
-            self._own(await shop.database.write(tuning.take_turn, job.key, shop.worker, answering))
+            self._own(
+                await context.database.write(
+                    tuning.assign_trainer, job.key, context.worker_id, answering
+                )
+            )
 
     async def _drain(self, trainer: Trainer) -> None:
         self._draining_since = self._draining_since or time.monotonic()
-        waited_s, dispatcher = time.monotonic() - self._draining_since, self._shop.dispatcher
+        waited_s, dispatcher = time.monotonic() - self._draining_since, self._context.dispatcher
         sharing = [
             b for b in dispatcher.fleet if b.settings.entry.lower() in trainer.shares_gpus_with
         ]
@@ -118,7 +127,7 @@ class TuningRun:
 
     async def _prepare(self, workspace: Workspace, weights: str) -> None:
         try:
-            await asyncio.to_thread(workspace.prepare, self._shop.database, self._job, weights)
+            await asyncio.to_thread(workspace.prepare, self._context.database, self._job, weights)
         except OSError as error:
             await self._end(State.FAILED, f"cannot write in {self._job.folder}: {error.strerror}")
 
@@ -143,7 +152,7 @@ class TuningRun:
             is_unsent = job.tuning.stage in (Stage.WAITING, Stage.DRAINING)
             if is_unsent or (trainer and await self._stopped_on(Ray(trainer))):
                 await self._end(_ENDS[job.state], "")
-        except TrainerAway:
+        except TrainerUnavailable:
             if not is_late:
                 raise
         if is_late or not trainer:
@@ -168,22 +177,24 @@ class TuningRun:
         return f"laneway-{self._job.id}-{self._job.tuning.attempt}"
 
     async def _note(self, **changes: Any) -> None:
-        job, shop = self._job, self._shop
+        job, context = self._job, self._context
         if (progress := replace(job.tuning, **changes)) != job.tuning:
             if progress.note not in ("", job.tuning.note):
                 log.info("fine-tuning is waiting", extra={"job": job.id, "cause": progress.note})
-            self._own(await shop.database.write(tuning.note, job.key, shop.worker, progress))
+            self._own(
+                await context.database.write(tuning.note, job.key, context.worker_id, progress)
+            )
 
     async def _end(self, state: State, problem: str) -> None:
-        shop, problem = self._shop, problem.replace("\0", " ")
-        await shop.database.write(
-            tuning.end, self._job.key, shop.worker, state, problem, time.time()
+        context, problem = self._context, problem.replace("\0", " ")
+        await context.database.write(
+            tuning.end, self._job.key, context.worker_id, state, problem, time.time()
         )
         log.info("fine-tuning has ended", extra={"job": self._job.id, "state": state})
-        raise _Over
+        raise _JobEnded
 
     def _own(self, job: Job | None) -> Job:
-        if not job or job.ended_at or job.owner != self._shop.worker:
-            raise _Over
+        if not job or job.ended_at or job.owner != self._context.worker_id:
+            raise _JobEnded
         self._job = job
         return job

@@ -5,21 +5,21 @@ import time
 from collections.abc import Sequence
 
 from laneway.config.trainers import Trainer
+from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, Stage, State, TuningSpec
 from laneway.jobs.store import tuning
 from laneway.jobs.tuning.lender import Lender
 from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.workspace import Workspace
-from laneway.jobs.workshop import Workshop
 
 READ_MODELS_EVERY_S = 1.0
 
 
 class Tuner:
-    def __init__(self, shop: Workshop) -> None:
+    def __init__(self, context: WorkerContext) -> None:
         self.trainers: dict[str, Trainer] = {}
-        self.shop = shop
-        self._lender = Lender(shop.dispatcher.fleet)
+        self.context = context
+        self._lender = Lender(context.dispatcher.fleet)
         self._unended: list[Job] = []
         self._models_read_at = 0.0
 
@@ -27,12 +27,12 @@ class Tuner:
         self.trainers = {trainer.name: trainer for trainer in trainers}
 
     def open_to(self, tenant: str, model: str) -> dict[str, Trainer]:
-        required = self.shop.dispatcher.requirement(tenant, model)
+        required = self.context.dispatcher.requirement(tenant, model)
         return {n: t for n, t in self.trainers.items() if model in t.models and t.tags >= required}
 
     def free_for(self, job: Job, model: str) -> dict[str, Trainer]:
         """Those open to it, less any that an older job is waiting for."""
-        trainers, known = self.open_to(job.tenant, model), self.shop.dispatcher.tenants.knows
+        trainers, known = self.open_to(job.tenant, model), self.context.dispatcher.tenants.knows
         for older in self._unended:
             waits = (older.state, older.tuning.stage) == (State.RUNNING, Stage.WAITING)
             if waits and older.key < job.key and known(older.tenant):
@@ -41,21 +41,21 @@ class Tuner:
                     trainers.pop(name, None)
         return trainers
 
-    async def look(self, active: Sequence[Job]) -> None:
-        fleet, before = self.shop.dispatcher.fleet, self._unended
+    async def sync(self, active: Sequence[Job]) -> None:
+        fleet, before = self.context.dispatcher.fleet, self._unended
         self._unended = [job for job in active if not job.is_batch]
         if before or self._unended:
             busy = filter(None, (self.trainers.get(job.tuning.trainer) for job in self._unended))
             self._lender.lend({entry for trainer in busy for entry in trainer.shares_gpus_with})
         ended = len(self._unended) < len(before)
         if ended or time.monotonic() - self._models_read_at >= READ_MODELS_EVERY_S:
-            fleet.set_tuned(await self.shop.database.read(tuning.models))
+            fleet.set_tuned(await self.context.database.read(tuning.models))
             self._models_read_at = time.monotonic()
 
-    async def see_through(self, job: Job) -> None:
+    async def run_job(self, job: Job) -> None:
         await TuningRun(self, job).run()
 
-    async def remove_unwanted(self) -> None:
-        for folder in await self.shop.database.read(tuning.unwanted_folders):
+    async def remove_unused_folders(self) -> None:
+        for folder in await self.context.database.read(tuning.unused_folders):
             if await asyncio.to_thread(Workspace(folder).remove):
-                await self.shop.database.write(tuning.forget_folder, folder)
+                await self.context.database.write(tuning.forget_folder, folder)

@@ -16,13 +16,13 @@ WARN_EVERY_S = 30.0
 log = logging.getLogger(__name__)
 
 
-class Patience:
+class Backoff:
     def __init__(self) -> None:
         #: Why the last try failed. Empty if it did not.
         self.error_message = ""
         self._warned_at = -WARN_EVERY_S
 
-    async def __call__(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         pause_s = FIRST_PAUSE_S
         while True:
             try:
