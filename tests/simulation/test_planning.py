@@ -5,11 +5,11 @@ import pytest
 
 from laneway.config.loading import load_file
 from laneway.core.errors import SetupError
-from laneway.planning.fleet import Fleet
+from laneway.planning.fleet_spec import FleetSpec
 from laneway.planning.planner import make_plan
 from laneway.planning.prices import PriceList
 from laneway.planning.report import build_report
-from laneway.planning.trial import Judge
+from laneway.planning.trial import Evaluator
 from laneway.planning.workload import build_workload
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
@@ -24,24 +24,26 @@ PRICES = {
 }
 
 
-def judge_of(*traces, policy=Laneway, **keys):
+def evaluator_of(*traces, policy=Laneway, **keys):
     wanted = PriceList.model_validate({"prices": PRICES} | keys)
     workloads = [build_workload(trace, wanted, seed) for seed, trace in enumerate(traces)]
-    return Judge(wanted, DEVICES, workloads, policy)
+    return Evaluator(wanted, DEVICES, workloads, policy)
 
 
-def report_of(judge, max_trials=50):
-    plan = make_plan(judge.price_list, DEVICES, judge.workloads, max_trials, lambda *_: None)
+def report_of(evaluator, max_trials=50):
+    plan = make_plan(
+        evaluator.price_list, DEVICES, evaluator.workloads, max_trials, lambda *_: None
+    )
     return build_report(plan, "chat")
 
 
 def test_a_plan_matches_playing_every_fleet_to_its_end():
-    judge = judge_of(steady_chat(6, 10, 0), on_target="90%", bulk_tokens_per_s=3000)
-    fleets = [Fleet(*n) for n in itertools.product(range(4), range(3), range(2)) if any(n)]
-    trials = [judge.play(fleet, judge.workloads[0], may_abandon=False) for fleet in fleets]
+    evaluator = evaluator_of(steady_chat(6, 10, 0), on_target="90%", bulk_tokens_per_s=3000)
+    fleets = [FleetSpec(*n) for n in itertools.product(range(4), range(3), range(2)) if any(n)]
+    trials = [evaluator.play(fleet, evaluator.workloads[0], may_abandon=False) for fleet in fleets]
     kept = {trial.fleet: trial.dollars_per_hour for trial in trials if not trial.misses}
     assert 0 < len(kept) < len(fleets)
-    report = report_of(judge)
+    report = report_of(evaluator)
     mix, gpus = (report.options[name].cheapest for name in ("laneway", "gpus alone"))
     assert mix.dollars_per_hour == min(kept.values())
     assert gpus.dollars_per_hour == min(cost for f, cost in kept.items() if f.gpu == sum(f))
@@ -54,7 +56,7 @@ def test_a_plan_matches_playing_every_fleet_to_its_end():
 def test_a_run_is_abandoned_at_the_first_miss_too_many(late, is_kept):
     """Twenty requests are measured, from 5 s on."""
     trace = [Arrival(6.0 + n, 9000 if 2 * late > n and n % 2 else 10, 5) for n in range(20)]
-    trial = judge_of(trace, on_target=0.9)(Fleet(gpu=1), math.inf)
+    trial = evaluator_of(trace, on_target=0.9)(FleetSpec(gpu=1), math.inf)
     assert trial.misses == (
         () if is_kept else ("interactive could no longer reach 90% at 12 s on seed 0",)
     )
@@ -62,39 +64,42 @@ def test_a_run_is_abandoned_at_the_first_miss_too_many(late, is_kept):
 
 def test_a_fleet_must_keep_the_targets_on_the_second_seed_too():
     calm, storm = steady_chat(1, 10, 0), steady_chat(40, 10, 0)
-    assert not judge_of(calm)(Fleet(gpu=1), math.inf).misses
-    assert "on seed 1" in judge_of(calm, storm)(Fleet(gpu=1), math.inf).misses[0]
+    assert not evaluator_of(calm)(FleetSpec(gpu=1), math.inf).misses
+    assert "on seed 1" in evaluator_of(calm, storm)(FleetSpec(gpu=1), math.inf).misses[0]
 
 
 def test_a_full_first_minute_of_quota_does_not_pass_for_capacity():
     """6,000 tokens a second fit in a full allowance for 20 s, and never in its refill."""
     trace = [Arrival(n / 6, 990, 10) for n in range(1, 121)]
-    judge = judge_of(trace, policy=LeastBusy)
-    assert judge(Fleet(lpu=1), math.inf).misses
-    assert judge(Fleet(lpu=2), math.inf).dollars_per_hour == pytest.approx(21.6, rel=0.02)
+    evaluator = evaluator_of(trace, policy=LeastBusy)
+    assert evaluator(FleetSpec(lpu=1), math.inf).misses
+    assert evaluator(FleetSpec(lpu=2), math.inf).dollars_per_hour == pytest.approx(21.6, rel=0.02)
 
 
 def test_a_baseline_obeys_require_as_laneway_must():
     keys = {"classes": {"interactive": {"require": "owned"}}, "policy": LeastBusy}
-    assert judge_of(steady_chat(1, 20, 0), **keys)(Fleet(gpu=1, lpu=1), 99).dollars_per_hour == 12
+    assert (
+        evaluator_of(steady_chat(1, 20, 0), **keys)(FleetSpec(gpu=1, lpu=1), 99).dollars_per_hour
+        == 12
+    )
 
 
 def test_bulk_work_that_falls_behind_is_a_miss():
-    trial = judge_of(steady_chat(1, 10, 0), bulk_tokens_per_s=30_000)(Fleet(1, 1), math.inf)
+    trial = evaluator_of(steady_chat(1, 10, 0), bulk_tokens_per_s=30_000)(FleetSpec(1, 1), math.inf)
     assert "short of 30,000" in trial.misses[0]
 
 
 def test_a_search_that_was_cut_short_says_so():
-    report = report_of(judge_of(steady_chat(1, 10, 0)), max_trials=1)
+    report = report_of(evaluator_of(steady_chat(1, 10, 0)), max_trials=1)
     assert any("untried fleets might be cheaper" in line for line in report.warnings)
 
 
 def test_a_traces_own_bulk_work_is_left_out_and_said_to_be():
     bulk = [Arrival(n, 100, 10, "batch") for n in range(1, 4)]
-    report = report_of(judge_of([*bulk, Arrival(5, 100, 10)]))
+    report = report_of(evaluator_of([*bulk, Arrival(5, 100, 10)]))
     assert "3 requests with no target were left out" in report.assumptions[-1]
     with pytest.raises(SetupError, match="in a class with a `ttft`"):
-        judge_of(bulk)
+        evaluator_of(bulk)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@ import random
 
 import pytest
 
-from laneway.planning.fleet import Fleet
+from laneway.planning.fleet_spec import FleetSpec
 from laneway.planning.search import find_cheapest
 from laneway.planning.trial import Trial
 
-LARGEST = Fleet(6, 6, 3)
-EVERY = [Fleet(*units) for units in itertools.product(range(7), range(7), range(4)) if any(units)]
+LARGEST = FleetSpec(6, 6, 3)
+EVERY = [
+    FleetSpec(*units) for units in itertools.product(range(7), range(7), range(4)) if any(units)
+]
 
 
 def market(seed):
@@ -20,29 +22,29 @@ def market(seed):
     def rent(fleet):
         return sum(units * price for units, price in zip(fleet, rents, strict=True))
 
-    def judge(fleet, to_beat=0):
+    def evaluator(fleet, to_beat=0):
         speed = sum(units * each for units, each in zip(fleet, speeds, strict=True))
         tokens = 30 * fleet.lpu / (1 + fleet.gpu + fleet.tpu)
         return Trial(fleet, () if speed >= needed else ("slow",), rent(fleet) + tokens)
 
-    return rent, judge
+    return rent, evaluator
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_search_agrees_with_brute_force_in_a_third_of_the_trials(seed):
-    rent, judge = market(seed)
-    search = find_cheapest(LARGEST, rent, judge, len(EVERY) // 3)
-    costs = [trial.dollars_per_hour for trial in map(judge, EVERY) if not trial.misses]
+    rent, evaluator = market(seed)
+    search = find_cheapest(LARGEST, rent, evaluator, len(EVERY) // 3)
+    costs = [trial.dollars_per_hour for trial in map(evaluator, EVERY) if not trial.misses]
     assert (search.best and search.best.dollars_per_hour) == min(costs, default=None)
     assert search.undecided == 0
     assert len({trial.fleet for trial in search.trials}) == len(search.trials)
 
 
 def test_a_fleet_that_misses_says_nothing_of_one_with_fewer_kinds():
-    def judge(fleet, to_beat):
+    def evaluator(fleet, to_beat):
         return Trial(fleet, () if fleet.tpu >= 3 and not fleet.gpu else ("slow",), sum(fleet))
 
-    assert find_cheapest(LARGEST, sum, judge, 100).best.fleet == Fleet(tpu=3)
+    assert find_cheapest(LARGEST, sum, evaluator, 100).best.fleet == FleetSpec(tpu=3)
 
 
 def test_a_search_that_runs_out_of_trials_counts_what_it_left():

@@ -15,7 +15,7 @@ import typer
 
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text
-from laneway.cli.progress import progress_bar, state_of, terminal, through_outages
+from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
 from laneway.cli.text import duration, one_line
 from laneway.client import Client, JobSpec, LanewayError
 from laneway.core.errors import SetupError
@@ -115,7 +115,7 @@ def _key(marker: Path, source: Path, spec: JobSpec) -> tuple[str, bool]:
 
 def _watch(client: Client, job_id: str) -> Job:
     with progress_bar() as bar:
-        for job in through_outages(lambda _: client.watch_job(job_id)):
+        for job in reconnecting(lambda _: client.watch_job(job_id)):
             batch, done = job.batch, job.batch.succeeded + job.batch.failed
             bar.move(state_of(job), done, batch.total)
             figures = [f"{batch.failed:,} failed"] if batch.failed else []
@@ -132,7 +132,7 @@ def _download(client: Client, job: Job, out: Path) -> list[str]:
     part = out.resolve().with_name(f"{out.name}.part")
     try:
         with part.open("w", encoding="utf-8", newline="\n") as file:
-            for result in through_outages(lambda had: client.read_results(job.id, skip=had)):
+            for result in reconnecting(lambda had: client.read_results(job.id, skip=had)):
                 print(result.output_json, file=file)
                 if not result.succeeded and len(errors) < ERRORS_SHOWN:
                     errors.append(json.loads(result.output_json)["error"]["message"])

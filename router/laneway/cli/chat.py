@@ -7,7 +7,7 @@ import typer
 
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text, read_stdin
-from laneway.cli.text import harmless
+from laneway.cli.text import strip_controls
 from laneway.client import Client, GenerateRequest, LanewayError
 from laneway.core.errors import SetupError
 from laneway.v1.inference_pb2 import Finish, Route
@@ -64,7 +64,7 @@ def _converse(client: Client, request: GenerateRequest) -> None:
 
 def _printable(text: str) -> str:
     """A model's output must not be able to drive the terminal."""
-    return harmless(text) if sys.stdout.isatty() else text
+    return strip_controls(text) if sys.stdout.isatty() else text
 
 
 def _summary(route: Route, finish: Finish) -> str:

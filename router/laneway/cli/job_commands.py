@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from laneway.cli.options import USUAL_ADDRESS, Address, MaxTokens, Model, as_text, plain_errors
+from laneway.cli.options import DEFAULT_ADDRESS, Address, MaxTokens, Model, as_text, plain_errors
 from laneway.core.errors import SetupError
 from laneway.core.settings import parse_duration
 
@@ -53,7 +53,7 @@ def batch(
         Path, typer.Argument(metavar="FILE", help="JSON Lines, a JSON array, CSV or text.")
     ],
     out: Annotated[Path, _OUT],
-    address: Address = USUAL_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     model: Annotated[str, typer.Option(callback=as_text, help="Replaces each line's.")] = "",
     max_tokens: MaxTokens = None,
     temperature: float | None = None,
@@ -97,7 +97,7 @@ def batch(
 
 def tune(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Conversations, in JSON Lines.")],
-    address: Address = USUAL_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     model: Model = "",
     name: Annotated[
         str, typer.Option(callback=as_text, help="The new model is ft:MODEL:NAME.")
@@ -131,7 +131,7 @@ def tune(
 @jobs.callback(invoke_without_command=True)
 def _list(
     context: typer.Context,
-    address: Address = USUAL_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest to list.")] = 20,
 ) -> None:
     from laneway.cli.jobs import print_jobs

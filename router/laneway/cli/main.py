@@ -10,7 +10,7 @@ import typer
 
 from laneway.cli import job_commands, options
 from laneway.cli.options import (
-    USUAL_ADDRESS,
+    DEFAULT_ADDRESS,
     Address,
     LatencyClass,
     MaxTokens,
@@ -92,7 +92,7 @@ def chat(
     message: Annotated[
         str | None, typer.Argument(help="Ask once. With none: converse, or read standard input.")
     ] = None,
-    address: Address = USUAL_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     model: Model = "",
     latency_class: LatencyClass = "",
     system: Annotated[str, typer.Option(callback=as_text, help="A system message.")] = "",
@@ -124,7 +124,7 @@ def explain(
     message: Annotated[
         str, typer.Argument(callback=as_text, help="`-` reads standard input.")
     ] = "Hi",
-    address: Address = USUAL_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     model: Model = "",
     latency_class: LatencyClass = "",
     user: Annotated[str, typer.Option(callback=as_text, help="The end user's name.")] = "",

@@ -11,7 +11,7 @@ import typer
 from laneway.core.errors import SetupError
 from laneway.core.text import decode_text
 
-USUAL_ADDRESS = "127.0.0.1:50051"
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 def as_text(argument: str) -> str:

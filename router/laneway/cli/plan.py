@@ -10,7 +10,7 @@ from rich.table import Table
 from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, writing_plot
 from laneway.cli.traffic import Traffic
 from laneway.config.loading import load_file
-from laneway.planning.fleet import Fleet, configure
+from laneway.planning.fleet_spec import FleetSpec, configure
 from laneway.planning.planner import MIX, make_plan
 from laneway.planning.prices import PriceList
 from laneway.planning.report import Report, build_report
@@ -33,7 +33,7 @@ def run_plan(
     """Returns whether a fleet was found."""
     check_plot(plot)
     price_list = load_file(prices, PriceList.model_validate)
-    one_of_each = configure(Fleet(**dict.fromkeys(price_list.prices, 1)), price_list)
+    one_of_each = configure(FleetSpec(**dict.fromkeys(price_list.prices, 1)), price_list)
     models = device_models(one_of_each, devices)
     workloads = [
         build_workload(traffic.arrivals(price_list.classes, each), price_list, each)
@@ -42,7 +42,7 @@ def run_plan(
     trials: Counter[str] = Counter()
     with Console(stderr=True).status("") as status:
 
-        def show(option: str, fleet: Fleet) -> None:
+        def show(option: str, fleet: FleetSpec) -> None:
             trials[option] += 1
             status.update(f"{option}, trial {trials[option]}: {fleet}")
 

@@ -16,7 +16,7 @@ from laneway.v1.jobs_pb2 import Job, JobState
 T = TypeVar("T")
 
 PLAIN_LINE_EVERY_S = 10.0
-_PASSING = (
+_TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -48,10 +48,10 @@ class Bar:
             self._progress.reset(task.id, completed=done)
         self._progress.update(task.id, description=doing, completed=done, total=total or None)
 
-    def show(self, heading: str, figures: Sequence[str], is_news: bool = False) -> None:
+    def show(self, heading: str, figures: Sequence[str], force: bool = False) -> None:
         """In a plain line, `heading` takes the place of the bar."""
         self._progress.update(self._task.id, figures=", ".join(figures))
-        is_due = is_news or time.monotonic() - self._printed_at > PLAIN_LINE_EVERY_S
+        is_due = force or time.monotonic() - self._printed_at > PLAIN_LINE_EVERY_S
         if self._progress.disable and is_due:
             self._printed_at = time.monotonic()
             terminal.print(", ".join([heading, *figures]))
@@ -75,7 +75,7 @@ def state_of(job: Job) -> str:
     return JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
 
 
-def through_outages(stream: Callable[[int], Iterator[T]]) -> Iterator[T]:
+def reconnecting(stream: Callable[[int], Iterator[T]]) -> Iterator[T]:
     """`stream` is given the number of items that have come so far."""
     had, complained = 0, False
     while True:
@@ -84,7 +84,7 @@ def through_outages(stream: Callable[[int], Iterator[T]]) -> Iterator[T]:
                 had, complained = had + 1, False
                 yield item
         except LanewayError as error:
-            if error.code not in _PASSING:
+            if error.code not in _TRANSIENT:
                 raise
             if not complained:
                 cause = error.message if error.reason else "the gateway is not answering"

@@ -5,13 +5,13 @@ import re
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def strip_controls(text: str) -> str:
     """With no control character but tab and newline, so that it cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
 def one_line(text: str) -> str:
-    return " ".join(harmless(text).split())
+    return " ".join(strip_controls(text).split())
 
 
 def duration(seconds: float) -> str:

@@ -8,7 +8,7 @@ import typer
 from laneway.cli.batch import seekable
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text
-from laneway.cli.progress import progress_bar, state_of, terminal, through_outages
+from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
 from laneway.cli.text import duration, one_line
 from laneway.client import Client, JobSpec
 from laneway.core.errors import SetupError
@@ -64,7 +64,7 @@ def describe_loss(tuning: TuningProgress) -> str:
 def _watch(client: Client, job_id: str) -> Job:
     doing = ""
     with progress_bar() as bar:
-        for job in through_outages(lambda _: client.watch_job(job_id)):
+        for job in reconnecting(lambda _: client.watch_job(job_id)):
             if job.HasField("end_time"):
                 continue
             tuning, before = job.tuning, doing
@@ -75,5 +75,5 @@ def _watch(client: Client, job_id: str) -> Job:
             steps = (
                 f", step {tuning.step:,} of {tuning.total_steps:,}" if tuning.total_steps else ""
             )
-            bar.show(doing + steps, figures, is_news=doing != before)
+            bar.show(doing + steps, figures, force=doing != before)
     return job

@@ -25,28 +25,28 @@ class Certificates(NamedTuple):
         return cls(context, grpc.ssl_server_certificate_configuration([(key, cert)], authority))
 
 
-class _Latest(ssl.SSLContext):
+class _CurrentContext(ssl.SSLContext):
     """Gives each connection to the current context, before its handshake.
 
     A switch in `sni_callback` would be too late: by then, a TLS 1.2 session from before a change
     of authority has been resumed from the first context's cache.
     """
 
-    keyring: "Keyring"
+    store: "CertificateStore"
 
     def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
-        return self.keyring.current.for_http.wrap_bio(*args, **options)
+        return self.store.current.for_http.wrap_bio(*args, **options)
 
 
-class Keyring:
+class CertificateStore:
     def __init__(self, tls: DoorTls) -> None:
         self.current = self._given_to_grpc = Certificates.read(tls)
-        self.http = _Latest(ssl.PROTOCOL_TLS_SERVER)
-        self.http.keyring = self
+        self.http = _CurrentContext(ssl.PROTOCOL_TLS_SERVER)
+        self.http.store = self
         self.grpc = grpc.dynamic_ssl_server_credentials(
-            self.current.for_grpc, self._news_for_grpc, bool(tls.client_ca)
+            self.current.for_grpc, self._changed_for_grpc, bool(tls.client_ca)
         )
 
-    def _news_for_grpc(self) -> Any:
+    def _changed_for_grpc(self) -> Any:
         given, self._given_to_grpc = self._given_to_grpc, self.current
         return None if given is self._given_to_grpc else self._given_to_grpc.for_grpc

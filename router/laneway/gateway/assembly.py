@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from laneway.config.schema import Address, Config, Coordination, Tracing
 from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
-from laneway.doors.tls import Certificates, Keyring
+from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import Backend
 from laneway.fleet.reconciler import Reconciler
@@ -56,7 +56,7 @@ class Gateway:
         # First, so that the scheduler knows a backend is down before any other listener acts.
         self.fleet.listeners.append(self._on_backend_change)
         self.shedder = LoadShedder(config.classes)
-        self._keyring = Keyring(config.tls) if config.tls else None
+        self._keyring = CertificateStore(config.tls) if config.tls else None
         self._intake = Intake(config, self.fleet)
         self._admission = admission = Admission(self.scheduler)
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
@@ -157,7 +157,7 @@ class Gateway:
         self._health_changed.set()
         log.info("draining", extra={"grace_s": self.config.shutdown_grace_s})
         self.jobs.worker.leave()
-        await self._doors.usher_out(self.config.shutdown_delay_s)
+        await self._doors.drain(self.config.shutdown_delay_s)
         await self._dispatcher.drain(self.config.shutdown_grace_s)
 
     def why_unready(self, needs_backend: bool = True) -> str:

@@ -11,7 +11,7 @@ from laneway.doors.admin import AdminDoor
 from laneway.doors.grpc.server import GrpcServer
 from laneway.doors.http.server import HttpServer
 from laneway.doors.openai.door import UPLOAD_ROUTES, OpenAIDoor
-from laneway.doors.tls import Keyring
+from laneway.doors.tls import CertificateStore
 from laneway.jobs.service import Jobs
 from laneway.serving.dispatcher import Dispatcher
 
@@ -23,7 +23,7 @@ class Doors:
     #: Where each listens. A configured port of 0 is replaced.
     addresses: dict[str, Address]
 
-    async def usher_out(self, delay_s: float) -> None:
+    async def drain(self, delay_s: float) -> None:
         """Stops listening once load balancers have had `delay_s` to notice. Calls that still come
         on open connections are served, and told to use another connection next."""
         self.http.max_age_s = 0
@@ -37,7 +37,7 @@ class Doors:
 async def open_doors(
     stack: AsyncExitStack,
     config: Config,
-    keyring: Keyring | None,
+    certificates: CertificateStore | None,
     dispatcher: Dispatcher,
     jobs: Jobs,
     admin: AdminDoor,
@@ -51,12 +51,12 @@ async def open_doors(
         address = getattr(listen, door)
         listener = stack.enter_context(_bind(door, address))
         addresses[door] = address._replace(port=listener.getsockname()[1])
-        context = keyring.http if keyring and door in secured else None
+        context = certificates.http if certificates and door in secured else None
         servers[door] = HttpServer(handler, listener, uploads, context)
         await stack.enter_async_context(servers[door])
     servers["http"].max_age_s = config.connection_age_s
     _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.
-    credentials = keyring.grpc if keyring and "grpc" in secured else None
+    credentials = certificates.grpc if certificates and "grpc" in secured else None
     try:
         server = GrpcServer(
             dispatcher, jobs, str(listen.grpc), credentials, config.connection_age_s

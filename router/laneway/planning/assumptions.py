@@ -68,8 +68,8 @@ def find_warnings(plan: Plan) -> list[str]:
 def _why_none(plan: Plan, option: str, pool: str) -> str:
     search = plan.options[option][pool]
     trial = max(search.trials, key=lambda trial: sum(trial.fleet))
-    if option == MIX and plan.last_resort:
-        trial = plan.last_resort
+    if option == MIX and plan.largest_trial:
+        trial = plan.largest_trial
     outcome = "; ".join(trial.misses) or "the targets are kept, but the search did not get there"
     kinds = ["gpu"] if option == GPUS_ALONE else list(plan.devices)
     causes = _out_of_reach(plan, kinds) if trial.misses and pool != "bulk" else []

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from laneway.planning.fleet import Fleet, largest_fleet
+from laneway.planning.fleet_spec import FleetSpec, largest_fleet
 from laneway.planning.prices import PriceList
 from laneway.planning.search import Search, find_cheapest
-from laneway.planning.trial import Judge, Trial
+from laneway.planning.trial import Evaluator, Trial
 from laneway.planning.workload import Workload
 from laneway.simulation.device import DeviceModel
 from laneway.simulation.routers import Laneway, LeastBusy
@@ -23,7 +23,7 @@ class Plan:
     #: For each option, the search for each of its pools. Pools share nothing, so costs add up.
     options: Mapping[str, Mapping[str, Search]]
     #: If the mix has no fleet: the largest one allowed, played to the end.
-    last_resort: Trial | None
+    largest_trial: Trial | None
 
 
 def make_plan(
@@ -31,22 +31,24 @@ def make_plan(
     devices: Mapping[str, DeviceModel],
     workloads: Sequence[Workload],
     max_trials: int,
-    on_trial: Callable[[str, Fleet], None],
+    on_trial: Callable[[str, FleetSpec], None],
 ) -> Plan:
     largest = largest_fleet(price_list)
 
-    def search(option: str, judge: Judge, most: Fleet, known: Sequence[Trial] = ()) -> Search:
-        def announced(fleet: Fleet, to_beat: float) -> Trial:
+    def search(
+        option: str, evaluator: Evaluator, most: FleetSpec, known: Sequence[Trial] = ()
+    ) -> Search:
+        def announced(fleet: FleetSpec, to_beat: float) -> Trial:
             on_trial(option, fleet)
-            return judge(fleet, to_beat)
+            return evaluator(fleet, to_beat)
 
         return find_cheapest(most, lambda f: f.rent(price_list), announced, max_trials, known)
 
     def pool(parts: Sequence[Workload]) -> Search:
-        return search(STATIC_SPLIT, Judge(price_list, devices, parts, LeastBusy), largest)
+        return search(STATIC_SPLIT, Evaluator(price_list, devices, parts, LeastBusy), largest)
 
-    scheduled = Judge(price_list, devices, workloads, Laneway)
-    gpus = search(GPUS_ALONE, scheduled, Fleet(gpu=largest.gpu))
+    scheduled = Evaluator(price_list, devices, workloads, Laneway)
+    gpus = search(GPUS_ALONE, scheduled, FleetSpec(gpu=largest.gpu))
     mix = search(MIX, scheduled, largest, gpus.trials)
     pools = {"live": pool([replace(workload, bulk=()) for workload in workloads])}
     if price_list.bulk_tokens_per_s:
@@ -54,10 +56,10 @@ def make_plan(
     options = {MIX: {"all": mix}, GPUS_ALONE: {"all": gpus}, STATIC_SPLIT: pools}
     if not largest.gpu:
         del options[GPUS_ALONE]
-    last_resort = None
+    largest_trial = None
     if not mix.best:
         on_trial(MIX, largest)
         for workload in workloads:
-            if (last_resort := scheduled.play(largest, workload, may_abandon=False)).misses:
+            if (largest_trial := scheduled.play(largest, workload, may_abandon=False)).misses:
                 break
-    return Plan(price_list, devices, workloads, max_trials, options, last_resort)
+    return Plan(price_list, devices, workloads, max_trials, options, largest_trial)

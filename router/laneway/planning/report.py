@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from laneway.planning.assumptions import find_warnings, state_assumptions
-from laneway.planning.fleet import Fleet
+from laneway.planning.fleet_spec import FleetSpec
 from laneway.planning.planner import MIX, Plan
 from laneway.planning.search import Search
 
@@ -22,7 +22,7 @@ class Choice(Struct):
 
     def describe(self, separator: str) -> str:
         return separator.join(
-            f"{Fleet(**units)}{'' if pool == 'all' else f' for {pool}'}"
+            f"{FleetSpec(**units)}{'' if pool == 'all' else f' for {pool}'}"
             for pool, units in self.pools.items()
         )
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from laneway.planning.fleet import Fleet
+from laneway.planning.fleet_spec import FleetSpec
 from laneway.planning.trial import Trial
 
 # The next trial is chosen from an even sample of this many fleets, so that choosing stays cheap.
@@ -24,14 +24,14 @@ class Search:
 
 
 def find_cheapest(
-    largest: Fleet,
-    rent: Callable[[Fleet], float],
-    judge: Callable[[Fleet, float], Trial],
+    largest: FleetSpec,
+    rent: Callable[[FleetSpec], float],
+    evaluator: Callable[[FleetSpec, float], Trial],
     max_trials: int,
     known: Sequence[Trial] = (),
 ) -> Search:
-    """`judge` gets a fleet and the cost to beat. `known` trials are free."""
-    every = itertools.starmap(Fleet, itertools.product(*(range(most + 1) for most in largest)))
+    """`evaluator` gets a fleet and the cost to beat. `known` trials are free."""
+    every = itertools.starmap(FleetSpec, itertools.product(*(range(most + 1) for most in largest)))
     rents = {fleet: round(rent(fleet), 2) for fleet in every if any(fleet)}
     candidates = sorted(rents, key=lambda fleet: (rents[fleet], sum(fleet)))
     trials, latest = list(known), known
@@ -46,7 +46,7 @@ def find_cheapest(
         if not candidates or len(trials) - len(known) >= max_trials:
             return Search(trials, len(candidates))
         for_tokens = to_beat - rents[best.fleet] if best else 0
-        latest = [judge(_most_telling(candidates, rents, for_tokens), to_beat)]
+        latest = [evaluator(_most_informative(candidates, rents, for_tokens), to_beat)]
         trials += latest
 
 
@@ -56,25 +56,25 @@ def _cheapest(trials: Sequence[Trial]) -> Trial | None:
     return min(kept, key=lambda trial: trial.dollars_per_hour, default=None)
 
 
-def _settles(trial: Trial, fleet: Fleet) -> bool:
+def _settles(trial: Trial, fleet: FleetSpec) -> bool:
     """Less than a fleet that failed would fail, and more quota than enough would save nothing."""
     return fleet.is_within(trial.fleet) if trial.misses else _adds_only_quota(fleet, trial.fleet)
 
 
-def _adds_only_quota(fleet: Fleet, base: Fleet) -> bool:
+def _adds_only_quota(fleet: FleetSpec, base: FleetSpec) -> bool:
     return (fleet.gpu, fleet.tpu) == (base.gpu, base.tpu) and base.is_within(fleet)
 
 
-def _most_telling(
-    candidates: Sequence[Fleet], rents: Mapping[Fleet, float], for_tokens: float
-) -> Fleet:
+def _most_informative(
+    candidates: Sequence[FleetSpec], rents: Mapping[FleetSpec, float], for_tokens: float
+) -> FleetSpec:
     """A bisection: the fleet that settles the most others, whether it misses or not.
 
     `for_tokens` is a guess at what a fleet with quota will spend beyond its rent.
     """
     sample = candidates[:: math.ceil(len(candidates) / _SAMPLE)]
 
-    def worth(tried: Fleet) -> int:
+    def worth(tried: FleetSpec) -> int:
         dollars = rents[tried] + (for_tokens if tried.lpu else 0)
         if_missed = sum(fleet.is_within(tried) for fleet in sample)
         if_kept = sum(rents[f] >= dollars or _adds_only_quota(f, tried) for f in sample)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from laneway.planning.fleet import Fleet, configure
+from laneway.planning.fleet_spec import FleetSpec, configure
 from laneway.planning.prices import PriceList
 from laneway.planning.workload import Workload
 from laneway.simulation.device import DeviceModel
@@ -14,13 +14,13 @@ from laneway.simulation.routers import Router, SimRequest
 from laneway.simulation.run import Run, Scenario
 from laneway.simulation.summary import measured, on_target, summarize
 
-_LOOK_EVERY_S = 1.0
+_CHECK_EVERY_S = 1.0
 
 
 class Trial(Struct, frozen=True):
     """Each figure is the worst of the seeds that were played."""
 
-    fleet: Fleet
+    fleet: FleetSpec
     #: The targets that it missed, in words.
     misses: tuple[str, ...]
     #: Only the rent, if its run was abandoned.
@@ -30,14 +30,14 @@ class Trial(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     price_list: PriceList
     #: By kind of hardware.
     devices: Mapping[str, DeviceModel]
     workloads: Sequence[Workload]
     policy: type[Router]
 
-    def __call__(self, fleet: Fleet, to_beat: float) -> Trial:
+    def __call__(self, fleet: FleetSpec, to_beat: float) -> Trial:
         """A fleet gets the next seed only while it keeps the targets for less than `to_beat`."""
         trials = []
         for workload in self.workloads:
@@ -55,7 +55,7 @@ class Judge:
             min(trial.bulk_tokens_per_s for trial in trials),
         )
 
-    def play(self, fleet: Fleet, workload: Workload, may_abandon: bool) -> Trial:
+    def play(self, fleet: FleetSpec, workload: Workload, may_abandon: bool) -> Trial:
         wanted, config = self.price_list, configure(fleet, self.price_list)
         scenario = Scenario(
             config,
@@ -68,16 +68,16 @@ class Judge:
         # A full allowance at the start would be a minute's quota that a longer day does not get.
         for device in run.devices.values():
             device.spend_allowance()
-        watch = _Watch(run, workload, wanted.on_target, may_abandon)
+        counter = _MissCounter(run, workload, wanted.on_target, may_abandon)
         run.play()
         on_seed, goal = f"on seed {workload.seed}", f"{wanted.on_target * 100:g}%"
-        if may_abandon and watch.lost:
-            miss = f"{watch.lost[0]} could no longer reach {goal} at {run.clock.now:.0f} s"
+        if may_abandon and counter.lost:
+            miss = f"{counter.lost[0]} could no longer reach {goal} at {run.clock.now:.0f} s"
             return Trial(fleet, (f"{miss} {on_seed}",), round(fleet.rent(wanted), 2))
         summary = summarize(run)
         shares = {name: figures.on_target for name, figures in summary.classes.items()}
         misses = [
-            f"{name} was {shares[name]:.1%} on target, short of {goal}" for name in watch.lost
+            f"{name} was {shares[name]:.1%} on target, short of {goal}" for name in counter.lost
         ]
         if workload.bulk and summary.bulk_tokens_per_s < wanted.bulk_tokens_per_s:
             misses.append(
@@ -93,7 +93,7 @@ class Judge:
         )
 
 
-class _Watch:
+class _MissCounter:
     """Counts the requests that are off target, and halts a run once its verdict is certain."""
 
     def __init__(self, run: Run, workload: Workload, share: float, may_abandon: bool) -> None:
@@ -104,7 +104,7 @@ class _Watch:
         self._open: list[SimRequest] = []
         self._seen = 0
         self._halted = False
-        run.clock.at(workload.warm_up_s, self._look)
+        run.clock.at(workload.warm_up_s, self._check)
 
     @property
     def lost(self) -> list[str]:
@@ -113,12 +113,12 @@ class _Watch:
         if not self._halted:
             late = (each for each in measured(self._run) if not on_target(each))
             missed = Counter(each.verdict.latency_class for each in late)
-        return self._beyond_allowance(missed)
+        return self._over_budget(missed)
 
-    def _beyond_allowance(self, missed: Counter[str]) -> list[str]:
+    def _over_budget(self, missed: Counter[str]) -> list[str]:
         return [name for name, allowed in self._allowed.items() if missed[name] > allowed]
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         run = self._run
         fresh, self._seen = run.requests[self._seen :], len(run.requests)
         self._open += (
@@ -134,8 +134,8 @@ class _Watch:
                 still_open.append(each)
         self._open = still_open
         is_over = run.clock.now > run.scenario.seconds and not self._open
-        if is_over or (self._may_abandon and self._beyond_allowance(self._missed)):
+        if is_over or (self._may_abandon and self._over_budget(self._missed)):
             self._halted = True
             run.clock.halt()
         else:
-            run.clock.after(_LOOK_EVERY_S, self._look)
+            run.clock.after(_CHECK_EVERY_S, self._check)

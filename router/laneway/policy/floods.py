@@ -13,7 +13,7 @@ class _User:
     seen_at: float
     open_calls: int = 0
     #: Rises while the user is at the threshold, and falls as fast while it is not.
-    heat_s: float = 0.0
+    flooding_s: float = 0.0
 
 
 class Floods:
@@ -23,17 +23,17 @@ class Floods:
         self.configure(settings)
         self._active: dict[int, _User] = {}
         # A script that sends its calls in waves has none open between them.
-        self._cooling: OrderedDict[int, _User] = OrderedDict()
+        self._idle: OrderedDict[int, _User] = OrderedDict()
 
     def configure(self, settings: FloodSettings) -> None:
         self._threshold = settings.open_calls
         self._sustained_s = settings.sustained_s
 
     def __len__(self) -> int:
-        return len(self._active) + len(self._cooling)
+        return len(self._active) + len(self._idle)
 
     def opened(self, user: int, now: float) -> None:
-        state = self._active.get(user) or self._cooling.pop(user, None) or _User(now)
+        state = self._active.get(user) or self._idle.pop(user, None) or _User(now)
         self._active[user] = state
         self._count(state, 1, now)
 
@@ -42,10 +42,10 @@ class Floods:
         self._count(state, -1, now)
         if not state.open_calls:
             del self._active[user]
-            if state.heat_s:
-                self._cooling[user] = state
-                if len(self._cooling) > MAX_REMEMBERED:
-                    self._cooling.popitem(last=False)
+            if state.flooding_s:
+                self._idle[user] = state
+                if len(self._idle) > MAX_REMEMBERED:
+                    self._idle.popitem(last=False)
 
     def is_flooding(self, user: int, now: float) -> bool:
         """An agent's fan-out is over before it gets hot; a script that has stopped has few open."""
@@ -53,12 +53,13 @@ class Floods:
         if state is None or state.open_calls < self._threshold / 4:
             return False
         self._count(state, 0, now)
-        return state.heat_s > self._sustained_s
+        return state.flooding_s > self._sustained_s
 
     def _count(self, state: _User, change: int, now: float) -> None:
-        elapsed_s, hottest_s = now - state.seen_at, 2 * self._sustained_s + 1
-        heat_s = state.heat_s + (elapsed_s if state.open_calls >= self._threshold else -elapsed_s)
+        elapsed_s, cap_s = now - state.seen_at, 2 * self._sustained_s + 1
+        is_over = state.open_calls >= self._threshold
+        flooding_s = state.flooding_s + (elapsed_s if is_over else -elapsed_s)
         state.open_calls += change
         if state.open_calls >= 4 * self._threshold:
-            heat_s = hottest_s
-        state.heat_s, state.seen_at = min(hottest_s, max(0.0, heat_s)), now
+            flooding_s = cap_s
+        state.flooding_s, state.seen_at = min(cap_s, max(0.0, flooding_s)), now

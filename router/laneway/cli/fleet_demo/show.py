@@ -1,4 +1,4 @@
-"""Sets up the emulated fleet, lets the crowd in for a while, and sums up."""
+"""Sets up the emulated fleet, sends it load for a while, and prints a summary."""
 
 import asyncio
 import signal
@@ -7,8 +7,8 @@ import tempfile
 import uvloop
 from rich.console import Console
 
-from laneway.cli.fleet_demo.crowd import Crowd
 from laneway.cli.fleet_demo.emulator import EmulatedAdapter
+from laneway.cli.fleet_demo.load_generator import LoadGenerator
 from laneway.cli.fleet_demo.summary import Summary
 from laneway.client import AsyncClient
 from laneway.config.schema import Config
@@ -67,8 +67,8 @@ async def _show(console: Console, state: str, seconds: float) -> None:
         console.print(f"It ends in {seconds:g} s, or on Ctrl-C.\n")
         loop.call_later(seconds, over.set)
         async with asyncio.TaskGroup() as group:
-            crowd = group.create_task(Crowd(client, MODEL).run(seconds))
+            load = group.create_task(LoadGenerator(client, MODEL).run(seconds))
             await over.wait()
             table = summary.table(gateway.config.classes)  # Before the open calls are cut off.
-            crowd.cancel()
+            load.cancel()
     console.print(table)

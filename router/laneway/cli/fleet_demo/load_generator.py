@@ -17,7 +17,7 @@ BULK_RAMP_S = 4.0
 SEED = 1
 
 
-class Crowd:
+class LoadGenerator:
     def __init__(self, client: AsyncClient, model: str) -> None:
         self._client = client
         self._model = model

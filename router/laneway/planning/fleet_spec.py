@@ -7,7 +7,7 @@ from laneway.core.settings import BackendSettings
 from laneway.planning.prices import HOSTED, KINDS, PriceList
 
 
-class Fleet(NamedTuple):
+class FleetSpec(NamedTuple):
     """Units of each kind."""
 
     gpu: int = 0
@@ -21,7 +21,7 @@ class Fleet(NamedTuple):
     def units(self) -> dict[str, int]:
         return {kind: count for kind, count in zip(KINDS, self, strict=True) if count}
 
-    def is_within(self, other: "Fleet") -> bool:
+    def is_within(self, other: "FleetSpec") -> bool:
         """Whether `other` has the same kinds, and at least as much of each.
 
         A new kind can do harm: one GPU among TPUs draws all the bulk work to itself.
@@ -33,11 +33,11 @@ class Fleet(NamedTuple):
         return sum(price_list.prices[kind].per_hour * n for kind, n in self.units.items())
 
 
-def largest_fleet(price_list: PriceList) -> Fleet:
-    return Fleet(**{kind: unit.max_units for kind, unit in price_list.prices.items()})
+def largest_fleet(price_list: PriceList) -> FleetSpec:
+    return FleetSpec(**{kind: unit.max_units for kind, unit in price_list.prices.items()})
 
 
-def configure(fleet: Fleet, price_list: PriceList) -> Config:
+def configure(fleet: FleetSpec, price_list: PriceList) -> Config:
     """Each unit is a backend. No adapter is ever opened, so none is looked up."""
     backends = [
         BackendSettings(
