@@ -102,7 +102,7 @@ async def test_a_full_socket_leaves_the_loop_its_turns(backend):
     backend.default = [LONG]
     target, loop = Endpoint(backend.url, {}), asyncio.get_running_loop()
 
-    class Watching(Whole):
+    class Watching(BufferedReply):
         had_turn, hogged = True, False
 
         def body(self, data):
