@@ -72,7 +72,10 @@ class Worker:
             run.leave()
 
     async def run(self) -> None:
-        """When cancelled, it saves the results that it has, and gives up its leases."""
+        """Works on jobs until it is cancelled or fails, then saves results and releases leases.
+
+        Calling it again carries on with every job.
+        """
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_purging())
@@ -165,13 +168,20 @@ class Worker:
             await asyncio.sleep(PURGE_EVERY_S)
 
     async def _stop_jobs(self) -> None:
-        self._leaving = True
+        runs = list(self._runs.values())
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        if self._renewed_at:
-            with contextlib.suppress(GatewayError, TimeoutError):  # Those lines will be run again.
-                async with asyncio.timeout(LAST_SAVE_S):
-                    for run in self._runs.values():
-                        await run.save()
-                    await self.context.database.write(lines.release_leases, self.context.worker_id)
+        self._runs.clear()
+        if not self._renewed_at:
+            return
+        self._renewed_at = 0.0
+        try:
+            async with asyncio.timeout(LAST_SAVE_S):
+                for run in runs:
+                    await run.save()
+                await self.context.database.write(lines.release_leases, self.context.worker_id)
+        except (GatewayError, TimeoutError):
+            pass  # Those lines will be run again.
+        except Exception:  # Raised, it would take the place of a cancellation.
+            log.exception("the last results were not saved")

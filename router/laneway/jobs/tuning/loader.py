@@ -26,22 +26,22 @@ class Loader:
         self._fleet = fleet
         # By backend and engine name: when to try again, and why the last try failed.
         self._tries: dict[tuple[str, str], tuple[float, str]] = {}
-        self._busy: set[str] = set()
         # Only these are ever unloaded: another gateway's models may be on the same engine.
         self._known: set[str] = set()
 
     async def run(self) -> None:
+        """Applies one change at a time to each backend. After a failure it may be called again."""
+        busy: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
                 now, changes = time.monotonic(), self._pending_changes()
                 self._tries = {key: tried for key, tried in self._tries.items() if key in changes}
+                busy = {name: task for name, task in busy.items() if not task.done()}
                 for (name, engine_name), path in changes.items():
                     due_at, _ = self._tries.get((name, engine_name), _UNTRIED)
-                    if now >= due_at and name not in self._busy:
-                        self._busy.add(name)
-                        group.create_task(
-                            self._apply(self._fleet.backends[name], engine_name, path)
-                        )
+                    if now >= due_at and name not in busy:
+                        backend = self._fleet.backends[name]
+                        busy[name] = group.create_task(self._apply(backend, engine_name, path))
                 await asyncio.sleep(POLL_S)
 
     def serving_status(self, model: TunedModel) -> tuple[list[str], str]:
@@ -91,8 +91,6 @@ class Loader:
             problem = f"no answer in {TIMEOUT_S:g} s"
         except Exception as error:
             problem = f"its adapter raised {type(error).__name__}"
-        finally:
-            self._busy.remove(backend.name)
         if problem and problem != self._tries.get(key, _UNTRIED)[1]:
             fields = {"backend": backend.name, "adapter": engine_name, "cause": problem}
             log.warning("a fine-tuned model was not loaded or unloaded", extra=fields)

@@ -43,11 +43,11 @@ class Tuner:
 
     async def sync(self, active: Sequence[Job]) -> None:
         fleet, before = self.context.dispatcher.fleet, self._unended
-        self._unended = [job for job in active if not job.is_batch]
-        if before or self._unended:
-            busy = filter(None, (self.trainers.get(job.tuning.trainer) for job in self._unended))
+        unended = [job for job in active if not job.is_batch]
+        if before or unended:
+            busy = filter(None, (self.trainers.get(job.tuning.trainer) for job in unended))
             self._lender.lend({entry for trainer in busy for entry in trainer.shares_gpus_with})
-        ended = len(self._unended) < len(before)
+        self._unended, ended = unended, len(unended) < len(before)
         if ended or time.monotonic() - self._models_read_at >= READ_MODELS_EVERY_S:
             fleet.set_tuned(await self.context.database.read(tuning.models))
             self._models_read_at = time.monotonic()
