@@ -95,7 +95,7 @@ class LlamaCppAdapter(EngineAdapter):
 
 
 def _named_tool(tools: list[dict[str, Any]], choice: dict[str, Any]) -> list[dict[str, Any]]:
-    """It ignores a choice by name, so it is given that tool alone."""
+    """Forces a tool by offering it alone, since the server ignores a choice by name."""
     function = choice.get("function")
     name = function.get("name") if isinstance(function, dict) else None
     named = [tool for tool in tools if name and (tool.get("function") or {}).get("name") == name]

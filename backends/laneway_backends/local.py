@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalSettings(BackendSettings):
-    """`models` maps the public name to a hub name or a folder, as it does for any backend."""
+    """The embedded engine's settings. `models` maps the public name to a hub name or a folder."""
 
     hardware: str = "cpu"
     device: Literal["cpu", "cuda"] = "cpu"
@@ -98,7 +98,7 @@ class LocalAdapter(Adapter):
         return Status(models={self._model: self._engine.context_tokens}, slots=self._settings.slots)
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
-        """Cancelling stops the engine at its next token; a prefill under way runs to its end."""
+        """Streams a reply. Cancelling stops it at the next token, but not during a prefill."""
         loop, cancelled = asyncio.get_running_loop(), threading.Event()
         texts: asyncio.Queue[str] = asyncio.Queue()
 

@@ -16,7 +16,7 @@ class OpenAISettings(BackendSettings):
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
 
     def is_hosted(self) -> bool:
-        """In doubt it is hosted, so that `require: [owned]` errs on the safe side."""
+        """Counts a server as hosted in doubt, so that `require: [owned]` errs on the safe side."""
         host = urlsplit(self.url).hostname or ""
         try:
             private = ip_address(host).is_private

@@ -34,7 +34,7 @@ class SambaNovaAdapter(HostedAdapter):
         return super().capabilities(model)
 
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """It has no developer role, and requires `content` even beside tool calls."""
+        """Adapts messages: it has no developer role, and needs `content` beside tool calls."""
         return [
             {"content": None} | m | ({"role": "system"} if m["role"] == "developer" else {})
             for m in super().history(messages)

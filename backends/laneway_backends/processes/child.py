@@ -16,7 +16,7 @@ _REAPER = str(Path(__file__).with_name("reaper.py"))
 async def child_process(
     command: Sequence[str], env: Mapping[str, str], stdout: int | None
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    """It has a session of its own, so Ctrl-C reaches the gateway alone, which drains first."""
+    """Runs a command in its own session, so Ctrl-C reaches only the gateway, which drains first."""
     lifeline, held = os.pipe()
     process = None
     try:

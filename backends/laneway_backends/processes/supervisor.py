@@ -24,8 +24,10 @@ class Supervisor:
         self._task: asyncio.Task[int] | None = None
 
     async def start(self, probe: Callable[[], Awaitable[object]]) -> None:
-        """Returns when `probe` passes, however long weights take to load. A server that exits
-        before it has ever served is misconfigured, so it is not started again."""
+        """Launches the server, and returns when `probe` passes, however long weights take.
+
+        A server that exits before it has ever served is misconfigured, so it is not restarted.
+        """
         self._task = asyncio.create_task(self._keep_running())
         while not self._has_served:
             if (await asyncio.wait([self._task], timeout=0.25))[0]:

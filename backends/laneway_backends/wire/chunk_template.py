@@ -1,4 +1,4 @@
-"""The shape of a stream's plain events, by which later ones can be read without being parsed.
+"""Finds the template of a stream's text events, so that later ones need not be parsed.
 
 Nearly all the events of a reply are the same bytes around one JSON string.
 """
@@ -29,7 +29,7 @@ class ChunkTemplate(NamedTuple):
 
 
 def find_template(payload: bytes) -> ChunkTemplate | None:
-    """None unless the event, with another string in that place, says that string and no more."""
+    """Returns an event's template, or None if the event carries more than one string of text."""
     if len(payload) > _MAX_EVENT_BYTES or b"\n" in payload or not (field := _FIELD.search(payload)):
         return None
     name, before, after = field[1].decode(), payload[: field.start(2)], payload[field.end(2) :]

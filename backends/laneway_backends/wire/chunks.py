@@ -39,7 +39,7 @@ class _ChatLogprob(Struct, gc=False):
 
 
 class Logprobs(Struct, gc=False):
-    """Chat completions fill `content`; text completions fill the three parallel lists."""
+    """Log probabilities: in `content` for chat, and in three parallel lists for text."""
 
     content: list[_ChatLogprob] | None = None
     tokens: list[str] | None = None

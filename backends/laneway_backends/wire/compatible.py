@@ -33,7 +33,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def _base_url(text: str) -> str:
-    """The URL to which `/chat/completions` is added. `/v1` is supplied unless it has a version."""
+    """Normalizes the URL to which `/chat/completions` is added, with `/v1` if it has no version."""
     parts = split_url(text)
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("a URL may not hold a password or a query; name a key with api_key_env")
@@ -111,7 +111,7 @@ class CompatibleAdapter(Adapter):
         self.endpoint.close()
 
     def body(self, request: Request) -> dict[str, Any]:
-        """The reply is always streamed, so that the gateway sees its first token and progress."""
+        """Builds the request's body. It always streams, so that the gateway sees progress."""
         body = dict(request.parameters)
         for neutral in self.capabilities(request.model).missing(frozenset(body) - request.features):
             del body[neutral]
@@ -128,7 +128,7 @@ class CompatibleAdapter(Adapter):
         return body
 
     def embedding_body(self, request: Request) -> dict[str, Any]:
-        """Base64 is a quarter of the size of floats in JSON, and needs no parsing."""
+        """Builds a body that asks for base64, a quarter of the size of floats in JSON."""
         asked = {k: v for k, v in request.parameters.items() if k in request.features}
         return asked | {
             "model": request.model,

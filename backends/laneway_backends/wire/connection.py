@@ -56,8 +56,10 @@ class Connection(asyncio.Protocol):
         return self.transport.is_closing()
 
     async def exchange(self, request: list[bytes], reader: Reader) -> None:
-        """Returns when the reader is satisfied or the reply ends. Otherwise it closes the
-        connection, which is what makes an engine abort the request."""
+        """Sends a request, and returns when the reader is done or the reply ends.
+
+        On an error or cancellation it closes the connection, which makes an engine abort.
+        """
         try:
             self.transport.writelines(request)
             self._reset()

@@ -23,7 +23,7 @@ _ROUND_TRIP_S = 0.5
 
 
 class BufferedReply:
-    """A `Reader` that keeps a reply."""
+    """A `Reader` that keeps the whole reply."""
 
     def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -48,7 +48,7 @@ class Endpoint:
         context: ssl.SSLContext | None = None,
         address: str = "",
     ) -> None:
-        """With an `address` it connects straight to that, but still asks for the URL's host."""
+        """Prepares calls to `url`. With an `address` it dials that, under the URL's host name."""
         self._url = parts = urlsplit(url)
         self._tls = (context or _tls_context()) if parts.scheme == "https" else None
         self._host = parts.hostname or ""
@@ -153,7 +153,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _proxy_for(url: SplitResult) -> SplitResult | None:
-    """From `https_proxy`, `http_proxy` and `no_proxy`. Loopback is never proxied."""
+    """Picks a proxy from `https_proxy`, `http_proxy` and `no_proxy`, but never for loopback."""
     proxy = urllib.request.getproxies_environment().get(url.scheme)
     if not proxy or _is_loopback(url.hostname or "") or urllib.request.proxy_bypass(url.netloc):
         return None

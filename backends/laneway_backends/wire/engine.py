@@ -28,7 +28,7 @@ class EngineAdapter(CompatibleAdapter):
         return self.base_path.removesuffix("/v1")
 
     async def probe(self) -> Status:
-        """The model list still answers when the engine is dead; only the health check tells."""
+        """Reads health, models and load. The model list alone answers even for a dead engine."""
         health = await self.endpoint.get(self.root_path + self.health_path)
         if health.status >= 500:
             raise BackendError(f"its health check answered with status {health.status}")

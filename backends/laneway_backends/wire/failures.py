@@ -17,7 +17,7 @@ _TOO_LONG = re.compile(r"(maximum|model's|available) (context|model) (length|siz
 
 
 class StatusOverride(NamedTuple):
-    """A status that looks like a fault, but from this server is none if its message has `words`."""
+    """Gives a server's status another meaning than a fault, if its message has `words`."""
 
     status: int
     means: type[Overloaded] | type[InvalidRequest]
@@ -36,7 +36,7 @@ def http_failure(
 
 
 def stream_failure(event: Any, overrides: Sequence[StatusOverride] = ()) -> Exception:
-    """For an error that came inside a reply whose status was 200."""
+    """Builds the error for an event that came inside a reply whose status was 200."""
     error = _fields(event)
     statuses = (error.get(key) for key in ("status_code", "code"))
     status = next((s for s in statuses if isinstance(s, int) and 400 <= s < 600), None)

@@ -18,7 +18,7 @@ class LoadMetrics(NamedTuple):
 
 
 def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
-    """Sums over an engine's data-parallel ranks. None if it does not give these metrics."""
+    """Returns an engine's load over its data-parallel ranks, or None without these metrics."""
     # Parsing all of vLLM's 70 KB would hold up the event loop for milliseconds, every second.
     wanted = "|".join(map(re.escape, (names.running, names.waiting, *names.kv_usage)))
     lines = re.findall(rf"\n((?:{wanted})[{{ ][^\n]*)".encode(), b"\n" + exposition)

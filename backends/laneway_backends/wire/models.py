@@ -25,7 +25,7 @@ class _ModelList(msgspec.Struct):
 
 
 def read_models(content: bytes | bytearray) -> dict[str, int | None]:
-    """A LoRA adapter states no length, and has its parent's. Raises `ValueError`."""
+    """Returns each model's context length, a LoRA adapter's from its parent, or `ValueError`."""
     listed = msgspec.json.decode(content, type=_ModelList).data
     own = {model.id: model.context_tokens() for model in listed}
     return {model.id: own[model.id] or own.get(model.parent or "") for model in listed}

@@ -15,7 +15,7 @@ SPARES = 4
 
 
 class ConnectionPool:
-    """A `warm` pool opens connections ahead of need, so that no first token waits for a handshake.
+    """Keeps idle connections. If `warm`, it opens spares, so no token waits for a handshake.
 
     That is for TLS alone: a plain connection is quick to open, and on llama.cpp holds a thread.
     """
@@ -28,7 +28,7 @@ class ConnectionPool:
         self._warming: asyncio.Task[None] | None = None
 
     def take(self, urgent: bool) -> Connection | None:
-        """Health checks are not urgent. They use the oldest spare, which keeps it open."""
+        """Returns an idle connection. A health check is not `urgent`, and renews the oldest."""
         idle, stale_at = self._idle, monotonic() - self._timeout_s
         while idle and idle[0][0] < stale_at:
             idle.popleft()[1].transport.abort()

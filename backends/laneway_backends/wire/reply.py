@@ -25,7 +25,7 @@ _decode_string = msgspec.json.Decoder(str).decode
 
 
 class ReplyReader:
-    """A reply is whole when every choice has a finish reason; `[DONE]` proves nothing."""
+    """Reads one reply. It is whole once every choice has finished; `[DONE]` proves nothing."""
 
     def __init__(
         self,
@@ -89,8 +89,10 @@ class ReplyReader:
         return Finish(self._reasons, self._usage)
 
     def _read_long(self, data: bytes) -> ReadState | None:
-        """A gateway that is behind gets long reads, cut in mid-event. Were they parsed whole, it
-        would fall further behind."""
+        """Parses only the ends of a long read, and takes the events between by template.
+
+        A gateway that is behind gets such reads. Parsing them whole would put it further behind.
+        """
         first, last = data.find(b"\n\n") + 2, data.rfind(b"\n\n") + 2
         if first == last:
             return self._parse(data)

@@ -8,7 +8,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class EventParser:
-    """It works on bytes, so a cut inside a character is harmless and U+2028 ends no line."""
+    """Parses bytes into events, so a cut inside a character is harmless and U+2028 ends no line."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
@@ -20,7 +20,7 @@ class EventParser:
 
     @property
     def is_between_events(self) -> bool:
-        """If so, whole events that end with LF may be taken out of the stream unseen."""
+        """Whether no event is half read, so that whole ones ending in LF may bypass the parser."""
         return not (self._partial or self._data or self._name or self._after_cr)
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:

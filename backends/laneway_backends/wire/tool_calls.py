@@ -14,8 +14,11 @@ class _Call:
 
 
 class ToolCallNumbering:
-    """Some servers give no index, or 0 for every call, so a new id starts a new call. Some repeat
-    the id and the name on every piece, which clients would join into nonsense."""
+    """Gives each tool call an index, and passes on its id and name only once.
+
+    Some servers give no index, or 0 for every call, so a new id starts a new call. Some repeat
+    the id and the name on every piece, which clients would join into nonsense.
+    """
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []

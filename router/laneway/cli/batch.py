@@ -26,7 +26,10 @@ SOME_FAILED, STOPPED = 3, 4
 
 
 def run_batch(address: str, file: Path, out: Path, spec: JobSpec, overwrite: bool) -> None:
-    """`OUT.job` holds the job's idempotency key, from before it is submitted until OUT is whole."""
+    """Submits the file as a job, or attaches to its job, and writes the results.
+
+    `OUT.job` holds the job's idempotency key, from before it is submitted until OUT is whole.
+    """
     check_writable(out)
     if out.exists() and file.exists() and out.samefile(file):
         raise SetupError(f"{out} is the input; choose another file for the results")
@@ -77,7 +80,7 @@ def follow_batch(
 
 
 def check_writable(out: Path) -> None:
-    """Before the work, not after it."""
+    """Refuses an output path that cannot be written, before any work is done."""
     if out.exists() and not out.is_file():
         raise SetupError(f"{out} is not a plain file")
     if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
@@ -86,7 +89,7 @@ def check_writable(out: Path) -> None:
 
 @contextmanager
 def seekable(file: Path) -> Iterator[Path]:
-    """A pipe can be read only once, and has no size."""
+    """Yields the file, or a copy if it is a pipe, which has no size and can be read only once."""
     if stat.S_ISREG(file.stat().st_mode):
         yield file
         return
@@ -127,7 +130,7 @@ def _watch(client: Client, job_id: str) -> Job:
 
 
 def _download(client: Client, job: Job, out: Path) -> list[str]:
-    """OUT is replaced only when it is whole. Returns the first few errors."""
+    """Writes the results, and returns the first few errors. OUT is replaced only when whole."""
     errors: list[str] = []
     part = out.resolve().with_name(f"{out.name}.part")
     try:

@@ -63,7 +63,7 @@ def _converse(client: Client, request: GenerateRequest) -> None:
 
 
 def _printable(text: str) -> str:
-    """A model's output must not be able to drive the terminal."""
+    """Strips control characters for a terminal, which a model must not be able to drive."""
     return strip_controls(text) if sys.stdout.isatty() else text
 
 

@@ -12,7 +12,7 @@ from laneway.core.tuned import PUBLIC_PREFIX
 
 @contextmanager
 def connected(address: str, request: GenerateRequest | None = None) -> Iterator[Client]:
-    """Gives `request` the gateway's only model, if it names none."""
+    """Yields a client, and gives `request` the gateway's only model if it names none."""
     with Client(address) as client:
         try:
             models = [model.name for model in client.list_models(timeout_s=10)]

@@ -32,7 +32,7 @@ def _window(text: str) -> timedelta:
 
 
 def _number(default: str) -> Any:
-    """The gateway checks its true bounds."""
+    """Declares an option that fits 32 bits. The gateway checks its true bounds."""
 
     def fits(number: int | None) -> int | None:
         if number is not None and abs(number) >= 2**31:

@@ -15,7 +15,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 def as_text(argument: str) -> str:
-    """The shell may pass bytes that are not UTF-8, which protobuf refuses."""
+    """Replaces the bytes of an argument that are not UTF-8, which protobuf would refuse."""
     return argument.encode(errors="replace").decode()
 
 

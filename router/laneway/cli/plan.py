@@ -30,7 +30,7 @@ def run_plan(
     as_json: bool,
     plot: Path | None,
 ) -> bool:
-    """Returns whether a fleet was found."""
+    """Makes and reports a plan, and returns whether a fleet was found."""
     check_plot(plot)
     price_list = load_file(prices, PriceList.model_validate)
     one_of_each = configure(FleetSpec(**dict.fromkeys(price_list.prices, 1)), price_list)

@@ -26,7 +26,7 @@ terminal = Console(stderr=True, highlight=False, markup=False, emoji=False, soft
 
 
 class Bar:
-    """Where there is no terminal, it prints a plain line now and then."""
+    """A progress bar. Where there is no terminal, it prints a plain line now and then."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -49,7 +49,7 @@ class Bar:
         self._progress.update(task.id, description=doing, completed=done, total=total or None)
 
     def show(self, heading: str, figures: Sequence[str], force: bool = False) -> None:
-        """In a plain line, `heading` takes the place of the bar."""
+        """Shows the figures beside the bar, or after `heading` in a plain line."""
         self._progress.update(self._task.id, figures=", ".join(figures))
         is_due = force or time.monotonic() - self._printed_at > PLAIN_LINE_EVERY_S
         if self._progress.disable and is_due:
@@ -76,7 +76,7 @@ def state_of(job: Job) -> str:
 
 
 def reconnecting(stream: Callable[[int], Iterator[T]]) -> Iterator[T]:
-    """`stream` is given the number of items that have come so far."""
+    """Reopens a stream after each outage, passing it the number of items received so far."""
     had, complained = 0, False
     while True:
         try:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def side_by_side(columns: Mapping[str, Mapping[str, str]]) -> Table:
-    """Each column has its cells by the label of their row."""
+    """Builds a table from columns, each of which maps a row's label to its cell."""
     table = Table("")
     for heading in columns:
         table.add_column(heading, justify="right")
@@ -29,7 +29,7 @@ def print_json(report: object) -> None:
 
 
 def check_plot(path: Path | None) -> None:
-    """Finds what it can before the simulation, which may be long."""
+    """Refuses a plot that cannot be written, before the simulation, which may be long."""
     if not path:
         return
     if not importlib.util.find_spec("matplotlib"):
@@ -49,5 +49,5 @@ def writing_plot(path: Path) -> Iterator[None]:
 
 
 def as_keys(by_label: Mapping[str, T]) -> dict[str, T]:
-    """For JSON, whose keys have underscores where labels have spaces."""
+    """Turns labels into JSON keys, with underscores for spaces."""
     return {label.replace(" ", "_"): value for label, value in by_label.items()}

@@ -6,7 +6,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def strip_controls(text: str) -> str:
-    """With no control character but tab and newline, so that it cannot drive the terminal."""
+    """Removes control characters but tab and newline, so that text cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 

@@ -31,7 +31,7 @@ def run_tune(address: str, file: Path, spec: JobSpec) -> None:
 
 
 def follow_tuning(client: Client, job_id: str) -> None:
-    """The model's name alone goes to standard output."""
+    """Follows a job to its end. The model's name alone goes to standard output."""
     job = _watch(client, job_id)
     if job.state != JOB_STATE_COMPLETED:
         cause = one_line(job.error.message) or f"the job is {state_of(job)}"

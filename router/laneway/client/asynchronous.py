@@ -59,7 +59,7 @@ class AsyncClient(Stubs):
         request_timeout_s: float | None = None,
         timeout_s: float | None = None,
     ) -> ExplainResponse:
-        """`request_timeout_s` is the `timeout_s` that the request itself would be given."""
+        """Says where a request would go, were it given `request_timeout_s` as its timeout."""
         asked = explain_request(request, unary, request_timeout_s)
         response: ExplainResponse = await self._unary(self._inference.Explain, asked, timeout_s)
         return response
@@ -84,7 +84,7 @@ class AsyncClient(Stubs):
         return response.job
 
     async def list_jobs(self, *, timeout_s: float | None = None) -> AsyncGenerator[jobs.Job, None]:
-        """All of the tenant's jobs, newest first. The timeout is for each page."""
+        """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
         request = jobs.ListJobsRequest(page_size=100)
         while True:
             response = await self._unary(self._jobs.ListJobs, request, timeout_s)
@@ -97,7 +97,7 @@ class AsyncClient(Stubs):
     async def watch_job(
         self, job_id: str, *, timeout_s: float | None = None
     ) -> AsyncGenerator[jobs.Job, None]:
-        """The job now and after each change, until it has ended."""
+        """Yields the job now and after each change, until it has ended."""
         with self._stream(self._jobs.WatchJob, jobs.WatchJobRequest(id=job_id), timeout_s) as call:
             async for response in call:
                 yield response.job

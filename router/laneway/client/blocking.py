@@ -23,8 +23,9 @@ from laneway.v1.jobs_pb2 import JobSpec
 
 
 class Client(Stubs):
-    """The address defaults to `LANEWAY_ADDRESS` or 127.0.0.1:50051, the key to `LANEWAY_API_KEY`.
+    """A blocking client for the gRPC door.
 
+    The address defaults to `LANEWAY_ADDRESS` or 127.0.0.1:50051, the key to `LANEWAY_API_KEY`.
     Without `credentials`, it uses TLS if the address begins with `https://`, or if `LANEWAY_TLS_CA`
     or `LANEWAY_TLS_CERT` and `LANEWAY_TLS_KEY` name files.
     """
@@ -60,7 +61,7 @@ class Client(Stubs):
         request_timeout_s: float | None = None,
         timeout_s: float | None = None,
     ) -> ExplainResponse:
-        """`request_timeout_s` is the `timeout_s` that the request itself would be given."""
+        """Says where a request would go, were it given `request_timeout_s` as its timeout."""
         asked = explain_request(request, unary, request_timeout_s)
         response: ExplainResponse = self._unary(self._inference.Explain, asked, timeout_s)
         return response
@@ -85,7 +86,7 @@ class Client(Stubs):
         return response.job
 
     def list_jobs(self, *, timeout_s: float | None = None) -> Generator[jobs.Job, None, None]:
-        """All of the tenant's jobs, newest first. The timeout is for each page."""
+        """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
         request = jobs.ListJobsRequest(page_size=100)
         while True:
             response = self._unary(self._jobs.ListJobs, request, timeout_s)
@@ -97,7 +98,7 @@ class Client(Stubs):
     def watch_job(
         self, job_id: str, *, timeout_s: float | None = None
     ) -> Generator[jobs.Job, None, None]:
-        """The job now and after each change, until it has ended."""
+        """Yields the job now and after each change, until it has ended."""
         with self._stream(self._jobs.WatchJob, jobs.WatchJobRequest(id=job_id), timeout_s) as call:
             for response in call:
                 yield response.job

@@ -70,7 +70,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> tuple[int, str]:
 
 
 def _duplicate_keys(node: yaml.Node, visited: set[int]) -> Iterator[tuple[int, str]]:
-    """YAML would let the last of them win in silence."""
+    """Yields each repeated key's line and problem. YAML would silently keep the last."""
     if id(node) in visited:
         return
     visited.add(id(node))
@@ -92,7 +92,7 @@ def _plain(key: object) -> str:
 
 
 def _locate(node: yaml.Node, detail: ErrorDetails) -> tuple[int, str]:
-    """The line of the deepest part of the error's path that is in the file."""
+    """Returns an error's line and message. The line is of the deepest key that the file has."""
     line, path = node.start_mark.line, ""
     for step in detail["loc"]:
         if step == "[key]":

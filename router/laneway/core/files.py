@@ -24,7 +24,7 @@ def read_bounded(path: Path, max_bytes: int) -> bytes:
 def read_keys(
     variable: str | None, file: Path | None, owner: str, may_be_empty: bool = False
 ) -> list[str]:
-    """The variable's key, then the file's, which has one on each line."""
+    """Returns the variable's key, then the file's, which has one on each line."""
     keys = []
     if variable:
         if not (key := os.environ.get(variable, "").strip()):
@@ -45,7 +45,7 @@ def read_keys(
 def tls_context(
     purpose: ssl.Purpose, ca: Path | None, cert: Path | None, key: Path | None, owner: str
 ) -> ssl.SSLContext:
-    """With a `ca`, it trusts that alone."""
+    """Builds a TLS context from PEM files. With a `ca`, it trusts that alone."""
     try:
         context = ssl.create_default_context(purpose, cafile=ca)
     except OSError as error:

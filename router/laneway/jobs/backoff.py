@@ -1,4 +1,4 @@
-"""Waits out a failure of storage, which must cost a job nothing but time."""
+"""Retries with exponential back-off while storage is down, so that a job loses only time."""
 
 import asyncio
 import logging

@@ -101,7 +101,7 @@ class BatchRun:
                 task.cancel()
 
     async def run(self) -> None:
-        """Until it is cancelled. Then call `save`."""
+        """Claims, answers and saves lines until it is cancelled. Call `save` afterwards."""
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_saving())
@@ -178,7 +178,7 @@ class BatchRun:
             task.add_done_callback(partial(self._ended, caller))
 
     async def _answer(self, line: Line, caller: LineCaller) -> None:
-        """What the gateway could not take on is tried again until the job ends."""
+        """Sends a line, and retries it until the job ends if the gateway cannot take it on."""
         failures = 0
         while not self._leaving:
             if self._throttle:
@@ -222,7 +222,7 @@ class BatchRun:
 
 
 def _throttle(per_second: float | None) -> Throttler | None:
-    """A whole number of starts, in a period of about a second or more."""
+    """Builds a rate limiter for a whole number of starts, in about a second or more."""
     if per_second is None:
         return None
     starts = math.ceil(per_second)

@@ -54,7 +54,7 @@ class _StoredFile(io.RawIOBase):
 
 
 async def ingest(database: Database, job: Job, worker: int) -> None:
-    """The job then runs or has failed. If this raises `Unavailable`, call it again."""
+    """Stores a job's lines, then starts or fails the job. On `Unavailable`, call it again."""
     if job.file_bytes <= SMALL_FILE_BYTES:
         await asyncio.to_thread(_Ingestion(database, job, worker).run)
         return
@@ -78,7 +78,7 @@ async def ingest(database: Database, job: Job, worker: int) -> None:
 
 
 class _Ingestion:
-    """It goes on after the lines that an earlier try has stored."""
+    """Parses and stores a job's lines, resuming after those that an earlier try stored."""
 
     def __init__(self, database: Database, job: Job, worker: int) -> None:
         self._database = database

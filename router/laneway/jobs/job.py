@@ -25,7 +25,7 @@ class State(StrEnum):
 
 
 class BatchSpec(Struct, frozen=True, kw_only=True, tag="batch"):
-    """It is stored as JSON, so a field may be added with a default, but never renamed."""
+    """A batch job's options. They are stored as JSON: add fields with defaults, rename none."""
 
     #: For lines that do not name one. If empty, each line's shape decides.
     endpoint: str = ""
@@ -39,7 +39,7 @@ class BatchSpec(Struct, frozen=True, kw_only=True, tag="batch"):
 
 
 class TuningSpec(Struct, frozen=True, kw_only=True, tag="tuning"):
-    """It is stored as JSON too."""
+    """A fine-tuning job's model and hyperparameters. They are stored as JSON too."""
 
     #: The public name of the base model.
     model: str
@@ -73,7 +73,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
-    """How a fine-tuning job stands. It is stored as JSON too."""
+    """A fine-tuning job's progress. It is stored as JSON too."""
 
     stage: Stage = Stage.WAITING
     trainer: str = ""
@@ -86,7 +86,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Times are Unix times."""
+    """A batch or fine-tuning job, as it is stored. Times are Unix times."""
 
     key: int = 0
     id: str

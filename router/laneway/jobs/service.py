@@ -64,7 +64,7 @@ class Jobs:
 
     @contextlib.contextmanager
     def counted(self, kind: str, most: int, tenant: str) -> Iterator[None]:
-        """A tenant may not take more than is left to the others."""
+        """Counts an open upload or stream. A tenant may not take more than is left to others."""
         by_tenant = self._open[kind]
         if most - by_tenant.total() <= (by_tenant[tenant] if tenant else 0):
             raise Overloaded(f"too many {kind} of jobs are open already", retry_after_s=5)
@@ -77,7 +77,7 @@ class Jobs:
 
 @dataclass(slots=True)
 class Account:
-    """Everything here is of one tenant. Another's job or file is not found."""
+    """One tenant's access to its jobs and files. Another's job or file is not found."""
 
     _jobs: Jobs
     _quota: Quota
@@ -85,7 +85,7 @@ class Account:
 
     @contextlib.asynccontextmanager
     async def upload(self, announced_bytes: int) -> AsyncIterator[Upload]:
-        """If the block raises, the file is dropped."""
+        """Opens a new file for writing. If the block raises, the file is dropped."""
         check_size(announced_bytes)
         await self._db.read(check_room, self._quota, announced_bytes, time.time())
         with self._jobs.counted("uploads", MAX_UPLOADS, self._tenant):
@@ -125,7 +125,7 @@ class Account:
                     yield data
 
     async def submitted(self, order: Order) -> Job | None:
-        """The job that an earlier call with the same idempotency key made."""
+        """Returns the job that an earlier call with the same idempotency key made."""
         if not order.idempotency_key:
             return None
         job = await self._db.read(
@@ -148,7 +148,7 @@ class Account:
         return replace(order, spec=replace(order.spec, default_model=only))
 
     async def submit(self, order: Order, file: File, takes_file: bool) -> Job:
-        """Once this returns, the job will run to its end whatever becomes of this process."""
+        """Stores a new job, which then runs to its end whatever becomes of this process."""
         if file.job_key is not None:
             raise InvalidRequest(f"{file.id} holds results, not requests", field="input_file_id")
         now, keep_s = time.time(), self._jobs.settings.retention_s
@@ -192,14 +192,14 @@ class Account:
         self._jobs.worker.wake()
 
     def serving(self, job: Job) -> tuple[list[str], str]:
-        """The backends that serve a fine-tuning job's model, and why others do not."""
+        """Returns the backends that serve a fine-tuning job's model, and why others do not."""
         tuned = self._jobs.dispatcher.fleet.tuned.get((job.tenant, job.tuned_model or ""))
         if tuned and job.state is State.COMPLETED:
             return self._jobs.loader.serving_status(tuned)
         return [], ""
 
     async def watch(self, job_id: str) -> AsyncGenerator[Job, None]:
-        """The job now, and after each change until it ends."""
+        """Yields the job now, and after each change until it ends."""
         with self._jobs.counted("streams", MAX_STREAMS, self._tenant):
             yield (seen := await self.job(job_id))
             while seen.ended_at is None:
@@ -250,7 +250,7 @@ class Account:
 
 
 def _checked(word: str) -> str:
-    """PostgreSQL would refuse a NUL with an error of its own."""
+    """Refuses a malformed id as not found. PostgreSQL would give its own error for a NUL."""
     if not _ID.fullmatch(word):
         raise NotFound(f"there is no {quote(word)}")
     return word

@@ -50,7 +50,7 @@ class Worker:
         self._leaving = False
 
     def wake(self) -> None:
-        """A job has changed, so the next poll need not wait."""
+        """Polls the store at once, because a job has changed."""
         self._woken.set()
 
     def view(self) -> JobsView:
@@ -113,7 +113,10 @@ class Worker:
                 await self._claim_job(job, now)
 
     async def _claim_job(self, job: Job, now: float) -> None:
-        """A job whose tenant is not configured here waits, and in the end expires."""
+        """Starts work on a job, unless another worker must have it or its tenant is unknown.
+
+        A job whose tenant is not configured here waits, and in the end expires.
+        """
         context = self.context
         if (
             job.is_batch

@@ -14,7 +14,7 @@ _FEWEST_MISSES = 3
 
 
 def state_assumptions(plan: Plan, source: str) -> list[str]:
-    """`source` names the trace."""
+    """Lists what the plan assumes. `source` names the trace."""
     wanted, workload = plan.price_list, plan.workloads[0]
     counts = Counter(arrival.latency_class for arrival in workload.measured)
     targets = "; ".join(f"{name} {_target(wanted.classes[name])}" for name in sorted(counts))
@@ -78,7 +78,7 @@ def _why_none(plan: Plan, option: str, pool: str) -> str:
 
 
 def _out_of_reach(plan: Plan, kinds: list[str]) -> list[str]:
-    """The classes that no number of units could keep on target."""
+    """Describes the classes that no number of units could keep on target."""
     wanted, requests = plan.price_list, plan.workloads[0].measured
     totals = Counter(arrival.latency_class for arrival in requests)
     hopeless = Counter(

@@ -8,7 +8,7 @@ from laneway.planning.prices import HOSTED, KINDS, PriceList
 
 
 class FleetSpec(NamedTuple):
-    """Units of each kind."""
+    """A candidate fleet, as the number of units of each kind."""
 
     gpu: int = 0
     tpu: int = 0
@@ -29,7 +29,7 @@ class FleetSpec(NamedTuple):
         return all(0 < a <= b or a == b for a, b in zip(self, other, strict=True))
 
     def rent(self, price_list: PriceList) -> float:
-        """Dollars an hour before any token is paid for, and so the least that it can cost."""
+        """Returns the dollars an hour before any token is paid for: the least it can cost."""
         return sum(price_list.prices[kind].per_hour * n for kind, n in self.units.items())
 
 
@@ -38,7 +38,7 @@ def largest_fleet(price_list: PriceList) -> FleetSpec:
 
 
 def configure(fleet: FleetSpec, price_list: PriceList) -> Config:
-    """Each unit is a backend. No adapter is ever opened, so none is looked up."""
+    """Builds a configuration with a backend for each unit. No adapter is looked up."""
     backends = [
         BackendSettings(
             name=f"{kind}-{number}",

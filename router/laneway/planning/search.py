@@ -30,7 +30,10 @@ def find_cheapest(
     max_trials: int,
     known: Sequence[Trial] = (),
 ) -> Search:
-    """`evaluator` gets a fleet and the cost to beat. `known` trials are free."""
+    """Searches for the cheapest fleet that keeps the targets.
+
+    `evaluator` gets a fleet and the cost to beat. `known` trials are free.
+    """
     every = itertools.starmap(FleetSpec, itertools.product(*(range(most + 1) for most in largest)))
     rents = {fleet: round(rent(fleet), 2) for fleet in every if any(fleet)}
     candidates = sorted(rents, key=lambda fleet: (rents[fleet], sum(fleet)))
@@ -51,13 +54,13 @@ def find_cheapest(
 
 
 def _cheapest(trials: Sequence[Trial]) -> Trial | None:
-    """The first of equals, since a later one was not given the second seed."""
+    """Returns the cheapest passing trial: the first of equals, which alone had every seed."""
     kept = (trial for trial in trials if not trial.misses)
     return min(kept, key=lambda trial: trial.dollars_per_hour, default=None)
 
 
 def _settles(trial: Trial, fleet: FleetSpec) -> bool:
-    """Less than a fleet that failed would fail, and more quota than enough would save nothing."""
+    """Whether a trial rules a fleet out: it is less than one that failed, or only adds quota."""
     return fleet.is_within(trial.fleet) if trial.misses else _adds_only_quota(fleet, trial.fleet)
 
 
@@ -68,7 +71,7 @@ def _adds_only_quota(fleet: FleetSpec, base: FleetSpec) -> bool:
 def _most_informative(
     candidates: Sequence[FleetSpec], rents: Mapping[FleetSpec, float], for_tokens: float
 ) -> FleetSpec:
-    """A bisection: the fleet that settles the most others, whether it misses or not.
+    """Bisects: picks the fleet that rules out the most others, whether it misses or not.
 
     `for_tokens` is a guess at what a fleet with quota will spend beyond its rent.
     """

@@ -18,7 +18,7 @@ _CHECK_EVERY_S = 1.0
 
 
 class Trial(Struct, frozen=True):
-    """Each figure is the worst of the seeds that were played."""
+    """The outcome of simulating one fleet. Each figure is the worst of the seeds played."""
 
     fleet: FleetSpec
     #: The targets that it missed, in words.
@@ -38,7 +38,7 @@ class Evaluator:
     policy: type[Router]
 
     def __call__(self, fleet: FleetSpec, to_beat: float) -> Trial:
-        """A fleet gets the next seed only while it keeps the targets for less than `to_beat`."""
+        """Plays seed after seed, while the fleet keeps the targets for less than `to_beat`."""
         trials = []
         for workload in self.workloads:
             trial = self.play(fleet, workload, may_abandon=True)

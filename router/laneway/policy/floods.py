@@ -17,7 +17,7 @@ class _User:
 
 
 class Floods:
-    """A user is known by a hash of its tenant and its name. The time is always an argument."""
+    """Detects floods by user, which is a hash of tenant and name. It reads no clock."""
 
     def __init__(self, settings: FloodSettings) -> None:
         self.configure(settings)
@@ -48,7 +48,10 @@ class Floods:
                     self._idle.popitem(last=False)
 
     def is_flooding(self, user: int, now: float) -> bool:
-        """An agent's fan-out is over before it gets hot; a script that has stopped has few open."""
+        """Whether the user has stayed at the threshold for long, and still has many calls open.
+
+        An agent's fan-out is too brief for the first, and a stopped script fails the second.
+        """
         state = self._active.get(user)
         if state is None or state.open_calls < self._threshold / 4:
             return False

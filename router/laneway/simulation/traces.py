@@ -71,7 +71,7 @@ class _LogLine(msgspec.Struct):
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    """In order of time, with the first at 0."""
+    """Returns a file's arrivals in order of time, with the first at 0."""
     text = decode_text(read_bounded(path, MAX_FILE_BYTES), "replace")
     lines = io.StringIO(text, newline=None).read().split("\n")
     read = _read_jsonl if text.lstrip().startswith("{") else _read_csv
@@ -97,7 +97,7 @@ def _read_jsonl(path: Path, lines: list[str]) -> Iterator[Arrival]:
 
 
 def _spread_out(arrivals: list[Arrival]) -> Iterator[Arrival]:
-    """Mooncake rounds its times to seconds, which would make each tick a burst."""
+    """Spreads arrivals over their tick. Mooncake rounds its times, which would make bursts."""
     ticks = sorted({arrival.at for arrival in arrivals})
     tick_s = min((b - a for a, b in itertools.pairwise(ticks)), default=0.0)
     dice = random.Random(0)

@@ -25,7 +25,7 @@ BUNCH_S = 0.04
 
 
 def write_prompt(arrival: Arrival) -> str:
-    """It tells the device how long to reply, which the gateway must not learn from `max_tokens`.
+    """Writes a prompt that holds the reply's length, which `max_tokens` would give away.
 
     The random part keeps the gateway from taking two prompts to share a prefix.
     """

@@ -23,7 +23,7 @@ class LoadGenerator:
         self._model = model
 
     async def run(self, seconds: float) -> None:
-        """Chats in bursts, a few plain calls, and a script's flood. It goes on until cancelled."""
+        """Sends bursts of chat, a few plain calls and a script's flood, until cancelled."""
         plain = (replace(a, streaming=False) for a in steady_chat(CALLS_PER_S, seconds, SEED + 9))
         trace = sorted([*bursty_chat(CHATS_PER_S, seconds, SEED), *plain], key=lambda a: a.at)
         bulk, began_at = bulk_work(SEED), time.monotonic()

@@ -20,7 +20,7 @@ _PORTS = ("dashboard-port", "port", "dashboard-agent-listen-port", "ray-client-s
 
 @contextlib.contextmanager
 def local_ray(programs: Path) -> Iterator[tuple[str, str]]:
-    """Yields its URL and its key. `programs` is the `bin` folder of an environment with Ray."""
+    """Starts Ray from the `bin` folder `programs`, and yields its URL and its key."""
     key, ports = secrets.token_hex(16), _free_ports()
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Its sockets need a short path.
         # Without this file Ray asks the clouds' metadata addresses where it is, statistics or not.

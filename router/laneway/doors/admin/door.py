@@ -59,7 +59,7 @@ class AdminDoor:
                 exchange.respond(404, _TEXT, index)
 
     def _status(self) -> bytes:
-        """For the page alone: its shape may change in any release."""
+        """Encodes the status page's data, whose shape may change in any release."""
         status = {
             "unready": self._why_unready(True),
             "now": self._snapshot(),

@@ -11,7 +11,7 @@ _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n" for s in HTTPStat
 
 
 class Exchange:
-    """Answer it with `respond`, or with `begin`, `write` and `end`.
+    """A request, to be answered with `respond`, or with `begin`, `write` and `end`.
 
     Header values are sent as given, so none may come unchecked from a caller.
     """
@@ -42,7 +42,7 @@ class Exchange:
         self._unsent_head = self._head(200, headers | framing)
 
     def write(self, data: bytes, tail: bytes = b"") -> int:
-        """Returns how many bytes the caller has yet to take."""
+        """Sends part of a streamed reply, and returns how many bytes the caller has yet to take."""
         if self.chunked:
             data = b"%b%x\r\n%b\r\n%b" % (self._unsent_head, len(data), data, tail)
         else:

@@ -180,7 +180,10 @@ class _Connection(asyncio.Protocol):
             raise _Refused(413, f"a request may be at most {MAX_REQUEST_BYTES >> 20} MiB")
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 on every request, and the parser then skips the body."""
+        """Parses a request again without its `upgrade` header.
+
+        Java's client offers HTTP/2 on every request, and the parser then skips the body.
+        """
         exchange = self._incoming
         if exchange.headers.pop("upgrade", None) is None:
             self._refuse(_Refused(405, "this is not a proxy"))
@@ -237,7 +240,7 @@ class HttpServer:
         upload_routes: Collection[tuple[str, str]] = (),
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        """`upload_routes` are methods and paths whose handler reads the body itself."""
+        """Serves `listener`. The handler reads the body itself on `upload_routes`."""
         self.handler = handler
         self.upload_routes = upload_routes
         self._listener = listener
@@ -257,7 +260,7 @@ class HttpServer:
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def __aexit__(self, *_: object) -> None:
-        """Gives replies that are already written a moment to leave."""
+        """Closes every connection, after a moment for written replies to leave."""
         self._server.close()
         self._sweeper.cancel()
         for connection in list(self.connections):
@@ -269,7 +272,7 @@ class HttpServer:
             connection.transport.abort()
 
     async def _sweep(self) -> None:
-        """One sweep a second is cheaper than a timer for each request."""
+        """Drops connections past their deadline. A sweep is cheaper than a timer per request."""
         while True:
             await asyncio.sleep(1)
             now = monotonic()

@@ -71,7 +71,7 @@ def _as_turns(given: Any, role: str) -> list[Any]:
 
 
 def _turn(message: dict[str, Any], place: str) -> dict[str, Any]:
-    """In the form that chat templates take: plain text, and a tool call's arguments parsed."""
+    """Converts a message for chat templates: plain text, and a tool call's arguments parsed."""
     role = "system" if message["role"] == "developer" else message["role"]
     turn = {k: v for k, v in message.items() if v is not None and k != "weight"}
     turn |= {"role": role, "content": message_text(message)}

@@ -31,7 +31,7 @@ _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\]*)"')
 def read_records(
     file: io.RawIOBase, name: str, column: str, id_column: str = ""
 ) -> Iterator[InputRecord]:
-    """`column` is the heading by which a table is known."""
+    """Detects the file's format and yields its records. A table is known by its `column`."""
     buffered = io.BufferedReader(file, _HEAD_BYTES)
     head = buffered.peek()
     for start, cause in _NOT_TEXT.items():
@@ -85,7 +85,7 @@ def _is_json(line: str) -> bool:
 
 
 def _is_conversation(text: str, at: int, column: str) -> bool:
-    """A data set's rows may have a `role` or a `content` too."""
+    """Whether the array at `at` holds messages. A data set's rows may have a `role` too."""
     if not (array := _ARRAY_OF_OBJECTS.match(text, at)):
         return False
     try:
@@ -96,7 +96,7 @@ def _is_conversation(text: str, at: int, column: str) -> bool:
 
 
 def _lines(text: IO[str]) -> Iterator[str]:
-    """Of a line that is too long, only the start is kept."""
+    """Yields each line, but only the start of one that is too long."""
     while line := text.readline(MAX_RECORD_CHARACTERS + 1):
         rest = line
         while len(rest) > MAX_RECORD_CHARACTERS and not rest.endswith("\n"):
@@ -130,9 +130,9 @@ def _json_line(number: int, line: str) -> InputRecord:
 
 
 def _json_values(text: IO[str], column: str) -> Iterator[InputRecord]:
-    """Values that may span lines. An array stands for its items, unless it is a conversation.
+    """Reads JSON values that may span lines. An array yields its items, unless they are messages.
 
-    A slip here leaves no telling where the next value begins, so it fails the whole file.
+    An error here leaves no telling where the next value begins, so it fails the whole file.
     """
     buffer, at, line, in_array, more = "", 0, 1, False, True
 

@@ -49,7 +49,7 @@ def read_lines(records: Iterable[InputRecord], spec: BatchSpec) -> Iterator[Line
 
 
 def with_parameters(body: bytes, spec: BatchSpec) -> bytes:
-    """A line is stored without its job's parameters, or a small file could fill the disk."""
+    """Adds the job's parameters to a line. Stored with every line, they could fill the disk."""
     shared = {k: v for k, v in spec.parameters.items() if k not in ("model", "stream")}
     return b"%b,%b" % (body[:-1], msgspec.json.encode(shared)[1:]) if shared else body
 
@@ -119,7 +119,7 @@ def _from_body(body: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str, An
 
 
 def _from_prompt(prompt: Any, row: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str, Any]]:
-    """A row of a data set holds other things too, such as the right answer. Those stay behind."""
+    """Builds a request from a bare prompt. A row's other fields, such as its answer, stay out."""
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise InvalidRequest("its prompt is empty")
     fields = {k: v for k, v in row.items() if k in KNOWN_PARAMETERS | _LIMITS | {"model"}}
@@ -149,7 +149,7 @@ def _encoded(fields: dict[str, Any], spec: BatchSpec) -> bytes:
 
 
 def _sort_key(request: Request) -> bytes:
-    """Hashes of ever longer prefixes, so that prompts sort together as far as they agree."""
+    """Hashes ever longer prefixes, so that prompts sort together as far as they agree."""
     prompt, _ = prompt_bytes(request)
     running = zlib.crc32(request.model.encode())
     key, start, end = running.to_bytes(4), 0, _FIRST_PREFIX_BYTES

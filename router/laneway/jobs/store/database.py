@@ -39,7 +39,7 @@ _migrating = threading.Lock()  # Alembic keeps its context in a global.
 
 
 class Database:
-    """`state` is a folder or a PostgreSQL URL. Every fault of storage raises `Unavailable`."""
+    """The store at `state`, a folder or a PostgreSQL URL. Its faults all raise `Unavailable`."""
 
     def __init__(self, state: str) -> None:
         self.state = state
@@ -52,7 +52,7 @@ class Database:
 
     @property
     def may_hold_jobs(self) -> bool:
-        """A gateway that is never given a job leaves nothing on the disk."""
+        """Whether the store exists. A gateway that is never given a job writes nothing."""
         try:
             return self._migrated or not self._file or self._file.exists()
         except OSError:
@@ -66,12 +66,12 @@ class Database:
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """If it raises or is cancelled, the transaction may still have been committed."""
+        """Runs a write transaction. If it raises or is cancelled, it may still have committed."""
         return await self._run(True, lambda connection: work(connection, *args, **kwargs))
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[Connection]:
-        """For code that is already off the event loop."""
+        """Opens a blocking transaction, for code that is already off the event loop."""
         try:
             if not self._migrated:
                 self._migrate()
@@ -157,7 +157,7 @@ def _postgres(state: str) -> Engine:
 
 
 def _cause(error: Exception) -> str:
-    """A database's words about a statement could quote a prompt; those about itself cannot."""
+    """Describes a storage error for the log. One about a statement could quote a prompt."""
     if isinstance(error, alembic.util.CommandError):
         return "it was written by a later version of Laneway"
     if isinstance(error, OSError):

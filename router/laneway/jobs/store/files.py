@@ -70,7 +70,7 @@ def page(
 
 
 def delete(db: Connection, tenant: str, file_id: str, now: float) -> None:
-    """A job's results go with the last of the files that show them."""
+    """Deletes a file. A job's results go with the last of the files that show them."""
     job_key = get(db, tenant, file_id, now).job_key
     if job_key is not None:  # The job first, as its own deletion does, or the two could deadlock.
         db.execute(select(jobs.c.key).where(jobs.c.key == job_key).with_for_update())
@@ -83,6 +83,6 @@ def delete(db: Connection, tenant: str, file_id: str, now: float) -> None:
 
 
 def chunk(db: Connection, file_id: str, number: int) -> bytes:
-    """Empty past the end."""
+    """Returns one chunk of a file, or nothing past the end."""
     query = select(chunks.c.data).where(chunks.c.file_id == file_id, chunks.c.number == number)
     return db.scalar(query) or b""

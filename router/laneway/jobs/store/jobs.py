@@ -18,7 +18,7 @@ _FOR_GOOD_S = 1e12
 
 
 def create(db: Connection, job: Job, quota: Quota, takes_file: bool) -> Job:
-    """With `takes_file`, the file is the job's alone, and goes once it has been read."""
+    """Inserts a job. With `takes_file`, its file is deleted once it has been read."""
     now = job.created_at
     if db.dialect.name == "postgresql":  # SQLite has one writer anyway.
         db.execute(select(func.pg_advisory_xact_lock(1, func.hashtext(job.tenant))))
@@ -55,7 +55,7 @@ def by_idempotency_key(db: Connection, tenant: str, idempotency_key: str, now: f
 
 
 def page(db: Connection, tenant: str, after: str, limit: int, prefix: str, now: float) -> list[Job]:
-    """Newest first, of those whose ids have the prefix."""
+    """Returns a page of the jobs whose ids have the prefix, newest first."""
     query = _visible(tenant, now).where(jobs.c.id.startswith(prefix))
     query = query.order_by(jobs.c.key.desc()).limit(limit)
     if after:
@@ -76,7 +76,7 @@ def by_key(db: Connection, key: int) -> Job | None:
 
 
 def locked(db: Connection, key: int) -> Job | None:
-    """The job as it is now. No other transaction can change it until this one ends."""
+    """Reads a job, and locks it until this transaction ends."""
     row = db.execute(select(jobs).where(jobs.c.key == key).with_for_update()).first()
     return from_row(row) if row else None
 
@@ -88,7 +88,7 @@ def change(db: Connection, job: Job, **values: Any) -> Job:
 
 
 def cancel(db: Connection, tenant: str, job_id: str, now: float) -> Job:
-    """A job that has ended, or is already stopping, is left as it is."""
+    """Cancels a job, unless it has ended or is already stopping."""
     job = get(db, tenant, job_id, now)
     job = locked(db, job.key) or job
     if job.state is State.VALIDATING:

@@ -19,12 +19,12 @@ _LINE = [lines.c[name] for name in Line._fields]
 
 
 def rows_in_a_page(sizes: Iterable[int]) -> int:
-    """At least one, if there are any."""
+    """Counts the rows that fit in a page: at least one, if there are any."""
     return sum(before < PAGE_BYTES for before in list(accumulate(sizes, initial=0))[:-1])
 
 
 def renew(db: Connection, worker: int, now: float) -> None:
-    """A worker's leases all last as long as it keeps saying that it is alive."""
+    """Extends all of a worker's leases, by recording that it is alive."""
     db.execute(
         delete(workers).where((workers.c.id == worker) | (workers.c.alive_until < now - 600))
     )
@@ -36,14 +36,14 @@ def release_leases(db: Connection, worker: int) -> None:
 
 
 def claim_job(db: Connection, job_key: int, worker: int, now: float) -> bool:
-    """For what only one worker may do at a time."""
+    """Makes the worker a job's only owner, unless a live worker has it."""
     alive = select(workers.c.id).where(workers.c.alive_until > now, workers.c.id != worker)
     unowned = update(jobs).where(jobs.c.key == job_key, jobs.c.owner.not_in(alive))
     return bool(db.execute(unowned.values(owner=worker)).rowcount)
 
 
 def claim(db: Connection, job_key: int, worker: int) -> list[Line]:
-    """The next lines that nobody holds."""
+    """Leases the next page of lines that nobody holds."""
     of_job = lines.c.job_key == job_key
     waiting = db.execute(
         select(lines.c.number, lines.c.bytes)
@@ -88,14 +88,13 @@ def add(db: Connection, job_key: int, new: Sequence[Line]) -> None:
 
 
 def refresh_statistics(db: Connection) -> None:
-    """PostgreSQL takes a job that it has not sampled for a few rows, and so would read all of its
-    lines for each page that is claimed or saved."""
+    """Has PostgreSQL sample the lines, or it would scan a new job's for every page."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql("ANALYZE lines (job_key, number, owner)")
 
 
 def first_duplicate(db: Connection, job_key: int) -> tuple[str, int, int] | None:
-    """An id, with two lines that have it."""
+    """Returns the first repeated id, with two lines that have it."""
     row = db.execute(
         select(lines.c.custom_id, func.min(lines.c.line), func.max(lines.c.line))
         .where(lines.c.job_key == job_key)

@@ -19,7 +19,7 @@ class Quota(NamedTuple):
 
 
 def check_room(db: Connection, quota: Quota, more_bytes: int, now: float) -> None:
-    """Results count, but are never refused: a job that has been taken on must be able to end."""
+    """Refuses bytes over the quota. Results count but are never refused, so a job can end."""
     uploads = select(func.sum(files.c.bytes)).where(
         files.c.tenant == quota.tenant, files.c.expires_at > now, files.c.job_key.is_(None)
     )

@@ -30,7 +30,7 @@ class Answer(NamedTuple):
 
 
 def save(db: Connection, job_key: int, answers: Sequence[Answer], now: float) -> None:
-    """Only the transaction that removes a line stores its result, so repeating this is harmless."""
+    """Stores results. Only the transaction that removes a line stores its result, so it is once."""
     if not (job := jobs.locked(db, job_key)) or job.ended_at:
         return
     by_number = {answer.result.number: answer for answer in answers}
@@ -69,7 +69,7 @@ def save(db: Connection, job_key: int, answers: Sequence[Answer], now: float) ->
 
 
 def page(db: Connection, job_key: int, skip: int, by_arrival: bool) -> list[Result]:
-    """Those after the first `skip`, as far as they have come with no gap."""
+    """Returns the results after the first `skip`, up to the first gap."""
     place, of_job = (
         results.c.arrival if by_arrival else results.c.number,
         results.c.job_key == job_key,

@@ -14,7 +14,7 @@ TOMBSTONE_S = 3600.0
 
 
 def purge_some(db: Connection, now: float) -> bool:
-    """Returns whether there may be more to remove."""
+    """Removes a little of what has expired, and returns whether there may be more."""
     awaited = select(jobs.c.file_id).where(
         jobs.c.ended_at.is_(None), jobs.c.state == State.VALIDATING
     )

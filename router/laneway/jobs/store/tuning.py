@@ -19,7 +19,7 @@ from laneway.jobs.store.tables import lines
 def assign_trainer(
     db: Connection, key: int, worker: int, trainers: Mapping[str, Trainer]
 ) -> Job | None:
-    """Gives the job the first of these that has room, if any does."""
+    """Gives the job the first of these trainers that has room, if any does."""
     unended = select(table).where(table.c.ended_at.is_(None), table.c.id.startswith(TUNING_PREFIX))
     rivals = [jobs.from_row(r) for r in db.execute(unended.order_by(table.c.key).with_for_update())]
     job = next((each for each in rivals if (each.key, each.owner) == (key, worker)), None)
@@ -32,7 +32,7 @@ def assign_trainer(
 
 
 def note(db: Connection, key: int, worker: int, tuning: Tuning) -> Job | None:
-    """None if the job has ended, or is another worker's."""
+    """Stores a job's progress. Returns None if it has ended, or is another worker's."""
     job = jobs.locked(db, key)
     if job and job.owner == worker and not job.ended_at:
         return jobs.change(db, job, tuning=tuning)
@@ -46,7 +46,7 @@ def end(db: Connection, key: int, worker: int, state: State, problem: str, now: 
 
 
 def examples(db: Connection, key: int, skip: int) -> list[bytes]:
-    """A page of them, in the order of the file."""
+    """Returns a page of a job's examples, in the order of the file."""
     of_job = lines.c.job_key == key
     near = select(lines.c.bytes).where(of_job, lines.c.number.between(skip + 1, skip + PAGE_ROWS))
     count = rows_in_a_page(db.scalars(near.order_by(lines.c.number)))

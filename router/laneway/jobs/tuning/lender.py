@@ -34,6 +34,6 @@ class Lender:
                 yield (other for other in fleet.able_to_serve(tuned) if other.lists(name))
 
     def _on_backend_change(self, backend: Backend) -> None:
-        """It cannot wait to be told again what to lend, since the store may be away."""
+        """Decides again what to lend when a backend fails, without waiting for the store."""
         if self._entries and not backend.is_sound:
             self.lend(self._entries)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
-    """It goes by what each backend lists, so one that has restarted is loaded again."""
+    """Loads the LoRA adapters that a backend does not list, so a restarted one gets them again."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -45,7 +45,7 @@ class Loader:
                 await asyncio.sleep(POLL_S)
 
     def serving_status(self, model: TunedModel) -> tuple[list[str], str]:
-        """The backends that serve it, and why others do not. Both are empty until it is tried."""
+        """Returns the backends that serve it, and why others do not. Both start out empty."""
         served, problems = [], []
         for backend in (able := self._fleet.able_to_serve(model)):
             if backend.down_reason:
@@ -62,7 +62,7 @@ class Loader:
         return served, shorten("; ".join(problems), 2000)
 
     def _pending_changes(self) -> dict[tuple[str, str], str]:
-        """By backend and engine name: the path to load, or none if it is to be unloaded."""
+        """Returns the path to load by backend and engine name. An empty path means unload."""
         models, changes = self._fleet.tuned.values(), {}
         wanted = {model.engine_name for model in models}
         for model in models:

@@ -20,7 +20,7 @@ _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
 class TrainerUnavailable(Exception):
-    """It did not answer, or not as it should. The same call may work later."""
+    """The trainer did not answer, or not as it should. The same call may work later."""
 
 
 class Submission(NamedTuple):
@@ -43,7 +43,7 @@ class Ray:
         self._settings = settings
 
     async def submit(self, name: str, script: Path) -> None:
-        """Ray refuses a name that it has, so doing this twice runs it once."""
+        """Submits a script. Ray refuses a name that it has, so doing this twice runs it once."""
         body = {
             "submission_id": name,
             "entrypoint": shlex.join([self._settings.python, str(script)]),
@@ -73,7 +73,10 @@ class Ray:
         )
 
     async def stop(self, name: str) -> bool:
-        """Whether the order was passed on. A pending job gets it only once it has its GPUs."""
+        """Asks Ray to stop a job, and returns whether it passed that on.
+
+        A pending job is told only once it has its GPUs.
+        """
         status, reply = await self._call(f"{name}/stop", b"{}")
         if status not in (200, 404):
             raise self._unexpected_reply(status, reply)
@@ -99,6 +102,6 @@ class Ray:
 
 
 def _summarize(message: str) -> str:
-    """Ray gives its verdict, then the end of the log."""
+    """Cuts Ray's message down to its verdict and the last line of the log."""
     first, *log = message.strip().splitlines() or [""]
     return shorten(f"{first.partition(', last available')[0]}: {log[-1]}" if log else first, 1000)

@@ -54,7 +54,7 @@ class Reporter(TrainerCallback):  # type: ignore[misc]
         control.should_save = time.monotonic() - self._saved_at > CHECKPOINT_EVERY_S
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Only one that is marked is resumed from, since a crash may cut one short."""
+        """Marks a checkpoint as whole. Only those are resumed, as a crash may cut one short."""
         self._saved_at = time.monotonic()
         Path(args.output_dir, f"checkpoint-{state.global_step}", "whole").touch()
 
@@ -70,7 +70,7 @@ def finite(loss: Any) -> float:
 
 
 def spans_to_learn(tokenizer: Any, example: dict[str, Any]) -> dict[str, list[range]]:
-    """Texts, each with its assistant turns' characters.
+    """Renders an example as texts, each with the spans of its assistant turns.
 
     That is one text, unless the template writes an earlier turn differently once another follows.
     """
@@ -108,7 +108,7 @@ def samples_of(tokenizer: Any, example: dict[str, Any]) -> Iterator[Sample]:
 
 
 def read_examples(path: Path, tokenizer: Any, most_tokens: int) -> tuple[list[list[Sample]], int]:
-    """The samples of each example that has something to learn, and how many were cut short."""
+    """Returns the samples of each example with something to learn, and how many were cut short."""
     examples, truncated = [], 0
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
@@ -126,7 +126,7 @@ def read_examples(path: Path, tokenizer: Any, most_tokens: int) -> tuple[list[li
 
 
 def load_model(settings: dict[str, Any], halved: bool) -> Any:
-    """As the checkpoint's own class, or vLLM might silently match none of the adapter's names."""
+    """Loads the model as its checkpoint's own class, or vLLM might match no name of the adapter."""
     config = AutoConfig.from_pretrained(settings["weights"])
     own_class = getattr(transformers, (config.architectures or [""])[0], AutoModelForCausalLM)
     model = own_class.from_pretrained(

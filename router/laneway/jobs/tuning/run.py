@@ -34,7 +34,7 @@ class _JobEnded(Exception):
 
 
 async def _answering(trainers: dict[str, Trainer], submission: str) -> dict[str, Trainer]:
-    """No backend is to be drained for a trainer that is away. Raises if they all are."""
+    """Returns the trainers that answer, or raises. No backend is drained for one that is down."""
     answering, away = {}, TrainerUnavailable()
     for name, trainer in trainers.items():
         try:
@@ -145,7 +145,7 @@ class TuningRun:
             await self._end(State.FAILED, progress.report.error or found.cause)
 
     async def _stop(self, trainer: Trainer | None) -> None:
-        """Ray is asked even if it is late, since no gateway may have been up to ask before."""
+        """Stops the job on Ray and ends it. Ray is asked even late, as no gateway may have yet."""
         job = self._job
         is_late = time.time() > (job.stopping_at or 0) + MAX_STOPPING_S
         try:

@@ -1,4 +1,4 @@
-"""What fine-tuning asks of every replica: to lend GPUs, to know the models, and to tidy up."""
+"""Does each replica's part in fine-tuning: lends GPUs, lists tuned models, removes folders."""
 
 import asyncio
 import time
@@ -31,7 +31,7 @@ class Tuner:
         return {n: t for n, t in self.trainers.items() if model in t.models and t.tags >= required}
 
     def free_for(self, job: Job, model: str) -> dict[str, Trainer]:
-        """Those open to it, less any that an older job is waiting for."""
+        """Returns the trainers open to a job, less any that an older job is waiting for."""
         trainers, known = self.open_to(job.tenant, model), self.context.dispatcher.tenants.knows
         for older in self._unended:
             waits = (older.state, older.tuning.stage) == (State.RUNNING, Stage.WAITING)

@@ -21,7 +21,7 @@ class Workspace:
         self.script = self._folder / "recipe.py"
 
     def prepare(self, database: Database, job: Job, weights: str) -> None:
-        """The script comes last, so a folder that has it is whole, and is left alone."""
+        """Writes the examples, settings and script. The script comes last, and marks it done."""
         if self.script.exists():
             return
         self._folder.mkdir(exist_ok=True)
@@ -58,7 +58,7 @@ class Workspace:
             return False
 
     def remove(self) -> bool:
-        """Returns whether it is surely gone, which it is not if the shared folder is away."""
+        """Deletes the folder, and returns whether it is surely gone. The mount may be down."""
         shutil.rmtree(self._folder, ignore_errors=True)
         try:
             return self._folder.parent.is_dir() and not self._folder.exists()

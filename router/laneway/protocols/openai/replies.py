@@ -45,7 +45,7 @@ class ReplyWriter(ABC):
         return b"".join([self._event(self._chunk_choice(delta, None)) for delta in deltas])
 
     def text_event(self, text: str, is_reasoning: bool) -> bytes:
-        """As `events` would write plain text of the first choice, once that choice has begun."""
+        """Encodes plain text of the first choice as `events` would, but faster."""
         if 0 not in self._begun:
             return self.events([Delta(reasoning=text) if is_reasoning else Delta(text)])
         encoded = _encode(text)
@@ -145,7 +145,7 @@ class TextWriter(ReplyWriter):
 
 
 def on_one_line(json: bytes) -> bytes:
-    """Clients that split lines as Python's `str.splitlines` does would break at these."""
+    """Escapes Unicode line separators, at which clients that use `str.splitlines` would break."""
     for separator, escape in _LINE_SEPARATORS:
         json = json.replace(separator, escape)
     return json

@@ -28,7 +28,7 @@ def error_body(message: str, kind: str, code: str, field: str = "") -> bytes:
 
 
 def describe_error(error: errors.GatewayError) -> tuple[int, dict[str, str], bytes]:
-    """The status, the headers that it calls for, and the body."""
+    """Returns an error's HTTP status, headers and body."""
     status, kind = next(_STATUSES[cls] for cls in type(error).__mro__ if cls in _STATUSES)
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
     if isinstance(error, errors.Conflict | errors.OverQuota):
