@@ -81,6 +81,7 @@ def test_a_pasted_key_is_refused_without_being_repeated(load, text):
     [
         BASE.encode("utf-8-sig"),
         BASE.encode("utf-16"),
+        BASE.replace(": ", ":\N{NO-BREAK SPACE}").encode("utf-32"),
         BASE.replace(": ", ":\N{NO-BREAK SPACE}"),
         BASE.replace("\n", "\r\n"),
         BASE.replace("vllm", "vLLM") + "    hardware: GPU\nrules:\n",
