@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalSettings(BackendSettings):
-    """The embedded engine's settings. `models` maps the public name to a hub name or a folder."""
+    """`models` maps the public name to a hub name or a folder, as it does for any backend."""
 
     hardware: str = "cpu"
     device: Literal["cpu", "cuda"] = "cpu"
