@@ -11,7 +11,7 @@ def decode_text(content: bytes, errors: str = "strict") -> str:
     return content.decode(detect_encoding(content), errors)
 
 
-def open_text(file: io.BufferedReader, errors: str) -> io.TextIOWrapper:
+def open_text(file: "io.BufferedReader[io.RawIOBase]", errors: str) -> io.TextIOWrapper:
     """Decodes a file as it is read, with universal newlines."""
     return io.TextIOWrapper(file, detect_encoding(file.peek()), errors)
 
