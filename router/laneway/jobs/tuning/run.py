@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -50,12 +51,8 @@ async def _answering(trainers: dict[str, Trainer], submission: str) -> dict[str,
 class TuningRun:
     def __init__(self, tuner: "Tuner", job: Job) -> None:
         assert isinstance(job.spec, TuningSpec)
-        self._tuner, self._context, self._job, self._model = (
-            tuner,
-            tuner.context,
-            job,
-            job.spec.model,
-        )
+        self._tuner, self._context = tuner, tuner.context
+        self._job, self._model = job, job.spec.model
         self._draining_since: float | None = None
 
     async def run(self) -> None:
@@ -85,18 +82,14 @@ class TuningRun:
             await self._note(note=str(error))
 
     async def _assign_trainer(self) -> None:
-        job, context = self._job, self._context
-        if not context.dispatcher.tenants.knows(job.tenant):
+        job = self._job
+        if not self._context.dispatcher.tenants.knows(job.tenant):
             await self._note(note="its tenant is no longer configured")
         elif not self._tuner.open_to(job.tenant, self._model):
             await self._note(note="no trainer is open to it any more")
         elif free := self._tuner.free_for(job, self._model):
             answering = await _answering(free, self._submission)
-            self._own(
-                await context.database.write(
-                    tuning.assign_trainer, job.key, context.worker_id, answering
-                )
-            )
+            self._own(await self._write(tuning.assign_trainer, answering))
 
     async def _drain(self, trainer: Trainer) -> None:
         self._draining_since = self._draining_since or time.monotonic()
@@ -177,21 +170,20 @@ class TuningRun:
         return f"laneway-{self._job.id}-{self._job.tuning.attempt}"
 
     async def _note(self, **changes: Any) -> None:
-        job, context = self._job, self._context
+        job = self._job
         if (progress := replace(job.tuning, **changes)) != job.tuning:
             if progress.note not in ("", job.tuning.note):
                 log.info("fine-tuning is waiting", extra={"job": job.id, "cause": progress.note})
-            self._own(
-                await context.database.write(tuning.note, job.key, context.worker_id, progress)
-            )
+            self._own(await self._write(tuning.note, progress))
 
     async def _end(self, state: State, problem: str) -> None:
-        context, problem = self._context, problem.replace("\0", " ")
-        await context.database.write(
-            tuning.end, self._job.key, context.worker_id, state, problem, time.time()
-        )
+        await self._write(tuning.end, state, problem.replace("\0", " "), time.time())
         log.info("fine-tuning has ended", extra={"job": self._job.id, "state": state})
         raise _JobEnded
+
+    async def _write(self, change: Callable[..., Job | None], *args: Any) -> Job | None:
+        context = self._context
+        return await context.database.write(change, self._job.key, context.worker_id, *args)
 
     def _own(self, job: Job | None) -> Job:
         if not job or job.ended_at or job.owner != self._context.worker_id:
