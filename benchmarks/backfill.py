@@ -58,7 +58,9 @@ async def tokens_per_s(offer: Callable[[AsyncClient, Path], Awaitable[None]]) ->
             offering, counts = asyncio.create_task(offer(client, Path(folder))), []
             for seconds in (WARM_UP_S, SECONDS):
                 await asyncio.sleep(seconds)
-                counts.append(sum(each.tokens_done for each in gateway.scheduler.ledgers.values()))
+                counts.append(
+                    sum(each.occupancy.tokens_done for each in gateway.scheduler.backends.values())
+                )
             offering.cancel()
     return (counts[1] - counts[0]) / SECONDS
 

@@ -9,8 +9,11 @@ import statistics
 import time
 
 from laneway.config.schema import Config
+from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings
-from laneway.policy.lanes import find_lane
+from laneway.policy.lanes import find_tiers
+from laneway.scheduling.deployment import Listing
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Ticket
@@ -30,12 +33,14 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
     ).classes
     # The streams that it opens never get another token, so they are promised a slow pace.
     classes["interactive"] = classes["interactive"].model_copy(update={"tpot_s": 1e6})
-    lanes = {name: find_lane(target, (), backends) for name, target in classes.items()}
-    scheduler, dice, now = Scheduler(backends), random.Random(0), 0.0
+    scheduler, dice, now, deployments = Scheduler(), random.Random(0), 0.0, []
     for backend in backends:
+        scheduler.configure(backend)
+        deployments += scheduler.deploy(backend.name, {"m": Listing()}).values()
         scheduler.set_health(
             backend.name, "", slots=STREAMS_A_BACKEND * (1 + (backend.hardware == "tpu"))
         )
+    lanes = {name: Lane(*find_tiers(each, (), deployments)) for name, each in classes.items()}
 
     def ticket(name: str) -> Ticket:
         prompt = dice.randbytes(dice.randint(400, 8000))
@@ -59,8 +64,8 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
         now += 0.3
         scheduler.submit(ticket("interactive"), now)
         answer(list(scheduler.decide(now)))
-    while scheduler.queued("batch") < waiting:
-        now += 0.3 * (scheduler.queued("batch") == 0)
+    while scheduler.queue.count["batch"] < waiting:
+        now += 0.3 * (scheduler.queue.count["batch"] == 0)
         scheduler.submit(ticket("batch"), now)
         answer(list(scheduler.decide(now)))
 
@@ -72,13 +77,13 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
         scheduler.submit(chat, now)
         decisions = scheduler.decide(now)
         decided_at = time.perf_counter()
-        min(chat.lane.backends, key=scheduler.inflight)
+        min(chat.lane.deployments, key=lambda each: len(each.backend.leases))
         peer.append(time.perf_counter() - decided_at)
         ours.append(decided_at - started_at)
-        if not any(isinstance(d, Lease) and d.ticket is chat for d in decisions):
+        if not (own := [d for d in decisions if isinstance(d, Lease) and d.ticket is chat]):
             raise SystemExit("a chat request was not placed, so this is not the case to measure")
         answer(list(decisions))
-        scheduler.retire(chat, now)
+        scheduler.release(own[0], AttemptOutcome.FINISHED, now)
         answer(list(scheduler.decide(now := now + 0.5)))
     p50, p99 = (statistics.quantiles(ours, n=100)[n] * 1e6 for n in (49, 98))
     return p50, p99, statistics.median(peer) * 1e6

@@ -7,8 +7,7 @@ from statistics import mean
 
 from laneway.config.schema import Config
 from laneway.simulation.catalog import device_models
-from laneway.simulation.routers import POLICIES
-from laneway.simulation.run import Run, Scenario
+from laneway.simulation.run import POLICIES, Run, Scenario
 from laneway.simulation.summary import Summary, summarize
 from laneway.simulation.traffic import GENERATORS
 

@@ -24,13 +24,15 @@ from redis.asyncio import Redis
 
 from benchmarks.speed.clients import HttpClient, Tally, messages
 from laneway.config.schema import DEFAULT_CLASSES
-from laneway.core.lane import Lane
+from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import Member
+from laneway.scheduling.deployment import Listing
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Ticket
-from laneway.serving.tenant_budgets import Spending
+from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.process import serving, started
 from tests.support.redis import Store
 from tests.support.rig import Rig
@@ -90,13 +92,16 @@ def hearing() -> tuple[float, float, float]:
     """
     backends = [BackendSettings(name=f"e{n}", adapter="vllm") for n in range(1000)]
     target = LatencyClass.model_validate(DEFAULT_CLASSES["interactive"])
-    scheduler = Scheduler(backends)
+    scheduler, other = Scheduler(), Scheduler()
+    for each, backend in itertools.product((scheduler, other), backends):
+        each.configure(backend)
+        each.deploy(backend.name, {"m": Listing()})
     speaker, listener = (
-        Member(each, Spending(), 1, lambda *_: None) for each in (scheduler, Scheduler(backends))
+        Member(each, TenantBudgets(), 1, lambda *_: None) for each in (scheduler, other)
     )
     listener.joined(0.0)
-    speaker.hear(listener.speak(0.0, 0.0), 0.0, 0.0)
-    speaker.speak(0.0, 0.0)
+    speaker.receive(listener.next_bulletin(0.0, 0.0), 0.0, 0.0)
+    speaker.next_bulletin(0.0, 0.0)
     unused, leases, shares, size, spent_s = [b.name for b in backends], [], 0, 0, 0.0
     for step in itertools.count():
         now = step / TOKENS_PER_S
@@ -105,23 +110,23 @@ def hearing() -> tuple[float, float, float]:
             if len(lease.arrivals) == 1:
                 scheduler.first_token(lease, now)
             elif len(lease.arrivals) == REPLY_TOKENS:
-                scheduler.retire(lease.ticket, now)
+                scheduler.release(lease, AttemptOutcome.FINISHED, now)
                 leases.remove(lease)
         if unused:
             scheduler.set_health(name := unused.pop(), "")
             ticket = Ticket(
                 class_name="",
                 latency_class=target,
-                lane=Lane((name,)),
+                lane=Lane((scheduler.backends[name].deployments["m"],)),
                 arrived_at=now,
                 prompt_bytes=2000,
             )
             scheduler.submit(ticket, now)
-            scheduler.chooser.demand.own.clear()  # Real requests share a few lanes.
+            scheduler.demand.own.clear()  # Real requests share a few lanes.
             leases += scheduler.decide(now)
-        if bulletin := speaker.speak(now, now):
+        if bulletin := speaker.next_bulletin(now, now):
             data, began = msgspec.msgpack.encode(bulletin), time.process_time()
-            listener.hear(decode(data), now, now)
+            listener.receive(decode(data), now, now)
             spent_s += time.process_time() - began
             shares, size = shares + len(bulletin.shares), size + len(data)
         if not leases:

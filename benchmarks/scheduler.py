@@ -16,7 +16,7 @@ from typing import Any
 from laneway.config.schema import Config
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
-from laneway.simulation.routers import Laneway
+from laneway.simulation.gateway import Laneway
 from laneway.simulation.run import Run, Scenario
 from laneway.simulation.summary import summarize
 from laneway.simulation.traffic import GENERATORS
@@ -96,7 +96,7 @@ def recording(case: Case) -> dict[str, Any]:
 
 
 def compare(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
-    if before == after:
+    if before["decisions"] == after["decisions"]:
         return f"{name}: identical, {len(after['decisions']):,} requests"
     pairs = zip(before["decisions"], after["decisions"], strict=False)
     at = min((min(old[0], new[0]) for old, new in pairs if old != new), default=SECONDS)

@@ -5,7 +5,14 @@ from typing import Any
 
 import msgspec
 
-from laneway.adapter import BackendSettings, Capabilities, InvalidRequest, Request, Status
+from laneway.adapter import (
+    BackendSettings,
+    Capabilities,
+    InvalidRequest,
+    Operation,
+    Request,
+    Status,
+)
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.engine import EngineAdapter
 from laneway_backends.wire.failures import StatusOverride
@@ -85,7 +92,7 @@ class LlamaCppAdapter(EngineAdapter):
         if body.get("top_k") == -1:
             body["top_k"] = 0
         if "logprobs" in body:  # It takes 0 to mean none at all, and nothing to mean 20.
-            count = "top_logprobs" if request.prompt is None else "logprobs"
+            count = "top_logprobs" if request.operation is Operation.CHAT else "logprobs"
             body[count] = body.get(count) or 1
         if isinstance(choice := body.get("tool_choice"), dict):
             body |= {"tools": _named_tool(body["tools"], choice), "tool_choice": "required"}

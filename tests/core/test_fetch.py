@@ -28,9 +28,10 @@ def test_a_proxy_in_the_environment_is_not_used(url, monkeypatch):
     assert fetch(f"{url}/metrics", 5).text() == "/metrics"
 
 
-def test_a_redirect_is_not_followed(url):
+def test_a_redirect_is_followed_unless_a_key_would_go_with_it(url):
+    assert fetch(f"{url}/moved", 5).text() == "/"
     with pytest.raises(OSError, match="status 302"):
-        fetch(f"{url}/moved", 5).text()
+        fetch(f"{url}/moved", 5, key="k").text()
 
 
 def test_a_long_reply_is_cut_short(url):

@@ -54,11 +54,27 @@ async def test_members_come_and_go_and_count_as_their_pool(serve, pool, monkeypa
     assert servers[TWO].seen[0].headers["host"] == entry["url"]
     go.set()
     assert (await stream).text == "one two"
-    await until(lambda: f"p@{ONE}" not in rig.gateway.scheduler.ledgers)
+    await until(lambda: f"p@{ONE}" not in rig.gateway.scheduler.backends)
     assert await rig.metric("requests_total", backend="p") == 2
     assert ONE not in await rig.scrape()
     dns["answer"] = {ONE, TWO}
     await until(lambda: len(members(rig)) == 2)
+
+
+async def test_a_request_may_wait_for_longer_than_a_member_is_remembered(
+    serve, pool, monkeypatch, caplog
+):
+    monkeypatch.setattr("laneway.fleet.adapters.FORGET_AFTER_S", 0.01)
+    entry, servers, dns = pool
+    dns["answer"], servers[ONE].healthy = {ONE}, False
+    rig = await serve(entry)
+    bulk = asyncio.create_task(rig.ask("http", latency_class="batch"))
+    await rig.until_metric("queued_requests", 1)
+    dns["answer"] = set()
+    await until(lambda: f"p@{ONE}" not in rig.gateway.fleet.backends)
+    dns["answer"] = {TWO}
+    assert ((await bulk).text, await rig.metric("backends_wanted")) == ("one two three", 1)
+    assert "crashed" not in caplog.text
 
 
 async def test_a_name_servers_failure_removes_nobody(serve, pool, caplog):

@@ -36,7 +36,7 @@ def hanging_after(count):
 
 
 def one_slot(rig):
-    rig.gateway.scheduler.ledgers["only"].capacity.declare(1)
+    rig.gateway.scheduler.backends["only"].capacity.declare(1)
 
 
 async def test_every_line_is_answered_once_in_order_as_batch_work(rig, backend, tmp_path):

@@ -1,9 +1,8 @@
 import pytest
 
 from laneway.config.schema import DEFAULT_CLASSES
-from laneway.core.lane import Lane
 from laneway.core.settings import BackendSettings, LatencyClass
-from laneway.policy.lanes import find_lane
+from laneway.policy.lanes import find_tiers
 
 
 def backend(name, *labels):
@@ -33,4 +32,5 @@ RENTED = backend("gpu", "hosted").model_copy(update={"name": "rented"})
 )
 def test_a_lane_follows_prefer_spill_and_require(class_name, require, serving, unlisted, expected):
     latency_class = LatencyClass.model_validate(DEFAULT_CLASSES[class_name])
-    assert find_lane(latency_class, require, serving, unlisted) == Lane(*expected)
+    tiers = find_tiers(latency_class, require, serving, unlisted)
+    assert tuple(tuple(each.name for each in tier) for tier in tiers) == expected

@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from laneway.core.errors import SetupError
-from laneway.replicas.bulletin import BucketNews, BudgetNews, Bulletin, CapNews
+from laneway.replicas.bulletin import BucketUpdate, BudgetUpdate, Bulletin, CapUpdate
 from tests.support.backend import HANG, delta, ending
 from tests.support.redis import Store
 from tests.support.rig import until
@@ -42,10 +42,13 @@ async def test_each_replica_knows_the_others_streams(replica, backend):
     a, b = await replica(), await replica()
     await a.until_metric("replicas", 2)
     backend.answer([delta(content="one"), HANG])
-    call, ledger = asyncio.create_task(a.ask("grpc", key="t")), b.gateway.scheduler.ledgers["a"]
-    await until(lambda: ledger.peer_decoding == 1)
+    call, occupancy = (
+        asyncio.create_task(a.ask("grpc", key="t")),
+        b.gateway.scheduler.backends["a"].occupancy,
+    )
+    await until(lambda: occupancy.peer_decoding == 1)
     call.cancel()
-    await until(lambda: ledger.sequences == 0)
+    await until(lambda: occupancy.sequences == 0)
 
 
 async def test_two_replicas_keep_a_tenant_to_one_quota(replica):
@@ -131,9 +134,9 @@ async def test_a_strangers_entry_among_the_stored_spending_is_removed(replica, s
 @pytest.mark.parametrize(
     "news",
     [
-        BudgetNews([BucketNews("tokens", 0.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
-        BudgetNews([BucketNews("tokens", 60.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
-        BudgetNews([], [CapNews("tokens", 86_400.0, 0.0, {"no slice": 1.0})], 0.0),
+        BudgetUpdate([BucketUpdate("tokens", 0.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
+        BudgetUpdate([BucketUpdate("tokens", 60.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
+        BudgetUpdate([], [CapUpdate("tokens", 86_400.0, 0.0, {"no slice": 1.0})], 0.0),
     ],
 )
 async def test_odd_bulletins_are_passed_over(replica, store, news):

@@ -1,17 +1,19 @@
 """Replicas on a virtual clock, with their bulletins carried by hand."""
 
 import random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
+from laneway.core.errors import Overloaded
 from laneway.core.events import RateLimit, Usage
-from laneway.core.lane import Lane
 from laneway.core.settings import Limits
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import EXPIRY_S, SETTLE_S, Member
+from laneway.scheduling.deployment import Listing
 from laneway.scheduling.ticket import Lease, Refusal
-from laneway.serving.tenant_budgets import Spending
+from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.fleets import Bench
 
 UNIX = 1.8e9
@@ -21,15 +23,15 @@ class Replica(Bench):
     def __init__(self, clock_s, *arguments, **sections):
         super().__init__(*arguments, **sections)
         self.now = self._started_at = clock_s
-        self.member = Member(self.scheduler, Spending(), 1, lambda *_: None)
+        self.member = Member(self.scheduler, TenantBudgets(), 1, lambda *_: None)
         self.member.joined(self.now)
 
     @property
     def times(self):
         return self.now, UNIX + self.now - self._started_at
 
-    def ledger(self, name):
-        return self.scheduler.ledgers[name]
+    def backend(self, name):
+        return self.scheduler.backends[name]
 
 
 def pair(*arguments, **sections):
@@ -43,10 +45,10 @@ def talk(*replicas, after_s=0.0):
     for each in replicas:
         each.now += after_s
     for speaker in replicas * 2:
-        if bulletin := speaker.member.speak(*speaker.times):
+        if bulletin := speaker.member.next_bulletin(*speaker.times):
             carried = msgspec.msgpack.decode(msgspec.msgpack.encode(bulletin), type=Bulletin)
             for each in replicas:
-                each.member.hear(carried, *each.times)
+                each.member.receive(carried, *each.times)
     for each in replicas:
         each.member.review(*each.times)
 
@@ -89,20 +91,24 @@ def test_a_dead_peers_load_expires_but_not_what_it_spent():
     a.finish(a.answer(a.lease()), Usage(400_000, 100_000))
     a.lease()
     talk(a, b)
-    assert (b.ledger("lpu").sequences, len(b.ledger("lpu").prefills)) == (1, 1)
+    assert (b.backend("lpu").occupancy.sequences, len(b.backend("lpu").prefills.pending)) == (1, 1)
     talk(b, after_s=EXPIRY_S + 0.1)
-    assert (b.ledger("lpu").sequences, b.ledger("lpu").prefills, b.member.peers) == (0, {}, {})
-    (cap,) = b.ledger("lpu").budget.caps.values()
+    assert (
+        b.backend("lpu").occupancy.sequences,
+        b.backend("lpu").prefills.pending,
+        b.member.peers,
+    ) == (0, {}, {})
+    (cap,) = b.backend("lpu").budget.caps.values()
     assert (cap.reserved_by_peers, cap.share_left(b.now)) == (0, 0.5)
     assert cap.share_left(b.now + 1.02 * 86_400) == 1
 
 
 def test_what_one_replica_hears_from_a_provider_holds_for_all():
     a, b = pair("lpu")
-    a.scheduler.rate_limits(a.lease(), [RateLimit("tokens", 60, 6000, 600)], a.now)
-    a.scheduler.throttle("lpu", 30, a.now)
+    a.scheduler.rate_limits(lease := a.lease(), [RateLimit("tokens", 60, 6000, 600)], a.now)
+    a.fail(lease, Overloaded("no room", retry_after_s=30))
     talk(a, b)
-    assert b.ledger("lpu").budget.share_left(b.now) == pytest.approx(0.1)
+    assert b.deployment("lpu").budget.rate_limit_left(b.now) == pytest.approx(0.1)
     (refusal,) = b.submit()
     assert isinstance(refusal, Refusal)
     assert refusal.error.retry_after_s == pytest.approx(30)
@@ -118,7 +124,7 @@ def spend_all(*replicas, heard):
             for lease in each.decide(0.2):
                 each.finish(each.answer(lease), Usage(100, 900))
                 sent += 1
-            each.scheduler.retire(ticket, each.now)
+            each.scheduler.withdraw(ticket)
             if heard:
                 talk(*replicas)
     return sent
@@ -143,11 +149,11 @@ def test_when_the_store_returns_true_spending_replaces_what_was_assumed():
     for each in (a, b):
         each.member.cut_off(*each.times)
     a.finish(a.answer(a.lease()), Usage(250_000, 0))
-    assert a.ledger("lpu").budget.least_share_left(a.now) == 0.5
+    assert a.backend("lpu").budget.least_left(a.now) == 0.5
     for each in (a, b):
         each.member.joined(each.now)
     talk(a, b)
-    assert [each.ledger("lpu").budget.least_share_left(each.now) for each in (a, b)] == [0.75] * 2
+    assert [each.backend("lpu").budget.least_left(each.now) for each in (a, b)] == [0.75] * 2
 
 
 def test_a_safe_share_is_kept_until_missing_peers_have_had_time_to_return():
@@ -155,9 +161,9 @@ def test_a_safe_share_is_kept_until_missing_peers_have_had_time_to_return():
     a.member.cut_off(*a.times)
     a.member.joined(a.now)
     talk(a)
-    assert a.ledger("gpu").capacity.sharers == 2
+    assert a.backend("gpu").capacity.sharers == 2
     talk(a, after_s=SETTLE_S + 0.1)
-    assert a.ledger("gpu").capacity.sharers == 1
+    assert a.backend("gpu").capacity.sharers == 1
 
 
 def test_a_newcomer_starts_with_what_its_peers_have_learned():
@@ -171,7 +177,7 @@ def test_a_newcomer_starts_with_what_its_peers_have_learned():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_whatever_happens_and_whatever_is_lost_the_ledgers_end_empty(seed):
+def test_whatever_happens_and_whatever_is_lost_the_counts_end_at_zero(seed):
     dice, replicas = random.Random(seed), pair("gpu tpu lpu")
     leases = {each: [] for each in replicas}
     for _ in range(400):
@@ -180,23 +186,24 @@ def test_whatever_happens_and_whatever_is_lost_the_ledgers_end_empty(seed):
             ticket = each.ticket(dice.choice(["interactive", "standard"]), dice.randint(1, 3000))
             each.scheduler.submit(ticket, each.now)
             if not (granted := [d for d in each.decide() if isinstance(d, Lease)]):
-                each.scheduler.retire(ticket, each.now)
+                each.scheduler.withdraw(ticket)
             leases[each] += granted
         elif act < 0.6 and (waiting := [lease for lease in leases[each] if not lease.arrivals]):
             each.answer(dice.choice(waiting))
         elif act < 0.8 and leases[each]:
             each.finish(leases[each].pop(dice.randrange(len(leases[each]))))
         elif act < 0.85:
-            each.member.speak(*each.times)
+            each.member.next_bulletin(*each.times)
         else:
             talk(*replicas, after_s=0.05)
     for each in replicas:
         for lease in leases[each]:
             each.finish(lease)
     talk(*replicas, after_s=0.3)
-    for ledger in (ledger for each in replicas for ledger in each.scheduler.ledgers.values()):
-        counts = ledger.sequences, ledger.context_tokens, ledger.peer_decoding, ledger.peer_streams
-        assert (counts, ledger.prefills, ledger.promises.of_peers) == ((0, 0, 0, 0), {}, {})
+    for backend in (backend for each in replicas for backend in each.scheduler.backends.values()):
+        occupancy = backend.occupancy
+        assert not any([occupancy.sequences, occupancy.context_tokens, *occupancy.peers])
+        assert (backend.prefills.pending, backend.deadlines.of_peers) == ({}, {})
 
 
 def test_a_replica_that_paused_is_told_what_changed_while_it_was_taken_for_dead():
@@ -206,9 +213,9 @@ def test_a_replica_that_paused_is_told_what_changed_while_it_was_taken_for_dead(
 
     def only_a_speaks(after_s):
         a.now += after_s
-        bulletin = a.member.speak(*a.times)
+        bulletin = a.member.next_bulletin(*a.times)
         for each in (a, paused):  # Its socket keeps them all, so it sees no gap.
-            each.member.hear(bulletin, *each.times)
+            each.member.receive(bulletin, *each.times)
         a.member.review(*a.times)
 
     only_a_speaks(EXPIRY_S + 0.1)
@@ -216,7 +223,7 @@ def test_a_replica_that_paused_is_told_what_changed_while_it_was_taken_for_dead(
     only_a_speaks(0.3)
     talk(a, paused, after_s=0.3)
     talk(a, paused, after_s=0.3)
-    assert paused.ledger("gpu").sequences == 0
+    assert paused.backend("gpu").occupancy.sequences == 0
 
 
 def test_a_limit_that_a_peer_drops_and_sets_again_is_not_refilled_here():
@@ -224,23 +231,39 @@ def test_a_limit_that_a_peer_drops_and_sets_again_is_not_refilled_here():
     for _ in range(8):
         a.finish(a.lease())
     talk(a, b)
-    budget = a.ledger("lpu").budget
     for limits in (Limits(), Limits(requests_per_minute=10)):
-        budget.configure(limits, budget.price)
+        a.scheduler.configure(a.config.backends[0].model_copy(update={"limits": limits}))
+        a.scheduler.deploy("lpu", {"m": Listing()})
     a.finish(a.lease())
     talk(a, b)
-    assert b.ledger("lpu").budget.share_left(b.now) <= 0.2
+    assert b.backend("lpu").budget.rate_limit_left(b.now) <= 0.2
 
 
 def test_a_pool_that_keeps_changing_is_not_told_once_for_each_of_its_pasts():
     a, b = pair("gpu")
     for first in range(50):
         ticket = a.ticket()
-        ticket.lane = Lane(tuple(f"p@{n}" for n in range(first, first + 100)))
-        a.scheduler.chooser.demand.note(ticket, a.now + first / 100)
-    bulletin = a.member.speak(*a.times)
+        ticket.lane = SimpleNamespace(
+            backend_names=frozenset(f"p@{n}" for n in range(first, first + 100))
+        )
+        a.scheduler.demand.note(ticket, a.now + first / 100)
+    bulletin = a.member.next_bulletin(*a.times)
     assert sum(len(want.backends) for want in bulletin.wants) == 149
-    b.member.hear(bulletin, *b.times)
-    assert b.scheduler.chooser.demand.guards(0, b.now) == a.scheduler.chooser.demand.guards(
-        0, a.now
-    )
+    b.member.receive(bulletin, *b.times)
+    assert b.scheduler.demand.headrooms(0, b.now) == a.scheduler.demand.headrooms(0, a.now)
+
+
+def test_a_pause_and_a_cap_of_one_model_reach_that_model_alone():
+    models = {"m": {"limits": {"dollars_per_day": 1}}, "other": "other"}
+    a, b = pair("lpu", {"lpu": {"models": models}})
+    a.finish(a.answer(a.lease()), Usage(500_000, 0))
+    a.fail(a.lease(), Overloaded("no room", retry_after_s=30))
+    talk(a, b)
+    assert b.deployment("lpu").budget.least_left(b.now) == 0.5
+    assert [type(decision) for decision in b.submit() + b.submit(model="other")] == [Refusal, Lease]
+
+
+def test_a_backends_only_model_is_told_under_the_backends_name():
+    a, _ = pair("lpu")
+    a.fail(a.lease(), Overloaded("no room", retry_after_s=30))
+    assert a.member.next_bulletin(*a.times).budgets["backend:lpu"].paused_s == pytest.approx(30)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from laneway.simulation.routers import Laneway, RoundRobin, StaticSplit
+from laneway.simulation.gateway import Laneway
+from laneway.simulation.routers import RoundRobin, StaticSplit
 from laneway.simulation.summary import summarize
 from laneway.simulation.traffic import Arrival, agent_sessions, bulk_work, bursty_chat, steady_chat
 from tests.support.fleets import configure, played, simulation

@@ -3,9 +3,10 @@ import random
 import pytest
 
 from laneway.core.events import Usage
-from laneway.scheduling import prefixes as affinity
-from laneway.scheduling.predictor import Predictor
+from laneway.scheduling import tuning
+from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.regression import LinearModel
+from laneway.scheduling.tokens import TokenCounts
 from laneway.simulation.summary import summarize
 from laneway.simulation.traffic import steady_chat
 from tests.support.fleets import Bench, configure, played, simulation
@@ -36,10 +37,10 @@ def test_a_prior_that_is_hundreds_of_times_wrong_is_left_within_a_few_samples():
 
 
 def test_the_size_of_a_token_is_learned_from_usage():
-    predictor = Predictor("gpu", hosted=False)
+    tokens = TokenCounts()
     for size in (300, 9000, 1200, 4000) * 5:
-        predictor.learn_usage(size, 0, 1, Usage(30 + size // 2, 1))
-    assert predictor.prompt_tokens(20_000) == pytest.approx(10_030, rel=0.05)
+        tokens.learn(size, 0, Usage(30 + size // 2, 1))
+    assert tokens.in_prompt(20_000) == pytest.approx(10_030, rel=0.05)
 
 
 @pytest.mark.parametrize(("rate", "step_ms"), [(3000, 30), (13_000, 17), (60_000, 6)])
@@ -47,16 +48,16 @@ def test_a_devices_speed_is_learned_from_traffic_alone(rate, step_ms):
     device = {"prefill_tokens_per_s": rate, "step": f"{step_ms}ms"}
     config = configure("gpu", classes={"interactive": {"ttft": "3s", "tpot": "100ms"}})
     run = played(config, steady_chat(0.7, 90, seed=1), devices={"gpu": device})
-    predictor = run.router.scheduler.ledgers["gpu"].predictor
-    assert 1 / predictor.first_token.weights[1] == pytest.approx(rate, rel=0.15)
-    assert predictor.step_s(2, 2000) == pytest.approx(step_ms / 1e3, rel=0.1)
+    latency = run.router.scheduler.backends["gpu"].deployments["m"].latency
+    assert 1 / latency.prefill_s_per_token == pytest.approx(rate, rel=0.15)
+    assert latency.step_s(2, 2000) == pytest.approx(step_ms / 1e3, rel=0.1)
     assert summarize(run).median_ttft_error < 0.15
 
 
 def test_slots_and_cache_size_are_learned():
     devices = {"gpu-a": {"slots": 20}, "gpu-b": {"kv_tokens": 50_000}}
     run = played(configure("gpu-a gpu-b"), steady_chat(0.3, 60, seed=2), 300, devices)
-    few, small = (ledger.capacity for ledger in run.router.scheduler.ledgers.values())
+    few, small = (each.capacity for each in run.router.scheduler.backends.values())
     assert 17 <= few.slots <= 21
     assert 40_000 < small.context_tokens < 50_000
 
@@ -78,11 +79,11 @@ def test_a_backend_that_slows_is_left_and_one_that_recovers_is_used_again():
     assert share_on_tpu(185, 200) > 0.8
 
 
-def test_affinity_keeps_bounded_memory(monkeypatch):
-    monkeypatch.setattr(affinity, "MAX_PREFIXES", 100)
+def test_the_prefix_index_keeps_bounded_memory(monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_PREFIXES", 100)
     bench = Bench("gpu")
     for n in range(200):
-        prefixes = affinity.hash_prefixes(b"%04d" % n * 1000, ("", "m"))
+        prefixes = hash_prefixes(b"%04d" % n * 1000, ("", "m"))
         bench.finish(bench.lease(prefixes=prefixes, session=n + 1))
-    assert len(bench.scheduler.affinity) == 100
-    assert len(affinity.hash_prefixes(b"x" * 4_000_000, ("", "m"))) < 80
+    assert len(bench.scheduler.prefixes) == 100
+    assert len(hash_prefixes(b"x" * 4_000_000, ("", "m"))) < 80

@@ -6,7 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from laneway.scheduling.placement import MAX_PREEMPTIONS
+from laneway.scheduling.choice import Chooser, Send
+from laneway.scheduling.meters import Cap
+from laneway.scheduling.occupancy import Occupancy
+from laneway.scheduling.prefills import PrefillQueue
+from laneway.scheduling.tuning import MAX_PREEMPTIONS
 from laneway.simulation.traffic import Arrival
 from tests.support.fleets import configure, simulation
 
@@ -36,7 +40,15 @@ def draw(dice):
         rules=[{"when": {"tenant": "b"}, "require": "owned"}],
     )
     devices = {
-        name: {"slots": dice.choice([1, 8, 256]), "chunk_tokens": dice.choice([512, 8192])}
+        name: {
+            "slots": dice.choice([1, 8, 256]),
+            "chunk_tokens": dice.choice([512, 8192]),
+            "faults": [
+                {"kind": kind, "at": f"{dice.randrange(SECONDS)}s", "lasts": "4s"}
+                for kind in ("crash", "hang")
+                if dice.random() < 0.2
+            ],
+        }
         for name in names
     }
     trace = [
@@ -59,8 +71,8 @@ def disturb(run, dice):
     router, scheduler = run.router, run.router.scheduler
 
     def cancel_one():
-        if router.requests:
-            router.cancel(dice.choice(list(router.requests)))
+        if router.attempts:
+            dice.choice(list(router.attempts.values())).cancel()
 
     def set_health(name, down_reason):
         scheduler.set_health(name, down_reason)
@@ -73,8 +85,7 @@ def disturb(run, dice):
     run.clock.at(at + 5, lambda: set_health(name, ""))
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_crossed(seed):
+def play_and_check(seed):
     dice = random.Random(seed)
     config, devices, trace = draw(dice)
     run = simulation(config, trace, devices=devices)
@@ -86,7 +97,7 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
             scheduler.set_health(name, "", device["slots"])
     disturb(run, dice)
     run.play()
-    run.clock.run(until=600, done=lambda: not router.requests)
+    run.clock.run(until=600, done=lambda: not router.attempts)
 
     for backend in config.backends:
         there = [request for request in run.requests if request.backend == backend.name]
@@ -97,10 +108,10 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
                 backend.limits.tokens_per_day, backend.limits.dollars_per_hour * 1e6
             )
     # Only batch work whose every backend has spent its cap may still be waiting.
-    for ticket in list(router.requests):
+    for ticket in list(router.attempts):
         assert ticket.class_name == "batch"
-        assert all(name.startswith("lpu") for name in ticket.lane.backends)
-        router.cancel(ticket)
+        assert all(name.startswith("lpu") for name in ticket.lane.backend_names)
+        router.attempts[ticket].cancel()
 
     assert [endings[request] for request in run.requests] == [1] * len(trace)
     assert max(request.preemptions for request in run.requests) <= MAX_PREEMPTIONS
@@ -109,6 +120,56 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
     )
     assert not scheduler.queue
     assert not +scheduler.queue.count + scheduler.queue.prompt_bytes
-    for ledger in scheduler.ledgers.values():
-        counts = ledger.sequences, ledger.context_tokens, ledger.prefill_tokens
-        assert not any([*counts, ledger.charges, ledger.prefills, ledger.promises])
+    for backend in scheduler.backends.values():
+        occupancy, prefills = backend.occupancy, backend.prefills
+        counts = (
+            occupancy.sequences,
+            occupancy.context_tokens,
+            occupancy.preemptible,
+            prefills.tokens,
+        )
+        assert not any([*counts, backend.leases, prefills.pending, backend.deadlines])
+        assert not any(cap.reserved for cap in backend.budget.caps.values())
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_crossed(seed):
+    play_and_check(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "count"),
+    [
+        (Occupancy, "remove", "context_tokens"),
+        (PrefillQueue, "_remove", "tokens"),
+        (Cap, "spend", "reserved"),
+    ],
+)
+def test_a_single_leak_fails_those_checks(monkeypatch, owner, method, count):
+    sound = getattr(owner, method)
+
+    def leak_once(self, *arguments):
+        sound(self, *arguments)
+        setattr(self, count, getattr(self, count) + 1e-3)
+        monkeypatch.undo()
+
+    monkeypatch.setattr(owner, method, leak_once)
+    with pytest.raises(AssertionError, match="= any"):
+        play_and_check(seed=0)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_shortcut_never_changes_the_choice(seed, monkeypatch):
+    shortcut, compared = Chooser.offers, []
+
+    def both_ways(chooser, ticket, now, complete=False):
+        offers = shortcut(chooser, ticket, now, True), shortcut(chooser, ticket, now)
+        choices = [chooser.choose(ticket, each, 0.0, now) for each in offers]
+        compared.append([c.offer.deployment if isinstance(c, Send) else type(c) for c in choices])
+        return offers[1]
+
+    monkeypatch.setattr(Chooser, "offers", both_ways)
+    config, devices, trace = draw(random.Random(seed))
+    simulation(config, trace, devices=devices).play()
+    assert compared
+    assert all(whole == short for whole, short in compared)

@@ -4,8 +4,7 @@ import pytest
 
 from laneway.core.errors import Overloaded, Unavailable
 from laneway.core.events import Load, RateLimit, Usage
-from laneway.scheduling import scheduler
-from laneway.scheduling.placement import MAX_PREEMPTIONS
+from laneway.scheduling import tuning
 from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.ticket import Lease, Preemption, Refusal
 from tests.support.fleets import Bench
@@ -79,7 +78,7 @@ def test_chat_preempts_bulk_work_but_each_request_only_a_few_times():
     bench = Bench("cpu", classes={"interactive": {"ttft": "2s", "tpot": "1s"}})
     bench.scheduler.set_health("cpu", "", slots=1)
     bulk = bench.answer(bench.lease("batch"))
-    for _ in range(MAX_PREEMPTIONS):
+    for _ in range(tuning.MAX_PREEMPTIONS):
         preemption, chat = bench.submit()
         assert preemption == Preemption(bulk)
         bench.finish(bench.answer(chat))
@@ -143,7 +142,7 @@ def test_the_providers_headers_are_believed_down_and_up():
     assert [type(decision) for decision in bench.decide()] == [Lease]
 
 
-def test_a_draining_allowance_is_saved_for_what_cannot_go_elsewhere():
+def test_a_draining_rate_limit_is_saved_for_what_cannot_go_elsewhere():
     bench = Bench("gpu lpu")
     first = bench.answer(bench.lease(), tokens=100)
     assert first.backend == "lpu"
@@ -152,7 +151,7 @@ def test_a_draining_allowance_is_saved_for_what_cannot_go_elsewhere():
     assert bench.lease(tokens=3000).backend == "lpu"
 
 
-def test_batch_leaves_half_of_an_allowance_to_chat():
+def test_batch_leaves_half_of_a_rate_limit_to_chat():
     bench = Bench("lpu", {"lpu": {"limits": {"tokens_per_minute": 10_000}}})
     bench.finish(bench.answer(bench.lease("batch", tokens=4000)))
     assert bench.submit("batch", tokens=1500) == []
@@ -161,8 +160,8 @@ def test_batch_leaves_half_of_an_allowance_to_chat():
 
 def test_the_latest_retry_after_is_honoured_and_passed_on():
     bench = Bench("lpu")
-    for seconds in (9, 107):
-        bench.scheduler.throttle("lpu", seconds, bench.now)
+    for lease, seconds in ((bench.lease(), 9), (bench.lease(), 107)):
+        bench.fail(lease, Overloaded("no room", retry_after_s=seconds))
     (refusal,) = bench.submit()
     assert (type(refusal.error), refusal.error.retry_after_s) == (Overloaded, 107)
 
@@ -197,13 +196,13 @@ def test_tenants_are_served_equal_tokens_whatever_the_size_and_order_of_their_re
 
 
 def test_a_full_queue_refuses_the_tenant_that_fills_it_with_a_hint(monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_QUEUED", 5)
+    monkeypatch.setattr(tuning, "MAX_QUEUED", 5)
     bench = Bench("gpu")
     bench.scheduler.set_health("gpu", "down")
     decisions = [d for tenant in "aaaaaab" for d in bench.submit("batch", tenant=tenant)]
     assert [(type(d), d.ticket.tenant) for d in decisions] == [(Refusal, "a")] * 2
     assert all(refusal.error.retry_after_s for refusal in decisions)
-    assert bench.scheduler.queued("batch") == 5
+    assert bench.scheduler.queue.count["batch"] == 5
 
 
 def test_a_large_fleet_is_used_whole_and_its_last_healthy_backend_is_found():
@@ -245,6 +244,6 @@ def test_standard_work_does_not_wait_for_a_backend_that_could_never_keep_its_pac
 
 def test_a_cold_backend_is_given_bulk_work_gradually():
     bench = Bench("gpu")
-    bench.scheduler.ramp_up("gpu", bench.now)
+    bench.scheduler.slow_start("gpu", bench.now)
     assert sum(len(bench.submit("batch", tokens=5)) for _ in range(50)) == 4
     assert len(bench.decide(after_s=0.15)) == 1

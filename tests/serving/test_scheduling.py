@@ -57,7 +57,7 @@ vllm:kv_cache_usage_perc{engine="0"} 0.5
     backend.pages["/metrics"] = Answer([text])
     rig = await serve({"name": "a", "url": backend.url})
     assert rig.gateway.fleet.backends["a"].status.load == Load(7, 2, 0.5)
-    assert rig.gateway.scheduler.ledgers["a"].capacity.foreign_running == 7
+    assert rig.gateway.scheduler.backends["a"].capacity.foreign_running == 7
 
 
 async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backend):

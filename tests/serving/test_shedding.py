@@ -25,10 +25,10 @@ def admitted(lags):
     names = []
     for name, latency_class in CLASSES.items():
         try:
-            shedder.admit(latency_class, 0)
+            with shedder.admit(latency_class, 0):
+                names.append(name)
         except Overloaded:
             continue
-        names.append(name)
     return names
 
 

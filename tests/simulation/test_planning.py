@@ -13,7 +13,8 @@ from laneway.planning.trial import Evaluator
 from laneway.planning.workload import build_workload
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
-from laneway.simulation.routers import Laneway, LeastBusy
+from laneway.simulation.gateway import Laneway
+from laneway.simulation.routers import LeastBusy
 from laneway.simulation.traffic import Arrival, steady_chat
 
 DEVICES = {kind: DeviceModel.model_validate(BUILT_IN[kind]) for kind in ("gpu", "tpu", "lpu")}

@@ -1,13 +1,15 @@
 """Fleets for the scheduler's tests, which all run on a virtual clock."""
 
 from laneway.config.schema import Config
-from laneway.core.lane import Lane
-from laneway.policy.lanes import find_lane
+from laneway.core.attempt import AttemptOutcome
+from laneway.policy.lanes import find_tiers
+from laneway.scheduling.deployment import Listing
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
-from laneway.simulation.routers import Laneway
+from laneway.simulation.gateway import Laneway
 from laneway.simulation.run import Run, Scenario
 
 PRICE = {"input_per_mtok": 1, "output_per_mtok": 1}
@@ -45,17 +47,27 @@ class Bench:
 
     def __init__(self, names, keys=None, **sections):
         self.config = configure(names, keys, **sections)
-        self.scheduler = Scheduler(self.config.backends)
+        self.scheduler = Scheduler()
         self.now = 0.0
         for backend in self.config.backends:
+            self.scheduler.configure(backend)
+            self.scheduler.deploy(backend.name, dict.fromkeys(backend.models, Listing()))
             self.scheduler.set_health(backend.name, "")
 
-    def ticket(self, class_name="interactive", tokens=100, only=None, **fields):
+    def deployment(self, backend, model="m"):
+        return self.scheduler.backends[backend].deployments[model]
+
+    def lane(self, class_name="interactive", model="m"):
+        serving = [self.deployment(b.name, model) for b in self.config.backends]
+        return Lane(*find_tiers(self.config.classes[class_name], (), serving))
+
+    def ticket(self, class_name="interactive", tokens=100, only=None, model="m", **fields):
         target = self.config.classes[class_name]
         return Ticket(
             class_name=class_name,
             latency_class=target,
-            lane=Lane((only,)) if only else find_lane(target, (), self.config.backends),
+            lane=Lane((self.deployment(only, model),)) if only else self.lane(class_name, model),
+            model=model,
             arrived_at=self.now,
             prompt_bytes=4 * tokens,
             **{"streaming": class_name != "batch"} | fields,
@@ -83,5 +95,7 @@ class Bench:
         return lease
 
     def finish(self, lease, usage=None):
-        lease.usage = usage
-        self.scheduler.retire(lease.ticket, self.now)
+        self.scheduler.release(lease, AttemptOutcome.FINISHED, self.now, usage)
+
+    def fail(self, lease, error):
+        self.scheduler.release(lease, AttemptOutcome.FAILED, self.now, error=error)

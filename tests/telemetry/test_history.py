@@ -11,10 +11,12 @@ class Bench:
         self.now = 1000.0
         self.history = History(lambda: self.now)
 
-    def end(self, class_name="interactive", outcome="on_target", backend="a", **fields):
-        usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "dollars": 0, "ticket": None}
+    def end(self, class_name="interactive", outcome="on_target", backend="a", dollars=0, **fields):
+        usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "ticket": None}
         route = Route(backend, "gpu", class_name, "why")
-        self.history.note(SimpleNamespace(route=route, model="m", **usual | fields), outcome)
+        leases = [SimpleNamespace(backend=backend, result=SimpleNamespace(dollars=dollars))]
+        known = {"route": route, "model": "m", "outcome": outcome, "leases": leases}
+        self.history.request_ended(SimpleNamespace(**known | usual | fields))
 
 
 @pytest.fixture

@@ -1,24 +1,21 @@
 """Queue wait and the cause of a late reply, on a clock that the test sets."""
 
 import asyncio
-from types import SimpleNamespace
+import contextlib
 
 import pytest
 
-from laneway.config.schema import Config
+from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import BackendError, Overloaded
-from laneway.core.events import Route
-from laneway.core.lane import Lane
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.core.events import Route, Usage
+from laneway.scheduling.ticket import Lease
 from laneway.telemetry.metrics import Metrics
-from laneway.telemetry.record import Record, Recorder
+from laneway.telemetry.record import RequestRecord
+from laneway.telemetry.request_metrics import RequestMetrics
+from tests.support.fleets import Bench
 from tests.support.rig import total
 
-CONFIG = {
-    "backends": [{"name": "a", "adapter": "vllm", "url": "http://127.0.0.1:1", "models": ["m"]}],
-    "classes": {"interactive": {"ttft": "10s", "tpot": "1s"}},
-}
-ROUTE = Route("a", "gpu", "interactive", "")
+ROUTE = Route("gpu", "gpu", "interactive", "")
 
 
 class Story:
@@ -26,28 +23,31 @@ class Story:
 
     def __init__(self):
         self.now = 0.0
-        self.metrics, config = Metrics(), Config.model_validate(CONFIG)
-        self.metrics.configure(config)
-        self.record = Record(Recorder(self.metrics, None, None, []), "id", 0.0)
-        self.record.classified("interactive")
-        self.record.model = "m"
-        self.record.ticket = Ticket(
-            class_name="interactive",
-            latency_class=config.classes["interactive"],
-            lane=Lane(("a",)),
-            arrived_at=0.0,
-            prompt_bytes=4,
-        )
+        self.bench = Bench("gpu", classes={"interactive": {"ttft": "10s", "tpot": "1s"}})
+        self.metrics = Metrics()
+        self.metrics.configure(self.bench.config)
+        self.record = RequestRecord("id", 0.0)
+        self.record.classified("interactive", "")
+        self.record.resolved("m")
+        self.record.accepted(self.bench.ticket(tokens=1))
 
     def attempt(self, started_at, tokens_at):
-        lease = Lease(self.record.ticket, "a", "", started_at, 1, 1, 0.1, list(tokens_at))
+        deployment = self.bench.deployment("gpu")
+        lease = Lease(self.record.ticket, deployment, "", started_at, 1, 1, 0.1, list(tokens_at))
+        self.record.granted(lease)
         self.record.started(ROUTE, lease)
-        if tokens_at:
-            self.record.first_token(ROUTE, lease)
 
     def requeue(self, at, error=None):
-        self.now = at
-        self.record.gave_up(error)
+        if error:
+            self.record.lease.result = AttemptResult(AttemptOutcome.FAILED, Usage(0, 0), 0, error)
+        self.record.requeued(at)
+
+    @contextlib.contextmanager
+    def told(self, error=None):
+        yield
+        self.record.failed(error) if error else self.record.finished(None)
+        self.record.ended(self.now)
+        RequestMetrics(self.metrics).request_ended(self.record)
 
     def metric(self, name, **labels):
         return total(
@@ -56,11 +56,8 @@ class Story:
 
 
 @pytest.fixture
-def story(monkeypatch):
-    story = Story()
-    clock = SimpleNamespace(monotonic=lambda: story.now)
-    monkeypatch.setattr("laneway.telemetry.record.time", clock)
-    return story
+def story():
+    return Story()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +75,7 @@ def story(monkeypatch):
 )
 def test_a_late_reply_has_one_cause(story, started_at, tokens_at, streaming, cause):
     story.record.ticket.streaming = streaming
-    with story.record:
+    with story.told():
         story.attempt(started_at, tokens_at)
     late = story.metric("requests_total", outcome="late")
     assert story.metric("target_misses_total") == late == bool(cause)
@@ -88,7 +85,7 @@ def test_a_late_reply_has_one_cause(story, started_at, tokens_at, streaming, cau
 
 @pytest.mark.parametrize(("token_at", "misses"), [(12, 1), (9, 0)])
 def test_a_failover_is_the_cause_only_if_the_reply_is_late(story, token_at, misses):
-    with story.record:
+    with story.told():
         story.attempt(1, [])
         story.requeue(5, BackendError("it died"))
         story.attempt(7, [token_at])
@@ -99,7 +96,7 @@ def test_a_failover_is_the_cause_only_if_the_reply_is_late(story, token_at, miss
 
 
 def test_a_reload_while_it_waits_loses_none_of_the_wait(story):
-    with story.record:
+    with story.told():
         story.requeue(10)
         story.attempt(11, [12])
     assert story.metric("queue_wait_seconds_sum") == 11
@@ -107,8 +104,7 @@ def test_a_reload_while_it_waits_loses_none_of_the_wait(story):
 
 
 def test_a_request_that_never_leaves_the_queue_still_has_its_wait_counted(story):
-    story.now = 18
-    with pytest.raises(Overloaded), story.record:
-        raise Overloaded("it waited too long")
+    with story.told(Overloaded("it waited too long")):
+        story.now = 18
     assert story.metric("queue_wait_seconds_sum") == 18
     assert story.metric("target_misses_total", cause="refused") == 1

@@ -16,6 +16,7 @@ from laneway.adapter import (
     Embeddings,
     Finish,
     Message,
+    Operation,
     Receiver,
     Request,
     Status,
@@ -83,13 +84,16 @@ class CompatibleAdapter(Adapter):
             raise BackendError(f"{self.base_path}/models is not a list of models") from None
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
-        route = "/chat/completions" if request.prompt is None else "/completions"
+        route = "/chat/completions" if request.operation is Operation.CHAT else "/completions"
         reader = ReplyReader(
             receiver, request.choice_count, self.limit_headers, self.status_overrides
         )
+        body = self.body(request)
+        if not body["stream"]:
+            receiver.not_streamed()
         try:
             await self.endpoint.post(
-                self.base_path + route, _encode(self.body(request)), reader, request.traceparent
+                self.base_path + route, _encode(body), reader, request.traceparent
             )
         except BackendError:
             if not reader.whole:  # Otherwise only the usage was lost.
@@ -116,14 +120,14 @@ class CompatibleAdapter(Adapter):
         for neutral in self.capabilities(request.model).missing(frozenset(body) - request.features):
             del body[neutral]
         body |= {"model": request.model, "stream": True, "stream_options": {"include_usage": True}}
-        if request.prompt is None:
+        if request.operation is Operation.CHAT:
             body["messages"] = self.history(self._conversation(request))
         else:
             body["prompt"] = request.prompt
             if body.pop("logprobs", False):
                 body["logprobs"] = body.pop("top_logprobs", 0)
         if request.max_tokens is not None:
-            field = self.max_tokens_field if request.prompt is None else "max_tokens"
+            field = self.max_tokens_field if request.operation is Operation.CHAT else "max_tokens"
             body[field] = request.max_tokens
         return body
 

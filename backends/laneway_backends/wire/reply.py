@@ -61,6 +61,8 @@ class ReplyReader:
             self._receiver.rate_limits(limits)
         if status != 200 or headers.get("content-type", "").startswith("application/json"):
             self._unstreamed = bytearray()
+            if status == 200:
+                self._receiver.not_streamed()
 
     def body(self, data: bytes) -> ReadState | None:
         if self._template:

@@ -21,7 +21,7 @@ from laneway.core.events import (
     ToolCall,
     Usage,
 )
-from laneway.core.request import Message, Request, message_text
+from laneway.core.request import Message, Operation, Request, message_text
 from laneway.core.section import Section, split_url
 from laneway.core.settings import BackendSettings
 
@@ -38,6 +38,7 @@ __all__ = [
     "InvalidRequest",
     "Load",
     "Message",
+    "Operation",
     "Overloaded",
     "RateLimit",
     "Receiver",

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from laneway.core.events import Delta, Embeddings, Finish, Load, RateLimit
 from laneway.core.request import Request
-from laneway.core.settings import BackendSettings
+from laneway.core.settings import BackendSettings, ModelSettings
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -28,6 +28,16 @@ class Capabilities(Struct, frozen=True, kw_only=True):
         if "continue" in features:
             return refused - {"continue"} if self.continues else refused | {"continue"}
         return refused
+
+
+def corrected(own: Capabilities, settings: ModelSettings) -> Capabilities:
+    """Applies the operator's `supports` and `lacks` to what an adapter claims."""
+    supports, lacks = settings.supports, settings.lacks
+    return Capabilities(
+        only=None if own.only is None else own.only.union(supports),
+        lacks=own.lacks.difference(supports).union(lacks),
+        continues=(own.continues or "continue" in supports) and "continue" not in lacks,
+    )
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -54,8 +64,15 @@ class Receiver(Protocol):
         """
         self.deltas([Delta(reasoning=text) if is_reasoning else Delta(text)])
 
+    def not_streamed(self) -> None:
+        """Tells that the reply will come whole, so that its time is not taken for a first token's.
+
+        Call it as soon as that is known.
+        """
+        return
+
     def rate_limits(self, limits: Sequence[RateLimit], /) -> None:
-        """Takes what the provider said of its allowances, in a reply or a refusal."""
+        """Takes what the provider said of its rate limits, in a reply or a refusal."""
 
 
 class Adapter(ABC):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import signal
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -11,6 +12,7 @@ import uvloop
 from laneway.cli.garbage import collect_when_needed
 from laneway.config.loading import load_config
 from laneway.config.schema import Config
+from laneway.core.supervise import supervise
 from laneway.gateway import Gateway
 from laneway.gateway.reloading import Reloader, announce
 from laneway.telemetry.logs import configure_logging
@@ -27,7 +29,7 @@ def run_gateway(path: Path | None, log_level: str) -> None:
 
 
 async def _serve(config: Config, reloader: Reloader | None) -> None:
-    """The first SIGTERM or SIGINT drains; a second ends open requests at once."""
+    """Serves until SIGTERM or SIGINT. The first drains; a second ends open requests at once."""
     gateway = Gateway(config)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -37,18 +39,19 @@ async def _serve(config: Config, reloader: Reloader | None) -> None:
     )
     async with gateway.running():
         announce(config)
-        duties = [asyncio.create_task(collect_when_needed(lambda: gateway.shedder.open_requests))]
+        collect = partial(collect_when_needed, lambda: gateway.shedder.open_requests)
+        tasks = [asyncio.create_task(supervise("garbage collection", collect))]
         if reloader:
-            duties.append(asyncio.create_task(reloader.run(gateway)))
+            tasks.append(asyncio.create_task(supervise("reloads", partial(reloader.run, gateway))))
         await signals.get()
         waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(signals.get())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for task in (*waits, *duties):
+        for task in (*waits, *tasks):
             task.cancel()
 
 
 def _raise_open_file_limit() -> None:
-    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    """Lifts the soft limit on descriptors, usually 1,024, since a stream takes two."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -12,8 +12,7 @@ from laneway.cli.traffic import Traffic
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.simulation.catalog import device_models
-from laneway.simulation.routers import POLICIES
-from laneway.simulation.run import Run, Scenario, warm_up_for
+from laneway.simulation.run import POLICIES, Run, Scenario, warm_up_for
 from laneway.simulation.summary import Summary, summarize
 
 
@@ -71,6 +70,8 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
             cells[f"{name}: finished"] = f"{figures.finished:.1%}"
             cells |= {f"{name}: TTFT {p}": f"{ms:,} ms" for p, ms in figures.ttft_ms.items()}
         cells["bulk tokens a second"] = f"{summary.bulk_tokens_per_s:,}"
+        if any(each.hedges or each.failovers for each in summaries.values()):
+            cells["hedges, failovers"] = f"{summary.hedges:,}, {summary.failovers:,}"
         cells["providers, an hour"] = f"${summary.provider_dollars_per_hour:,.2f}"
         cells["whole fleet, an hour"] = f"${summary.total_dollars_per_hour:,.2f}"
     return side_by_side(columns)

@@ -44,6 +44,13 @@ class GatewayError(Exception):
         return shorten(text, MAX_MESSAGE_BYTES)
 
 
+class InternalError(GatewayError):
+    """The gateway's own fault. The exception that it is raised from goes to the log."""
+
+    def __init__(self, request_id: str) -> None:
+        super().__init__(f"internal error; see request {request_id} in the log")
+
+
 class InvalidRequest(GatewayError):
     """The caller's fault: no backend would do better, and none is blamed."""
 

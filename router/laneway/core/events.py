@@ -59,7 +59,7 @@ def vector_floats(vector: bytes) -> tuple[float, ...]:
 
 
 class RateLimit(Struct, frozen=True):
-    """A provider's allowance of `limit` in each `window_s`, as it stood after a request."""
+    """A provider's rate limit of `limit` in each `window_s`, as it stood after a request."""
 
     unit: Literal["tokens", "requests"]
     window_s: float
@@ -81,6 +81,8 @@ class Route(Struct, frozen=True):
     hardware: str
     latency_class: str
     reason: str
+    #: The public name of the model that answers.
+    model: str = ""
 
 
 class Reply(Struct, frozen=True):
@@ -92,6 +94,7 @@ class Reply(Struct, frozen=True):
     ttft_s: float | None
     queue_s: float
     total_s: float
+    #: Of all its attempts.
     cost_dollars: float
     #: For a request to embed.
     vectors: Sequence[bytes] = ()

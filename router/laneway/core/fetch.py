@@ -1,7 +1,8 @@
 """Makes one blocking HTTP call inside the network, such as to a trainer or an exporter."""
 
 from typing import NamedTuple
-from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, Request, UnknownHandler
+from urllib.error import HTTPError
+from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
 
 
 class Response(NamedTuple):
@@ -15,6 +16,11 @@ class Response(NamedTuple):
         return self.body.decode(errors="replace")
 
 
+class _NoRedirects(HTTPRedirectHandler):
+    def redirect_request(self, *_: object) -> None:
+        return None
+
+
 def fetch(
     url: str,
     timeout_s: float,
@@ -24,13 +30,15 @@ def fetch(
 ) -> Response:
     """Sends a GET, or a POST of `json`, and reads at most `max_bytes` of the reply.
 
-    It uses no proxy and follows no redirect, so the bearer `key` reaches only `url`.
+    It uses no proxy. It follows a redirect only for a GET with no bearer `key`.
     """
     headers = {"authorization": f"Bearer {key}"} if key else {}
     if json is not None:
         headers["content-type"] = "application/json"
-    opener = OpenerDirector()
-    for handler in (HTTPHandler(), HTTPSHandler(), UnknownHandler()):
-        opener.add_handler(handler)
-    with opener.open(Request(url, json, headers), timeout=timeout_s) as reply:
+    opener = build_opener(ProxyHandler({}), _NoRedirects if headers else HTTPRedirectHandler)
+    try:
+        reply = opener.open(Request(url, json, headers), timeout=timeout_s)
+    except HTTPError as refusal:
+        reply = refusal
+    with reply:
         return Response(reply.status, reply.read(max_bytes))

@@ -69,6 +69,8 @@ KNOWN_PARAMETERS = frozenset(_KNOWN)
 
 # With these a caller could jump an engine's queue or probe another tenant's cache.
 _SET_BY_GATEWAY = frozenset({"priority", "cache_salt"})
+# Features that say what a request is. A parameter of such a name must not pass for one of them.
+_NOT_PARAMETERS = frozenset({"embeddings", "token_inputs", "prompt_list", "continue"})
 # The doors read these for the gateway. As parameters they would get around its decisions.
 GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}
@@ -99,7 +101,7 @@ def read_parameters(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
                 kept[name] = value
         else:
             kept[name] = value
-            meaningful.add(name)
+            meaningful.add(f"parameter {name}" if name in _NOT_PARAMETERS else name)
     for name, needed in (("tool_choice", "tools"), ("top_logprobs", "logprobs")):
         if name in kept and needed not in kept:
             raise InvalidRequest(f"{name} needs {needed}", field=name)

@@ -1,6 +1,7 @@
 """A request, checked once, in the one form that both doors produce and every adapter reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +14,8 @@ from laneway.core.tuned import TunedModel
 MAX_REQUEST_BYTES = 32 << 20
 MAX_MESSAGES = 10_000
 MAX_INPUTS = 2048
+#: For an estimate made before a deployment, and so a tokenizer, has been chosen.
+BYTES_A_TOKEN = 4
 
 Message = dict[str, Any]
 Prompt = str | list[str] | list[int] | list[list[int]]
@@ -30,6 +33,14 @@ _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPU
 _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
 _TokenInputs = Annotated[list[Annotated[list[int], _NOT_EMPTY]], _INPUTS]
 _MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)]
+
+
+class Operation(Enum):
+    """What a request asks for. Its route or method decides this, and no parameter can."""
+
+    CHAT = "chat"
+    COMPLETION = "completion"
+    EMBEDDING = "embedding"
 
 
 class _Part(Struct):
@@ -53,6 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """
 
     model: str
+    operation: Operation = Operation.CHAT
     messages: Sequence[Message] = ()
     prompt: Prompt | None = None
     max_tokens: int | None = None
@@ -118,6 +130,7 @@ def build_request(
         raise InvalidRequest(f"prompts times n may be at most {MAX_CHOICES}", field="prompt")
     return Request(
         model=model,
+        operation=Operation.CHAT if messages else Operation.COMPLETION,
         messages=messages or (),
         prompt=prompt,
         max_tokens=max_tokens,
@@ -137,7 +150,13 @@ def build_embedding_request(model: str, inputs: Any, parameters: dict[str, Any])
     checked(inputs, _TokenInputs if tokens else _TextInputs, "input")
     kept, features = read_parameters(parameters)
     features |= {"embeddings", "token_inputs"} if tokens else {"embeddings"}
-    return Request(model=model, prompt=inputs, parameters=kept, features=frozenset(features))
+    return Request(
+        model=model,
+        operation=Operation.EMBEDDING,
+        prompt=inputs,
+        parameters=kept,
+        features=frozenset(features),
+    )
 
 
 def _check_messages(messages: Sequence[Message]) -> Iterator[str]:

@@ -71,7 +71,7 @@ def plain_keys(given: Any) -> Any:
     return plain
 
 
-def _name_map(value: Any) -> Any:
+def as_name_map(value: Any) -> Any:
     value = as_list(value)
     return {str(name): name for name in value} if isinstance(value, list) else value
 
@@ -100,7 +100,9 @@ Tag = Annotated[Word, AfterValidator(str.lower)]
 Tags = Annotated[tuple[Tag, ...], BeforeValidator(as_list)]
 Variable = Annotated[str, AfterValidator(check_variable)]
 File = Annotated[Path, AfterValidator(Path.expanduser)]
-ModelNames = Annotated[dict[str, str], BeforeValidator(_name_map, dict[str, str] | list[str] | str)]
+ModelNames = Annotated[
+    dict[str, str], BeforeValidator(as_name_map, dict[str, str] | list[str] | str)
+]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -117,7 +119,7 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return given
         given = plain_keys(given)
-        valid = {field.alias or name for name, field in cls.model_fields.items()}
+        valid = {str(field.validation_alias or name) for name, field in cls.model_fields.items()}
         if unknown := [str(key) for key in given if key not in valid]:
             raise problems_at(*(((k,), f"unknown key; {did_you_mean(k, valid)}") for k in unknown))
         return given

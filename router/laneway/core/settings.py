@@ -15,21 +15,22 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
-from laneway.core.events import Usage
 from laneway.core.files import read_keys, tls_context
 from laneway.core.section import (
     Amount,
     File,
-    ModelNames,
     Section,
     Tag,
     Tags,
     Word,
     as_list,
+    as_name_map,
     as_url_section,
     check_variable,
     check_word,
+    plain_keys,
     plain_url,
     problems_at,
 )
@@ -56,24 +57,33 @@ Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DUR
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 
 
-class Price(Section):
-    """In dollars. A backend is paid for by the hour, by the million tokens, or not at all."""
+class TokenPrice(Section):
+    """In dollars a million tokens."""
 
-    per_hour: Amount = 0
     input_per_mtok: Amount = 0
+    #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest.
+    cached_input_per_mtok: Amount | None = None
     output_per_mtok: Amount = 0
 
     @cached_property
     def metered(self) -> bool:
-        return bool(self.input_per_mtok or self.output_per_mtok)
+        return bool(self.input_per_mtok or self.cached_input_per_mtok or self.output_per_mtok)
 
-    def dollars(self, prompt_tokens: float, completion_tokens: float) -> float:
-        return (
-            prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
-        ) / 1e6
+    def dollars(
+        self, prompt_tokens: float, completion_tokens: float, cached_tokens: float = 0
+    ) -> float:
+        """Prices an attempt. `cached_tokens` are among `prompt_tokens`."""
+        total = prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
+        if cached_tokens > 0 and self.cached_input_per_mtok is not None:
+            discount = self.input_per_mtok - self.cached_input_per_mtok
+            total -= min(cached_tokens, prompt_tokens) * discount
+        return total / 1e6
 
-    def of(self, usage: Usage | None) -> float:
-        return self.dollars(usage.prompt_tokens, usage.completion_tokens) if usage else 0.0
+
+class Price(TokenPrice):
+    """In dollars. A backend is paid for by the hour, by the million tokens, or not at all."""
+
+    per_hour: Amount = 0
 
 
 class Limits(Section):
@@ -84,6 +94,38 @@ class Limits(Section):
     tokens_per_day: Amount | None = None
     tokens_per_minute: Annotated[Amount, Field(ge=1)] | None = None
     requests_per_minute: Annotated[Amount, Field(ge=1)] | None = None
+
+    @property
+    def caps_dollars(self) -> bool:
+        return self.dollars_per_hour is not None or self.dollars_per_day is not None
+
+
+class ModelSettings(Section):
+    """One model's own settings on one backend. What it leaves out is the backend's."""
+
+    #: The backend's name for the model. Left out, it is the public name.
+    name: str = ""
+    context_tokens: Annotated[int, Field(ge=1)] | None = None
+    price: TokenPrice = TokenPrice()
+    limits: Limits = Limits()
+    supports: Tags = ()
+    lacks: Tags = ()
+
+
+def _own_names(value: Any) -> Any:
+    """Reduces `models` to the backend's name for each public name."""
+    if not isinstance(value := as_name_map(value), dict):
+        return value
+    return {
+        public: (plain_keys(own).get("name") if isinstance(own, dict) else own) or public
+        for public, own in value.items()
+    }
+
+
+def _own_settings(value: Any) -> Any:
+    """Picks from `models` those that have settings."""
+    entries = value.items() if isinstance(value, dict) else ()
+    return {public: own for public, own in entries if isinstance(own, dict)}
 
 
 class BackendTls(Section):
@@ -139,7 +181,16 @@ class BackendSettings(Section):
     hardware: str = "other"
     labels: Tags = ()
     enabled: bool = True
-    models: ModelNames = {}
+    models: Annotated[
+        dict[str, str],
+        BeforeValidator(_own_names, dict[str, str | ModelSettings] | list[str] | str),
+    ] = {}
+    #: The other half of the key `models`: the settings of those that have their own.
+    per_model: Annotated[
+        SkipJsonSchema[dict[str, ModelSettings]],
+        BeforeValidator(_own_settings),
+        Field(validation_alias="models", exclude=True),
+    ] = {}
     price: Price = Price()
     limits: Limits = Limits()
     supports: Tags = ()
@@ -188,27 +239,52 @@ class BackendSettings(Section):
     def _check_across_keys(self) -> Self:
         if {"owned", "hosted"} <= set(self.labels):
             raise problems_at((("labels",), "a backend is either owned or hosted"))
-        capped = self.limits.dollars_per_hour, self.limits.dollars_per_day
-        if capped != (None, None) and not self.price.metered:
-            raise problems_at((("limits",), "a cap in dollars needs a `price` by the token"))
+        self._check_caps()
         if self.pool:
             self._check_pool()
         if "hosted" in self.tags and not self.models:
             raise problems_at((("models",), "a hosted backend must list the models to use on it"))
         return self
 
+    def _check_caps(self) -> None:
+        cause = "a cap in dollars needs a `price` by the token"
+        if self.limits.caps_dollars and not is_metered(self):
+            raise problems_at((("limits",), cause))
+        for model, own in self.per_model.items():
+            if own.limits.caps_dollars and not model_settings(self, model).price.metered:
+                raise problems_at((("models", model, "limits"), cause))
+
     def _check_pool(self) -> None:
         if not (url := getattr(self, "url", None)) or "hosted" in self.tags:
             raise problems_at((("pool",), "a pool needs the `url` of servers that you own"))
-        if self.limits != Limits():
+        if {self.limits, *(own.limits for own in self.per_model.values())} != {Limits()}:
             raise problems_at((("limits",), "a pool takes no limits"))
         if self.dcgm and urlsplit(self.dcgm.url).hostname != urlsplit(url).hostname:
             cause = "in a pool, each member's exporter is at its own address: use the host of `url`"
             raise problems_at((("dcgm",), cause))
 
 
+def model_settings(backend: BackendSettings, model: str) -> ModelSettings:
+    """Lays a model's own settings over its backend's. `limits` are only the model's own."""
+    own = backend.per_model.get(model) or ModelSettings()
+    prices = backend.price.model_dump(exclude={"per_hour"})
+    return ModelSettings.model_construct(
+        name=backend.models.get(model, model),
+        context_tokens=own.context_tokens,
+        price=TokenPrice.model_construct(**prices | own.price.model_dump(exclude_unset=True)),
+        limits=own.limits,
+        supports=(*own.supports, *(each for each in backend.supports if each not in own.lacks)),
+        lacks=(*own.lacks, *(each for each in backend.lacks if each not in own.supports)),
+    )
+
+
+def is_metered(backend: BackendSettings) -> bool:
+    """Whether any of its models is paid for by the token."""
+    return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
+
+
 class LatencyClass(Section):
-    """A promise about latency, and the backends on which to keep it."""
+    """A latency target, and the backends on which to keep it."""
 
     priority: int = 50
     ttft_s: PositiveDuration | None = Field(None, alias="ttft")
@@ -231,7 +307,7 @@ class LatencyClass(Section):
         return LatencyClass.model_construct(**values)
 
     def ttft_for(self, prompt_tokens: float) -> float:
-        """The TTFT promised to a prompt of this size. Infinite if there is no target."""
+        """Returns the TTFT target for a prompt of this size. Infinite if there is none."""
         return (self.ttft_s or math.inf) + self.ttft_s_per_1k_tokens * prompt_tokens / 1000
 
     @cached_property

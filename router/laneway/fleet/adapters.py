@@ -10,6 +10,7 @@ from laneway.config.plugins import find_adapter
 from laneway.config.schema import Config, files_of
 from laneway.core.errors import SetupError
 from laneway.core.files import MAX_SECRET_BYTES, read_bounded
+from laneway.core.supervise import supervise
 from laneway.fleet.backend import STARTING, Backend
 from laneway.fleet.registry import Fleet
 from laneway.telemetry.logs import describe_crash
@@ -59,10 +60,7 @@ def installed_adapter(settings: BackendSettings) -> Adapter:
 
 
 class Adapters:
-    def __init__(
-        self, fleet: Fleet, make_adapter: MakeAdapter, forget: Callable[[str], None]
-    ) -> None:
-        self._forget = forget
+    def __init__(self, fleet: Fleet, make_adapter: MakeAdapter) -> None:
         self._forgetting: dict[str, asyncio.TimerHandle] = {}
         self._fleet = fleet
         self._make_adapter = make_adapter
@@ -70,7 +68,7 @@ class Adapters:
         self._leaving: dict[Instance, asyncio.Task[None]] = {}
 
     def make(self, config: Config) -> dict[str, Instance]:
-        """An adapter for each backend that is new or has changed. Nothing is started."""
+        """Makes an adapter for each backend that is new or has changed. Nothing is started."""
         new = {}
         for settings in config.backends:
             inputs, current = _inputs(settings), self._current.get(settings.name)
@@ -127,7 +125,7 @@ class Adapters:
             instance.inputs = None  # So that the next reload tries again.
             backend.probed.set()
         else:
-            await backend.watch()
+            await supervise("health checks", backend.watch)
 
     async def _retire(self, backend: Backend, instance: Instance) -> None:
         await asyncio.sleep(DRAIN_POLL_S)  # A request may hold a lease that it has not yet used.
@@ -145,7 +143,7 @@ class Adapters:
         def forget() -> None:
             del self._forgetting[backend.name]
             if backend.is_idle:  # If not, the adapter that it is still using will be retired too.
-                self._forget(backend.name)
+                self._fleet.forget(backend.name)
 
         loop = asyncio.get_running_loop()
         self._forgetting[backend.name] = loop.call_later(FORGET_AFTER_S, forget)

@@ -8,11 +8,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from laneway.adapter import Adapter, Capabilities, Receiver, Status
+from laneway.adapter import Adapter, Receiver, Status
+from laneway.adapter.interface import corrected
 from laneway.core.errors import BackendError, GatewayError, InvalidRequest
 from laneway.core.events import Delta, Embeddings, Finish, RateLimit
-from laneway.core.request import Request, build_embedding_request, build_request
-from laneway.core.settings import BackendSettings
+from laneway.core.request import Operation, Request, build_embedding_request, build_request
+from laneway.core.settings import BackendSettings, model_settings
 from laneway.core.tuned import is_tuned_on_engine
 from laneway.fleet.breaker import Breaker
 from laneway.telemetry.logs import describe_crash
@@ -40,7 +41,7 @@ class _Discard(Receiver):
 
 
 async def probe_adapter(adapter: Adapter) -> Status | str:
-    """What it says of itself, or why it is down."""
+    """Returns what a backend says of itself, or why it is down."""
     try:
         async with asyncio.timeout(PROBE_TIMEOUT_S):
             return await adapter.probe()
@@ -67,7 +68,7 @@ class Backend:
         #: When it last finished a request or a canary, or was last seen to send a token.
         self.alive_at = -math.inf
         self.removed = self.lent = False
-        self.fleet_size = 1
+        self._fleet_size = 1
         self._on_change = on_change
         self._answering: Counter[Adapter] = Counter()
         self._unhealthy = STARTING
@@ -96,9 +97,11 @@ class Backend:
         listed = self.status.models if self.status else ()
         return self.settings.models or {n: n for n in listed if not is_tuned_on_engine(n)}
 
-    def configure(self, settings: BackendSettings, adapter: Adapter | None) -> None:
-        """A new adapter takes all further requests."""
-        self.settings, self.removed = settings, False
+    def configure(
+        self, settings: BackendSettings, adapter: Adapter | None, fleet_size: int
+    ) -> None:
+        """Takes up new settings. A new adapter takes all further requests."""
+        self.settings, self.removed, self._fleet_size = settings, False, fleet_size
         if adapter:
             self.adapter = adapter
             self.probed.clear()
@@ -121,29 +124,17 @@ class Backend:
     def is_using(self, adapter: Adapter) -> bool:
         return adapter in self._answering
 
-    def own_name(self, model: str) -> str:
-        return self.settings.models.get(model, model)
-
-    def capabilities(self, model: str) -> Capabilities:
-        """The adapter's, for a public model name, as the operator has corrected them."""
-        own = self.adapter.capabilities(self.own_name(model))
-        supports, lacks = self.settings.supports, self.settings.lacks
-        return Capabilities(
-            only=None if own.only is None else own.only.union(supports),
-            lacks=own.lacks.difference(supports).union(lacks),
-            continues=(own.continues or "continue" in supports) and "continue" not in lacks,
-        )
-
-    def context_tokens(self, model: str) -> int | None:
-        return self.status.models.get(self.own_name(model)) if self.status else None
+    def note_alive(self, at: float) -> None:
+        self.alive_at = max(self.alive_at, at)
 
     async def answer(self, request: Request, receiver: Receiver) -> Finish | Embeddings:
         adapter = self.adapter
         self._answering[adapter] += 1
         try:
-            if "embeddings" in request.features:
-                return await adapter.embed(request, receiver)
-            return await adapter.generate(request, receiver)
+            run = adapter.embed if request.operation is Operation.EMBEDDING else adapter.generate
+            output = await run(request, receiver)
+            self.note_alive(time.monotonic())
+            return output
         except Exception as error:
             # A failure while cleaning up must not turn a cancellation into a retry.
             if (task := asyncio.current_task()) and task.cancelling():
@@ -168,19 +159,18 @@ class Backend:
             self.breaker.stop()
 
     def _probe_interval_s(self) -> float:
-        """While its health is in doubt, a large fleet's backend is looked at as often as any."""
+        """Spreads out a large fleet's probes, but for a backend whose last one failed."""
         if self.up and not self._streak and "hosted" in self.settings.tags:
             return HOSTED_PROBE_INTERVAL_S
-        spacing = self.fleet_size / MAX_PROBES_AN_INTERVAL
+        spacing = self._fleet_size / MAX_PROBES_AN_INTERVAL
         if self._streak or spacing <= 1:
             return PROBE_INTERVAL_S
         return PROBE_INTERVAL_S * spacing * random.uniform(0.5, 1.5)
 
     def hold_back(self, cause: str) -> None:
-        """Its adapter may not be called. The first probe that passes ends this."""
+        """Marks it down because its adapter may not be called, until a probe passes."""
         self._unhealthy, self._streak, self.status = cause, 0, None
-        self.breaker.stop()
-        self.breaker.down_reason = ""
+        self.breaker.reset()
         self.note_change()
 
     async def probe(self) -> None:
@@ -219,11 +209,14 @@ class Backend:
                 )
         self._on_change(self)
 
-    async def _canary(self, patience_s: float) -> str:
-        """A refusal is an answer too. So is another request's token, if the canary must queue."""
+    async def _canary(self, timeout_s: float) -> str:
+        """Sends a canary, and returns what went wrong, if anything.
+
+        A refusal is an answer too. So is another request's token, if the canary must queue.
+        """
         sent_at, down_reason, refused = time.monotonic(), "", False
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 for request in self._canary_requests():
                     try:
                         await self.answer(request, _Discard())
@@ -238,7 +231,7 @@ class Backend:
                     self.alive_at = time.monotonic()
                     return ""
         except TimeoutError:
-            return "" if self.alive_at > sent_at else f"it hangs: no token in {patience_s:.1f} s"
+            return "" if self.alive_at > sent_at else f"it hangs: no token in {timeout_s:.1f} s"
         if refused and not down_reason:
             self.alive_at = time.monotonic()
         return down_reason
@@ -250,6 +243,7 @@ class Backend:
                 build_request(own_name, [{"role": "user", "content": "ping"}], None, 1, {})
             )
             embedding = build_embedding_request(own_name, "ping", {})
-            if not self.capabilities(model).missing(embedding.features):
+            own = self.adapter.capabilities(own_name)
+            if not corrected(own, model_settings(self.settings, model)).missing(embedding.features):
                 requests.append(embedding)
         return requests

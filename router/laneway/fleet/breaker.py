@@ -17,7 +17,7 @@ FAILURES_TO_OPEN = 10
 MIN_CANARY_GAP_S = 1.0
 FIRST_PAUSE_S = 0.5
 LONGEST_PAUSE_S = 10.0
-PATIENCE_S = 30.0
+CANARY_TIMEOUT_S = 30.0
 
 #: Takes a time limit. Returns what went wrong, or nothing.
 Canary = Callable[[float], Awaitable[str]]
@@ -46,23 +46,27 @@ class Breaker:
             self._set(f"its requests keep failing: {cause}")
             self._run(self._recover())
         else:
-            self.check(PATIENCE_S)
+            self.check(CANARY_TIMEOUT_S)
 
-    def check(self, patience_s: float) -> None:
+    def check(self, timeout_s: float) -> None:
         """Sends a canary, unless one is under way."""
         if not self.down_reason and self._judged.is_set():
-            self._run(self._judge(patience_s), judging=True)
+            self._run(self._judge(timeout_s), judging=True)
 
     async def warm_up(self) -> None:
         """Holds traffic back until a canary has passed. Returns at the first verdict."""
         self.down_reason, self._failures = "it is warming up", 0
         self._passed_at = -math.inf
-        self._run(self._judge(PATIENCE_S), judging=True)
+        self._run(self._judge(CANARY_TIMEOUT_S), judging=True)
         await self.verdict()
 
     async def verdict(self) -> None:
         """Waits for the canary that a failure prompted, if it is still under way."""
         await self._judged.wait()
+
+    def reset(self) -> None:
+        self.stop()
+        self.down_reason = ""
 
     def stop(self) -> None:
         if self._task:
@@ -75,10 +79,10 @@ class Breaker:
         self._task = asyncio.create_task(work)
         (self._judged.clear if judging else self._judged.set)()
 
-    async def _judge(self, patience_s: float) -> None:
+    async def _judge(self, timeout_s: float) -> None:
         if (early_s := self._passed_at + MIN_CANARY_GAP_S - time.monotonic()) > 0:
             await asyncio.sleep(early_s)
-        down_reason = await self._canary(patience_s)
+        down_reason = await self._canary(timeout_s)
         if not (down_reason or self.down_reason):
             self._passed_at = time.monotonic()
         self._set(down_reason)
@@ -89,7 +93,7 @@ class Breaker:
         while self.down_reason:
             await asyncio.sleep(self._pause_s)
             self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
-            self._set(await self._canary(PATIENCE_S))
+            self._set(await self._canary(CANARY_TIMEOUT_S))
 
     def _set(self, down_reason: str) -> None:
         if down_reason != self.down_reason:

@@ -9,8 +9,8 @@ from laneway.core.errors import SetupError
 from laneway.fleet.adapters import Adapters, Instance, MakeAdapter
 from laneway.fleet.discovery import Discovery
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.scheduler import Scheduler
 from laneway.telemetry.logs import describe_crash
+from laneway.telemetry.observers import observe
 
 LOOK_EVERY_S = 2.0
 
@@ -23,15 +23,13 @@ class Reconciler:
         config: Config,
         make_adapter: MakeAdapter,
         fleet: Fleet,
-        scheduler: Scheduler,
         on_change: Callable[[], None],
     ) -> None:
         """Puts the configured backends in the fleet. Nothing is started."""
         self._config = config
         self._fleet = fleet
-        self._scheduler = scheduler
         self._on_change = on_change
-        self._adapters = Adapters(fleet, make_adapter, self._forget)
+        self._adapters = Adapters(fleet, make_adapter)
         self._discovery = Discovery()
         self._changing = asyncio.Lock()
         self._first = self._adapters.make(config)
@@ -44,7 +42,7 @@ class Reconciler:
 
     async def confirm_start(self) -> None:
         """Raises if one of the first backends cannot start. One added later is only down."""
-        await asyncio.gather(*map(_insist_on_start, self._first.values()))
+        await asyncio.gather(*map(_wait_for_start, self._first.values()))
 
     async def follow_pools(self) -> None:
         while True:
@@ -79,17 +77,11 @@ class Reconciler:
                 self._adapters.watch(new)
 
     def _install(self, expanded: Config, new: Mapping[str, Instance]) -> None:
-        for backend in expanded.backends:
-            self._scheduler.configure(backend)
         self._adapters.install(expanded, new)
-        self._on_change()
-
-    def _forget(self, name: str) -> None:
-        del self._fleet.backends[name]
-        self._scheduler.forget(name)
+        observe(self._on_change)
 
 
-async def _insist_on_start(instance: Instance) -> None:
+async def _wait_for_start(instance: Instance) -> None:
     await asyncio.wait([start := instance.start()])
     if not start.cancelled():
         start.result()

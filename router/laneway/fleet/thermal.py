@@ -6,9 +6,11 @@ import logging
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from laneway.core.fetch import fetch
 from laneway.core.settings import Dcgm
+from laneway.core.supervise import supervise
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.scheduler import Scheduler
 from laneway.telemetry.dcgm import Reading, read_exporter
@@ -47,7 +49,7 @@ class ThermalState:
         return (joules - joules_then) / (tokens - tokens_then) if tokens > tokens_then else None
 
     def note(self, reading: Reading | None, tokens_done: float, now: float) -> None:
-        """With no reading, its heat fades as if it were cool."""
+        """Takes a reading. With none, its heat fades as if it were cool."""
         self.reading, wanted = reading, 0.0
         if reading:
             last = self._last or reading
@@ -77,6 +79,7 @@ class ThermalMonitor:
         self._watching: dict[str, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
+        self.states.clear()  # Their tasks ended with any earlier run.
         async with asyncio.TaskGroup() as group:
             while True:
                 self._follow_fleet(group)
@@ -91,10 +94,11 @@ class ThermalMonitor:
                 self._scheduler.set_heat(name, 0.0)
         for name in wanted.keys() - self.states.keys():
             self.states[name] = state = ThermalState(wanted[name])
-            self._watching[name] = group.create_task(self._watch(name, state))
+            watch = partial(self._watch, name, state)
+            self._watching[name] = group.create_task(supervise("GPU telemetry", watch))
 
     async def _watch(self, name: str, state: ThermalState) -> None:
-        """Each has a task and a thread, so that an exporter that hangs delays no other."""
+        """Polls one exporter, on a thread of its own, so that one that hangs delays no other."""
         thread = ThreadPoolExecutor(1, "dcgm")
         try:
             while True:
@@ -108,7 +112,7 @@ class ThermalMonitor:
         if error_message and not state.error_message:
             log.warning("no GPU telemetry", extra={"backend": name, "cause": error_message})
         state.error_message, was_hot = error_message, bool(state.heat)
-        state.note(reading, self._scheduler.ledgers[name].tokens_done, time.monotonic())
+        state.note(reading, self._scheduler.backends[name].occupancy.tokens_done, time.monotonic())
         self._scheduler.set_heat(name, state.heat)
         if was_hot != bool(state.heat):
             message = "backend has cooled" if was_hot else "backend is hot"
@@ -118,7 +122,7 @@ class ThermalMonitor:
 async def try_reading(
     settings: Dcgm, threads: ThreadPoolExecutor | None
 ) -> tuple[Reading | None, str]:
-    """A reading, or why there is none."""
+    """Returns a reading, or why there is none."""
     try:
         async with asyncio.timeout(10 * TIMEOUT_S):
             return await asyncio.get_running_loop().run_in_executor(threads, _fetch, settings), ""
@@ -132,5 +136,5 @@ def _fetch(settings: Dcgm) -> Reading:
 
 
 def _rise(before: dict[str, float], after: dict[str, float]) -> float:
-    """A counter that has fallen was reset with its driver."""
+    """Sums how far counters have risen. One that has fallen was reset with its driver."""
     return sum(max(0.0, value - before.get(gpu, value)) for gpu, value in after.items())

@@ -3,46 +3,47 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from laneway.config.schema import Address, Config, Coordination, Tracing
 from laneway.core.errors import SetupError
+from laneway.core.supervise import supervise
 from laneway.doors.admin import AdminDoor
 from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import Backend
 from laneway.fleet.reconciler import Reconciler
-from laneway.fleet.registry import Fleet
+from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.listening import open_doors
 from laneway.gateway.sizer import Sizer
-from laneway.gateway.status import Survey
+from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
 from laneway.jobs.store.database import Database
 from laneway.policy.tenants import Tenants
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.admission import Admission
-from laneway.serving.allowance import Allowance
-from laneway.serving.attempts import Commons
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.intake import Intake
+from laneway.serving.resolver import Resolver
+from laneway.serving.retry import RetryLimits
 from laneway.serving.shedding import LoadShedder
+from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.serving.watchdog import Watchdog
+from laneway.telemetry.access_log import AccessLog
 from laneway.telemetry.gauges import Gauges
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
-from laneway.telemetry.record import Recorder
+from laneway.telemetry.observers import Observers, observe
 from laneway.telemetry.request_log import RequestLog
+from laneway.telemetry.request_metrics import RequestMetrics
 from laneway.telemetry.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from laneway.replicas.link import Link
     from laneway.telemetry.tracing import Tracer
-
-RETRIES_IN_RESERVE = 20
-HEDGES_IN_RESERVE = 10
 
 log = logging.getLogger(__name__)
 
@@ -52,48 +53,37 @@ class Gateway:
         #: Where each door listens, once running.
         self.addresses: dict[str, Address] = {}
         self.config, self.config_is_current = config, True
-        self.fleet, self.scheduler, self.metrics = Fleet(), Scheduler(()), Metrics()
-        # First, so that the scheduler knows a backend is down before any other listener acts.
-        self.fleet.listeners.append(self._on_backend_change)
+        self.scheduler, self.metrics, self.observers = Scheduler(), Metrics(), Observers()
         self.shedder = LoadShedder(config.classes)
-        self._keyring = CertificateStore(config.tls) if config.tls else None
-        self._intake = Intake(config, self.fleet)
-        self._admission = admission = Admission(self.scheduler)
-        self._thermal = ThermalMonitor(self.fleet, self.scheduler)
-        watchdog = Watchdog(config.failover, self.fleet, admission)
-        self._commons = Commons(
-            config.failover,
+        admission, budgets = Admission(self.scheduler), TenantBudgets()
+        self.fleet = Fleet(self.scheduler, admission.requeue)
+        self._dispatcher = dispatcher = Dispatcher(
+            Resolver(config, self.fleet, budgets),
+            self.shedder,
+            budgets,
+            RetryLimits(config.failover),
             self.fleet,
             admission,
-            watchdog,
-            Allowance(config.failover.retry_share, RETRIES_IN_RESERVE),
-            Allowance(config.failover.hedge_share, HEDGES_IN_RESERVE),
+            self.observers,
         )
-        request_log = RequestLog(config.request_log) if config.request_log else None
-        tracer = _tracer(config.tracing) if config.tracing else None
+        self.fleet.listeners += self._on_backend_change, self._note_models
+        self.jobs = Jobs(config.jobs, Database(config.state), dispatcher, self.metrics)
+        self._certificates = CertificateStore(config.tls) if config.tls else None
+        self._thermal = ThermalMonitor(self.fleet, self.scheduler)
+        self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
         self._history = History(time.monotonic)
-        self.recorder = Recorder(self.metrics, request_log, tracer, [self._history.note])
-        self._dispatcher = Dispatcher(self._intake, self._commons, self.shedder, self.recorder)
-        self.jobs = Jobs(config.jobs, Database(config.state), self._dispatcher, self.metrics)
-        self._sizer = Sizer(self.fleet, self.scheduler, self.jobs.worker.backlogs)
-        self.recorder.listeners.append(self._sizer.note)
+        self._request_log = RequestLog(config.request_log) if config.request_log else None
+        self._tracer = _tracer(config.tracing) if config.tracing else None
+        self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log])
+        self.observers.add([self._tracer, self._history, self._sizer])
         self._link = self._join(config.coordination) if config.coordination else None
-        self._survey = Survey(
-            self.fleet,
-            self.scheduler,
-            self._thermal,
-            self._intake.spending,
-            self.jobs.worker,
-            self._sizer,
-            self._link,
+        self._status = StatusReader(
+            self.fleet, self._thermal, budgets, self.jobs.worker, self._sizer, self._link
         )
         self._draining = False
         self._health_changed = asyncio.Event()
-        self.fleet.on_new_version = admission.requeue
-        self._apply(config, self._intake.tenants, None)
-        self._reconciler = Reconciler(
-            config, make_adapter, self.fleet, self.scheduler, self._on_fleet_change
-        )
+        self._apply(config, dispatcher.tenants, None)
+        self._reconciler = Reconciler(config, make_adapter, self.fleet, self._on_fleet_change)
         self.metrics.registry.register(Gauges(self.snapshot))
 
     @asynccontextmanager
@@ -104,35 +94,29 @@ class Gateway:
         """
         try:
             async with AsyncExitStack() as stack:
-                if self.recorder.request_log:
-                    stack.enter_context(self.recorder.request_log)
-                if self.recorder.tracer:
-                    stack.push_async_callback(self.recorder.tracer.close)
+                if self._request_log:
+                    stack.enter_context(self._request_log)
+                if self._tracer:
+                    stack.push_async_callback(self._tracer.close)
                 stack.push_async_callback(self._reconciler.close)
                 stack.push_async_callback(self.jobs.database.close)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
-                    stack.callback(group.create_task(self._link.run()).cancel)
+                    stack.callback(
+                        group.create_task(supervise("coordination", self._link.run)).cancel
+                    )
                     await self._link.tried.wait()
                 admin = AdminDoor(self.metrics, self.why_unready, self.snapshot, self._history)
                 self._doors = await open_doors(
-                    stack, self.config, self._keyring, self._dispatcher, self.jobs, admin
+                    stack, self.config, self._certificates, self._dispatcher, self.jobs, admin
                 )
                 self.addresses = self._doors.addresses
                 log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
                 await self._reconciler.start()
-                for duty in (
-                    self._publish_health(),
-                    self._reconciler.confirm_start(),
-                    self._reconciler.follow_pools(),
-                    self._commons.watchdog.run(),
-                    self._thermal.run(),
-                    self.shedder.run(self.metrics.loop_lag.observe),
-                    self.jobs.worker.run(),
-                    self.jobs.loader.run(),
-                ):
-                    stack.callback(group.create_task(duty).cancel)
-                stack.push_async_callback(self._dispatcher.drain, 0)
+                stack.callback(group.create_task(self._reconciler.confirm_start()).cancel)
+                for name, run in self._background_tasks().items():
+                    stack.callback(group.create_task(supervise(name, run)).cancel)
+                stack.push_async_callback(self._dispatcher.open_calls.drain, 0)
                 stack.callback(self.jobs.worker.leave)
                 yield
         except ExceptionGroup as failures:
@@ -158,63 +142,70 @@ class Gateway:
         log.info("draining", extra={"grace_s": self.config.shutdown_grace_s})
         self.jobs.worker.leave()
         await self._doors.drain(self.config.shutdown_delay_s)
-        await self._dispatcher.drain(self.config.shutdown_grace_s)
+        await self._dispatcher.open_calls.drain(self.config.shutdown_grace_s)
 
     def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
         if not needs_backend or any(backend.up for backend in self.fleet):
             return ""
-        return self.fleet.down_reasons(backend.name for backend in self.fleet)
+        return down_reasons(self.fleet)
 
     def snapshot(self) -> Snapshot:
-        return self._survey.take(self.config, self.config_is_current)
+        return self._status.snapshot(self.config, self.config_is_current)
+
+    def _background_tasks(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        dispatcher = self._dispatcher
+        return {
+            "readiness": self._publish_health,
+            "discovery": self._reconciler.follow_pools,
+            "watchdog": Watchdog(dispatcher.retry_limits, self.fleet, dispatcher.admission).run,
+            "GPU telemetry": self._thermal.run,
+            "load shedding": partial(self.shedder.run, self.metrics.loop_lag.observe),
+            "job worker": self.jobs.worker.run,
+            "LoRA loader": self.jobs.loader.run,
+        }
 
     def _apply(self, config: Config, tenants: Tenants, certificates: Certificates | None) -> None:
-        """Nothing here may fail or wait."""
-        self.config, commons = config, self._commons
-        self.metrics.configure(config)
+        """Gives every part the new configuration. Nothing here may fail or wait."""
+        self.config, dispatcher = config, self._dispatcher
+        observe(self.metrics.configure, config)
         self.shedder.configure(config.classes)
         self.jobs.settings = config.jobs
         self.jobs.worker.tuner.configure(config.trainers)
-        self._intake.configure(config, tenants)
-        commons.settings = commons.watchdog.settings = config.failover
-        commons.retries.share = config.failover.retry_share
-        commons.hedges.share = config.failover.hedge_share
-        if self._keyring and certificates:
-            self._keyring.current = certificates
+        dispatcher.resolver.configure(config, tenants)
+        dispatcher.budgets.configure(config.tenants)
+        dispatcher.retry_limits.configure(config.failover)
+        if self._certificates and certificates:
+            self._certificates.current = certificates
 
     def _join(self, settings: Coordination) -> "Link":
         from laneway.replicas.link import Link
         from laneway.replicas.member import Member
 
-        spending, sizer = self._intake.spending, self._sizer
-        member = Member(self.scheduler, spending, settings.assumed_replicas, sizer.add_work)
+        budgets, sizer = self._dispatcher.budgets, self._sizer
+        member = Member(self.scheduler, budgets, settings.assumed_replicas, sizer.add_work)
         sizer.on_work = member.note_work
-        return Link(settings, member, self._admission.decide)
+        return Link(settings, member, self._dispatcher.admission.decide)
 
     def _on_fleet_change(self) -> None:
+        self._health_changed.set()
         self._sizer.configure(self.config)
+
+    def _on_backend_change(self, _: Backend) -> None:
+        self._dispatcher.admission.decide()
         self._health_changed.set()
 
-    def _on_backend_change(self, backend: Backend) -> None:
-        scheduler, status = self.scheduler, backend.status
+    def _note_models(self, backend: Backend) -> None:
         self.metrics.note_models(backend.settings.entry, backend.models)
-        if backend.up and scheduler.ledgers[backend.name].down_reason:
-            scheduler.ramp_up(backend.name, time.monotonic())
-        scheduler.set_health(backend.name, backend.down_reason, status.slots if status else None)
-        if backend.up and status and status.load:
-            scheduler.scraped(backend.name, status.load, time.monotonic())
-        self._admission.decide()
-        self._health_changed.set()
 
     async def _publish_health(self) -> None:
-        published = False
-        while await self._health_changed.wait():
+        published = None
+        while True:
             self._health_changed.clear()
             if published != (ready := not self.why_unready()):
-                published = ready
-                await self._doors.grpc.set_serving(ready)
+                await self._doors.grpc.set_serving(published := ready)
+            await self._health_changed.wait()
 
 
 def _needs_restart(old: Config, new: Config) -> str:

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from laneway.config.schema import Config
-from laneway.core.lane import Lane
 from laneway.core.settings import BackendSettings, Pool
 from laneway.fleet.registry import Fleet
 from laneway.jobs.job import JobBacklog
-from laneway.policy.lanes import find_lane
-from laneway.scheduling.ledger import Ledger
-from laneway.scheduling.scheduler import Scheduler
+from laneway.policy.lanes import find_tiers
+from laneway.scheduling.backend_state import BackendState
+from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.sizing import Trend, backend_seconds
-from laneway.telemetry.record import Record
+from laneway.scheduling.tokens import ReplyLength
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
 
 #: A pool is wanted for this long after anything last asked for it.
 LINGER_S = 300.0
@@ -23,49 +24,47 @@ WINDOW_SHARE = 0.8
 MIN_HORIZON_S = 60.0
 
 
-class Sizer:
-    def __init__(
-        self, fleet: Fleet, scheduler: Scheduler, backlogs: Callable[[], Iterable[JobBacklog]]
-    ) -> None:
+class Sizer(Observer):
+    def __init__(self, fleet: Fleet, backlogs: Callable[[], Iterable[JobBacklog]]) -> None:
         #: Called with a pool, and the seconds of a backend that a request here has asked of it.
         self.on_work: Callable[[str, float], None] = self.add_work
-        self._fleet, self._scheduler, self._backlogs = fleet, scheduler, backlogs
+        self._fleet, self._backlogs = fleet, backlogs
         self._pools: dict[str, Pool] = {}
         self._trends: dict[str, Trend] = {}
         self._asked_at: dict[str, float] = {}
-        # For each pool, the ledger of the member last used. It outlasts a pool that is emptied.
-        self._samples: dict[str, Ledger] = {}
-        self._first_choices: dict[Lane, str] = {}
+        # For each pool, the deployment last used. It outlasts a pool that is emptied.
+        self._samples: dict[str, Deployment] = {}
 
     def configure(self, config: Config) -> None:
         self._config, now = config, time.monotonic()
         self._pools = {entry.name: entry.pool for entry in config.backends if entry.pool}
         self._trends = {pool: self._trends.get(pool) or Trend(now) for pool in self._pools}
-        self._first_choices.clear()
-        for backend in self._fleet:
-            if backend.settings.pool:
-                ledger = self._scheduler.ledgers[backend.name]
-                self._samples.setdefault(backend.settings.entry, ledger)
+        for entry in config.backends:
+            if entry.pool and entry.name not in self._samples:  # It goes by its hardware's prior.
+                self._samples[entry.name] = Deployment(BackendState(entry), "", ReplyLength())
 
-    def note(self, record: Record, outcome: str) -> None:
-        """A request counts where it ran. If it had to spill, or was paid for by the token, or never
-        ran, it also counts for the pool that it would have preferred."""
-        if not (self._pools and (ticket := record.ticket)) or outcome == "invalid":
+    def request_ended(self, record: RequestRecord) -> None:
+        """Counts a request for the pool that it ran on.
+
+        If it spilled, was paid for by the token, or never ran, it also counts for the pool that it
+        would have preferred.
+        """
+        if not (self._pools and (ticket := record.ticket)) or record.outcome == "invalid":
             return
-        name, target, pools = record.route.backend, ticket.latency_class, set()
-        ran_on = self._fleet.backends[name].settings if name else None
-        if ran_on and ran_on.pool:
-            self._samples[ran_on.entry] = self._scheduler.ledgers[name]
-            pools.add(ran_on.entry)
-        if not ran_on or ran_on.price.metered or name in ticket.lane.spill:
-            pools.add(self._first_choice(ticket.lane))
+        lease, target, pools = record.lease, ticket.latency_class, set()
+        if lease and (settings := lease.deployment.backend.settings).pool:
+            self._samples[settings.entry] = lease.deployment
+            pools.add(settings.entry)
+        if not lease or lease.deployment.price.metered or lease.spilled:
+            preferred = (each.backend.settings for each in ticket.lane.preferred)
+            pools.add(next((each.entry for each in preferred if each.pool), ""))
         for pool in pools.intersection(self._pools):
-            ledger, usage, seconds = self._samples[pool], record.usage, 0.0
+            sample, usage, seconds = self._samples[pool], record.usage, 0.0
             if target.ttft_s:  # Other work takes all that it is given, so its rate says nothing.
-                prompt = usage.prompt_tokens if usage else ticket.prompt_bytes / 4
-                reply = usage.completion_tokens if usage else ledger.predictor.reply_tokens
+                prompt = usage.prompt_tokens if usage else ticket.rough_tokens
+                reply = usage.completion_tokens if usage else sample.reply_length.tokens
                 prompt -= max(0, usage.cached_tokens) if usage else 0
-                seconds = backend_seconds(ledger, prompt, reply, target.tpot_s)
+                seconds = backend_seconds(sample, prompt, reply, target.tpot_s)
             self.on_work(pool, seconds)
 
     def add_work(self, pool: str, seconds: float) -> None:
@@ -88,23 +87,24 @@ class Sizer:
         return wanted
 
     def _in_use(self) -> set[str]:
-        scheduler = self._scheduler
-        names = {backend.name for backend in self._fleet if scheduler.inflight(backend.name)}
-        for line in scheduler.queue.lines():
-            names.update(line.key.lane.preferred or line.key.lane.spill)
-        return {self._fleet.backends[name].settings.entry for name in names}
+        scheduler = self._fleet.scheduler
+        backends = {backend for backend in scheduler.backends.values() if backend.leases}
+        for queue in scheduler.queue.by_priority():
+            lane = queue.key.lane
+            backends.update(each.backend for each in lane.preferred or lane.spill)
+        return {backend.settings.entry for backend in backends}
 
     def _for_jobs(self) -> dict[str, float]:
-        """Each job is shared evenly by the entries that it can use, pools or not."""
+        """Returns the backends that jobs need of each pool. A job is spread over all it can use."""
         needed: dict[str, float] = defaultdict(float)
         for job in self._backlogs():
             entries = self._entries_for(job.model)
             for name in self._pools.keys() & entries:
-                pool, ledger = self._pools[name], self._samples[name]
-                reply = min(job.reply_tokens or ledger.predictor.reply_tokens, job.max_tokens)
+                pool, sample = self._pools[name], self._samples[name]
+                reply = min(job.reply_tokens or sample.reply_length.tokens, job.max_tokens)
                 horizon_s = min(pool.finish_jobs_in_s, WINDOW_SHARE * job.time_left_s)
                 per_s = job.lines / max(MIN_HORIZON_S, horizon_s - pool.cold_start_s)
-                each_s = backend_seconds(ledger, job.prompt_tokens, reply, None)
+                each_s = backend_seconds(sample, job.prompt_tokens, reply, None)
                 needed[name] += min(per_s, job.max_per_s) * each_s / len(entries)
         return needed
 
@@ -116,12 +116,5 @@ class Sizer:
             return not model or entry.name in (listing or unlisted)
 
         batch = self._config.classes["batch"]
-        lane = find_lane(batch, batch.require, list(filter(may_serve, self._config.backends)))
-        return set(lane.preferred or lane.spill)
-
-    def _first_choice(self, lane: Lane) -> str:
-        if lane not in self._first_choices:
-            backends = self._fleet.backends
-            able = (backends[name].settings for name in lane.preferred if name in backends)
-            self._first_choices[lane] = next((each.entry for each in able if each.pool), "")
-        return self._first_choices[lane]
+        tiers = find_tiers(batch, batch.require, list(filter(may_serve, self._config.backends)))
+        return {entry.name for entry in tiers.preferred or tiers.spill}

@@ -1,4 +1,4 @@
-"""Reads how the gateway stands from the parts that know."""
+"""Takes a snapshot of the gateway's status, from the parts that own each figure."""
 
 import time
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from laneway.config.schema import Config
+from laneway.core.settings import is_metered
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
 from laneway.jobs.worker import Worker
-from laneway.scheduling.scheduler import Scheduler
-from laneway.serving.tenant_budgets import Spending
+from laneway.scheduling import tuning
+from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 
 if TYPE_CHECKING:
@@ -22,22 +23,21 @@ MODELS_SHOWN = 3
 
 
 @dataclass(slots=True)
-class Survey:
+class StatusReader:
     fleet: Fleet
-    scheduler: Scheduler
     thermal: ThermalMonitor
-    spending: Spending
+    tenant_budgets: TenantBudgets
     worker: Worker
     sizer: Sizer
     link: "Link | None"
 
-    def take(self, config: Config, config_is_current: bool) -> Snapshot:
-        scheduler, link, now = self.scheduler, self.link, time.monotonic()
+    def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
+        scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
         return Snapshot(
             backends=[
                 self._view(backend, now)
                 for name, backend in self.fleet.backends.items()
-                if not backend.removed or scheduler.inflight(name)
+                if not backend.removed or scheduler.backends[name].leases
             ],
             classes=[
                 ClassView(
@@ -45,14 +45,14 @@ class Survey:
                     priority=each.priority,
                     ttft_s=each.ttft_s,
                     tpot_s=each.tpot_s,
-                    queued=scheduler.queued(name),
+                    queued=scheduler.queue.count[name],
                 )
                 for name, each in config.classes.items()
             ],
             jobs=self.worker.view(),
             tenant_budgets={
-                name: budget.least_share_left(now) or 0.0
-                for name, budget in self.spending.budgets.items()
+                name: budget.least_left(now) or 0.0
+                for name, budget in self.tenant_budgets.budgets.items()
             },
             config_is_current=config_is_current,
             backends_wanted=self.sizer.wanted(),
@@ -61,7 +61,11 @@ class Survey:
 
     def _view(self, backend: Backend, now: float) -> BackendView:
         settings, models = backend.settings, backend.models
-        ledger = self.scheduler.ledgers[backend.name]
+        state = self.fleet.scheduler.backends[backend.name]
+        deployments = state.deployments.values()
+        errors = [each.latency.error for each in deployments if each.latency.samples]
+        budgets = [state.budget, *(each.budget for each in deployments)]
+        shares = [left for each in budgets if (left := each.least_left(now)) is not None]
         gpus = self.thermal.states.get(backend.name)
         is_vacancy = settings.pool and not settings.address()
         return BackendView(
@@ -72,11 +76,11 @@ class Survey:
             model_count=len(models),
             down_reason=backend.down_reason,
             draining=backend.removed or backend.lent or not settings.enabled,
-            inflight=len(ledger.charges),
+            inflight=len(state.leases),
             dollars_per_hour=0.0 if is_vacancy else settings.price.per_hour,
-            metered=settings.price.metered,
-            prediction_error=ledger.predictor.error,
-            budget_left=ledger.budget.least_share_left(now),
+            metered=is_metered(settings),
+            prediction_error=max(errors, default=tuning.PRIOR_ERROR),
+            budget_left=min(shares, default=None),
             celsius=gpus.reading.celsius if gpus and gpus.reading else None,
             heat=gpus.heat if gpus and (gpus.reading or gpus.heat) else None,
             energy_joules=gpus.energy_joules if gpus else None,

@@ -36,6 +36,7 @@ class LineCaller:
         self._line = line
         self._on_start = on_start
         self._backend = ""
+        self._dollars = 0.0
 
     def identify(self, tenants: Tenants) -> Tenant | None:
         return tenants.named(self._tenant)
@@ -48,6 +49,9 @@ class LineCaller:
     def started(self, route: Route) -> None:
         self._backend = route.backend
         self._on_start()
+
+    def billed(self, dollars: float) -> None:
+        self._dollars += dollars
 
     def route(self, route: Route) -> None:
         raise NotImplementedError
@@ -66,16 +70,15 @@ class LineCaller:
             body = writer(self.request_id, self._model).whole(reply)
         self._backend = reply.route.backend
         result = self._result(self._response(200, body), None)
-        return Answer(result, reply.finish.usage, reply.cost_dollars)
+        return Answer(result, reply.finish.usage, self._dollars)
 
     def failed(self, error: GatewayError) -> Answer:
         status, _, body = describe_error(error)
-        return Answer(
-            self._result(self._response(status, body), self._error(error.code, str(error)))
-        )
+        result = self._result(self._response(status, body), self._error(error.code, str(error)))
+        return Answer(result, None, self._dollars)
 
     def unasked(self, code: str, cause: str) -> Answer:
-        return Answer(self._result(None, self._error(code, cause)))
+        return Answer(self._result(None, self._error(code, cause)), None, self._dollars)
 
     def _response(self, status: int, body: bytes) -> dict[str, Any]:
         return {"status_code": status, "request_id": self.request_id, "body": msgspec.Raw(body)}

@@ -9,7 +9,8 @@ from laneway.planning.search import Search, find_cheapest
 from laneway.planning.trial import Evaluator, Trial
 from laneway.planning.workload import Workload
 from laneway.simulation.device import DeviceModel
-from laneway.simulation.routers import Laneway, LeastBusy
+from laneway.simulation.gateway import Laneway
+from laneway.simulation.routers import LeastBusy
 
 MIX, GPUS_ALONE, STATIC_SPLIT = "laneway", "gpus alone", "static split"
 

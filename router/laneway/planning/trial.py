@@ -65,9 +65,9 @@ class Evaluator:
             seed=workload.seed,
         )
         run = Run(scenario, self.policy)
-        # A full allowance at the start would be a minute's quota that a longer day does not get.
+        # A full rate limit at the start would be a minute's quota that a longer day does not get.
         for device in run.devices.values():
-            device.spend_allowance()
+            device.exhaust_rate_limit()
         counter = _MissCounter(run, workload, wanted.on_target, may_abandon)
         run.play()
         on_seed, goal = f"on seed {workload.seed}", f"{wanted.on_target * 100:g}%"

@@ -1,10 +1,13 @@
 """Decides how urgent a call is, and says why. It does not know the backends."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from msgspec import Struct
 
 from laneway.config.schema import Condition, Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
-from laneway.core.request import Call, prompt_bytes
+from laneway.core.request import BYTES_A_TOKEN, Call, Operation, prompt_bytes
 from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 
@@ -40,7 +43,10 @@ class Classifier:
     def classify(
         self, call: Call, tenant: Tenant | None, now: float, prompt_tokens: int | None = None
     ) -> Verdict:
-        """A rule, then what the caller declares, then signs; all under the tenant's ceiling."""
+        """Gives a call its class: by a rule, else as declared, else by signs of urgency.
+
+        The tenant's `max_class` is a ceiling on all three.
+        """
         rules = self._matching(call, tenant, prompt_tokens)
         ruled, declared = _ruled(rules), self._declared(call)
         watched = 0
@@ -68,11 +74,11 @@ class Classifier:
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
 
     def requirement(self, call: Call, tenant: Tenant | None, class_name: str) -> frozenset[str]:
-        """What policy now requires of a call that was classified under an earlier one."""
+        """Returns what policy now requires of a call that was classified under an earlier one."""
         return self._required(self._matching(call, tenant, None), tenant, class_name)
 
     def opened(self, verdict: Verdict, now: float) -> None:
-        """Counts a call against its user, until `closed`."""
+        """Counts a call against its user until `closed`, if its class rests on their behaviour."""
         if verdict.watched_user:
             self._floods.opened(verdict.watched_user, now)
 
@@ -80,10 +86,19 @@ class Classifier:
         if verdict.watched_user:
             self._floods.closed(verdict.watched_user, now)
 
+    @contextmanager
+    def counting(self, verdict: Verdict, clock: Callable[[], float]) -> Iterator[None]:
+        self.opened(verdict, clock())
+        try:
+            yield
+        finally:
+            self.closed(verdict, clock())
+
     def _matching(self, call: Call, tenant: Tenant | None, prompt_tokens: int | None) -> _Rules:
-        """Unless they are given, the prompt's tokens are taken to be four bytes each."""
         if prompt_tokens is None:
-            prompt_tokens = prompt_bytes(call.request)[1] // 4 if self._needs_size else 0
+            prompt_tokens = (
+                prompt_bytes(call.request)[1] // BYTES_A_TOKEN if self._needs_size else 0
+            )
         return [each for each in self._rules if matches(each[1].when, call, tenant, prompt_tokens)]
 
     def _required(self, rules: _Rules, tenant: Tenant | None, class_name: str) -> frozenset[str]:
@@ -114,7 +129,7 @@ class Classifier:
         if call.streaming:
             return "interactive", "the reply is streamed"
         hurried = call.timeout_s is not None and call.timeout_s <= SHORT_DEADLINE_S
-        if hurried and "embeddings" not in call.request.features:
+        if hurried and call.request.operation is not Operation.EMBEDDING:
             return "interactive", "the deadline is short"
         return "standard", "no sign of urgency"
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from laneway.config.schema import Condition, Config
-from laneway.core.settings import BackendSettings
-from laneway.policy.lanes import find_lane
+from laneway.core.settings import BackendSettings, Limits, is_metered
+from laneway.policy.lanes import find_tiers
 
 
 def describe_lanes(config: Config) -> Iterator[str]:
@@ -13,12 +13,8 @@ def describe_lanes(config: Config) -> Iterator[str]:
     for (names, require), models in model_groups(config).items():
         for class_name, latency_class in config.classes.items():
             serving = [by_name[name] for name in names]
-            lane = find_lane(latency_class, require.union(latency_class.require), serving)
-            tiers = [
-                ", ".join(_describe(by_name[name]) for name in tier)
-                for tier in (lane.preferred, lane.spill)
-                if tier
-            ]
+            lane = find_tiers(latency_class, require.union(latency_class.require), serving)
+            tiers = [", ".join(map(_describe, tier)) for tier in lane if tier]
             yield f"{', '.join(models)}: {class_name} -> {'; then '.join(tiers) or 'nowhere'}"
     for trainer in config.trainers:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
@@ -57,18 +53,19 @@ def _describe(backend: BackendSettings) -> str:
     notes = [f"a {backend.hardware} pool" if backend.pool else backend.hardware]
     if "hosted" in backend.tags:
         notes.append("leaves the network")
-    limits = backend.limits
-    caps = [
-        f"${dollars:g} {period}"
-        for dollars, period in (
-            (limits.dollars_per_hour, "an hour"),
-            (limits.dollars_per_day, "a day"),
-        )
-        if dollars is not None
-    ]
-    if backend.price.metered:
-        notes.append(f"at most {' and '.join(caps)}" if caps else "no spending cap")
+    if is_metered(backend):
+        caps = [_describe_caps(backend.limits)]
+        for model, own in backend.per_model.items():
+            if own.limits.caps_dollars:
+                caps.append(f"{_describe_caps(own.limits)} on {model}")
+        notes.append("; ".join(filter(None, caps)) or "no spending cap")
     return f"{backend.name} ({', '.join(notes)})"
+
+
+def _describe_caps(limits: Limits) -> str:
+    caps = {"an hour": limits.dollars_per_hour, "a day": limits.dollars_per_day}
+    set_caps = [f"${dollars:g} {period}" for period, dollars in caps.items() if dollars is not None]
+    return f"at most {' and '.join(set_caps)}" if set_caps else ""
 
 
 def requirements(config: Config) -> list[tuple[str, tuple[str, ...]]]:

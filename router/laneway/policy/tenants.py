@@ -1,6 +1,7 @@
 """Turns an API key into a tenant."""
 
 import hashlib
+import hmac
 import os
 from collections.abc import Sequence
 
@@ -17,15 +18,19 @@ class Tenants:
     def __init__(self, tenants: Sequence[Tenant]) -> None:
         self._by_name = {tenant.name: tenant for tenant in tenants}
         self._by_digest: dict[bytes, Tenant] = {}
+        self._salts = {"": ""}
         for tenant in tenants:
             owner = f"tenant {tenant.name}"
-            for key in read_keys(tenant.api_key_env, tenant.api_key_file, owner, may_be_empty=True):
+            keys = read_keys(tenant.api_key_env, tenant.api_key_file, owner, may_be_empty=True)
+            if keys:
+                self._salts[tenant.name] = _cache_salt(keys[0].encode(), tenant.name)
+            for key in keys:
                 if (other := self._by_digest.setdefault(_digest(key), tenant)) is not tenant:
                     cause = f"the tenants {other.name} and {tenant.name} have the same key"
                     raise SetupError(cause)
 
     def authenticate(self, authorization: str) -> Tenant | None:
-        """The tenant behind an `authorization` header, or None if no keys are asked for."""
+        """Returns the tenant behind an `authorization` header, or None if no keys are asked for."""
         if not self._by_name:
             return None
         scheme, _, key = authorization.strip().partition(" ")
@@ -35,18 +40,31 @@ class Tenants:
             return tenant
         raise Unauthenticated("the API key is not valid")
 
+    def cache_salt(self, name: str) -> str:
+        """Returns what keeps a tenant from sharing, and so from probing, others' cached prompts.
+
+        It comes from the tenant's first key, so that every replica has the same, also after a
+        restart. A tenant with no key has only jobs, and gets one that is this process's own.
+        """
+        salt = self._salts.get(name)
+        return _cache_salt(_SECRET, name) if salt is None else salt
+
     def get(self, name: str) -> Tenant | None:
         return self._by_name.get(name)
 
     def knows(self, name: str) -> bool:
-        """With no tenants, everything belongs to the one with no name."""
+        """Whether a tenant is configured. With none, everything belongs to the nameless one."""
         return name in self._by_name if self._by_name else not name
 
     def named(self, name: str) -> Tenant | None:
-        """For work that was accepted earlier. Its tenant may have been removed since."""
+        """Returns the tenant of work that was accepted earlier, or raises if it is gone."""
         if not self.knows(name):
             raise Unavailable(f"the tenant {name!r} is no longer configured")
         return self._by_name.get(name)
+
+
+def _cache_salt(secret: bytes, tenant: str) -> str:
+    return hmac.new(secret, f"cache salt of {tenant}".encode(), "sha256").hexdigest()[:32]
 
 
 def _digest(key: str) -> bytes:

@@ -8,8 +8,9 @@ from laneway.config.schema import DEFAULT_CLASSES, Config
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES
 from laneway.core.section import did_you_mean
+from laneway.core.settings import is_metered
 from laneway.policy.dead_rules import unreachable_rules
-from laneway.policy.lanes import find_lane
+from laneway.policy.lanes import find_tiers
 from laneway.policy.overview import model_groups, requirements
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
@@ -26,7 +27,7 @@ def find_warnings(config: Config) -> Iterator[str]:
     if config.coordination and config.jobs.max_active and "://" not in config.state:
         yield "`state` is a folder, so each replica has its own jobs; PostgreSQL would share them"
     for backend in config.backends:
-        if backend.price.metered and "owned" in backend.tags and "owned" not in backend.labels:
+        if is_metered(backend) and "owned" in backend.tags and "owned" not in backend.labels:
             yield f"{backend.name} is paid by the token but counts as owned; give it a label"
 
 
@@ -85,9 +86,9 @@ def _dead_ends(config: Config) -> Iterator[str]:
                 name
                 for name in candidates
                 if name not in stuck
-                and not find_lane(
+                and not find_tiers(
                     classes[name], {*always, *require, *classes[name].require}, serving
-                ).backends
+                ).all
             ]
             if asked and nowhere:
                 stuck.update(() if whose else nowhere)
@@ -99,11 +100,11 @@ def _paid_bulk(config: Config) -> Iterator[str]:
     if not all(backend.models for backend in config.backends):
         return
     for (names, always), models in model_groups(config).items():
-        serving = {backend.name: backend for backend in config.backends if backend.name in names}
+        serving = [backend for backend in config.backends if backend.name in names]
         for name, bulk in config.classes.items():
-            lane = find_lane(bulk, {*always, *bulk.require}, list(serving.values()))
-            for backend in () if bulk.ttft_s else map(serving.__getitem__, lane.backends):
-                if backend.price.metered and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
+            lane = find_tiers(bulk, {*always, *bulk.require}, serving)
+            for backend in () if bulk.ttft_s else lane.all:
+                if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
                         f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "
                         "token, for want of anything that it prefers; if that is meant, prefer it"

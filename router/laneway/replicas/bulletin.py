@@ -9,7 +9,7 @@ from laneway.scheduling.peers import Share
 _Positive = Annotated[float, Meta(gt=0)]
 
 
-class BucketNews(Struct, array_like=True, gc=False):
+class BucketUpdate(Struct, array_like=True, gc=False):
     unit: str
     window_s: _Positive
     size: _Positive
@@ -22,7 +22,7 @@ class BucketNews(Struct, array_like=True, gc=False):
     serial: int = 0
 
 
-class CapNews(Struct, array_like=True, gc=False):
+class CapUpdate(Struct, array_like=True, gc=False):
     unit: str
     window_s: float
     reserved: float
@@ -30,13 +30,13 @@ class CapNews(Struct, array_like=True, gc=False):
     spent: dict[str, float]
 
 
-class BudgetNews(Struct, array_like=True, gc=False):
-    buckets: list[BucketNews]
-    caps: list[CapNews]
-    blocked_s: float
+class BudgetUpdate(Struct, array_like=True, gc=False):
+    buckets: list[BucketUpdate]
+    caps: list[CapUpdate]
+    paused_s: float
 
 
-class WantNews(Struct, array_like=True, gc=False):
+class WantUpdate(Struct, array_like=True, gc=False):
     priority: int
     ttft_s: float
     tpot_s: float | None
@@ -54,9 +54,9 @@ class Bulletin(Struct, omit_defaults=True, gc=False):
     asks: bool = False
     leaving: bool = False
     shares: dict[str, Share] = {}
-    #: By `backend:NAME` or `tenant:NAME`.
-    budgets: dict[str, BudgetNews] = {}
-    wants: list[WantNews] | None = None
+    #: By `tenant:NAME`, `backend:NAME`, or `model:BACKEND MODEL`.
+    budgets: dict[str, BudgetUpdate] = {}
+    wants: list[WantUpdate] | None = None
     awaited: dict[str, int] | None = None
     #: The seconds of a backend that have been asked of each pool.
     work: dict[str, float] = {}

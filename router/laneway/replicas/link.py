@@ -18,12 +18,12 @@ from redis.exceptions import RedisError
 from laneway.config.schema import Coordination
 from laneway.core.errors import SetupError
 from laneway.core.files import read_keys
+from laneway.replicas.budget_sync import cap_key
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import HEARTBEAT_S, Member
-from laneway.replicas.tallies import cap_key
 from laneway.telemetry.logs import describe_crash
 
-# Each replica speaks at most this often, and less so among many, to bound what each must hear.
+# Each replica publishes at most this often, and less so among many, to bound what each must hear.
 TICK_S, TICK_S_A_PEER = 0.005, 0.001
 TIMEOUT_S = 1.5
 RETRY_S = 0.5
@@ -37,12 +37,14 @@ log = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, settings: Coordination, member: Member, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Coordination, member: Member, on_update: Callable[[], None]
+    ) -> None:
         self.member = member
         #: Why the store is not being heard. Empty while it is.
         self.error_message = "it has not been tried"
         self.tried = asyncio.Event()
-        self._on_news = on_news
+        self._on_update = on_update
         self._store = store_client(settings)
         self._prefix = f"{settings.namespace}:1"
         # Unlike keys, channels are common to all of a server's databases.
@@ -50,38 +52,38 @@ class Link:
         self._channel = f"{self._prefix}:{database}"
 
     async def run(self) -> None:
-        """When cancelled, it says that it is leaving."""
+        """Exchanges bulletins until cancelled, and then says that it is leaving."""
         self.member.cut_off(time.monotonic(), time.time())
         try:
             while True:
                 try:
-                    await self._take_part()
+                    await self._run_connected()
                 except* Exception as failures:  # No fault here is worth the gateway's life.
                     self._lost(failures.exceptions[0])
                 self.member.cut_off(time.monotonic(), time.time())
-                self._on_news()
+                self._on_update()
                 with contextlib.suppress(RedisError, OSError):  # Closing TLS needs an answer.
                     await self._store.connection_pool.disconnect()
                 await asyncio.sleep(RETRY_S)
         finally:
             with contextlib.suppress(RedisError, OSError):
                 if not self.error_message:
-                    await self._speak(leaving=True)
+                    await self._publish(leaving=True)
             with contextlib.suppress(RedisError, OSError):
                 await self._store.aclose()
 
-    async def _take_part(self) -> None:
+    async def _run_connected(self) -> None:
         async with self._store.pubsub() as channel:
             async with asyncio.timeout(TIMEOUT_S):
                 await channel.subscribe(self._channel)
                 await channel.get_message(timeout=None)  # Its confirmation.
             self.member.joined(time.monotonic())
-            await self._speak()
+            await self._publish()
             await self._compare_caps(math.inf)
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._listen(channel))
                 group.create_task(self._keep_reviewing())
-                await self._keep_speaking()
+                await self._keep_publishing()
 
     async def _listen(self, channel: PubSub) -> None:
         async for message in channel.listen():
@@ -90,13 +92,13 @@ class Link:
                     bulletin = _decode(message["data"])
                 except (msgspec.DecodeError, UnicodeError):  # Another program's message.
                     continue
-                self.member.hear(bulletin, time.monotonic(), time.time())
-                self._on_news()
+                self.member.receive(bulletin, time.monotonic(), time.time())
+                self._on_update()
 
-    async def _keep_speaking(self) -> None:
+    async def _keep_publishing(self) -> None:
         member = self.member
         while True:
-            await self._speak()
+            await self._publish()
             peers = len(member.peers)
             await asyncio.sleep(TICK_S + peers * TICK_S_A_PEER if peers else HEARTBEAT_S / 5)
 
@@ -105,7 +107,7 @@ class Link:
         member, unechoed = self.member, 0
         while True:
             member.review(time.monotonic(), time.time())
-            self._on_news()
+            self._on_update()
             if self.error_message:
                 log.info("coordinating", extra={"replicas": len(member.peers) + 1})
             self.error_message, echo_at = "", member.echo_at
@@ -116,21 +118,21 @@ class Link:
             if unechoed == 2:  # Once may be this process's own pause.
                 raise TimeoutError
 
-    async def _speak(self, leaving: bool = False) -> None:
-        """Spending is stored before it is told, so a newcomer either reads it or hears it."""
-        if not (bulletin := self.member.speak(time.monotonic(), time.time(), leaving)):
+    async def _publish(self, leaving: bool = False) -> None:
+        """Publishes a bulletin. Spending is stored first, so a newcomer reads it or hears it."""
+        if not (bulletin := self.member.next_bulletin(time.monotonic(), time.time(), leaving)):
             return
         pipeline = self._store.pipeline(transaction=False)
-        for owner, news in bulletin.budgets.items():
-            for cap in news.caps:
+        for owner, update in bulletin.budgets.items():
+            for cap in update.caps:
                 self._store_spent(pipeline, cap_key(owner, cap.unit, cap.window_s), cap.spent)
         pipeline.publish(self._channel, _encode(bulletin))
         await _execute(pipeline)
 
     async def _compare_caps(self, before: float) -> None:
-        """Both ways, so that a store that comes back empty is filled again."""
-        tallies = self.member.tallies
-        due = tallies.to_compare(before)
+        """Merges spending with the store both ways, so that one that comes back empty is filled."""
+        budget_sync = self.member.budget_sync
+        due = budget_sync.to_compare(before)
         for start in range(0, len(due), CAPS_A_TRIP):
             caps = due[start : start + CAPS_A_TRIP]
             pipeline = self._store.pipeline(transaction=False)
@@ -141,7 +143,7 @@ class Link:
             replies = await _execute(pipeline)
             for (key, cap, _), stored in zip(caps, replies[-len(caps) :], strict=True):
                 entries = {name.decode("latin-1"): amount for name, amount in stored}
-                if expired := tallies.compared(cap, entries, time.monotonic(), time.time()):
+                if expired := budget_sync.compared(cap, entries, time.monotonic(), time.time()):
                     pipeline.zrem(f"{self._prefix}:{key}", *(n.encode("latin-1") for n in expired))
             await _execute(pipeline)
 

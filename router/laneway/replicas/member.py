@@ -1,4 +1,4 @@
-"""One replica's side of the conversation: what it says, and what it makes of what it hears.
+"""One replica's side of the exchange: the bulletins that it sends, and those that it receives.
 
 It does no I/O, and is told the time. It hears its own bulletins too, in order with the others', so
 a peer's silence is measured against its own echo, and a slow store is not taken for dead peers.
@@ -9,13 +9,12 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from laneway.core.lane import Lane
-from laneway.replicas.bulletin import Bulletin, WantNews
-from laneway.replicas.tallies import Tallies
+from laneway.replicas.budget_sync import BudgetSync
+from laneway.replicas.bulletin import Bulletin, WantUpdate
 from laneway.scheduling.demand import Want
-from laneway.scheduling.peers import Entry, Share, own_share
+from laneway.scheduling.peers import PeerLoad, Share, own_share
 from laneway.scheduling.scheduler import Scheduler
-from laneway.serving.tenant_budgets import Spending
+from laneway.serving.tenant_budgets import TenantBudgets
 
 HEARTBEAT_S = 0.25
 EXPIRY_S = 2.0
@@ -33,7 +32,7 @@ MAX_PEERS = 1000
 class _Peer:
     heard_at: float = 0.0
     number: int = -1
-    entries: dict[str, Entry] = field(default_factory=dict)
+    loads: dict[str, PeerLoad] = field(default_factory=dict)
     awaited: dict[str, int] = field(default_factory=dict)
     wants: list[Want] = field(default_factory=list)
 
@@ -42,18 +41,18 @@ class Member:
     def __init__(
         self,
         scheduler: Scheduler,
-        spending: Spending,
+        tenant_budgets: TenantBudgets,
         assumed_replicas: int,
         on_work: Callable[[str, float], None],
     ) -> None:
         self.name = secrets.token_hex(6)
-        self.tallies = Tallies(scheduler, spending)
+        self.budget_sync = BudgetSync(scheduler, tenant_budgets)
         self.peers: dict[str, _Peer] = {}
         #: Above 1 while it keeps to a safe share.
         self.sharers = assumed_replicas
         self.echo_at = -math.inf
         self._untold_work: dict[str, float] = {}
-        self._scheduler, self._spending, self._on_work = scheduler, spending, on_work
+        self._scheduler, self._tenant_budgets, self._on_work = scheduler, tenant_budgets, on_work
         self._joined_at = math.inf
         self._asks = self._owes_whole = False
         self._number = 0
@@ -74,7 +73,7 @@ class Member:
         self._asks = self._owes_whole = True
 
     def cut_off(self, now: float, unix_now: float) -> None:
-        """From now on, engines' own metrics are all that shows the others' load."""
+        """Drops its peers, since the store is lost, and keeps to a safe share."""
         self.sharers, self._joined_at = max(self.sharers, len(self.peers) + 1), math.inf
         self._unheard_wants += [want for peer in self.peers.values() for want in peer.wants]
         self._unheard_wants = list(set(self._unheard_wants))
@@ -83,34 +82,34 @@ class Member:
         self.review(now, unix_now)
 
     def review(self, now: float, unix_now: float) -> None:
-        """Call each second, with or without the store."""
+        """Expires silent peers. Call it each second, with or without the store."""
         for name, peer in list(self.peers.items()):
             if self.echo_at - peer.heard_at > EXPIRY_S:
                 self._drop(name, now)
         if len(self.peers) + 1 >= self.sharers or now - self._joined_at > SETTLE_S:
             self.sharers, self._unheard_wants = 1, []
         for want in self._unheard_wants:
-            self._scheduler.chooser.demand.keep_ready(want, now + RETELL_WANTS_S)
-        self.tallies.share_among(self.sharers, unix_now)
-        for ledger in self._scheduler.ledgers.values():
-            ledger.capacity.sharers = self.sharers
+            self._scheduler.demand.keep_headroom(want, now + RETELL_WANTS_S)
+        self.budget_sync.share_among(self.sharers, unix_now)
+        for backend in self._scheduler.backends.values():
+            backend.capacity.share_among(self.sharers)
 
-    def speak(self, now: float, unix_now: float, leaving: bool = False) -> Bulletin | None:
-        """None if there is nothing to say yet."""
+    def next_bulletin(self, now: float, unix_now: float, leaving: bool = False) -> Bulletin | None:
+        """Returns the bulletin to publish, or None if there is nothing to say yet."""
         whole = self._owes_whole or leaving  # Leaving may have cut the last one short.
         bulletin = Bulletin(self.name, self._number + 1, whole, self._asks, leaving)
         due = now - self._spoke_at >= HEARTBEAT_S or whole or bulletin.asks
         self._tell_backends_and_budgets(bulletin, now, unix_now)
         self._tell_demand(bulletin, now)
-        news = bulletin.shares or bulletin.budgets or bulletin.wants
-        if not (due or news or bulletin.awaited is not None):
+        changed = bulletin.shares or bulletin.budgets or bulletin.wants
+        if not (due or changed or bulletin.awaited is not None):
             return None
         bulletin.work, self._untold_work = self._untold_work, {}
         self._number, self._spoke_at = bulletin.number, now
         self._asks = self._owes_whole = False
         return bulletin
 
-    def hear(self, bulletin: Bulletin, now: float, unix_now: float) -> None:
+    def receive(self, bulletin: Bulletin, now: float, unix_now: float) -> None:
         name = bulletin.sender
         if name == self.name:
             self.echo_at = now
@@ -122,11 +121,10 @@ class Member:
         peer = self.peers.get(name) or self.peers.setdefault(name, _Peer())
         self._asks |= not bulletin.whole and bulletin.number != peer.number + 1
         peer.heard_at, peer.number = now, bulletin.number
-        self._hear_shares(name, peer, bulletin, now)
-        for owner, news in bulletin.budgets.items():
-            if budget := self.tallies.find(owner):
-                self.tallies.hear(name, budget, news, now, unix_now)
-        self._hear_demand(peer, bulletin, now)
+        self._receive_shares(name, peer, bulletin, now)
+        for owner, update in bulletin.budgets.items():
+            self.budget_sync.receive(name, owner, update, now, unix_now)
+        self._receive_demand(peer, bulletin, now)
         for pool, seconds in bulletin.work.items():
             self._on_work(pool, seconds)
         if bulletin.leaving:
@@ -134,83 +132,75 @@ class Member:
         self._scheduler.peers_changed(now)
 
     def _tell_backends_and_budgets(self, bulletin: Bulletin, now: float, unix_now: float) -> None:
-        scheduler, spending, whole = self._scheduler, self._spending, bulletin.whole
-        touched, scheduler.touched = scheduler.touched, set()
-        tenants, spending.touched = spending.touched, set()
+        scheduler, whole = self._scheduler, bulletin.whole
+        touched, tenants = scheduler.take_touched(), self._tenant_budgets.take_touched()
         names = touched.union(name for name, at in self._retell_at.items() if at <= now)
-        for name in scheduler.ledgers if whole else names:
+        for name in scheduler.backends if whole else names:
             self._retell_at.pop(name, None)
-            if (self.peers or whole) and (ledger := scheduler.ledgers.get(name)):
+            if (self.peers or whole) and (backend := scheduler.backends.get(name)):
                 if with_speeds := whole or now - self._speeds_at.get(name, 0.0) > RETELL_SPEEDS_S:
                     self._speeds_at[name] = now
-                share = bulletin.shares[name] = own_share(ledger, now, with_speeds)
+                share = bulletin.shares[name] = own_share(backend, now, with_speeds)
                 if share.sequences:
-                    slack_s = min((slack_s for _, slack_s, _ in share.promises), default=math.inf)
-                    lasts_s = slack_s / (8 if name in scheduler.chooser.awaited_by_peers else 2)
+                    slack_s = min((slack_s for _, slack_s, _ in share.deadlines), default=math.inf)
+                    lasts_s = slack_s / (8 if name in scheduler.demand.awaited_by_peers else 2)
                     self._retell_at[name] = now + min(MAX_RETELL_S, max(MIN_RETELL_S, lasts_s))
         if whole:
-            self._speeds_at = dict.fromkeys(scheduler.ledgers, now)
-            owners = [owner for owner, _ in self.tallies.budgets()]
-        else:
-            owners = [f"backend:{name}" for name in touched] + [f"tenant:{n}" for n in tenants]
-        for owner in owners:
-            if (budget := self.tallies.find(owner)) and budget.binds(now):
-                bulletin.budgets[owner] = self.tallies.tell(budget, whole, now, unix_now)
+            self._speeds_at = dict.fromkeys(scheduler.backends, now)
+            touched, tenants = set(scheduler.backends), set(self._tenant_budgets.budgets)
+        bulletin.budgets = self.budget_sync.updates(touched, tenants, whole, now, unix_now)
 
     def _tell_demand(self, bulletin: Bulletin, now: float) -> None:
-        chooser = self._scheduler.chooser
-        own, stale = chooser.demand.own, now - self._wants_at > RETELL_WANTS_S
+        demand = self._scheduler.demand
+        own, stale = demand.own, now - self._wants_at > RETELL_WANTS_S
         if bulletin.whole or stale or own.keys() - self._told_wants:
             self._told_wants, self._wants_at = set(own), now
             bulletin.wants = _distinct(own, now)
-        if bulletin.whole or chooser.awaited != self._told_awaited:
-            bulletin.awaited = self._told_awaited = dict(chooser.awaited)
+        if bulletin.whole or demand.awaited != self._told_awaited:
+            bulletin.awaited = self._told_awaited = dict(demand.awaited)
 
-    def _hear_shares(self, name: str, peer: _Peer, bulletin: Bulletin, now: float) -> None:
-        ledgers = self._scheduler.ledgers
-        for backend in peer.entries.keys() - bulletin.shares.keys() if bulletin.whole else ():
-            peer.entries.pop(backend).update(Share(), now)
-        for backend, share in bulletin.shares.items():
-            if ledger := ledgers.get(backend):
-                entry = peer.entries.get(backend)
-                if entry is None or entry.ledger is not ledger:
-                    entry = peer.entries[backend] = Entry(name, ledger)
-                entry.update(share, now)
-        if len(peer.entries) > 2 * len(ledgers):  # A pool's members come and go.
-            peer.entries = {key: entry for key, entry in peer.entries.items() if key in ledgers}
+    def _receive_shares(self, name: str, peer: _Peer, bulletin: Bulletin, now: float) -> None:
+        backends = self._scheduler.backends
+        for gone in peer.loads.keys() - bulletin.shares.keys() if bulletin.whole else ():
+            peer.loads.pop(gone).update(Share(), now)
+        for key, share in bulletin.shares.items():
+            if backend := backends.get(key):
+                load = peer.loads.get(key)
+                if load is None or load.backend is not backend:
+                    load = peer.loads[key] = PeerLoad(name, backend)
+                load.update(share, now)
+        if len(peer.loads) > 2 * len(backends):  # A pool's members come and go.
+            peer.loads = {key: load for key, load in peer.loads.items() if key in backends}
 
-    def _hear_demand(self, peer: _Peer, bulletin: Bulletin, now: float) -> None:
+    def _receive_demand(self, peer: _Peer, bulletin: Bulletin, now: float) -> None:
         if bulletin.wants is not None:
             peer.wants = [
-                (w.priority, w.ttft_s, w.tpot_s, Lane(w.backends)) for w in bulletin.wants
+                Want(w.priority, w.ttft_s, w.tpot_s, frozenset(w.backends)) for w in bulletin.wants
             ]
             for want, told in zip(peer.wants, bulletin.wants, strict=True):
-                self._scheduler.chooser.demand.keep_ready(want, now + told.lasts_s)
+                self._scheduler.demand.keep_headroom(want, now + told.lasts_s)
         if bulletin.awaited is not None:
             peer.awaited = bulletin.awaited
             self._gather_awaited()
 
     def _gather_awaited(self) -> None:
-        awaited = self._scheduler.chooser.awaited_by_peers = {}
-        for peer in self.peers.values():
-            for name, priority in peer.awaited.items():
-                awaited[name] = max(priority, awaited.get(name, priority))
+        self._scheduler.demand.set_awaited_by_peers(peer.awaited for peer in self.peers.values())
 
     def _drop(self, name: str, now: float) -> None:
-        for entry in self.peers.pop(name).entries.values():
-            entry.update(Share(), now)
-        self.tallies.drop(name)
+        for load in self.peers.pop(name).loads.values():
+            load.update(Share(), now)
+        self.budget_sync.drop(name)
         self._gather_awaited()
         self._scheduler.peers_changed(now)
 
 
-def _distinct(wants: Mapping[Want, float], now: float) -> list[WantNews]:
+def _distinct(wants: Mapping[Want, float], now: float) -> list[WantUpdate]:
     """Names a backend once a target, though each change in a pool makes a new lane of them all."""
     named: dict[tuple[int, float, float | None], set[str]] = {}
-    news = []
+    updates = []
     for want, until in sorted(wants.items(), key=lambda item: -item[1]):
         already = named.setdefault(target := want[:3], set())
-        if until > now and (more := set(want[3].backends) - already):
+        if until > now and (more := want.backends - already):
             already |= more
-            news.append(WantNews(*target, tuple(sorted(more)), until - now))
-    return news
+            updates.append(WantUpdate(*target, tuple(sorted(more)), until - now))
+    return updates

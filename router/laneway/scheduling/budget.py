@@ -1,16 +1,32 @@
-"""What a backend may still be sent, or a tenant still ask for: rate limits, and caps."""
+"""What a deployment may still be sent, or a tenant still ask for: rate limits, and caps."""
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from laneway.core.errors import InvalidRequest
 from laneway.core.events import RateLimit
-from laneway.core.settings import Limits, Price
+from laneway.core.settings import Limits
+from laneway.scheduling import tuning
 from laneway.scheduling.meters import Bucket, Cap
 from laneway.scheduling.ticket import Ticket
 
-# With no max_tokens, this many are set aside under a cap until the true count is known.
-ASSUMED_MAX_TOKENS = 4096
+MINUTE_S, HOUR_S, DAY_S = 60.0, 3600, 86_400
+
+
+class Amount(Struct, frozen=True, gc=False):
+    """What a request may use. Tokens are those of its prompt and its reply together."""
+
+    requests: int = 0
+    #: With `max_tokens` for the reply, or nothing. A provider admits a request only if this fits.
+    declared_tokens: float = 0.0
+    likely_tokens: float = 0.0
+    most_tokens: float = 0.0
+    likely_dollars: float = 0.0
+    most_dollars: float = 0.0
 
 
 class BucketKey(NamedTuple):
@@ -20,130 +36,145 @@ class BucketKey(NamedTuple):
     reported: bool
 
 
-@dataclass(slots=True)
-class Charge:
-    """What one lease has set aside."""
-
-    amounts: dict[str, float]
-    taken: dict[BucketKey, float]
-
-
-_FREE = Charge({}, {})
-
-
-def too_large(ticket: Ticket) -> str:
-    """The start of the refusal of a request that no wait would let in."""
-    if ticket.max_tokens:
-        return "with its max_tokens, the request is larger"
-    return f"with no max_tokens, the request and a reply of {ASSUMED_MAX_TOKENS:,} are larger"
+class CapKey(NamedTuple):
+    unit: str
+    window_s: float
 
 
 class Budget:
-    def __init__(self, limits: Limits, price: Price) -> None:
-        self.blocked_until = -math.inf
+    def __init__(self, limits: Limits) -> None:
+        self.paused_until = -math.inf
+        #: Its own meters, without those that it shares.
         self.buckets: dict[BucketKey, Bucket] = {}
-        self.caps: dict[tuple[str, float], Cap] = {}
-        self.configure(limits, price)
+        self.caps: dict[CapKey, Cap] = {}
+        self.configure(limits)
 
-    def configure(self, limits: Limits, price: Price) -> None:
-        """What has been used of a limit still counts against its new size."""
-        self.price = price
-        for unit, size in (
-            ("tokens", limits.tokens_per_minute),
-            ("requests", limits.requests_per_minute),
+    def configure(self, limits: Limits, shared: "Budget | None" = None) -> None:
+        """Sets its limits. What has been used of one still counts against its new size.
+
+        The limits of `shared` hold too, except those in tokens or requests that it sets itself.
+        """
+        for key, size in (
+            (BucketKey("tokens", MINUTE_S, reported=False), limits.tokens_per_minute),
+            (BucketKey("requests", MINUTE_S, reported=False), limits.requests_per_minute),
         ):
-            key = BucketKey(unit, 60.0, reported=False)
             if size is None:
                 self.buckets.pop(key, None)
             else:
-                self.buckets.setdefault(key, Bucket(size, 60)).resize(size)
-        for unit, size, window_s in (
-            ("dollars", limits.dollars_per_hour, 3600),
-            ("dollars", limits.dollars_per_day, 86_400),
-            ("tokens", limits.tokens_per_day, 86_400),
+                self.buckets.setdefault(key, Bucket(size, key.window_s)).resize(size)
+        for kind, size in (
+            (CapKey("dollars", HOUR_S), limits.dollars_per_hour),
+            (CapKey("dollars", DAY_S), limits.dollars_per_day),
+            (CapKey("tokens", DAY_S), limits.tokens_per_day),
         ):
             if size is None:
-                self.caps.pop((unit, window_s), None)
+                self.caps.pop(kind, None)
             else:
-                self.caps.setdefault((unit, window_s), Cap(size, window_s)).size = size
+                self.caps.setdefault(kind, Cap(size, kind.window_s)).resize(size)
+        self._all_buckets = (shared.buckets if shared else {}) | self.buckets
+        self._all_caps = [
+            (kind.unit, cap)
+            for kind, cap in chain(self.caps.items(), shared.caps.items() if shared else ())
+            if kind.unit == "dollars" or self.caps.get(kind, cap) is cap
+        ]
 
     def binds(self, now: float) -> bool:
-        return bool(self.buckets or self.caps) or now < self.blocked_until
+        return bool(self._all_buckets or self._all_caps) or now < self.paused_until
 
-    def wait_s(self, ticket: Ticket, prompt_tokens: float, reserve: float, now: float) -> float:
-        """How long until a request fits and leaves `reserve`, a share of each limit, to others.
+    def wait_s(self, amount: Amount, now: float, leave: float = 0.0) -> float:
+        """Returns how long until a request fits. Infinite if it never can.
 
-        Providers admit a request only if its `max_tokens` would fit. A request too large to leave
-        the reserve needs a nearly full allowance. Infinite if it can never fit.
+        `leave` is the share of each per-minute limit that it must leave to others. A request too
+        large for that needs the limit to be nearly unused.
         """
-        wait_s = max(0.0, self.blocked_until - now)
-        for (unit, window_s, _), bucket in self.buckets.items():
-            amount = (
-                prompt_tokens + (ticket.max_tokens or 0) * ticket.choice_count
-                if unit == "tokens"
-                else 1
-            )
-            if amount > bucket.size:
-                return math.inf
-            kept = reserve if window_s <= 60 else reserve / 4
-            needed = max(amount, min(amount + kept * bucket.size, 0.98 * bucket.size))
-            wait_s = max(wait_s, (needed - bucket.level(now)) / bucket.per_s)
-        if self.caps:
-            most = self._most(ticket, prompt_tokens)
-            for (unit, _), cap in self.caps.items():
-                if most[unit]:  # What costs nothing fits even a cap that has been passed.
-                    needed = max(most[unit], min(most[unit] + reserve / 4 * cap.size, cap.size))
-                    wait_s = max(wait_s, cap.wait_s(needed, now))
+        wait_s, leave_longer = max(0.0, self.paused_until - now), leave * tuning.LONG_WINDOW_RESERVE
+        for (unit, window_s, _), bucket in self._all_buckets.items():
+            if wanted := amount.declared_tokens if unit == "tokens" else amount.requests:
+                if wanted > bucket.size:
+                    return math.inf
+                kept = bucket.size * (leave if window_s <= MINUTE_S else leave_longer)
+                needed = max(wanted, min(wanted + kept, tuning.NEARLY_UNUSED * bucket.size))
+                wait_s = max(wait_s, (needed - bucket.level(now)) / bucket.per_s)
+        for unit, cap in self._all_caps:
+            # What costs nothing fits even a cap that has been passed.
+            if wanted := amount.most_tokens if unit == "tokens" else amount.most_dollars:
+                needed = max(wanted, min(wanted + leave_longer * cap.size, cap.size))
+                wait_s = max(wait_s, cap.wait_s(needed, now))
         return wait_s
 
-    def share_left(self, now: float) -> float:
-        """Of the emptiest of the provider's allowances."""
-        return min((b.level(now) / b.size for b in self.buckets.values()), default=1.0)
+    def rate_limit_left(self, now: float) -> float:
+        """Returns the share that is left of its emptiest rate limit."""
+        return min((b.level(now) / b.size for b in self._all_buckets.values()), default=1.0)
 
-    def least_share_left(self, now: float) -> float | None:
-        """Of the emptiest allowance or cap. None if there is none."""
-        shares = [cap.share_left(now) for cap in self.caps.values()]
-        return max(0.0, min([*shares, self.share_left(now)])) if shares or self.buckets else None
+    def least_left(self, now: float) -> float | None:
+        """Returns the share that is left of its emptiest rate limit or cap, if it has any."""
+        shares = [cap.share_left(now) for _, cap in self._all_caps]
+        if not (shares or self._all_buckets):
+            return None
+        return max(0.0, min([*shares, self.rate_limit_left(now)]))
 
-    def correct(self, tokens: float, now: float) -> None:
-        """For when no provider's header will: a request used this many more than was taken."""
-        if bucket := self.buckets.get(BucketKey("tokens", 60.0, reported=False)):
-            bucket.take(tokens, now)
+    def reserve(self, amount: Amount, now: float) -> "Reservation":
+        """Sets an amount aside until the reservation is settled."""
+        held, taken, marks = [], [], {}
+        for unit, cap in self._all_caps:
+            held.append((cap, amount.most_tokens if unit == "tokens" else amount.most_dollars))
+            cap.reserve(held[-1][1])
+        for key, bucket in self._all_buckets.items():
+            if key.unit == "requests":
+                bucket.take(amount.requests, now)
+            elif key.reported:  # The provider's next header corrects it.
+                bucket.take(amount.likely_tokens, now)
+            else:
+                taken.append((bucket, max(amount.declared_tokens, amount.likely_tokens)))
+                bucket.take(taken[-1][1], now)
+            marks[key] = bucket.taken
+        return Reservation(self, held, taken, marks)
 
-    def charge(
-        self, ticket: Ticket, prompt_tokens: float, likely_tokens: float, now: float
-    ) -> Charge:
-        if not (self.caps or self.buckets):
-            return _FREE
-        most = self._most(ticket, prompt_tokens)
-        for (unit, _), cap in self.caps.items():
-            cap.reserved += most[unit]
-        for (unit, *_), bucket in self.buckets.items():
-            bucket.take(prompt_tokens + likely_tokens if unit == "tokens" else 1, now)
-        return Charge(most, {key: bucket.taken for key, bucket in self.buckets.items()})
-
-    def settle(self, charge: Charge, tokens: float, dollars: float, now: float) -> None:
-        used = {"tokens": tokens, "dollars": dollars}
-        for (unit, _), cap in self.caps.items():
-            cap.reserved = max(0.0, cap.reserved - charge.amounts.get(unit, 0.0))
-            cap.spend(used[unit], now)
-
-    def report(self, charge: Charge, limit: RateLimit, now: float) -> None:
-        key = BucketKey(limit.unit, limit.window_s, reported=True)
-        self.reported(key, limit.limit).report(limit, charge.taken.get(key, 0.0), now)
+    def spend(self, tokens: float, dollars: float, now: float) -> None:
+        for unit, cap in self._all_caps:
+            cap.spend(tokens if unit == "tokens" else dollars, now)
 
     def reported(self, key: BucketKey, size: float) -> Bucket:
-        """A provider's allowance, which is made when it is first heard of."""
+        """Returns a provider's rate limit, which is made when it is first heard of."""
         if key not in self.buckets:
-            self.buckets[key] = Bucket(size, key.window_s)
+            self.buckets[key] = self._all_buckets[key] = Bucket(size, key.window_s)
         return self.buckets[key]
 
-    def block(self, until: float) -> None:
-        """The provider's latest `retry-after` replaces any earlier one."""
-        self.blocked_until = until
+    def pause(self, until: float) -> None:
+        """Honours a `retry-after`. The latest replaces any earlier one."""
+        self.paused_until = until
 
-    def _most(self, ticket: Ticket, prompt_tokens: float) -> dict[str, float]:
-        each = ticket.max_tokens or ASSUMED_MAX_TOKENS
-        completion_tokens = each * ticket.choice_count
-        dollars = self.price.dollars(prompt_tokens, completion_tokens)
-        return {"tokens": prompt_tokens + completion_tokens, "dollars": dollars}
+
+@dataclass(slots=True)
+class Reservation:
+    """What one request or attempt holds of a budget."""
+
+    _budget: Budget
+    _held: list[tuple[Cap, float]]
+    _tokens_taken: list[tuple[Bucket, float]]
+    #: All that had been taken from each bucket once this had taken its part.
+    _marks: dict[BucketKey, float]
+
+    def report(self, limit: RateLimit, now: float) -> None:
+        """Takes what the provider said of a rate limit in answer to this request."""
+        key = BucketKey(limit.unit, limit.window_s, reported=True)
+        self._budget.reported(key, limit.limit).report(limit, self._marks.get(key, 0.0), now)
+
+    def settle(self, tokens: float, dollars: float, now: float) -> None:
+        """Replaces what was set aside with what was used. Call it once."""
+        for cap, amount in self._held:
+            cap.reserve(-amount)
+        for bucket, taken in self._tokens_taken:
+            bucket.take(tokens - taken, now)
+        self._budget.spend(tokens, dollars, now)
+
+
+def too_large(ticket: Ticket, whose: str) -> InvalidRequest:
+    """Returns the refusal of a request that no wait would let in."""
+    if ticket.max_tokens:
+        subject = "with its max_tokens, the request is"
+    else:
+        subject = (
+            f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
+        )
+    return InvalidRequest(f"{subject} larger than {whose} limits allow", field="max_tokens")

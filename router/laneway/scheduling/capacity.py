@@ -3,75 +3,93 @@
 import math
 
 from laneway.core.events import Load
-
-UNKNOWN_SLOTS = 1024
-MIN_TRIAL_GAP_S = 5.0
-MAX_TRIAL_GAP_S = 120.0
-USUAL_CACHE_TOKENS = 400_000
-COLD_SLOTS = 4
-RAMP_S = 8.0
-KV_CEILING = 0.92  # Past this an engine starts to evict running sequences and redo their work.
+from laneway.scheduling import tuning
 
 
 class Capacity:
     def __init__(self) -> None:
-        self.slots = UNKNOWN_SLOTS
+        self.slots = tuning.UNKNOWN_SLOTS
         #: Sequences of other clients, as of the last scrape.
         self.foreign_running = 0
         self.foreign_waiting = 0
         #: What its KV cache can safely hold, and how much of that others leave to the gateway.
         self.cache_tokens = self.context_tokens = math.inf
-        self.cold_since = -math.inf
         #: Above 1 while it is shared with replicas that cannot be heard.
         self.sharers = 1
         self._declared = False
-        self._trial_gap_s = MIN_TRIAL_GAP_S
-        self._next_trial_at = -math.inf
+        self._cold_since = -math.inf
+        self._probe_gap_s = tuning.MIN_PROBE_GAP_S
+        self._next_probe_at = -math.inf
+
+    @property
+    def likely_cache_tokens(self) -> float:
+        return self.cache_tokens if self.cache_tokens < math.inf else tuning.USUAL_CACHE_TOKENS
 
     def declare(self, slots: int) -> None:
         self.slots, self._declared = slots, True
 
-    def warm_slots(self, now: float) -> float:
-        """A cold backend takes a few sequences at first, and twice as many each second."""
-        warm_s = now - self.cold_since
-        return COLD_SLOTS * 2**warm_s if warm_s < RAMP_S else math.inf
+    def adopt(self, slots: int) -> None:
+        """Takes another replica's figure, for want of its own."""
+        if self.slots == tuning.UNKNOWN_SLOTS:
+            self.slots = slots
 
-    def on_trial(self, now: float) -> bool:
-        """A learned limit is tried a little higher now and then, and less often while it holds."""
-        return not self._declared and now >= self._next_trial_at
+    def share_among(self, sharers: int) -> None:
+        self.sharers = sharers
+
+    def slow_start(self, now: float) -> None:
+        self._cold_since = now
+
+    def warm_slots(self, now: float) -> float:
+        """Returns what a cold backend may take: a few sequences, and twice as many each second."""
+        warm_s = now - self._cold_since
+        return tuning.COLD_SLOTS * 2**warm_s if warm_s < tuning.SLOW_START_S else math.inf
+
+    def seen_warm(self, running: int, now: float) -> None:
+        """Ends the slow start of a backend that already runs more than that for another replica."""
+        if running > self.warm_slots(now):
+            self._cold_since = -math.inf
+
+    def is_due_a_probe(self, now: float) -> bool:
+        """Whether to try a few more slots than were learned: less often while those hold."""
+        return not self._declared and now >= self._next_probe_at
 
     def saturated(self, running: int, now: float) -> None:
-        """The engine went on decoding `running` sequences while another waited to begin."""
+        """Learns that the engine went on decoding `running` sequences while another waited."""
         if self._declared:
             return
-        if self.on_trial(now):
-            confirmed = running + self.foreign_running <= self.slots < UNKNOWN_SLOTS
-            self._trial_gap_s = (
-                min(2 * self._trial_gap_s, MAX_TRIAL_GAP_S) if confirmed else MIN_TRIAL_GAP_S
-            )
+        if self.is_due_a_probe(now):
+            confirmed = running + self.foreign_running <= self.slots < tuning.UNKNOWN_SLOTS
+            longer_s = min(2 * self._probe_gap_s, tuning.MAX_PROBE_GAP_S)
+            self._probe_gap_s = longer_s if confirmed else tuning.MIN_PROBE_GAP_S
         self.slots = max(1, running + self.foreign_running)
-        self._next_trial_at = now + self._trial_gap_s
+        self._next_probe_at = now + self._probe_gap_s
 
     def coped(self, running: int) -> None:
         if not self._declared:
             self.slots = max(self.slots, running + self.foreign_running)
 
     def count_others(self, load: Load, ours: int) -> None:
-        """`ours` is the most that the gateway has had open there since the last scrape."""
+        """Counts other clients' load. `ours` is the gateway's peak since the last scrape."""
         foreign = max(0, load.running + load.waiting - ours)
         self.foreign_waiting = min(foreign, load.waiting)
         self.foreign_running = foreign - self.foreign_waiting
 
     def size_cache(self, usage: float, decoding_tokens: float, unanswered_tokens: float) -> None:
-        """Any part of the unanswered prompts may be in the cache, so this is only a range."""
+        """Learns the KV cache's size from the share in use.
+
+        Any part of the unanswered prompts may be in the cache, so a sample gives only a range.
+        """
+        ceiling, telling = tuning.KV_CEILING, tuning.TELLING_KV_USAGE
         if self.foreign_running or self.foreign_waiting:
-            room = (1 - usage / KV_CEILING) * self.cache_tokens if usage < KV_CEILING else 0.0
+            room = (1 - usage / ceiling) * self.cache_tokens if usage < ceiling else 0.0
             self.context_tokens = decoding_tokens + room
             return
-        if usage > 0.2 and decoding_tokens > 0:
-            least = decoding_tokens * KV_CEILING / usage
-            most = (decoding_tokens + unanswered_tokens) * KV_CEILING / usage
+        if usage > telling and decoding_tokens > 0:
+            least = decoding_tokens * ceiling / usage
+            most = (decoding_tokens + unanswered_tokens) * ceiling / usage
             self.cache_tokens = min(most, max(least, self.cache_tokens))
-        elif usage <= 0.2 and self.cache_tokens < max(USUAL_CACHE_TOKENS, 5 * decoding_tokens):
-            self.cache_tokens *= 1.5  # A small figure may be wrong, and is learned again in time.
+        elif usage <= telling and self.cache_tokens < max(
+            tuning.USUAL_CACHE_TOKENS, decoding_tokens / telling
+        ):
+            self.cache_tokens *= tuning.CACHE_REGROWTH
         self.context_tokens = self.cache_tokens

@@ -1,19 +1,22 @@
-"""Which classes have lately wanted which backends, and how much each has been served."""
+"""Which classes want which backends, here and on other replicas, and how much each was served."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from laneway.core.lane import Lane
-from laneway.scheduling.placement import Guard
+from laneway.scheduling import tuning
+from laneway.scheduling.placement import Headroom
 from laneway.scheduling.ticket import Ticket
 
-# Backends are kept ready for a class for this long after its last request.
-GUARD_S = 300.0
-SHARE_HALF_LIFE_S = 30.0
 
+class Want(NamedTuple):
+    """A class's targets, and the backends that are to keep headroom for it."""
 
-#: A priority, its targets, and the backends that are to be kept ready for it.
-Want = tuple[int, float, float | None, Lane]
+    priority: int
+    ttft_s: float
+    tpot_s: float | None
+    backends: frozenset[str]
 
 
 class Demand:
@@ -21,41 +24,65 @@ class Demand:
         #: Until when each holds: this replica's own, and with those of the others.
         self.own: dict[Want, float] = {}
         self._wanted: dict[Want, float] = {}
-        self._guards: dict[int, dict[str, Guard]] = {}
+        self._headrooms: dict[int, dict[str, Headroom]] = {}
         self._expires_at = math.inf
+        #: The highest priority that is waiting for each backend, here and on other replicas.
+        self.awaited: dict[str, int] = {}
+        self.awaited_by_peers: dict[str, int] = {}
         self._served: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._decayed_at = -math.inf
 
     def note(self, ticket: Ticket, now: float) -> None:
         if (target := ticket.latency_class).ttft_s:
-            want = target.priority, target.ttft_s, target.tpot_s, ticket.lane
-            self.own[want] = now + GUARD_S
-            self.keep_ready(want, now + GUARD_S)
+            want = Want(target.priority, target.ttft_s, target.tpot_s, ticket.lane.backend_names)
+            self.own[want] = until = now + tuning.HEADROOM_KEPT_S
+            self.keep_headroom(want, until)
 
-    def keep_ready(self, want: Want, until: float) -> None:
+    def keep_headroom(self, want: Want, until: float) -> None:
         if want not in self._wanted:
-            self._guards.clear()
+            self._headrooms.clear()
             self._expires_at = min(self._expires_at, until)
         self._wanted[want] = max(until, self._wanted.get(want, until))
 
-    def guards(self, priority: int, now: float) -> dict[str, Guard]:
-        """For each backend, what work of this priority must leave room for."""
+    def headrooms(self, priority: int, now: float) -> dict[str, Headroom]:
+        """Returns, for each backend, what work of this priority must leave room for."""
         if now > self._expires_at:
             self._wanted = {want: until for want, until in self._wanted.items() if until > now}
             self.own = {want: until for want, until in self.own.items() if until > now}
             self._expires_at = min(self._wanted.values(), default=math.inf)
-            self._guards.clear()
-        if priority not in self._guards:
-            guards = self._guards[priority] = {}
-            for theirs, ttft_s, tpot_s, lane in self._wanted:
-                if theirs > priority:
-                    own = Guard(ttft_s, tpot_s or math.inf)
-                    for name in lane.backends:
-                        guards[name] = Guard(*map(min, own, guards.get(name, own)))
-        return self._guards[priority]
+            self._headrooms.clear()
+        if priority not in self._headrooms:
+            headrooms = self._headrooms[priority] = {}
+            for want in self._wanted:
+                if want.priority > priority:
+                    own = Headroom(want.ttft_s, want.tpot_s or math.inf)
+                    for name in want.backends:
+                        headrooms[name] = Headroom(*map(min, own, headrooms.get(name, own)))
+        return self._headrooms[priority]
+
+    def new_round(self) -> None:
+        """Forgets what was awaited, before the queue is gone through again."""
+        self.awaited.clear()
+
+    def await_backends(self, names: Iterable[str], priority: int) -> None:
+        """Reserves backends for a waiting ticket, so that lower classes cannot take capacity as it
+        frees up."""
+        for name in names:
+            self.awaited[name] = max(priority, self.awaited.get(name, priority))
+
+    def set_awaited_by_peers(self, by_peer: Iterable[Mapping[str, int]]) -> None:
+        awaited = self.awaited_by_peers = {}
+        for theirs in by_peer:
+            for name, priority in theirs.items():
+                awaited[name] = max(priority, awaited.get(name, priority))
+
+    def is_awaited(self, name: str, priority: int) -> bool:
+        """Whether a ticket of a higher priority is waiting for a backend."""
+        here, elsewhere = self.awaited, self.awaited_by_peers
+        return here.get(name, priority) > priority or elsewhere.get(name, priority) > priority
 
     def served(self, ticket: Ticket, tokens: float, now: float) -> None:
-        if now - self._decayed_at > SHARE_HALF_LIFE_S:
+        if now - self._decayed_at > tuning.SHARE_HALF_LIFE_S:
             self._decayed_at = now
             for by_class in self._served.values():
                 for name in by_class:

@@ -7,14 +7,15 @@ import itertools
 import math
 
 from laneway.core.events import RateLimit
+from laneway.scheduling import tuning
 
-SLICES = 120
-
+# Reservations are rounded, so that they add up to exactly nothing when all are given back.
+_DIGITS = 9
 _serials = itertools.count()
 
 
 class Bucket:
-    """An allowance that refills evenly."""
+    """A token bucket, which refills evenly."""
 
     def __init__(self, size: float, window_s: float) -> None:
         self.serial = next(_serials)
@@ -69,6 +70,13 @@ class Cap:
         self._assumed: dict[float, float] = {}
         self._next_expiry = math.inf
 
+    def resize(self, size: float) -> None:
+        self.size = size
+
+    def reserve(self, amount: float) -> None:
+        """Sets an amount aside, or gives a negative one back."""
+        self.reserved = round(self.reserved + round(amount, _DIGITS), _DIGITS)
+
     def spend(self, amount: float, now: float) -> None:
         self.own_spent += amount
         expiry = self.add(amount * self.sharers, now + self.window_s)
@@ -76,8 +84,8 @@ class Cap:
             self._assumed[expiry] = self._assumed.get(expiry, 0.0) + amount * (self.sharers - 1)
 
     def add(self, amount: float, until: float) -> float:
-        """Returns when it will stop counting."""
-        slice_s = self.window_s / SLICES
+        """Counts an amount for a while, and returns when it will stop counting."""
+        slice_s = self.window_s / tuning.CAP_SLICES
         expiry = math.ceil(until / slice_s) * slice_s
         self._slices[expiry] = self._slices.get(expiry, 0.0) + amount
         self._spent += amount
@@ -99,7 +107,7 @@ class Cap:
         if excess <= 0:
             return 0.0
         if excess <= reserved:
-            return 1.0  # Open requests will probably use less than was set aside for them.
+            return tuning.RESERVED_RETRY_S
         for expiry, spent in sorted(self._slices.items()):
             excess -= spent
             if excess <= reserved:

@@ -1,32 +1,30 @@
-"""What one replica tells the others of a backend, and how they enter it in their own ledgers.
+"""What one replica tells the others of a backend, and how they enter it in their own state.
 
 A share is a replica's whole present load there, so each replaces the last. Its times are ages, so
 no two clocks need agree. Replicas of different versions exchange these: only add fields, at the end
 and with a default.
 """
 
-import math
 from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec import Struct
 
-from laneway.scheduling.capacity import UNKNOWN_SLOTS
-from laneway.scheduling.ledger import Ledger, Prefill
+from laneway.scheduling import tuning
+from laneway.scheduling.backend_state import BackendState
+from laneway.scheduling.occupancy import Counts
 from laneway.scheduling.ticket import Lease, PeerPrompt
 
-MAX_PROMPTS = 64
-#: A model with this many samples is worth passing on, and needs no other's.
-SEASONED = 20
 _LONG_AGO_S = 3600.0
 
 
 class Speeds(Struct, array_like=True, gc=False):
-    """The weights of each model that is seasoned."""
-
+    #: What `LatencyModel.export` gives, for a backend that has one model.
     first_token: list[float]
     step: list[float]
     slots: int
+    #: The same by model, for a backend that has several.
+    by_model: dict[str, tuple[list[float], list[float]]] = {}
 
 
 class Share(Struct, array_like=True, gc=False):
@@ -41,105 +39,89 @@ class Share(Struct, array_like=True, gc=False):
     #: Each unanswered prompt's number, age, tokens, and tokens that are not cached.
     prompts: list[tuple[int, float, float, float]] = []
     #: For each rank of its streams: that, their least slack, and their time a token.
-    promises: list[tuple[int, float, float]] = []
+    deadlines: list[tuple[int, float, float]] = []
     speeds: Speeds | None = None
+    #: The model of each prompt, for a backend that has several.
+    models: dict[int, str] = {}
+
+    def counts(self) -> Counts:
+        context_tokens = round(self.context_tokens)
+        return Counts(self.sequences, self.decoding, self.streams, self.bulk, context_tokens)
 
 
-def own_share(ledger: Ledger, now: float, with_speeds: bool) -> Share:
-    ledger.review(now)
-    (sequences, decoding, context_tokens), predictor = ledger.own_load(), ledger.predictor
-    own = (prompt for prompt in ledger.prefills if isinstance(prompt, Lease))
-    tightest = ledger.promises.own(now, predictor.tokens_per_delta) if ledger.promises else ()
-    share = Share(
-        sequences,
-        decoding,
-        len(ledger.promises),
-        len(ledger.charges) - len(ledger.promises),
-        context_tokens,
-        ledger.own_tokens_done,
-        min(_LONG_AGO_S, now - ledger.answered_at),
-        [
-            (each.number, now - each.started_at, each.prompt_tokens, each.work_tokens)
-            for each in islice(own, MAX_PROMPTS)
-        ],
-        [(rank, until - now, tpot_s) for rank, until, tpot_s in tightest],
+def own_share(backend: BackendState, now: float, with_speeds: bool) -> Share:
+    backend.review(now)
+    occupancy, streams = backend.occupancy, len(backend.deadlines)
+    own = (prompt for prompt in backend.prefills.pending if isinstance(prompt, Lease))
+    leases = list(islice(own, tuning.MAX_SHARED_PROMPTS))
+    return Share(
+        occupancy.sequences - occupancy.peers.sequences,
+        len(occupancy.decoding),
+        streams,
+        len(backend.leases) - streams,
+        occupancy.context_tokens - occupancy.peers.context_tokens,
+        occupancy.own_tokens_done,
+        min(_LONG_AGO_S, now - backend.answered_at),
+        [(e.number, now - e.started_at, e.prompt_tokens, e.work_tokens) for e in leases],
+        [(rank, until - now, tpot_s) for rank, until, tpot_s in backend.deadlines.own(now)],
+        _speeds(backend) if with_speeds else None,
+        {e.number: e.deployment.model for e in leases} if len(backend.deployments) > 1 else {},
     )
-    if with_speeds:
-        first, step = (
-            model.weights if model.samples >= SEASONED else []
-            for model in (predictor.first_token, predictor.step)
-        )
-        share.speeds = Speeds(first, step, ledger.capacity.slots)
-    return share
+
+
+def _speeds(backend: BackendState) -> Speeds:
+    weights = {model: each.latency.export() for model, each in backend.deployments.items()}
+    if len(weights) == 1:
+        return Speeds(*weights.popitem()[1], backend.capacity.slots)
+    return Speeds([], [], backend.capacity.slots, {m: w for m, w in weights.items() if any(w)})
 
 
 @dataclass(slots=True)
-class Entry:
-    """One peer's part of one ledger."""
+class PeerLoad:
+    """One peer's part of one backend's load."""
 
     peer: str
-    ledger: Ledger
+    backend: BackendState
     _share: Share | None = None
     _prompts: dict[int, PeerPrompt] = field(default_factory=dict)
 
     def update(self, share: Share, now: float) -> None:
-        """An empty share takes the peer out."""
-        ledger, old = self.ledger, self._share or Share(tokens_done=share.tokens_done)
+        """Replaces the peer's last share. An empty one takes the peer out."""
+        backend, old = self.backend, self._share or Share(tokens_done=share.tokens_done)
         if share.speeds:
-            self._learn(share.speeds)
-        if share.prompts or self._prompts:
+            self._adopt(share.speeds)
+        if backend.deployments and (share.prompts or self._prompts):
             self._follow_prompts(share, now)
-        ledger.count(share.sequences - old.sequences, share.context_tokens - old.context_tokens)
-        ledger.peer_decoding += share.decoding - old.decoding
-        ledger.peer_streams += share.streams - old.streams
-        ledger.peer_bulk += share.bulk - old.bulk
-        ledger.tokens_done += max(0.0, share.tokens_done - old.tokens_done)
-        if share.promises:
-            theirs = [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.promises]
-            ledger.promises.of_peers[self.peer] = theirs
-        elif old.promises:
-            del ledger.promises.of_peers[self.peer]
-        if share.decoding > ledger.capacity.warm_slots(now):  # It is cold only to this replica.
-            ledger.capacity.cold_since = -math.inf
+        tokens_done = max(0.0, share.tokens_done - old.tokens_done)
+        backend.occupancy.change_peer(old.counts(), share.counts(), tokens_done)
+        backend.deadlines.set_peer(
+            self.peer, [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.deadlines]
+        )
+        backend.capacity.seen_warm(share.decoding, now)
         self._share = share
 
     def _follow_prompts(self, share: Share, now: float) -> None:
-        ledger, answered_at = self.ledger, now - share.answered_ago_s
+        backend, answered_at = self.backend, now - share.answered_ago_s
         before, self._prompts = self._prompts, {}
         still = {prompt[0] for prompt in share.prompts}
-        for key, gone in before.items():
-            if key not in still and gone in ledger.prefills:
+        for number, gone in before.items():
+            if number not in still and gone in backend.prefills.pending:
                 if answered_at > gone.started_at:
-                    ledger.answered(gone, answered_at)
+                    backend.end_prefill(gone, answered_at)
                 else:
-                    ledger.withdraw(gone, now)
-        for key, age_s, *sizes in share.prompts:
-            self._prompts[key] = before.get(key) or self._begin(PeerPrompt(now - age_s, *sizes))
+                    backend.withdraw_prefill(gone, now)
+        first = next(iter(backend.deployments.values()))
+        for number, age_s, tokens, work_tokens in share.prompts:
+            if not (prompt := before.get(number)):
+                deployment = backend.deployments.get(share.models.get(number, ""), first)
+                prompt = PeerPrompt(deployment, now - age_s, round(tokens), round(work_tokens))
+                is_busy = bool(backend.occupancy.sequences)
+                backend.begin_prefill(prompt, *backend.prefills.expect(prompt, is_busy))
+            self._prompts[number] = prompt
 
-    def _begin(self, prompt: PeerPrompt) -> PeerPrompt:
-        ledger, sent_at = self.ledger, prompt.started_at
-        per_token_s, step_s = ledger.predictor.first_token.weights[1], ledger.step_s()
-        backlog, starts_at = ledger.backlog, sent_at
-        if ledger.hosted:
-            ends_at = sent_at + prompt.work_tokens * per_token_s + step_s
-        else:
-            starts_at = max(backlog.ends_at, sent_at + (step_s / 2 if ledger.sequences else 0.0))
-            backlog, _ = backlog.plus(prompt.work_tokens, sent_at, starts_at, per_token_s, step_s)
-            ends_at = backlog.ends_at
-            for other, prefill in reversed(ledger.prefills.items()):
-                if other.started_at < sent_at:
-                    break
-                prefill.features = None  # It was predicted before this was known to be ahead.
-        ledger.begin_prefill(prompt, Prefill(None, 0.0, starts_at, ends_at), backlog)
-        return prompt
-
-    def _learn(self, speeds: Speeds) -> None:
-        predictor, capacity = self.ledger.predictor, self.ledger.capacity
-        for model, theirs in (
-            (predictor.first_token, speeds.first_token),
-            (predictor.step, speeds.step),
-        ):
-            if model.samples < SEASONED and len(theirs) == len(model.weights):
-                model.adopt(theirs)
-        if capacity.slots == UNKNOWN_SLOTS:
-            capacity.slots = speeds.slots
+    def _adopt(self, speeds: Speeds) -> None:
+        deployments = self.backend.deployments
+        sole = (speeds.first_token, speeds.step) if len(deployments) == 1 else ([], [])
+        for model, deployment in deployments.items():
+            deployment.latency.adopt(*speeds.by_model.get(model, sole))
+        self.backend.capacity.adopt(speeds.slots)

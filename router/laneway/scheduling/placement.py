@@ -1,6 +1,6 @@
-"""Judges one backend for one ticket: may it go there now, and how good would that be?
+"""Judges one deployment for one ticket: may it go there now, and what would that cost?
 
-Everything is weighed in seconds and dollars. Nothing here changes any state.
+Everything is weighed in seconds and dollars. Nothing here reserves or learns anything.
 """
 
 import math
@@ -9,33 +9,10 @@ from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
-from laneway.scheduling.cooling import SHUNNED_HEAT
-from laneway.scheduling.deadlines import PACE_SHARE
-from laneway.scheduling.forecast import Forecast, forecast
-from laneway.scheduling.ledger import Ledger
+from laneway.scheduling import tuning
+from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.latency import Forecast
 from laneway.scheduling.ticket import Lease, Ticket
-
-MAX_PREEMPTIONS = 2
-MAX_VICTIMS = 8
-VICTIMS_AMONG = 256
-
-# A prediction must clear its deadline by this many mean errors to count as safe.
-MARGIN_ERRORS = 2.0
-
-# Backfill leaves room for a more urgent class, in shares of that class's own targets:
-BACKLOG_SHARE = 0.2  # the prefill backlog that it may join,
-SHARED_STEP_SHARE = 0.5  # how long it may make a step that it shares with other prompts,
-SLACK_SHARE = 0.7  # the slack that it must leave each stream,
-STEP_SHARE = 0.8  # and how slow it may make a step.
-SLOTS_SHARE = 0.9
-UNGUARDED_BACKLOG_S = 0.5
-RESAMPLE_STEPS_S = 2.0
-HARMLESS_STALL_S = 0.03
-
-# A provider's allowance is the fleet's burst buffer. It grows dearer between these shares of it.
-AMPLE_SHARE = 0.5
-SCARCE_SHARE = 0.1
-LOWER_CLASS_RESERVE = 0.5
 
 
 class Objection(Enum):
@@ -49,233 +26,237 @@ class Objection(Enum):
     BUSY = "is kept clear for more urgent work"
 
 
-class Guard(NamedTuple):
+class Headroom(NamedTuple):
     """The tightest targets among more urgent classes that have lately wanted a backend."""
 
     ttft_s: float
     tpot_s: float
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Offer:
-    forecast: Forecast
-    objection: Objection
+    deployment: Deployment
     spill: bool
-    dollars: float
+    #: With `victims` preempted, and with none.
+    forecast: Forecast
+    plain_forecast: Forecast
+    dollars: float = 0.0
+    displacement: float = 0.0
+    objection: Objection = Objection.NONE
     #: It would keep the target only if the prediction's usual error went its way.
     risky: bool = False
-    #: 0 while a provider's allowance is ample, rising through 1 as it runs low.
+    #: 0 while a provider's rate limit is ample, rising through 1 as it runs low.
     scarcity: float = 0.0
-    displacement: float = 0.0
     budget_wait_s: float = 0.0
+    preempts: bool = False
+    victims: tuple[Lease, ...] = ()
 
     @property
     def is_willing(self) -> bool:
         return self.objection is Objection.NONE
 
 
-def best_offer(offers: list[Offer], ticket: Ticket, now: float) -> Offer:
-    """Safe before risky, cool before hot, preferred before spill, then cheap, then quick.
-
-    A provider whose allowance is draining loses its place, first to backends where streams already
-    slow the bulk work, and at last to any. `shortlist.most_promising` estimates this order, and
-    must change with it.
-    """
-    affordable = min((offer.displacement for offer in offers if not offer.scarcity), default=0.0)
-
-    def rank(offer: Offer) -> tuple[float, ...]:
-        plan = offer.forecast
-        too_slow = now + plan.ttft_s > ticket.wanted_at
-        hot = plan.ledger.cooling.heat >= SHUNNED_HEAT
-        first = offer.risky, too_slow, hot, offer.scarcity > affordable, offer.spill
-        if ticket.latency_class.pick == "fastest" or (too_slow and ticket.wanted_ttft_s):
-            return *first, plan.ttft_s, offer.dollars
-        # Its own prefill counts twice, since it also delays whoever comes next.
-        seconds = plan.ttft_s + plan.prefill_s + plan.step_s
-        return *first, offer.dollars, offer.displacement, bool(plan.victims), seconds
-
-    return offers[0] if len(offers) == 1 else min(offers, key=rank)
-
-
 @dataclass(slots=True)
 class Placement:
-    """The judgement of backends for one ticket at one moment."""
+    """The judgement of deployments for one ticket at one moment."""
 
     ticket: Ticket
     now: float
-    cached_bytes: dict[str, int]
 
-    def offer(self, ledger: Ledger, spill: bool, guard: Guard | None) -> Offer:
-        ticket, now = self.ticket, self.now
-        plan = forecast(ticket, ledger, self.cached_bytes.get(ledger.name, 0), now)
-        offer = Offer(plan, Objection.NONE, spill, 0.0)
-        if ledger.down_reason:
+    def quote(self, deployment: Deployment, spill: bool, cached_bytes: int) -> Offer:
+        """Makes the offer that a deployment could make at best, from the checks that are cheap."""
+        ticket, backend = self.ticket, deployment.backend
+        tokens, cached = deployment.tokens.in_prompt(ticket.prompt_bytes), 0.0
+        if cached_bytes:
+            cached = tokens * min(tuning.MAX_CACHED_SHARE, cached_bytes / ticket.prompt_bytes)
+        step_s = deployment.step_s(ticket.choice_count, tokens)
+        forecast = deployment.latency.forecast(backend, tokens, cached, step_s, self.now)
+        offer = Offer(deployment, spill, forecast, forecast)
+        if deployment.price.metered:
+            offer.dollars = deployment.estimate(ticket, tokens, cached).likely_dollars
+        if backend.down_reason:
             offer.objection = Objection.DOWN
-            return offer
-        if ledger.budget.price.metered:
-            reply_tokens = min(ledger.predictor.reply_tokens, ticket.max_tokens or math.inf)
-            offer.dollars = ledger.budget.price.dollars(plan.prompt_tokens, reply_tokens)
-        if ledger.budget.binds(now) and not self._within_budget(offer, guard):
-            offer.objection = Objection.BUDGET
-        elif not ticket.has_deadline:
-            offer.objection = self._judge_backfill(plan, guard)
-        else:
-            self._judge_deadline(offer, guard)
-            if offer.risky or not offer.is_willing:
-                return self._with_preemption(offer, guard)
+        elif ticket.has_deadline:
+            offer.displacement = backend.displacement()
+            if self.now + forecast.ttft_s > ticket.due_at or step_s > self._slowest_step_s:
+                if backend.occupancy.preemptible:
+                    offer.preempts = True
+                else:
+                    offer.objection = Objection.SLOW
+        elif self._is_full(offer):
+            offer.objection = Objection.FULL
         return offer
 
-    def is_ideal(self, offer: Offer) -> bool:
-        """Whether no backend that is less promising, or in a later tier, could be better."""
-        plan = offer.forecast
-        flawed = offer.risky or offer.scarcity or plan.victims or plan.ledger.overdue_s(self.now)
-        in_time = self.ticket.late or self.now + plan.ttft_s <= self.ticket.wanted_at
-        cool = plan.ledger.cooling.heat < SHUNNED_HEAT
-        return offer.is_willing and in_time and cool and not flawed
+    def judge(self, offer: Offer, headroom: Headroom | None) -> None:
+        """Completes a quote with the checks that are dear."""
+        if offer.objection is Objection.DOWN:
+            return
+        if offer.deployment.budget.binds(self.now) and not self._within_budget(offer, headroom):
+            offer.objection = Objection.BUDGET
+        elif not self.ticket.has_deadline:
+            offer.objection = self._judge_backfill(offer, headroom)
+        else:
+            offer.objection, offer.risky = self._judge_deadline(offer, headroom)
+            if offer.risky or not offer.is_willing:
+                self._try_preemption(offer, headroom)
+            offer.preempts = bool(offer.victims)
 
     def may_yet_keep(self, offer: Offer) -> bool:
-        """Whether the backend could keep the target if all that stands in the way were gone."""
-        plan, predictor = offer.forecast, offer.forecast.ledger.predictor
-        best_step_s = predictor.step_s(1, plan.prompt_tokens)
+        """Whether the deployment could keep the target if all that stands in the way were gone."""
+        forecast = offer.forecast
+        best_step_s = offer.deployment.latency.step_s(1, forecast.prompt_tokens)
         if offer.objection is Objection.DOWN or best_step_s > self._slowest_step_s:
             return False
-        alone_s = plan.ttft_s - plan.wait_s - plan.steps * (plan.step_s - best_step_s)
+        slowdown_s = forecast.steps * (forecast.step_s - best_step_s)
+        alone_s = forecast.ttft_s - forecast.wait_s - slowdown_s
         return self.now + offer.budget_wait_s + alone_s < self.ticket.due_at
 
     @property
     def _slowest_step_s(self) -> float:
-        return (self.ticket.latency_class.tpot_s or math.inf) * PACE_SHARE
+        return (self.ticket.latency_class.tpot_s or math.inf) * tuning.PACE_SHARE
 
-    def _within_budget(self, offer: Offer, guard: Guard | None) -> bool:
-        ticket, plan, budget = self.ticket, offer.forecast, offer.forecast.ledger.budget
-        reserve = LOWER_CLASS_RESERVE if guard or ticket.due_at == math.inf else 0.0
-        offer.budget_wait_s = budget.wait_s(ticket, plan.prompt_tokens, reserve, self.now)
-        offer.scarcity = max(
-            0.0, (AMPLE_SHARE - budget.share_left(self.now)) / (AMPLE_SHARE - SCARCE_SHARE)
-        )
+    def _within_budget(self, offer: Offer, headroom: Headroom | None) -> bool:
+        ticket, budget = self.ticket, offer.deployment.budget
+        leave = tuning.LOWER_CLASS_RESERVE if headroom or ticket.due_at == math.inf else 0.0
+        amount = offer.deployment.estimate(ticket, offer.forecast.prompt_tokens)
+        offer.budget_wait_s = budget.wait_s(amount, self.now, leave)
+        used_up = tuning.AMPLE_SHARE - budget.rate_limit_left(self.now)
+        offer.scarcity = max(0.0, used_up / (tuning.AMPLE_SHARE - tuning.SCARCE_SHARE))
         return offer.budget_wait_s <= 0
 
-    def _judge_deadline(self, offer: Offer, guard: Guard | None) -> None:
-        plan, ledger = offer.forecast, offer.forecast.ledger
-        margin_s = MARGIN_ERRORS * ledger.predictor.error * (plan.ttft_s + 0.05)
-        spare_s = self.ticket.due_at - self.now - plan.ttft_s
-        offer.risky = spare_s < margin_s or self._is_full(plan, 1.0, may_try=False)
-        offer.risky |= ledger.sequences >= ledger.capacity.warm_slots(self.now)
-        offer.displacement = ledger.displacement()
-        if self._is_full(plan, 1.0):
-            offer.objection = Objection.FULL
-        elif spare_s < 0 or plan.step_s > self._slowest_step_s:
-            offer.objection = Objection.SLOW
-        elif self._harms(plan, margin_s / 2):
-            offer.objection = Objection.HARM
-        elif guard and self._crowds(plan, guard):
-            offer.objection = Objection.BUSY
-        else:
-            offer.objection = Objection.NONE
+    def _judge_deadline(self, offer: Offer, headroom: Headroom | None) -> tuple[Objection, bool]:
+        """Returns the objection to a ticket with a target, and whether the offer is risky."""
+        forecast, backend = offer.forecast, offer.deployment.backend
+        margin_s = offer.deployment.latency.margin_s(forecast.ttft_s)
+        spare_s = self.ticket.due_at - self.now - forecast.ttft_s
+        risky = (
+            spare_s < margin_s
+            or self._is_full(offer, may_probe=False)
+            or backend.occupancy.sequences >= backend.capacity.warm_slots(self.now)
+        )
+        if self._is_full(offer):
+            return Objection.FULL, risky
+        if spare_s < 0 or forecast.step_s > self._slowest_step_s:
+            return Objection.SLOW, risky
+        if self._harms(offer, margin_s * tuning.STREAM_MARGIN_SHARE):
+            return Objection.HARM, risky
+        if headroom and self._crowds(offer, headroom):
+            return Objection.BUSY, risky
+        return Objection.NONE, risky
 
-    def _judge_backfill(self, plan: Forecast, guard: Guard | None) -> Objection:
-        """For work with no deadline to keep, which is sent only when it can start at once."""
-        ledger, target = plan.ledger, self.ticket.latency_class
-        if self._is_full(plan, 1.0) or ledger.sequences >= ledger.capacity.warm_slots(self.now):
+    def _judge_backfill(self, offer: Offer, headroom: Headroom | None) -> Objection:
+        """Judges work with no deadline to keep, which is sent only when it can start at once."""
+        forecast, backend = offer.forecast, offer.deployment.backend
+        sequences, ttft_s = backend.occupancy.sequences, self.ticket.latency_class.ttft_s
+        if self._is_full(offer) or sequences >= backend.capacity.warm_slots(self.now):
             return Objection.FULL
-        if not self.ticket.late and ledger.cooling.refuses_bulk(ledger.sequences, self.now):
+        if not self.ticket.late and backend.throttle.refuses_bulk(sequences, self.now):
             return Objection.HOT
-        if self._harms(plan, 0.0):
+        if self._harms(offer, 0.0):
             return Objection.HARM
-        if guard is None and target.ttft_s:  # A late ticket leaves room for its own class.
-            guard = Guard(target.ttft_s, math.inf)
-        if guard is None:
-            backlogged = plan.wait_s > UNGUARDED_BACKLOG_S + plan.step_s
-            return Objection.BUSY if backlogged else Objection.NONE
-        # Steps can be timed only while nothing is being prefilled.
-        untimed = not ledger.hosted and self.now - ledger.drained_at > RESAMPLE_STEPS_S
-        if ledger.prefills and untimed:
-            return Objection.BUSY
-        return Objection.BUSY if self._crowds(plan, guard) else Objection.NONE
+        if headroom is None and ttft_s:  # A late ticket leaves room for its own class.
+            headroom = Headroom(ttft_s, math.inf)
+        if headroom is None:
+            is_busy = forecast.wait_s > tuning.UNGUARDED_BACKLOG_S + forecast.step_s
+        else:
+            is_busy = backend.prefills.should_drain(self.now) or self._crowds(offer, headroom)
+        return Objection.BUSY if is_busy else Objection.NONE
 
-    def _is_full(self, plan: Forecast, share: float, may_try: bool = True) -> bool:
-        """With `may_try`, a learned limit that is on trial may be passed by a little."""
-        ledger, capacity = plan.ledger, plan.ledger.capacity
-        sequences, context = ledger.sequences, ledger.context_tokens
-        for victim in plan.victims:
+    def _is_full(self, offer: Offer, share: float = 1.0, may_probe: bool = True) -> bool:
+        """Whether it would pass `share` of the slots or the KV cache.
+
+        With `may_probe`, a learned number of slots that is due a probe may be passed by a little.
+        """
+        backend = offer.deployment.backend
+        capacity = backend.capacity
+        sequences, context = backend.occupancy.sequences, backend.occupancy.context_tokens
+        for victim in offer.victims:
             sequences -= victim.ticket.choice_count
             context -= victim.prompt_tokens
         if not sequences:
             return False
-        on_trial = may_try and capacity.on_trial(self.now)
-        slots = capacity.slots + 2 if on_trial else max(1, int(capacity.slots * share))
-        own = len(ledger.charges) - len(plan.victims)
+        if may_probe and capacity.is_due_a_probe(self.now):
+            slots = capacity.slots + tuning.PROBED_SLOTS
+        else:
+            slots = max(1, int(capacity.slots * share))
+        own = len(backend.leases) - len(offer.victims)
         # Peers that cannot be heard are taken to have as many there as this replica.
         taken = max(sequences + capacity.foreign_running, own * capacity.sharers)
         return (
             taken + self.ticket.choice_count > slots
-            or context + plan.prompt_tokens > capacity.context_tokens * share
+            or context + offer.forecast.prompt_tokens > capacity.context_tokens * share
         )
 
-    def _harms(self, plan: Forecast, spare_s: float) -> bool:
-        """Each step of its prefill still gives every stream a token, and so a later deadline."""
-        ledger = plan.ledger
-        if not (ledger.promises or ledger.peer_streams):
+    def _harms(self, offer: Offer, spare_s: float) -> bool:
+        """Whether it would leave a running stream with less than `spare_s` of slack."""
+        forecast, deadlines = offer.forecast, offer.deployment.backend.deadlines
+        if forecast.stall_ends_at == -math.inf:
             return False
-        if ledger.hosted and plan.stall_ends_at - self.now - plan.step_s < HARMLESS_STALL_S:
-            return False  # A provider's streams run late for reasons of its own.
-        stall_until, tpot_s = ledger.promises.tightest(
-            self.ticket.latency_class.priority, self.now, ledger.predictor.tokens_per_delta
-        )
+        stall_until, tpot_s = deadlines.tightest(self.ticket.latency_class.priority, self.now)
         if stall_until == math.inf:
             return False
-        if plan.step_s > tpot_s * PACE_SHARE and not ledger.hosted:
+        if forecast.others_step_s > tpot_s * tuning.PACE_SHARE:
             return True
-        earned_s = max(0, plan.steps - 1) * min(tpot_s, 1.0)
-        return plan.stall_ends_at + spare_s > stall_until + earned_s
+        # Each step of the prefill still gives every stream a token, and so a later deadline.
+        earned_s = max(0, forecast.steps - 1) * min(tpot_s, tuning.MAX_EARNED_A_STEP_S)
+        return forecast.stall_ends_at + spare_s > stall_until + earned_s
 
-    def _crowds(self, plan: Forecast, guard: Guard) -> bool:
+    def _crowds(self, offer: Offer, headroom: Headroom) -> bool:
         """Whether it would leave a more urgent request no way to start in time."""
-        ledger = plan.ledger
-        if not ledger.sequences:
+        deployment = offer.deployment
+        if not deployment.backend.occupancy.sequences:
             return False
         # On a backend too slow for the target at any load, the limit is relative to its best.
-        slowest_step_s = max(guard.tpot_s * STEP_SHARE, 1.5 * ledger.predictor.step_s(1, 0))
+        slowest_step_s = max(
+            headroom.tpot_s * tuning.STEP_SHARE,
+            deployment.latency.step_s(1, 0) * tuning.SLOW_ENGINE_STEP,
+        )
         return (
-            self._lengthens_backlog(plan, guard)
-            or plan.step_s > slowest_step_s
-            or self._is_full(plan, SLOTS_SHARE)
-            or self._harms(plan, guard.ttft_s * SLACK_SHARE)
+            self._lengthens_backlog(offer, headroom)
+            or offer.forecast.step_s > slowest_step_s
+            or self._is_full(offer, tuning.SLOTS_SHARE)
+            or self._harms(offer, headroom.ttft_s * tuning.SLACK_SHARE)
         )
 
-    def _lengthens_backlog(self, plan: Forecast, guard: Guard) -> bool:
-        """It should arrive just in time for the engine's next step, and not make that step long."""
-        ledger = plan.ledger
-        if not ledger.prefills or plan.wait_s <= guard.ttft_s * BACKLOG_SHARE:
+    def _lengthens_backlog(self, offer: Offer, headroom: Headroom) -> bool:
+        """Whether it would come too early for the engine's next step, or make that step long."""
+        forecast, queue = offer.forecast, offer.deployment.backend.prefills
+        backlog_s = headroom.ttft_s * tuning.BACKLOG_SHARE
+        if not queue.pending or forecast.wait_s <= backlog_s:
             return False
-        next_step_at = ledger.backlog.last_step_at
-        if ledger.hosted or not 0 <= next_step_at - self.now <= guard.ttft_s * BACKLOG_SHARE:
+        next_step_at = queue.plan.last_step_at
+        if not 0 <= next_step_at - self.now <= backlog_s:
             return True
-        return plan.stall_ends_at - next_step_at > guard.ttft_s * SHARED_STEP_SHARE
+        return forecast.stall_ends_at - next_step_at > headroom.ttft_s * tuning.SHARED_STEP_SHARE
 
-    def _with_preemption(self, plain: Offer, guard: Guard | None) -> Offer:
-        """Stops the newest bulk work first, since it has the least to lose."""
-        ledger, best = plain.forecast.ledger, plain
+    def _try_preemption(self, offer: Offer, headroom: Headroom | None) -> None:
+        """Betters an offer by stopping bulk work, the newest first, since it has least to lose."""
+        backend = offer.deployment.backend
+        if not backend.occupancy.preemptible:
+            return
         victims: tuple[Lease, ...] = ()
-        for lease in islice(reversed(ledger.charges), VICTIMS_AMONG):
-            if len(victims) == MAX_VICTIMS:
-                break
-            if not self._may_preempt(lease):
-                continue
-            victims += (lease,)
-            cached_bytes = self.cached_bytes.get(ledger.name, 0)
-            plan = forecast(self.ticket, ledger, cached_bytes, self.now, victims)
-            offer = Offer(plan, Objection.NONE, plain.spill, plain.dollars, scarcity=plain.scarcity)
-            self._judge_deadline(offer, guard)
-            if offer.is_willing:
-                if not offer.risky:
-                    return offer
-                if not best.is_willing:
-                    best = offer
-            crowded = self._is_full(plan, 1.0, may_try=False) or plan.step_s > self._slowest_step_s
-            if lease.arrivals and not crowded:
-                break  # Only prefills delay it, and there are no more to stop.
-        return best
+        newest = islice(reversed(backend.leases), tuning.VICTIMS_AMONG)
+        for lease in islice(filter(self._may_preempt, newest), tuning.MAX_VICTIMS):
+            trial = self._without(offer, victims := (*victims, lease))
+            objection, risky = self._judge_deadline(trial, headroom)
+            if objection is Objection.NONE and not (risky and offer.is_willing):
+                offer.forecast, offer.victims = trial.forecast, victims
+                offer.objection, offer.risky = objection, risky
+                if not risky:
+                    return
+            is_slow = trial.forecast.step_s > self._slowest_step_s
+            if lease.arrivals and not (is_slow or self._is_full(trial, may_probe=False)):
+                return  # Only prefills delay it, and there are no more to stop.
+
+    def _without(self, offer: Offer, victims: tuple[Lease, ...]) -> Offer:
+        deployment, plain = offer.deployment, offer.plain_forecast
+        sequences = self.ticket.choice_count - sum(each.ticket.choice_count for each in victims)
+        freed_tokens = sum(each.prompt_tokens + len(each.arrivals) for each in victims)
+        step_s = deployment.step_s(sequences, plain.prompt_tokens - freed_tokens)
+        forecast = deployment.latency.forecast(
+            deployment.backend, plain.prompt_tokens, plain.cached_tokens, step_s, self.now, victims
+        )
+        return Offer(deployment, offer.spill, forecast, plain, victims=victims)
 
     def _may_preempt(self, lease: Lease) -> bool:
         victim = lease.ticket
@@ -283,6 +264,6 @@ class Placement:
             victim.latency_class.preemptible
             and victim.latency_class.priority < self.ticket.latency_class.priority
             and not lease.protected
-            and victim.preemptions < MAX_PREEMPTIONS
+            and victim.preemptions < tuning.MAX_PREEMPTIONS
             and not (victim.streaming and lease.arrivals)
         )

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from operator import mul
 
-DRIFT = 0.02  # How far, as a share of itself, a weight may wander from one sample to the next.
-OUTLIER_SIGMAS = 3.0
-OUTLIERS_THAT_MEAN_CHANGE = 3
-MAX_RESCALE = 4.0
-MAX_FIRST_RESCALE = 1000.0  # A prior knows neither the model nor the machine.
-ADOPTED_SAMPLES, ADOPTED_DOUBT = 5, 0.2
+from laneway.scheduling import tuning
 
 
 class LinearModel:
@@ -24,51 +19,56 @@ class LinearModel:
     def reset(self) -> None:
         self.weights = list(self._prior)
         self.samples = 0
-        self._doubt()
+        self._reset_covariance()
 
     def adopt(self, weights: Sequence[float]) -> None:
-        """Takes another's fit, with a little doubt."""
-        self.weights, self.samples = list(weights), max(self.samples, ADOPTED_SAMPLES)
-        self._doubt(ADOPTED_DOUBT)
+        """Takes another's fit, with a little uncertainty."""
+        self.weights, self.samples = list(weights), max(self.samples, tuning.ADOPTED_SAMPLES)
+        self._reset_covariance(tuning.ADOPTED_UNCERTAINTY)
 
     def against_prior(self, features: Sequence[float]) -> float:
-        """The ratio of its prediction to the prior's."""
+        """Returns the ratio of its prediction to the prior's."""
         return sum(map(mul, self.weights, features)) / sum(map(mul, self._prior, features))
 
     def learn(self, features: Sequence[float], observed: float, noise: float) -> None:
-        """`noise` is the standard deviation of `observed`."""
+        """Fits one sample. `noise` is the standard deviation of `observed`."""
         weights, covariance = self.weights, self._covariance
         self.samples += 1
         for i, row in enumerate(covariance):
-            scale = max(weights[i], self._prior[i] / 10)
+            scale = max(weights[i], self._prior[i] * tuning.MIN_DRIFT_SHARE)
             if row[i] < scale * scale:
-                row[i] += (DRIFT * scale) ** 2
+                row[i] += (tuning.DRIFT * scale) ** 2
         predicted = sum(map(mul, weights, features))
         error = observed - predicted
         spread = [sum(map(mul, row, features)) for row in covariance]
         variance = sum(map(mul, spread, features)) + noise * noise
         # However noisy the times, a prediction can be too high by no more than itself.
-        far_too_high = observed < predicted / OUTLIER_SIGMAS and -error > noise
-        if far_too_high or error * error > OUTLIER_SIGMAS**2 * variance:
+        far_too_high = observed < predicted / tuning.OUTLIER_SIGMAS and -error > noise
+        if far_too_high or error * error > tuning.OUTLIER_SIGMAS**2 * variance:
             sign = 1 if error > 0 else -1
             self._outliers = self._outliers + sign if self._outliers * sign > 0 else sign
             if predicted > 0 and (
-                abs(self._outliers) >= OUTLIERS_THAT_MEAN_CHANGE or self.samples < 3
+                abs(self._outliers) >= tuning.OUTLIERS_THAT_MEAN_CHANGE
+                or self.samples < tuning.FIRST_SAMPLES
             ):
-                most = MAX_FIRST_RESCALE if self.samples < 3 else MAX_RESCALE
+                most = (
+                    tuning.MAX_FIRST_RESCALE
+                    if self.samples < tuning.FIRST_SAMPLES
+                    else tuning.MAX_RESCALE
+                )
                 ratio = min(most, max(1 / most, observed / predicted))
                 self.weights = [weight * ratio for weight in weights]
-                self._doubt()
+                self._reset_covariance()
                 return
-            variance = max(variance, error * error / OUTLIER_SIGMAS**2)
+            variance = max(variance, error * error / tuning.OUTLIER_SIGMAS**2)
         else:
             self._outliers = 0
         for i, row in enumerate(covariance):
             gain = spread[i] / variance
-            weights[i] = max(self._prior[i] / 100, weights[i] + gain * error)
+            weights[i] = max(self._prior[i] * tuning.MIN_WEIGHT_SHARE, weights[i] + gain * error)
             row[:] = [value - gain * other for value, other in zip(row, spread, strict=True)]
 
-    def _doubt(self, share: float = 1.0) -> None:
+    def _reset_covariance(self, share: float = 1.0) -> None:
         size = len(self._prior)
         self._outliers = 0
         self._covariance = [[0.0] * size for _ in range(size)]

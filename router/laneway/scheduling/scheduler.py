@@ -2,225 +2,262 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from laneway.core.errors import Overloaded
-from laneway.core.events import Load, RateLimit
+from laneway.core.attempt import AttemptOutcome
+from laneway.core.errors import GatewayError, Overloaded
+from laneway.core.events import Load, RateLimit, Usage
 from laneway.core.settings import BackendSettings
-from laneway.scheduling.choice import Chooser, Hopeless, Outcome, Refuse, Send
-from laneway.scheduling.ledger import Ledger
-from laneway.scheduling.placement import Offer
-from laneway.scheduling.prefixes import Affinity
-from laneway.scheduling.queue import Line, Queue
+from laneway.scheduling import tuning
+from laneway.scheduling.backend_state import BackendState
+from laneway.scheduling.choice import Choice, Chooser, Hold, Refuse, Send, awaited_backends
+from laneway.scheduling.demand import Demand
+from laneway.scheduling.deployment import Deployment, Listing
+from laneway.scheduling.placement import Objection, Offer
+from laneway.scheduling.prefixes import PrefixIndex
+from laneway.scheduling.queue import FairQueue, Queue
 from laneway.scheduling.ticket import Decision, Lease, Preemption, Refusal, Ticket
-
-MAX_QUEUED = 10_000
-MAX_QUEUED_BYTES = 512 << 20
-# Room opens as streams get ahead of their deadlines, which no event announces.
-DEADLINE_TICK_S = 0.01
-BACKFILL_TICK_S = 0.025
-LOOKAHEAD = 8
-OVERDUE_GRACE_S = 0.15
+from laneway.scheduling.tokens import ReplyLength
 
 
 class Scheduler:
     """Tell it what has happened, then act on what `decide` returns."""
 
-    def __init__(self, backends: Iterable[BackendSettings]) -> None:
-        self.ledgers = {settings.name: Ledger(settings) for settings in backends}
+    def __init__(self) -> None:
+        self.backends: dict[str, BackendState] = {}
         self.queue = Queue()
-        self.affinity = Affinity()
-        self.chooser = Chooser(self.ledgers, self.affinity)
+        self.demand = Demand()
+        self.prefixes = PrefixIndex()
         #: When `decide` must be called again, even if nothing has happened.
         self.wake_at = math.inf
-        #: The backends whose load or budget has changed. Whoever tells other replicas empties it.
-        self.touched: set[str] = set()
-        self._leases: dict[Ticket, Lease] = {}
+        self._chooser = Chooser(self.demand, self.prefixes)
+        self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
+        self._touched: set[str] = set()
         self._decisions: list[Decision] = []
 
     def configure(self, settings: BackendSettings) -> None:
-        """Adds a backend, or changes one."""
-        if ledger := self.ledgers.get(settings.name):
-            ledger.configure(settings)
+        """Adds a backend, or changes one. `deploy` must follow."""
+        if backend := self.backends.get(settings.name):
+            backend.configure(settings)
         else:
-            self.ledgers[settings.name] = Ledger(settings)
-        self._changed()
+            self.backends[settings.name] = BackendState(settings)
+        self._wake()
 
-    def forget(self, backend: str) -> None:
-        """Call once it has no lease, and is in no ticket's lane."""
-        del self.ledgers[backend]
-        self.touched.discard(backend)
+    def deploy(self, name: str, models: Mapping[str, Listing]) -> dict[str, Deployment]:
+        """Gives a backend a deployment for each of these models, and for no other."""
+        backend, deployments = self.backends[name], {}
+        for model, listing in models.items():
+            deployment = backend.deployments.get(model)
+            if not deployment or deployment.own_name != backend.settings.models.get(model, model):
+                deployment = Deployment(backend, model, self._reply_lengths[model])
+            deployment.configure(listing)
+            deployments[model] = deployment
+        if deployments:  # One that is restarting lists nothing for a while.
+            backend.deployments = deployments
+        return deployments
+
+    def forget(self, name: str) -> None:
+        del self.backends[name]
+        self._touched.discard(name)
+
+    def set_health(self, name: str, down_reason: str, slots: int | None = None) -> None:
+        """Marks a backend down for a reason, or with none, up."""
+        backend = self.backends[name]
+        if down_reason != backend.down_reason or (slots and slots != backend.capacity.slots):
+            self._wake()
+        backend.set_health(down_reason)
+        if slots:
+            backend.capacity.declare(slots)
+
+    def slow_start(self, name: str, now: float) -> None:
+        """Brings load gradually to a backend that is cold, or has just recovered."""
+        self.backends[name].capacity.slow_start(now)
+
+    def set_heat(self, name: str, heat: float) -> None:
+        backend = self.backends[name]
+        backend.throttle.set_heat(heat, backend.occupancy.sequences)
+
+    def scraped(self, name: str, load: Load, now: float) -> None:
+        self.backends[name].scraped(load, now)
 
     def submit(self, ticket: Ticket, now: float) -> None:
-        """Every submitted ticket must be retired, whatever becomes of it."""
-        self.chooser.demand.note(ticket, now)
+        """Enters a ticket. It gets a lease or a refusal, unless it is withdrawn first."""
+        self.demand.note(ticket, now)
         if not self.queue.has_rival(ticket):
-            outcome = self.chooser.choose(ticket, 0.0, now)
-            if isinstance(outcome, Send):
-                self._send(ticket, outcome, now)
+            choice = self._choose(ticket, 0.0, now)
+            if isinstance(choice, Send):
+                self._send(ticket, choice, now)
                 return
-        name, queue = ticket.class_name, self.queue
-        full = queue.count[name] >= MAX_QUEUED or queue.prompt_bytes[name] >= MAX_QUEUED_BYTES
-        if full and not ticket.preemptions:
-            dropped = queue.last_of_greediest(name, ticket.tenant)
+        name = ticket.class_name
+        if self.queue.is_full(name) and not ticket.preemptions:
+            dropped = self.queue.last_of_greediest(name, ticket.tenant)
             error = Overloaded(f"the queue of class {name} is full", retry_after_s=5)
             self._decisions.append(Refusal(dropped or ticket, error))
             if dropped is None:
                 return
-            queue.remove(dropped)
-        # Bulk work that joins a line can only wait for its turn.
-        if queue.add(ticket, now) or ticket.has_deadline:
-            self._changed()
+            self.queue.remove(dropped)
+        # Bulk work that joins a queue can only wait for its turn.
+        if self.queue.add(ticket, now) or ticket.has_deadline:
+            self._wake()
 
-    def first_token(self, lease: Lease, now: float) -> None:
-        if self._leases.get(lease.ticket) is lease:
-            self.ledgers[lease.backend].first_token(lease, now)
-            self.touched.add(lease.backend)
-            self._changed()
-
-    def rate_limits(self, lease: Lease, limits: Sequence[RateLimit], now: float) -> None:
-        ledger = self.ledgers[lease.backend]
-        if charge := ledger.charges.get(lease):
-            for limit in limits:
-                ledger.budget.report(charge, limit, now)
-        self._changed()
-
-    def throttle(self, backend: str, seconds: float, now: float) -> None:
-        """The backend has asked to be sent nothing for a while."""
-        self.ledgers[backend].budget.block(now + seconds)
-        self.touched.add(backend)
-
-    def retire(self, ticket: Ticket, now: float) -> None:
-        """Forgets a ticket, whether it is waiting, running, preempted or refused."""
+    def withdraw(self, ticket: Ticket) -> None:
+        """Takes a ticket out of the queue, if it is there."""
         if ticket in self.queue:
             self.queue.remove(ticket)
-        elif lease := self._leases.pop(ticket, None):
-            self.ledgers[lease.backend].close(lease, now)
-            self.touched.add(lease.backend)
-        self._changed()
+            self._wake()
 
-    def overdue_after_s(self, lease: Lease) -> float:
-        """How long a first token may take before something is probably wrong."""
-        error = self.ledgers[lease.backend].predictor.error
-        return lease.predicted_ttft_s * (1 + 4 * error) + OVERDUE_GRACE_S
+    def first_token(self, lease: Lease, now: float) -> None:
+        if not lease.result:
+            self._changing(lease).first_token(lease, now)
 
-    def ramp_up(self, backend: str, now: float) -> None:
-        """The backend is cold, or has just recovered."""
-        self.ledgers[backend].capacity.cold_since = now
+    def not_streamed(self, lease: Lease, now: float) -> None:
+        if not lease.result:
+            self._changing(lease).not_streamed(lease, now)
 
-    def inflight(self, backend: str) -> int:
-        return len(self.ledgers[backend].charges)
+    def rate_limits(self, lease: Lease, limits: Sequence[RateLimit], now: float) -> None:
+        if reservation := self._changing(lease).leases.get(lease):
+            for limit in limits:
+                reservation.report(limit, now)
 
-    def queued(self, class_name: str) -> int:
-        return self.queue.count[class_name]
+    def release(
+        self,
+        lease: Lease,
+        outcome: AttemptOutcome,
+        now: float,
+        usage: Usage | None = None,
+        error: GatewayError | None = None,
+    ) -> None:
+        """Ends a lease and gives it its result, unless it has ended already."""
+        if not lease.result:
+            self._changing(lease).close(lease, outcome, now, usage, error)
 
-    def set_health(self, backend: str, down_reason: str, slots: int | None = None) -> None:
-        """`down_reason` says why the backend is down, and is empty if it is up."""
-        ledger = self.ledgers[backend]
-        if down_reason != ledger.down_reason or (slots and slots != ledger.capacity.slots):
-            self._changed()
-        if down_reason and not ledger.down_reason:
-            ledger.cache_stamp += 1e12  # It may come back with an empty cache.
-        ledger.down_reason = down_reason
-        if slots:
-            ledger.capacity.declare(slots)
+    def explain(self, ticket: Ticket, now: float) -> tuple[Ticket, list[Offer], Choice]:
+        """Returns the ticket as it would be judged, every offer, and its fate. Reserves nothing."""
+        offers = self._offers(ticket, now, complete=True)
+        choice = self._chooser.choose(ticket, offers, 0.0, now)
+        if choice is Hold.LATE:
+            return self.explain(replace(ticket, late=True), now)
+        return ticket, offers, choice
 
-    def set_heat(self, backend: str, heat: float) -> None:
-        ledger = self.ledgers[backend]
-        ledger.cooling.set(heat, ledger.sequences)
-
-    def scraped(self, backend: str, load: Load, now: float) -> None:
-        self.ledgers[backend].scraped(load, now)
-
-    def explain(self, ticket: Ticket, now: float) -> tuple[list[Offer], Outcome]:
-        """Every backend's offer, and what would become of the ticket. Nothing is reserved."""
-        outcome = self.chooser.decide(ticket, self.chooser.offers(ticket, now), 0.0, now)
-        if isinstance(outcome, Hopeless):
-            ticket.late = True
-            return self.explain(ticket, now)
-        return self.chooser.offers(ticket, now, complete=True), outcome
+    def would_keep_target(self, ticket: Ticket, now: float) -> bool:
+        """Whether a ticket with a target could start now, and keep it."""
+        return any(offer.is_willing for offer in self._offers(ticket, now))
 
     def decide(self, now: float) -> list[Decision]:
         if now >= self.wake_at:
             self.wake_at = math.inf
-            self.chooser.new_round()
-            for line in reversed(list(self.queue.lines())):
-                self._rescue(line, now)
-            for line in self.queue.lines():
-                self._serve(line, now)
+            self.demand.new_round()
+            for queue in reversed(list(self.queue.by_priority())):
+                self._send_overdue(queue, now)
+            for queue in self.queue.by_priority():
+                while queue and self._move_one(queue, now):
+                    pass
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def peers_changed(self, now: float) -> None:
-        """Their news is frequent, so it brings the next decision no nearer than this."""
-        if self.queue:
-            self.wake_at = min(self.wake_at, now + DEADLINE_TICK_S / 2)
+    def take_touched(self) -> set[str]:
+        """Returns the backends whose load or budget has changed since the last call."""
+        touched, self._touched = self._touched, set()
+        return touched
 
-    def _changed(self) -> None:
+    def peers_changed(self, now: float) -> None:
+        """Brings the next decision nearer, but not to now, since peers' updates are frequent."""
+        if self.queue:
+            self.wake_at = min(self.wake_at, now + tuning.PEER_TICK_S)
+
+    def _wake(self) -> None:
         self.wake_at = -math.inf
 
-    def _rescue(self, line: Line, now: float) -> None:
-        """What is overdue goes first, or more urgent lines would take every free slot."""
-        while line.by_tenant and not (ticket := line.front(1)[0]).has_deadline:
-            stuck_s = now - line.moved_at
-            if not self.chooser.why_overdue(ticket, stuck_s, now):
-                return
-            outcome = self.chooser.decide(ticket, self.chooser.offers(ticket, now), stuck_s, now)
-            if not isinstance(outcome, Send):
-                return
-            self.queue.serve(ticket, outcome.offer.forecast.prompt_tokens, now)
-            self._send(ticket, outcome, now)
+    def _changing(self, lease: Lease) -> BackendState:
+        backend = lease.deployment.backend
+        self._touched.add(backend.name)
+        self._wake()
+        return backend
 
-    def _serve(self, line: Line, now: float) -> None:
-        """Tickets with a deadline may pass one that cannot start; others keep their order, so that
-        a long prompt is not starved by short ones."""
-        moved = True
-        while moved and line.by_tenant:
-            moved = False
-            for ticket in line.front(LOOKAHEAD):
-                outcome = self.chooser.choose(ticket, now - line.moved_at, now)
-                if outcome is None:
-                    tick_s = DEADLINE_TICK_S if ticket.has_deadline else BACKFILL_TICK_S
-                    self.wake_at = min(self.wake_at, now + tick_s)
-                    if not ticket.has_deadline:
-                        break
-                    continue
-                if isinstance(outcome, Send):
-                    self.queue.serve(ticket, outcome.offer.forecast.prompt_tokens, now)
-                    self._send(ticket, outcome, now)
-                else:
-                    self.queue.remove(ticket)
-                    if isinstance(outcome, Refuse):
-                        self._decisions.append(Refusal(ticket, outcome.error))
-                    else:
-                        ticket.late = True
-                        self.queue.add(ticket, now)
-                moved = True
+    def _offers(self, ticket: Ticket, now: float, complete: bool = False) -> list[Offer]:
+        for deployment in ticket.lane.deployments:
+            deployment.backend.review(now)
+        return self._chooser.offers(ticket, now, complete)
+
+    def _choose(self, ticket: Ticket, stuck_s: float, now: float) -> Choice:
+        offers = self._offers(ticket, now)
+        for offer in offers:
+            if offer.objection is Objection.SLOW:
+                offer.deployment.reset_if_idle_and_slow(now)
+        choice = self._chooser.choose(ticket, offers, stuck_s, now)
+        if choice is Hold.WAIT:
+            priority = ticket.latency_class.priority
+            self.demand.await_backends(awaited_backends(ticket, offers), priority)
+        return choice
+
+    def _send_overdue(self, queue: FairQueue, now: float) -> None:
+        """Sends what is overdue first, or more urgent queues would take every free slot."""
+        while queue and not (ticket := queue.front(1)[0]).has_deadline:
+            stuck_s = now - queue.moved_at
+            if not self._chooser.why_overdue(ticket, stuck_s, now):
+                return
+            choice = self._chooser.choose(ticket, self._offers(ticket, now), stuck_s, now)
+            if not isinstance(choice, Send):
+                return
+            self._act(ticket, choice, now)
+
+    def _move_one(self, queue: FairQueue, now: float) -> bool:
+        """Moves the first ticket that need not wait, and returns whether there was one.
+
+        Tickets with a deadline may pass one that cannot start. Others keep their order, so that a
+        long prompt is not starved by short ones.
+        """
+        for ticket in queue.front(tuning.LOOKAHEAD):
+            choice = self._choose(ticket, now - queue.moved_at, now)
+            if choice is not Hold.WAIT:
+                self._act(ticket, choice, now)
+                return True
+            tick_s = tuning.DEADLINE_TICK_S if ticket.has_deadline else tuning.BACKFILL_TICK_S
+            self.wake_at = min(self.wake_at, now + tick_s)
+            if not ticket.has_deadline:
                 break
+        return False
 
-    def _send(self, ticket: Ticket, outcome: Send, now: float) -> None:
-        plan = outcome.offer.forecast
-        ledger, prefill = plan.ledger, plan.as_prefill(now)
-        for victim in plan.victims:
-            victim.void = victim.preempted = True
+    def _act(self, ticket: Ticket, choice: Choice, now: float) -> None:
+        if isinstance(choice, Send):
+            self.queue.serve(ticket, choice.offer.forecast.prompt_tokens, now)
+            self._send(ticket, choice, now)
+            return
+        self.queue.remove(ticket)
+        if not isinstance(choice, Refuse):
+            ticket.late = True
+        elif ticket.fallback_lane:
+            ticket.lane, ticket.fallback_lane = ticket.fallback_lane, None
+        else:
+            self._decisions.append(Refusal(ticket, choice.error))
+            return
+        self.queue.add(ticket, now)
+
+    def _send(self, ticket: Ticket, choice: Send, now: float) -> None:
+        offer = choice.offer
+        deployment, forecast, backend = offer.deployment, offer.forecast, offer.deployment.backend
+        prefill = deployment.latency.prefill(backend, forecast, now)
+        for victim in offer.victims:
+            prefill.features = None
             victim.ticket.preemptions += 1
-            ledger.close(self._leases.pop(victim.ticket), now)
+            backend.close(victim, AttemptOutcome.PREEMPTED, now)
             self._decisions.append(Preemption(victim))
         lease = Lease(
             ticket,
-            ledger.name,
-            outcome.reason,
+            deployment,
+            choice.reason,
             now,
-            plan.prompt_tokens,
-            plan.work_tokens,
-            plan.ttft_s,
+            forecast.prompt_tokens,
+            forecast.work_tokens,
+            forecast.ttft_s,
             array("d"),
-            protected=outcome.overdue,
-            spilled=outcome.offer.spill and bool(ticket.lane.preferred),
+            protected=choice.overdue,
+            spilled=offer.spill and bool(ticket.lane.preferred),
         )
-        self._leases[ticket] = lease
-        self.touched.add(ledger.name)
-        ledger.open(lease, prefill, plan.backlog, now)
-        self.affinity.remember(ticket, ledger.name, ledger.cache_stamp)
-        self.chooser.demand.served(ticket, plan.prompt_tokens, now)
+        backend.open(lease, prefill, forecast.plan, now)
+        self._touched.add(backend.name)
+        self.prefixes.remember(ticket, backend)
+        self.demand.served(ticket, forecast.prompt_tokens, now)
         self._decisions.append(lease)

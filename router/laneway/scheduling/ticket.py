@@ -1,14 +1,21 @@
 """What the scheduler is told about a request, and what it answers."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
-from laneway.core.events import Usage
-from laneway.core.lane import Lane
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import LatencyClass
+
+if TYPE_CHECKING:
+    from laneway.scheduling.deployment import Deployment
+    from laneway.scheduling.lane import Lane
 
 #: Growing prefixes of a prompt: the length of each in bytes, and a hash of it.
 Prefixes = Sequence[tuple[int, int]]
@@ -16,7 +23,10 @@ Prefixes = Sequence[tuple[int, int]]
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Ticket:
-    """One request's claim to a backend, kept through all of its attempts. It holds no text."""
+    """One attempt's entry in the scheduler. It holds no text.
+
+    Once it is submitted, only the scheduler changes it.
+    """
 
     class_name: str
     latency_class: LatencyClass
@@ -33,16 +43,24 @@ class Ticket:
     session: int = 0
     #: A TTFT that the caller would like, if tighter than its class's.
     wanted_ttft_s: float | None = None
-    preemptions: int = 0
-    #: Its lane leaves out backends that have failed it, but that it could go back to.
-    narrowed: bool = False
+    #: It replaces `lane` if that would refuse the ticket.
+    fallback_lane: Lane | None = None
+    #: A hedge starts at once or not at all.
+    hedge: bool = False
     #: When its first token is due. Infinite if its class has no target.
-    due_at: float = field(init=False)
-    #: Set once no backend can keep its target.
+    due_at: float = math.nan
+    #: Set once no deployment can keep its target.
     late: bool = False
+    preemptions: int = 0
 
     def __post_init__(self) -> None:
-        self.due_at = self.arrived_at + self.latency_class.ttft_for(self.prompt_bytes / 4)
+        if math.isnan(self.due_at):
+            self.due_at = self.arrived_at + self.latency_class.ttft_for(self.rough_tokens)
+
+    @property
+    def rough_tokens(self) -> float:
+        """The prompt's length, as estimated with no deployment in mind."""
+        return self.prompt_bytes / BYTES_A_TOKEN
 
     @property
     def has_deadline(self) -> bool:
@@ -58,48 +76,45 @@ class Ticket:
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """A ticket's place on a backend, held until the ticket is retired or preempted."""
+    """A ticket's place on a deployment, held until it is released or preempted."""
 
     ticket: Ticket
-    backend: str
+    deployment: Deployment
     reason: str
     started_at: float
-    prompt_tokens: float
+    prompt_tokens: int
     #: The prompt, less what the backend has probably cached, in tokens.
-    work_tokens: float
+    work_tokens: int
     predicted_ttft_s: float
     #: When each delta came. Its holder appends to this, which is all that a token costs here.
     arrivals: MutableSequence[float]
     #: It was overdue, so it is not preempted.
     protected: bool = False
-    #: Its holder sets these before retiring it. A request that was turned away is not charged.
-    usage: Usage | None = None
-    charged: bool = True
-    #: Its prompt and completion tokens, told or estimated. Set when it is closed.
-    used_tokens: tuple[float, float] = (0.0, 0.0)
-    #: It is on a backend that its class only spills to.
+    #: It is on a deployment that its class only spills to.
     spilled: bool = False
-    preempted: bool = False
-    #: Set when it is preempted or given up.
-    void: bool = False
+    #: False once the backend is known to send this reply whole.
+    streamed: bool = True
+    #: Set when it ends. From then on none of its tokens may reach the caller.
+    result: AttemptResult | None = None
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def backend(self) -> str:
+        return self.deployment.backend.name
 
 
 @dataclass(eq=False, slots=True)
 class PeerPrompt:
     """Stands for another replica's lease, while that has had no first token."""
 
+    deployment: Deployment
     started_at: float
-    prompt_tokens: float
-    work_tokens: float
+    prompt_tokens: int
+    work_tokens: int
 
 
 Prompt = Lease | PeerPrompt
-
-
-class Sidelined(GatewayError):
-    """Nothing in a narrowed lane can take the ticket. Submit it again with its whole lane."""
 
 
 @dataclass(slots=True)
@@ -110,7 +125,7 @@ class Refusal:
 
 @dataclass(slots=True)
 class Preemption:
-    """The lease is void: stop its work, and submit its ticket again."""
+    """The lease has ended: stop its work, and submit the request again."""
 
     lease: Lease
 

@@ -1,52 +1,64 @@
-"""Joins the scheduler to the event loop: a request awaits its lease here, and gives it back."""
+"""Joins the scheduler to the event loop: an attempt awaits its lease here, and gives it back."""
 
 import asyncio
 import math
-import time
+from collections.abc import Callable
+from time import monotonic
 from typing import Self
 
+from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Preemption, Refusal, Ticket
-from laneway.serving.scope import Scope
+from laneway.serving.retry import RetryPolicy
+from laneway.serving.scope import CancelScope
 
 _EARLY_S = 0.001  # uvloop rounds a timer to a millisecond, so it can fire this much too soon.
 
 
-class Interrupted(GatewayError):
-    """The attempt was preempted or outrun. That is nobody's failure, and its caller never knows."""
+class Claim(CancelScope):
+    """A ticket's stay in the scheduler, as a `with`. If its lease is taken away, the block ends."""
 
+    __slots__ = ("_admission", "_error", "_on_lease", "_ticket", "_waiting", "lease", "policy")
 
-class Claim(Scope):
-    """A ticket's stay in the scheduler, as a `with`. If its lease is interrupted, the block is
-    cancelled and the interruption is raised."""
-
-    __slots__ = ("_admission", "_ticket", "_waiting", "decision")
-
-    def __init__(self, admission: "Admission", ticket: Ticket) -> None:
+    def __init__(
+        self,
+        admission: "Admission",
+        ticket: Ticket,
+        policy: RetryPolicy,
+        on_lease: Callable[[Lease], None],
+    ) -> None:
         super().__init__()
-        self.decision: Lease | Refusal | None = None
+        self.lease: Lease | None = None
+        self.policy = policy
         self._admission = admission
         self._ticket = ticket
+        self._on_lease = on_lease
+        self._error: GatewayError | None = None
         self._waiting: asyncio.Future[None] | None = None
 
-    async def lease(self, or_wait: bool) -> Lease:
-        """Waits for a place on a backend. If one is free, this never yields to the loop."""
-        self._admission.scheduler.submit(self._ticket, time.monotonic())
+    async def wait(self) -> Lease | None:
+        """Waits for a lease, or raises the refusal. If one is free, it never yields to the loop.
+
+        Returns None if the fleet changed meanwhile, or if a hedge cannot start at once.
+        """
+        self._admission.scheduler.submit(self._ticket, monotonic())
         self._admission.decide()
-        if not (or_wait or isinstance(self.decision, Lease)):
-            raise Interrupted("no backend is free")
-        while not self.decision:
+        if self._ticket.hedge:
+            return self.lease
+        if not (self.lease or self._error):
             self._waiting = asyncio.get_running_loop().create_future()
             await self._waiting
-        if isinstance(self.decision, Refusal):
-            raise self.decision.error
-        if self.reason:
-            raise self.reason
-        return self.decision
+        if self._error:
+            raise self._error
+        return self.lease
 
-    def decided(self, decision: Lease | Refusal) -> None:
-        self.decision = decision
+    def wake(self, decision: Lease | Refusal | None) -> None:
+        if isinstance(decision, Refusal):
+            self._error = decision.error
+        elif decision:
+            self.lease = decision
+            self._on_lease(decision)
         if self._waiting and not self._waiting.done():
             self._waiting.set_result(None)
 
@@ -54,11 +66,15 @@ class Claim(Scope):
         self._admission.claims[self._ticket] = self
         return super().__enter__()
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        del self._admission.claims[self._ticket]
-        self._admission.scheduler.retire(self._ticket, time.monotonic())
-        self._admission.decide()
-        super().__exit__(kind, error, trace)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        admission = self._admission
+        del admission.claims[self._ticket]
+        if self.lease:
+            admission.scheduler.release(self.lease, AttemptOutcome.CANCELLED, monotonic())
+        else:
+            admission.scheduler.withdraw(self._ticket)
+        admission.decide()
+        return super().__exit__(kind, error, trace)
 
 
 class Admission:
@@ -68,26 +84,30 @@ class Admission:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
-    def interrupt(self, lease: Lease, reason: GatewayError) -> None:
-        """From now on no token of this lease reaches its caller."""
-        lease.void = True
-        self.claims[lease.ticket].cut_short(reason)
+    def interrupt(
+        self, lease: Lease, outcome: AttemptOutcome, error: GatewayError | None = None
+    ) -> None:
+        """Ends a lease now, and cancels the attempt that holds it."""
+        if not lease.result:
+            self.scheduler.release(lease, outcome, monotonic(), error=error)
+            self.claims[lease.ticket].cancel()
+            self.decide()
 
     def requeue(self) -> None:
         """Has each waiting request find its lane afresh. It keeps its place, which goes by time."""
         for ticket, claim in self.claims.items():
-            if not claim.decision:
-                self.scheduler.retire(ticket, time.monotonic())  # So that it starts nowhere now.
-                claim.cut_short(Interrupted("the fleet has changed"))
+            if ticket in self.scheduler.queue:
+                self.scheduler.withdraw(ticket)
+                claim.wake(None)
 
     def decide(self) -> None:
-        """Call after telling the scheduler anything that could let a waiting request start."""
-        now = time.monotonic()
+        """Acts on the scheduler's decisions. Call it after anything that could free capacity."""
+        now = monotonic()
         for decision in self.scheduler.decide(now):
             if isinstance(decision, Preemption):
-                self.interrupt(decision.lease, Interrupted("preempted"))
+                self.claims[decision.lease.ticket].cancel()
             else:
-                self.claims[decision.ticket].decided(decision)
+                self.claims[decision.ticket].wake(decision)
         if self.scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()

@@ -1,193 +1,177 @@
-"""One accepted request's attempts: the first, a hedge beside it, and those after a failure."""
+"""Runs one request's attempts on the event loop, as its retry policy directs."""
 
 import asyncio
-import time
 from dataclasses import dataclass
+from time import monotonic
 
 from msgspec.structs import replace
 
-from laneway.config.schema import Failover
+from laneway.core.attempt import AttemptOutcome
 from laneway.core.choices import whole_choices
-from laneway.core.errors import BackendError, GatewayError, InvalidRequest, Overloaded
+from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Reply, Route
+from laneway.core.request import Call
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.ticket import Lease, Sidelined, Ticket
-from laneway.serving.admission import Admission, Claim, Interrupted
-from laneway.serving.allowance import Allowance
+from laneway.scheduling.ticket import Lease, Ticket
+from laneway.serving.admission import Admission, Claim
 from laneway.serving.caller import Caller
-from laneway.serving.intake import Accepted
 from laneway.serving.relay import Relay
-from laneway.serving.retry import Failure, Recovery
-from laneway.serving.transcript import Transcript
-from laneway.serving.watchdog import Watchdog
-from laneway.telemetry.record import Record
+from laneway.serving.retry import CheckHealth, RetryPolicy
+from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.telemetry.observers import Observers
+from laneway.telemetry.record import RequestRecord
 
 
 @dataclass(slots=True)
-class Commons:
-    """What all journeys share."""
-
-    settings: Failover
+class AttemptLoop:
     fleet: Fleet
     admission: Admission
-    watchdog: Watchdog
-    retries: Allowance
-    hedges: Allowance
-
-
-class Journey:
-    def __init__(
-        self, commons: Commons, accepted: Accepted, caller: Caller, record: Record
-    ) -> None:
-        self._commons = commons
-        self._accepted = accepted
-        self._caller = caller
-        self._record = record
-        self._transcript = Transcript(accepted.call.request) if accepted.call.streaming else None
-        self._recovery = Recovery(
-            accepted,
-            self._transcript,
-            commons.settings,
-            commons.fleet,
-            commons.admission.scheduler,
-            commons.retries,
-        )
-        self._racing: list[Relay] = []
-        self._led = False
-        self.hedge: asyncio.Task[Reply | Failure | None] | None = None
+    budgets: TenantBudgets
+    observers: Observers
+    caller: Caller
+    call: Call
+    record: RequestRecord
+    policy: RetryPolicy
+    _hedge: asyncio.Task[Relay | None] | None = None
 
     async def run(self) -> Reply:
-        self._commons.retries.earn()
+        """Makes attempts until one finishes, or raises the error that the caller should see."""
+        ticket = self.policy.ticket
         try:
             while True:
-                self._recovery.follow_fleet()
-                outcome = await self._attempt(self._recovery.ticket, hedge=False)
-                if self.hedge and not isinstance(outcome, Reply):
-                    hedged = await self.hedge
-                    self.hedge = None
-                    if isinstance(hedged, Reply) or (hedged and hedged.lease.arrivals):
-                        outcome = hedged
-                if isinstance(outcome, Reply):
-                    return outcome
-                if outcome and (finish := await self._recovery.prepare(outcome)):
-                    return self._reply(outcome.route, outcome.lease, finish, [])
-                self._record.gave_up(outcome.error if outcome else None)
+                relay = await self._race(ticket)
+                if relay and (output := relay.output or await self._recover(relay.lease)):
+                    return self._reply(relay, output)
+                self.record.requeued(monotonic())
+                ticket = self.policy.next_ticket()
         finally:
-            if self.hedge:
-                self.hedge.cancel()
+            if self._hedge:
+                self._hedge.cancel()
+                self._cancel_others(None)
 
-    async def _attempt(self, ticket: Ticket, hedge: bool) -> Reply | Failure | None:
-        """None if it was preempted or outrun, or was a hedge that could not start at once."""
-        relay = failure = None
+    async def _race(self, ticket: Ticket) -> Relay | None:
+        """Makes an attempt, and returns it, or the hedge beside it if that took the lead."""
+        relay = await self._attempt(ticket)
+        if self._hedge and not (relay and relay.output):
+            hedge = await self._hedge
+            self._hedge = None
+            if hedge and hedge.lease is self.record.lease:
+                return hedge
+        return relay
+
+    async def _attempt(self, ticket: Ticket) -> Relay | None:
+        """Makes one attempt, whose lease then has its result. None if nothing was sent."""
+
+        def granted(lease: Lease) -> None:
+            self.record.granted(lease)
+            self.policy.started(lease)
+            hold.narrow(lease)
+
+        relay, claim = None, Claim(self.admission, ticket, self.policy, granted)
         try:
-            with Claim(self._commons.admission, ticket) as claim:
-                relay = self._relay(await claim.lease(or_wait=not hedge), hedge)
-                return await self._ask(relay, hedge)
-        except Interrupted:
-            return None
-        except Sidelined:
-            self._recovery.widen()
-            return None
-        except (BackendError, Overloaded, InvalidRequest) as error:
-            if relay is None:
-                raise
-            self._recovery.report(failure := Failure(relay.lease, relay.route, error))
-            return failure
+            with self.budgets.hold_dollars(ticket) as hold, claim:
+                if (lease := await claim.wait()) and not lease.result:
+                    await self._send(relay := self._relay(lease))
         finally:
-            if relay:
-                price = self._commons.fleet.backends[relay.lease.backend].settings.price
-                self._record.attempted(relay.route, relay.lease, price, hedge, bool(failure))
+            if claim.lease:
+                self._report(claim.lease)
+        return relay
 
-    def _relay(self, lease: Lease, hedge: bool) -> Relay:
-        verdict, backend = self._accepted.verdict, self._commons.fleet.backends[lease.backend]
-        reason = f"{verdict.reason}; {'hedged' if hedge else self._recovery.reason or lease.reason}"
-        route = Route(backend.name, backend.settings.hardware, verdict.latency_class, reason)
-        if hedge:
-            self._commons.hedges.spend()
-        else:
-            self._record.started(route, lease)
-            self._caller.started(route)
-        admission = self._commons.admission
-        return Relay(lease, route, self._caller, self._transcript, admission, self._take_lead)
-
-    async def _ask(self, relay: Relay, hedge: bool) -> Reply:
-        lease, commons = relay.lease, self._commons
-        backend, request = commons.fleet.backends[lease.backend], self._recovery.request
-        tuned = self._accepted.call.tuned
-        upstream = replace(
-            request,
-            model=tuned.engine_name if tuned else backend.own_name(request.model),
-            cache_salt=self._accepted.cache_salt,
-            priority=lease.ticket.latency_class.priority,
-            traceparent=self._record.sending(lease),
+    def _relay(self, lease: Lease) -> Relay:
+        ticket, tuned = lease.ticket, self.call.tuned
+        reason = "hedged" if ticket.hedge else self.policy.reason or lease.reason
+        route = Route(
+            lease.backend,
+            lease.deployment.hardware,
+            ticket.class_name,
+            f"{self.record.class_reason}; {reason}",
+            tuned.name if tuned else ticket.model,
         )
-        timer = None if hedge else self._plan_hedge(lease)
-        self._racing.append(relay)
-        watched = commons.watchdog.running[lease.backend]
-        watched[lease] = self._recovery
+        if not ticket.hedge:
+            self.record.started(route, lease)
+            self.caller.started(route)
+        transcript = self.policy.transcript
+        return Relay(lease, route, self.caller, transcript, self.admission, self._take_lead)
+
+    async def _send(self, relay: Relay) -> None:
+        lease, tuned, scheduler = relay.lease, self.call.tuned, self.admission.scheduler
+        request = replace(
+            self.policy.request,
+            model=tuned.engine_name if tuned else lease.deployment.own_name,
+            traceparent=self.observers.attempt_started(self.record, lease),
+        )
+        timer = None
+        if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
+            timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
         try:
-            result = await backend.answer(upstream, relay)
-        except GatewayError:
-            lease.charged = bool(lease.arrivals)
-            raise
+            output = await self.fleet.backends[lease.backend].answer(request, relay)
+            if isinstance(output, Embeddings):
+                relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
+        except GatewayError as error:
+            scheduler.release(lease, AttemptOutcome.FAILED, monotonic(), error=error)
+        else:
+            if lease.arrivals or not lease.result:  # Or it lost a race at its very end.
+                relay.finished(output)
+                scheduler.release(lease, AttemptOutcome.FINISHED, monotonic(), output.usage)
         finally:
-            del watched[lease]
-            self._racing.remove(relay)
             if timer:
                 timer.cancel()
-        backend.breaker.succeeded()
-        backend.alive_at = time.monotonic()
-        if lease.void and not lease.arrivals:
-            raise Interrupted("interrupted")
-        if isinstance(result, Embeddings):
-            relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
-        elif not lease.arrivals:
-            self._take_lead(relay)
-        lease.usage = result.usage
-        return self._reply(relay.route, lease, result, relay.kept)
 
-    def _reply(
-        self, route: Route, lease: Lease, result: Finish | Embeddings, kept: list[Delta]
-    ) -> Reply:
-        record, transcript = self._record, self._transcript
-        record.usage = usage = transcript.whole_usage(result.usage) if transcript else result.usage
-        price = self._commons.fleet.backends[lease.backend].settings.price
-        if isinstance(result, Embeddings):
-            reasons, vectors = ["stop"], result.vectors
-        else:
-            reasons, vectors = list(result.reasons), ()
+    def _report(self, lease: Lease) -> None:
+        """Tells the breaker and the observers. A request counts against a backend only once."""
+        assert lease.result
+        error, breaker = lease.result.error, self.fleet.backends[lease.backend].breaker
+        if lease.result.outcome is AttemptOutcome.FINISHED:
+            breaker.succeeded()
+        elif isinstance(error, BackendError) and not isinstance(error, BadReply):
+            breaker.failed(error.cause, counts=not self.policy.has_failed_on(lease.deployment))
+        self.observers.attempt_ended(self.record, lease, lease.result)
+
+    async def _recover(self, lease: Lease) -> Finish | None:
+        """Does what the policy says after a failure. Returns a finish if the reply is whole."""
+        if not (error := lease.result and lease.result.error):
+            return None
+        step = self.policy.after_failure(lease, error, monotonic())
+        if isinstance(step, Finish):
+            return step
+        if isinstance(step, CheckHealth):
+            await self.fleet.backends[lease.backend].breaker.verdict()
+            step = self.policy.after_health_check(lease, error)
+        self.observers.retrying(self.record, lease, error)
+        if step.after_s:
+            await asyncio.sleep(step.after_s)
+        return None
+
+    def _reply(self, relay: Relay, output: Finish | Embeddings) -> Reply:
+        record, transcript = self.record, self.policy.transcript
+        usage = transcript.whole_usage(output.usage) if transcript else output.usage
+        record.finished(usage)
         return Reply(
-            route=route,
-            choices=() if transcript else whole_choices(kept, lease.ticket.choice_count),
-            finish=Finish(reasons, usage),
+            route=relay.route,
+            choices=() if transcript else whole_choices(relay.kept, self.call.request.choice_count),
+            finish=Finish(list(output.reasons) if isinstance(output, Finish) else ["stop"], usage),
             ttft_s=record.ttft_s,
             queue_s=record.queue_s,
-            total_s=time.monotonic() - record.arrived_at,
-            cost_dollars=self._recovery.wasted_dollars + price.of(result.usage),
-            vectors=vectors,
+            total_s=monotonic() - record.arrived_at,
+            cost_dollars=record.dollars,
+            vectors=output.vectors if isinstance(output, Embeddings) else (),
         )
 
     def _take_lead(self, winner: Relay) -> None:
-        self._record.first_token(winner.route, winner.lease)
-        self._led = True
-        for relay in self._racing:
-            if relay is not winner:
-                self._commons.admission.interrupt(relay.lease, Interrupted("outrun"))
+        self.record.took_lead(winner.route, winner.lease)
+        self.observers.first_token(self.record)
+        if self._hedge:
+            self._cancel_others(winner.lease)
 
-    def _plan_hedge(self, lease: Lease) -> asyncio.TimerHandle | None:
-        self._led = False
-        if not lease.ticket.latency_class.hedge or len(lease.ticket.lane.backends) < 2:
-            return None
-        self._commons.hedges.earn()
-        overdue_s = self._commons.admission.scheduler.overdue_after_s(lease)
-        return asyncio.get_running_loop().call_later(overdue_s, self._start_hedge, lease)
+    def _cancel_others(self, kept: Lease | None) -> None:
+        for lease in self.record.leases:
+            if lease is not kept:
+                self.admission.interrupt(lease, AttemptOutcome.CANCELLED)
 
     def _start_hedge(self, slow: Lease) -> None:
-        if not (slow.arrivals or slow.void):
-            self.hedge = asyncio.create_task(self._run_hedge(slow))
+        if not slow.arrivals:
+            self._hedge = asyncio.create_task(self._run_hedge(slow))
 
-    async def _run_hedge(self, slow: Lease) -> Reply | Failure | None:
-        if self._led or not self._commons.hedges.available():
-            return None
-        ticket = self._recovery.elsewhere(slow)
-        return await self._attempt(ticket, hedge=True) if ticket.lane.backends else None
+    async def _run_hedge(self, slow: Lease) -> Relay | None:
+        ticket = self.policy.hedge(slow, monotonic())
+        return await self._attempt(ticket) if ticket else None

@@ -25,16 +25,21 @@ class Caller(Protocol):
     #: From `trace_context`.
     traceparent: str
     #: False for a line of a job, whose stored result says all that a log line would.
-    logs_success: bool
+    logs_success: bool = True
 
     def identify(self, tenants: Tenants) -> Tenant | None:
-        """Whose call it is, or raises `Unauthenticated`."""
+        """Returns whose call it is, or raises `Unauthenticated`."""
 
     def read(self) -> Call:
         """Translates the request, or raises `InvalidRequest`."""
 
     def started(self, route: Route) -> None:
-        """It has left the queue for a backend, perhaps not for the last time."""
+        """Tells that it has left the queue for a backend, perhaps not for the last time."""
+        return
+
+    def billed(self, dollars: float) -> None:
+        """Tells what its attempts cost, however it has ended."""
+        return
 
     def route(self, route: Route) -> None:
         """Tells where the deltas that follow come from. For streaming calls only."""
@@ -47,10 +52,10 @@ class Caller(Protocol):
 
 
 def request_id(offered: str) -> str:
-    """The caller's own id if it is fit for a header and a log, or else a new one."""
+    """Returns the caller's own id if it is fit for a header and a log, or else a new one."""
     return offered if _REQUEST_ID.fullmatch(offered) else os.urandom(12).hex()
 
 
 def trace_context(offered: str) -> str:
-    """The caller's `traceparent` if it is well formed, and otherwise none."""
+    """Returns the caller's `traceparent` if it is well formed, and otherwise none."""
     return offered if offered and _TRACEPARENT.fullmatch(offered) else ""

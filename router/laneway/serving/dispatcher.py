@@ -1,68 +1,71 @@
 """A request's life, from top to bottom. docs/architecture.md tells the same story."""
 
 import asyncio
-import time
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import monotonic
 
-from laneway.core.errors import Unavailable
+from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Explanation, Reply
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import Tenants
-from laneway.serving.attempts import Commons, Journey
+from laneway.serving.admission import Admission
+from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
+from laneway.serving.drain import OpenCalls
 from laneway.serving.explain import explain
-from laneway.serving.intake import Intake
-from laneway.serving.scope import Scope
+from laneway.serving.resolver import Resolver
+from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
-from laneway.serving.tenant_budgets import Tab
-from laneway.telemetry.record import Record, Recorder
+from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.telemetry.observers import Observers
+from laneway.telemetry.record import RequestRecord
 
 # Each pass over a prompt of this size takes a while, so other streams get a turn between passes.
 LARGE_BYTES = 256 << 10
-# A caller whose reply has just ended may be sending its next call on the same connection.
-LULL_S = 0.25
 
 
+@dataclass(slots=True)
 class Dispatcher:
-    def __init__(
-        self, intake: Intake, commons: Commons, shedder: LoadShedder, recorder: Recorder
-    ) -> None:
-        self._intake = intake
-        self._commons = commons
-        self.shedder = shedder
-        self._recorder = recorder
-        self._open: set[Scope] = set()
-        self._lull_at = 0.0
-        self._closed = False
+    resolver: Resolver
+    shedder: LoadShedder
+    budgets: TenantBudgets
+    retry_limits: RetryLimits
+    fleet: Fleet
+    admission: Admission
+    observers: Observers
+    open_calls: OpenCalls = field(default_factory=OpenCalls)
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
-        record = Record(self._recorder, caller.request_id, caller.arrived_at)
-        record.logs_success, record.traceparent = caller.logs_success, caller.traceparent
-        with record, Scope() as own:
-            if self._closed:
-                raise _shutting_down()
-            self._open.add(own)
-            try:
-                return await self._answer(caller, record)
-            finally:
-                self._open.remove(own)
-                self._lull_at = time.monotonic() + LULL_S
+        resolver = self.resolver
+        with self._recording(caller) as record, self.open_calls.track():
+            call, verdict = resolver.classify(caller, record)
+            with (
+                self.shedder.admit(verdict.target, caller.size_bytes),
+                resolver.classifier.counting(verdict, monotonic),
+            ):
+                if caller.size_bytes > LARGE_BYTES:
+                    await asyncio.sleep(0)
+                ticket, find_lane = resolver.ticket(call, verdict, record)
+                with self.budgets.reserve_tokens(ticket, record):
+                    request = resolver.upstream_request(call, ticket)
+                    policy = RetryPolicy(self.retry_limits, request, ticket, find_lane)
+                    return await self._attempts(caller, call, record, policy).run()
 
     def explain(self, caller: Caller) -> Explanation:
-        unreported = Record(self._recorder, caller.request_id, caller.arrived_at)
-        accepted = self._intake.accept(*self._intake.classify(caller, unreported), unreported)
-        commons = self._commons
-        return explain(accepted, commons.fleet, commons.admission.scheduler, time.monotonic())
+        """Says what `serve` would do with a call now. Nothing is reserved or observed."""
+        record = RequestRecord(caller.request_id, caller.arrived_at)
+        call, verdict = self.resolver.classify(caller, record)
+        ticket, find_lane = self.resolver.ticket(call, verdict, record)
+        self.budgets.check_tokens(ticket)
+        return explain(call, verdict, ticket, find_lane(), self.fleet, monotonic())
 
     @property
     def tenants(self) -> Tenants:
-        return self._intake.tenants
-
-    @property
-    def fleet(self) -> Fleet:
-        return self._commons.fleet
+        return self.resolver.tenants
 
     def list_models(self, authorization: str) -> dict[str, int | None]:
         tenant = self.tenants.authenticate(authorization)
@@ -71,52 +74,37 @@ class Dispatcher:
         return models | {each.name: models[each.base] for each in tuned if each.base in models}
 
     def sequences_on(self, backend: str) -> int:
-        """Those of every replica."""
-        return self._commons.admission.scheduler.ledgers[backend].sequences
+        """Returns the sequences that every replica has on a backend."""
+        return self.admission.scheduler.backends[backend].occupancy.sequences
 
     def requirement(self, tenant: str, model: str) -> frozenset[str]:
-        """What policy requires of wherever a tenant's bulk work for a model is sent."""
+        """Returns what policy requires of wherever a tenant's bulk work for a model is sent."""
         call = Call(request=Request(model=model), streaming=False)
-        return self._intake.classifier.requirement(call, self.tenants.get(tenant), "batch")
+        return self.resolver.classifier.requirement(call, self.tenants.get(tenant), "batch")
 
-    async def drain(self, grace_s: float) -> None:
-        """Waits for a lull. After `grace_s` it ends open calls with an error, and refuses more."""
-        give_up_at = time.monotonic() + grace_s
-        while (now := time.monotonic()) < give_up_at and (self._open or now < self._lull_at):
-            await asyncio.sleep(0.02)
-        self._closed = True
-        while self._open:
-            for scope in self._open:
-                scope.cut_short(_shutting_down())
-            await asyncio.sleep(0.02)
+    def _attempts(
+        self, caller: Caller, call: Call, record: RequestRecord, policy: RetryPolicy
+    ) -> AttemptLoop:
+        return AttemptLoop(
+            self.fleet, self.admission, self.budgets, self.observers, caller, call, record, policy
+        )
 
-    async def _answer(self, caller: Caller, record: Record) -> Reply:
-        intake, large = self._intake, caller.size_bytes > LARGE_BYTES
-        call, verdict = intake.classify(caller, record)
-        self.shedder.admit(verdict.target, caller.size_bytes)
-        intake.classifier.opened(verdict, time.monotonic())
-        tab = journey = None
+    @contextmanager
+    def _recording(self, caller: Caller) -> Iterator[RequestRecord]:
+        """Reports a request once, however it ends. A crash becomes an `InternalError`."""
+        record = RequestRecord(
+            caller.request_id, caller.arrived_at, caller.traceparent, caller.logs_success
+        )
+        self.observers.request_started(record)
         try:
-            if large:
-                await asyncio.sleep(0)
-            accepted = intake.accept(call, verdict, record)
-            if accepted.price:
-                tab = intake.spending.charge(accepted.ticket, accepted.price, time.monotonic())
-            if large:
-                await asyncio.sleep(0)
-            journey = Journey(self._commons, accepted, caller, record)
-            return await journey.run()
+            yield record
+        except GatewayError as error:
+            record.failed(error)
+            raise
+        except Exception as crash:
+            record.failed(internal := InternalError(caller.request_id))
+            raise internal from crash
         finally:
-            if tab and journey and journey.hedge:  # It has been cancelled, and has yet to end.
-                journey.hedge.add_done_callback(partial(self._settle, tab, record))
-            elif tab:
-                self._settle(tab, record)
-            self.shedder.release(caller.size_bytes)
-            intake.classifier.closed(verdict, time.monotonic())
-
-    def _settle(self, tab: Tab, record: Record, *_: object) -> None:
-        self._intake.spending.settle(tab, record.tokens, record.dollars, time.monotonic())
-
-
-def _shutting_down() -> Unavailable:
-    return Unavailable("the gateway is shutting down", retry_after_s=1)
+            record.ended(monotonic())
+            caller.billed(record.dollars)
+            self.observers.request_ended(record)

@@ -1,70 +1,55 @@
-"""Puts the scheduler's judgement of each backend into words."""
+"""Puts the scheduler's judgement of each deployment into words."""
 
 from laneway.core.events import Candidate, Explanation
+from laneway.core.request import Call
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.choice import Refuse, Send
-from laneway.scheduling.cooling import SHUNNED_HEAT
+from laneway.policy.classify import Verdict
+from laneway.scheduling.choice import Choice, Refuse, Send
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.placement import Objection, Offer
-from laneway.scheduling.scheduler import Scheduler
-from laneway.serving.intake import Accepted
+from laneway.scheduling.ranking import Rank, ranks, why_worse
+from laneway.scheduling.ticket import Ticket
 
 
-def explain(accepted: Accepted, fleet: Fleet, scheduler: Scheduler, now: float) -> Explanation:
-    request, verdict, tuned = accepted.call.request, accepted.verdict, accepted.call.tuned
-    offers, outcome = scheduler.explain(accepted.ticket, now)
-    by_name = {offer.forecast.ledger.name: offer for offer in offers}
-    sent = outcome if isinstance(outcome, Send) else None
-    if sent:
-        by_name[sent.offer.forecast.ledger.name] = sent.offer
-    candidates, open_to_it = [], set(fleet.lane(request, verdict, tuned).backends)
-    for backend in fleet.serving(request.model):
-        name, hardware = backend.name, backend.settings.hardware
-        if offer := by_name.get(name):
-            plan = offer.forecast
-            figures = plan.ttft_s, offer.dollars, round(plan.cached_tokens)
-            candidates.append(Candidate(name, hardware, _judgement(offer, sent), *figures))
+def explain(
+    call: Call, verdict: Verdict, ticket: Ticket, affordable: Lane, fleet: Fleet, now: float
+) -> Explanation:
+    """Explains a ticket. `affordable` is what policy and its tenant's budget leave open to it."""
+    ticket, offers, choice = fleet.scheduler.explain(ticket, now)
+    ranked = ranks([offer for offer in offers if offer.is_willing], ticket, now)
+    by_deployment, candidates = {offer.deployment: offer for offer in offers}, []
+    for deployment in fleet.deployments(ticket.model):
+        name, hardware = deployment.backend.name, deployment.hardware
+        if offer := by_deployment.get(deployment):
+            figures = offer.forecast.ttft_s, offer.dollars, round(offer.forecast.cached_tokens)
+            candidates.append(Candidate(name, hardware, _verdict(offer, choice, ranked), *figures))
+        elif deployment in affordable.deployments:
+            candidates.append(Candidate(name, hardware, "has too small a context"))
         else:
-            reason = "costs more than the tenant's budget has left"
-            if accepted.can_afford(backend.settings.price) or name not in open_to_it:
-                reason = fleet.why_closed(backend, request, verdict, tuned)
+            reason = fleet.why_closed(deployment, call.request, verdict, call.tuned)
+            reason = reason or "costs more than the tenant's budget has left"
             candidates.append(Candidate(name, hardware, reason))
-    match outcome:
+    match choice:
         case Send(offer, reason):
-            chosen = offer.forecast.ledger.name
+            chosen = offer.deployment.backend.name
         case Refuse(error):
             chosen, reason = "", f"it would be refused: {error}"
         case _:
             chosen, reason = "", "it would wait in the gateway's queue"
-    if ahead := scheduler.queued(verdict.latency_class):
+    if ahead := fleet.scheduler.queue.count[verdict.latency_class]:
         reason += f"; {ahead} of its class are waiting, and would go first"
     return Explanation(verdict.latency_class, verdict.reason, chosen, reason, candidates)
 
 
-def _judgement(offer: Offer, sent: Send | None) -> str:
-    if offer.objection is Objection.DOWN:
-        return f"is down ({offer.forecast.ledger.down_reason})"
-    if offer.objection is not Objection.NONE and not (sent and sent.offer is offer):
-        return str(offer.objection.value)
-    if sent is None:
-        return "could take it, but there is time to wait for a better one"
-    best = sent.offer
-    if offer is best:
-        stopped = len(offer.forecast.victims)
+def _verdict(offer: Offer, choice: Choice, ranked: dict[Offer, Rank]) -> str:
+    chosen = choice.offer if isinstance(choice, Send) else None
+    if offer is chosen:
+        stopped = len(offer.victims)
         return f"chosen, by preempting {stopped} bulk requests" if stopped else "chosen"
-    reasons = (
-        (offer.risky > best.risky, "has too little margin"),
-        (
-            offer.forecast.ledger.cooling.heat >= SHUNNED_HEAT > best.forecast.ledger.cooling.heat,
-            "is hot",
-        ),
-        (offer.scarcity > best.scarcity, "is saving its allowance for a burst"),
-        (offer.spill > best.spill, "is only for spills"),
-        (offer.dollars > best.dollars, "costs more"),
-        (
-            offer.forecast.ttft_s <= best.forecast.ttft_s
-            and offer.displacement > best.displacement,
-            "would slow more bulk work",
-        ),
-        (bool(offer.forecast.victims) > bool(best.forecast.victims), "would need preemption"),
-    )
-    return next((words for applies, words in reasons if applies), "is no better")
+    if offer.objection is Objection.DOWN:
+        return f"is down ({offer.deployment.backend.down_reason})"
+    if not offer.is_willing:
+        return str(offer.objection.value)
+    if chosen not in ranked:
+        return "could take it, but there is time to wait for a better one"
+    return why_worse(ranked[offer], ranked[chosen])

@@ -1,230 +1,274 @@
-"""Decides what a request does after a failure: start again, go on elsewhere, or end."""
+"""The policy for retries, hedges and continuation. It does no I/O, and is told the time."""
 
-import asyncio
-import dataclasses
 import math
 import random
-import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from laneway.config.schema import Failover
 from laneway.core.errors import (
     BackendError,
-    BadReply,
+    ContextTooLong,
     GatewayError,
     InvalidRequest,
     Overloaded,
     Unavailable,
     Unreachable,
 )
-from laneway.core.events import Finish, Route, Usage
-from laneway.core.lane import Lane
-from laneway.fleet.registry import Fleet
-from laneway.scheduling.choice import Send
-from laneway.scheduling.scheduler import Scheduler
+from laneway.core.events import Finish, Usage
+from laneway.core.request import BYTES_A_TOKEN, Request
+from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.ticket import Lease, Ticket
-from laneway.serving.allowance import Allowance
-from laneway.serving.intake import Accepted
 from laneway.serving.transcript import Transcript
 
 # A request that crashes engines must not be carried to all of them.
 MAX_FAILURES = 4
+# A backend that cannot be reached is soon down, unless its canaries get through.
+UNREACHABLE_WEIGHT = 0.1
 BACKOFF_S = 1.0
+RETRIES_IN_RESERVE, HEDGES_IN_RESERVE = 20, 10
 
 
-@dataclasses.dataclass(slots=True)
-class Failure:
-    lease: Lease
-    route: Route
-    error: GatewayError
+class RetryBudget:
+    """Limits extra attempts to a `share` of requests. At most `burst` can be saved up."""
+
+    def __init__(self, burst: float) -> None:
+        self._share = 0.0
+        self._burst = self._saved = burst
+
+    def configure(self, share: float) -> None:
+        self._share = share
+
+    def earn(self) -> None:
+        self._saved = min(self._burst, self._saved + self._share)
+
+    def available(self) -> bool:
+        return self._saved >= 1 and self._share > 0
+
+    def spend(self) -> bool:
+        if spent := self.available():
+            self._saved -= 1
+        return spent
 
 
-class Recovery:
-    """`request` and `ticket` are always those for the next attempt."""
+class RetryLimits:
+    """The `failover` settings, and the budgets that all requests draw on."""
+
+    def __init__(self, settings: Failover, jitter: random.Random | None = None) -> None:
+        self.retries, self.hedges = RetryBudget(RETRIES_IN_RESERVE), RetryBudget(HEDGES_IN_RESERVE)
+        self.jitter = jitter or random.Random()
+        self.configure(settings)
+
+    def configure(self, settings: Failover) -> None:
+        self.settings = settings
+        self.retries.configure(settings.retry_share)
+        self.hedges.configure(settings.hedge_share)
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """Submit `next_ticket` after this long."""
+
+    after_s: float = 0.0
+
+
+class CheckHealth:
+    """Wait until the backend's health has been checked, then call `after_health_check`."""
+
+
+class RetryPolicy:
+    """Decides each further attempt of one request.
+
+    `find_lane` returns where the request may go at that moment, or raises why it has nowhere.
+    """
 
     def __init__(
-        self,
-        accepted: Accepted,
-        transcript: Transcript | None,
-        settings: Failover,
-        fleet: Fleet,
-        scheduler: Scheduler,
-        retries: Allowance,
+        self, limits: RetryLimits, request: Request, ticket: Ticket, find_lane: Callable[[], Lane]
     ) -> None:
-        self.request = accepted.call.request
-        self.ticket = self._first = accepted.ticket
+        #: What to send on the next attempt, and the ticket of the latest.
+        self.request = request
+        self.ticket = self._first = ticket
         #: Why it is not on the backend where it began, if it is not.
         self.reason = ""
-        self.wasted_dollars = 0.0
-        self._transcript = transcript
-        self._settings = settings
-        self._fleet = fleet
-        self._scheduler = scheduler
-        self._retries = retries
-        self._accepted = accepted
-        self._known_lane = accepted.ticket.lane
-        # The fleet's version when the lane was found, and when the ticket was given its part.
-        self._lane_version = self._ticket_version = accepted.fleet_version
-        self._no_lane: GatewayError | None = None
-        self._failed_on: set[str] = set()
+        #: What a streaming caller has been sent.
+        self.transcript = Transcript(request) if ticket.streaming else None
+        self._limits = limits
+        self._find_lane = find_lane
+        #: From the earliest.
+        self._failed_on: list[Deployment] = []
+        self._too_small: list[Deployment] = []
         self._failures = 0.0
+        limits.retries.earn()
 
-    @property
-    def _lane(self) -> Lane:
-        """A reload may have removed backends or changed their labels, and `require` still holds."""
-        if self._lane_version != self._fleet.version:
-            self._lane_version, self._no_lane = self._fleet.version, None
-            try:
-                self._known_lane = self._accepted.lane(self._fleet)
-            except GatewayError as error:
-                self._known_lane, self._no_lane = Lane(()), error
-        return self._known_lane
+    def next_ticket(self) -> Ticket:
+        """Returns the ticket for another attempt, or raises why there is nowhere to go."""
+        whole = self._fitting(self._find_lane(), self.request)
+        if not (lane := self._avoiding_failures(whole)):
+            raise Unavailable(
+                "the backends that were open to it have been removed", retry_after_s=1
+            )
+        fallback = None if lane is whole else whole
+        self.ticket = replace(self.ticket, lane=lane, fallback_lane=fallback)
+        return self.ticket
 
-    def follow_fleet(self) -> None:
-        """Call before each attempt. Raises if the request now has nowhere to go."""
-        if self._ticket_version != self._fleet.version:
-            self._ticket_version = self._fleet.version
-            self.widen()
-        if not self.ticket.lane.backends:
-            cause = "the backends that were open to it have been removed"
-            raise self._no_lane or Unavailable(cause, retry_after_s=1)
+    def hedge_delay_s(self, lease: Lease) -> float | None:
+        """Returns how long to wait for an attempt's first token before `hedge`, if at all."""
+        ticket = lease.ticket
+        if ticket.hedge or not ticket.latency_class.hedge or len(ticket.lane.deployments) < 2:
+            return None
+        self._limits.hedges.earn()
+        return lease.deployment.latency.overdue_after_s(lease.predicted_ttft_s)
 
-    def report(self, failure: Failure) -> None:
-        """Tells the scheduler or the breaker. One request counts against a backend only once."""
-        name, error = failure.lease.backend, failure.error
-        breaker = self._fleet.backends[name].breaker
-        if isinstance(error, Overloaded) and error.retry_after_s:
-            self._scheduler.throttle(name, error.retry_after_s, time.monotonic())
-        elif isinstance(error, BackendError) and not isinstance(error, BadReply):
-            breaker.failed(error.cause, counts=name not in self._failed_on)
+    def hedge(self, slow: Lease, now: float) -> Ticket | None:
+        """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
+        if slow.arrivals or slow.result or not (slow.streamed and self._limits.hedges.available()):
+            return None
+        ticket = self.elsewhere(slow, now)
+        return replace(ticket, hedge=True) if ticket.lane else None
 
-    def widen(self) -> None:
-        self.ticket.lane, self.ticket.narrowed = self._fleet.able(self._lane, self.request), False
+    def started(self, lease: Lease) -> None:
+        if lease.ticket.hedge:
+            self._limits.hedges.spend()
 
-    async def prepare(self, failure: Failure) -> Finish | None:
-        """Makes ready for another attempt, or raises the error that the caller should see.
+    def has_failed_on(self, deployment: Deployment) -> bool:
+        return deployment in self._failed_on
 
-        Returns a finish if the caller already has all the tokens that it asked for.
+    def after_failure(
+        self, lease: Lease, error: GatewayError, now: float
+    ) -> Retry | CheckHealth | Finish:
+        """Returns what follows a failed attempt, or raises the error that the caller should see.
+
+        A `Finish` means that the caller already has all the tokens that it asked for.
         """
-        lease, error, transcript = failure.lease, failure.error, self._transcript
-        if isinstance(error, InvalidRequest) and not (transcript and transcript.tokens):
-            self._try_larger_context(lease, error)
-            return None
-        if isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
-            return None
-        if isinstance(error, InvalidRequest):
-            error = BackendError("it would not continue the reply", detail=error.detail)
-        error.cause = f"backend {lease.backend} failed: {error.cause}"
-        # A backend that cannot be reached is soon down, unless its canaries get through.
-        self._failures += 0.1 if isinstance(error, Unreachable) else 1
-        self._failed_on.add(lease.backend)
-        if self._failures >= MAX_FAILURES:
+        transcript = self.transcript
+        if not isinstance(error, BackendError | Overloaded | InvalidRequest):
             raise error
-        tokens = self._tokens(lease)
+        if isinstance(error, InvalidRequest):
+            if not (transcript and transcript.tokens):
+                return self._try_larger_context(lease, error)
+            error = BackendError("it would not continue the reply", detail=error.detail)
+        elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
+            return Retry()  # The scheduler honours the pause.
+        error.cause = f"backend {lease.backend} failed: {error.cause}"
+        self._failed_on.append(lease.deployment)
+        self._count_failure(error, UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1)
         if transcript and lease.arrivals:
-            if tokens >= (self.request.max_tokens or math.inf) and not self._obstacle():
-                return Finish(["length"], Usage(round(lease.prompt_tokens), tokens))
-            self._go_on(lease, transcript, error)
-        else:
-            await self._start_again(lease, error)
-        price = self._fleet.backends[lease.backend].settings.price
-        self.wasted_dollars += price.dollars(lease.prompt_tokens * lease.charged, tokens)
-        return None
+            return self._continue(lease, transcript, error, now)
+        return self._start_again(lease, error, now)
 
-    def can_leave(self, lease: Lease) -> bool:
+    def after_health_check(self, lease: Lease, error: GatewayError) -> Retry:
+        """Decides a retry that the budget has not paid for. Leaving a dead backend is free."""
+        if lease.deployment.backend.down_reason:
+            return Retry()
+        if self.ticket.latency_class.ttft_s is None:
+            if self._limits.retries.spend():
+                return Retry()
+        elif self.ticket.streaming:
+            raise error
+        return Retry(BACKOFF_S * self._failures * self._limits.jitter.uniform(0.5, 1.5))
+
+    def can_leave(self, lease: Lease, now: float) -> bool:
         """Whether the request would survive if this attempt were given up."""
         if self._failures + 1 >= MAX_FAILURES or (lease.arrivals and self._obstacle()):
             return False
-        return self._any_up(self.elsewhere(lease).lane)
+        return self.elsewhere(lease, now).lane.any_up()
 
-    def would_be_on_target_elsewhere(self, lease: Lease) -> bool:
-        if not self.can_leave(lease):
-            return False
-        ticket = self.elsewhere(lease)
-        outcome = self._scheduler.explain(ticket, time.monotonic())[1]
-        return isinstance(outcome, Send) and not ticket.late
-
-    def elsewhere(self, lease: Lease) -> Ticket:
-        """A ticket for what is left of the request, with a fresh target, on any other backend."""
-        first, lane, tokens = self._first, _without(self._lane, lease), 0
-        if self._transcript and (lease.arrivals or self._transcript.tokens):
-            tokens = self._transcript.tokens + self._tokens(lease)
-            lane = self._fleet.able(lane, self._transcript.rest())
-        ticket = dataclasses.replace(
+    def elsewhere(self, lease: Lease, now: float) -> Ticket:
+        """Returns a ticket for the rest of the reply, with a fresh target, on any other backend."""
+        first, request, tokens = self._first, self.request, 0
+        if self.transcript and (lease.arrivals or self.transcript.tokens):
+            request, tokens = self.transcript.rest(), self.transcript.tokens + _tokens_sent(lease)
+        try:
+            lane = self._find_lane().only(lambda each: each is not lease.deployment)
+        except GatewayError:
+            lane = Lane()
+        target, prompt_bytes = first.latency_class, first.prompt_bytes + BYTES_A_TOKEN * tokens
+        return replace(
             first,
-            lane=self._untried(lane),
-            narrowed=False,
-            arrived_at=time.monotonic(),
-            prompt_bytes=first.prompt_bytes + 4 * tokens,
-            wanted_ttft_s=first.latency_class.ttft_s,
+            lane=self._avoiding_failures(self._fitting(lane, request)),
+            arrived_at=now,
+            prompt_bytes=prompt_bytes,
+            wanted_ttft_s=target.ttft_s,
+            # A stream that was ahead of its deadlines can afford to let others go first.
+            due_at=max(
+                now + target.ttft_for(prompt_bytes / BYTES_A_TOKEN),
+                first.due_at + tokens * (target.tpot_s or 0),
+            ),
             late=False,
         )
-        # A stream that was ahead of its deadlines can afford to let others go first.
-        ticket.due_at = max(
-            ticket.due_at, first.due_at + tokens * (first.latency_class.tpot_s or 0)
-        )
-        return ticket
 
-    def _go_on(self, lease: Lease, transcript: Transcript, error: GatewayError) -> None:
-        ticket, obstacle = self.elsewhere(lease), self._obstacle()
-        if not obstacle and not self._any_up(ticket.lane):
-            obstacle = "no other backend that is up can continue it"
-        if obstacle:
+    def _continue(
+        self, lease: Lease, transcript: Transcript, error: GatewayError, now: float
+    ) -> Retry | Finish:
+        tokens, obstacle = _tokens_sent(lease), self._obstacle()
+        if tokens >= (self.request.max_tokens or math.inf) and not obstacle:
+            return Finish(["length"], Usage(lease.prompt_tokens, tokens))
+        ticket = self.elsewhere(lease, now)
+        if obstacle or not ticket.lane.any_up():
+            obstacle = obstacle or "no other backend that is up can continue it"
             cause = f"{error.cause}, and the reply cannot go on elsewhere, because {obstacle}"
             raise BackendError(cause, detail=error.detail)
-        transcript.cut(self._tokens(lease))
+        transcript.cut(tokens)
         self.ticket, self.request = ticket, transcript.rest()
         self.reason = f"continued after {lease.backend} failed"
+        return Retry()
 
-    async def _start_again(self, lease: Lease, error: GatewayError) -> None:
-        """Leaving a backend that has gone down adds no load, so it is free of the budget."""
-        ticket, backend = self.ticket, self._fleet.backends[lease.backend]
-        others = _without(self._fleet.able(self._lane, self.request), lease)
-        patient = ticket.latency_class.ttft_s is None
-        if not (self._any_up(others) or (patient and isinstance(error, BackendError))):
+    def _start_again(self, lease: Lease, error: GatewayError, now: float) -> Retry | CheckHealth:
+        can_wait = self.ticket.latency_class.ttft_s is None
+        will_return = can_wait and isinstance(error, BackendError)
+        if not (will_return or self.elsewhere(lease, now).lane.any_up()):
             raise error
-        if patient or not self._retries.spend():
-            await backend.breaker.verdict()
-            if backend.up and not (patient and self._retries.spend()):
-                if ticket.streaming and not patient:
-                    raise error
-                await asyncio.sleep(BACKOFF_S * self._failures * random.uniform(0.5, 1.5))
-        self.widen()
-        if self._any_up(others):
-            ticket.lane, ticket.narrowed = self._untried(others), True
         self.reason = f"retried after {lease.backend} failed"
+        return Retry() if not can_wait and self._limits.retries.spend() else CheckHealth()
 
-    def _try_larger_context(self, lease: Lease, error: InvalidRequest) -> None:
-        """The prompt's length was only estimated, and may be what the backend rejected."""
-        model, backends = self.request.model, self._fleet.backends
-        size = backends[lease.backend].context_tokens(model)
+    def _try_larger_context(self, lease: Lease, error: InvalidRequest) -> Retry:
+        """Moves on from a deployment that rejected the prompt, if its length may be the cause."""
         most_tokens = lease.ticket.prompt_bytes + (self.request.max_tokens or 0)
-        if not size or lease.arrivals or most_tokens < size:
+        may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
+        if lease.arrivals or not (may_not_fit or isinstance(error, ContextTooLong)):
             raise error
-        larger = self._lane.only(lambda name: (backends[name].context_tokens(model) or 0) > size)
-        if not self._any_up(larger):
+        self._too_small.append(lease.deployment)
+        self._count_failure(error, 1)
+        if not self._fitting(self._find_lane(), self.request).any_up():
             raise error
-        self.ticket.lane = self._known_lane = larger
+        return Retry()
+
+    def _count_failure(self, error: GatewayError, weight: float) -> None:
+        self._failures += weight
+        if self._failures >= MAX_FAILURES:
+            raise error
+
+    def _fitting(self, lane: Lane, request: Request) -> Lane:
+        """Keeps the deployments that can continue the reply if need be, and may hold the prompt."""
+        if request.reply_so_far:
+            lane = lane.supporting(request.features)
+        if too_small := self._too_small:
+            lane = lane.only(lambda each: all(_may_be_larger(each, other) for other in too_small))
+        return lane.with_context_for(self._first.rough_tokens + (self._first.max_tokens or 0))
+
+    def _avoiding_failures(self, lane: Lane) -> Lane:
+        """Leaves out those that have failed this request, or at least the last, if any is left."""
+        if failed := self._failed_on:
+            untried = lane.only(lambda each: each not in failed)
+            for others in (untried, lane.only(lambda each: each is not failed[-1])):
+                if others.any_up():
+                    return others
+        return lane
 
     def _obstacle(self) -> str:
-        if self._transcript is None:
+        if self.transcript is None:
             return ""
-        if not self._settings.continue_replies:
+        if not self._limits.settings.continue_replies:
             return "continuing is switched off"
-        return self._transcript.obstacle()
-
-    def _tokens(self, lease: Lease) -> int:
-        """A backend that dies never gives its usage, so this is counted from its deltas."""
-        per_delta = self._scheduler.ledgers[lease.backend].predictor.tokens_per_delta
-        return round(len(lease.arrivals) * (per_delta if per_delta > 1.2 else 1))
-
-    def _untried(self, lane: Lane) -> Lane:
-        """Those that have not failed this request, if any of them is up."""
-        untried = lane.only(lambda name: name not in self._failed_on)
-        return untried if self._any_up(untried) else lane
-
-    def _any_up(self, lane: Lane) -> bool:
-        return any(self._fleet.backends[name].up for name in lane.backends)
+        return self.transcript.obstacle()
 
 
-def _without(lane: Lane, lease: Lease) -> Lane:
-    return lane.only(lambda name: name != lease.backend)
+def _tokens_sent(lease: Lease) -> int:
+    return lease.deployment.tokens.in_deltas(len(lease.arrivals))
+
+
+def _may_be_larger(other: Deployment, small: Deployment) -> bool:
+    if other.context_tokens and small.context_tokens:
+        return other.context_tokens > small.context_tokens
+    return other.backend.settings.entry != small.backend.settings.entry  # A pool's are alike.

@@ -1,39 +1,35 @@
-"""A block of one task that others can cut short. It costs a fraction of `asyncio.timeout`."""
+"""A block of one task that others can cancel. It costs a fraction of `asyncio.timeout`."""
 
 import asyncio
 from typing import Any, Self
 
-from laneway.core.errors import GatewayError
 
+class CancelScope:
+    """Its own cancellation ends the block and goes no further. Any other passes through."""
 
-class Scope:
-    __slots__ = ("_cancelled", "_earlier_cancels", "_task", "reason")
+    __slots__ = ("_delivered", "_earlier_cancels", "_task", "cancelled")
 
     def __init__(self) -> None:
-        self.reason: GatewayError | None = None
+        self.cancelled = self._delivered = False
         self._task: asyncio.Task[Any] | None = None
-        self._cancelled = False
 
-    def cut_short(self, reason: GatewayError) -> None:
-        """The block is cancelled, and raises `reason`. Only the first reason counts."""
-        if self._task and not self.reason:
-            self.reason = reason
+    def cancel(self) -> None:
+        if self._task and not self.cancelled:
+            self.cancelled = True
             # Not at once: the task may be the one that is running, and about to leave the block.
-            self._task.get_loop().call_soon(self._cancel)
+            self._task.get_loop().call_soon(self._deliver)
 
     def __enter__(self) -> Self:
         self._task = task = asyncio.current_task()
         self._earlier_cancels = task.cancelling() if task else 0
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         task, self._task = self._task, None
-        only_ours = self._cancelled and task and task.uncancel() <= self._earlier_cancels
-        caused = isinstance(error, asyncio.CancelledError) and only_ours
-        if self.reason and (caused or isinstance(error, GatewayError)):
-            raise self.reason from None
+        only_ours = self._delivered and task and task.uncancel() <= self._earlier_cancels
+        return bool(only_ours) and isinstance(error, asyncio.CancelledError)
 
-    def _cancel(self) -> None:
+    def _deliver(self) -> None:
         if self._task:
-            self._cancelled = True
+            self._delivered = True
             self._task.cancel()

@@ -4,11 +4,13 @@ import asyncio
 import math
 import resource
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic, process_time
 
 from laneway.core.errors import Overloaded
 from laneway.core.settings import LatencyClass
+from laneway.telemetry.observers import observe
 
 MAX_OPEN_REQUESTS = 50_000
 MAX_OPEN_BYTES = 1 << 30
@@ -32,8 +34,7 @@ class LoadShedder:
     def __init__(self, classes: Mapping[str, LatencyClass]) -> None:
         self.configure(classes)
         self.open_requests = 0
-        #: The gRPC door counts its calls here.
-        self.grpc_calls = 0
+        self._grpc_calls = 0
         self._open_bytes = 0
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._max_open = MAX_OPEN_REQUESTS
@@ -46,8 +47,9 @@ class LoadShedder:
     def configure(self, classes: Mapping[str, LatencyClass]) -> None:
         self._top_priority = max(each.priority for each in classes.values())
 
-    def admit(self, latency_class: LatencyClass, size_bytes: int) -> None:
-        """Raises `Overloaded`, or counts the request until `release`."""
+    @contextmanager
+    def admit(self, latency_class: LatencyClass, size_bytes: int) -> Iterator[None]:
+        """Raises `Overloaded`, or counts the request as open."""
         share = 1.0 if latency_class.ttft_s else BULK_SHARE
         too_large = self._open_bytes + size_bytes > share * MAX_OPEN_BYTES
         if too_large or self.open_requests + 1 > share * self._max_open:
@@ -56,19 +58,23 @@ class LoadShedder:
             raise Overloaded("the gateway's processor is saturated", retry_after_s=2)
         self.open_requests += 1
         self._open_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+            self._open_bytes -= size_bytes
 
-    def release(self, size_bytes: int) -> None:
-        self.open_requests -= 1
-        self._open_bytes -= size_bytes
+    def count_grpc_call(self) -> None:
+        self._grpc_calls += 1
 
-    async def run(self, observe: Callable[[float], None]) -> None:
+    async def run(self, on_lag: Callable[[float], None]) -> None:
         while True:
-            self._due_at, used_s, self.grpc_calls = monotonic() + TICK_S, process_time(), 0
+            self._due_at, used_s, self._grpc_calls = monotonic() + TICK_S, process_time(), 0
             await asyncio.sleep(TICK_S)
             now = monotonic()
-            observe(lag_s := max(0.0, now - self._due_at))
+            observe(on_lag, lag_s := max(0.0, now - self._due_at))
             busy = process_time() - used_s > BUSY_SHARE * (TICK_S + lag_s)
-            backlogged = busy and self.grpc_calls >= GRPC_CALLS_A_TICK
+            backlogged = busy and self._grpc_calls >= GRPC_CALLS_A_TICK
             self.note(max(lag_s, 2 * BULK_LAG_S) if backlogged else lag_s, now)
 
     def note(self, lag_s: float, now: float) -> None:
@@ -81,7 +87,7 @@ class LoadShedder:
             self._wary_until = now + WARY_S
 
     def _is_too_late_for(self, latency_class: LatencyClass, now: float) -> bool:
-        """Bulk work goes by the lag at this moment, or it would all rush in at the first lull."""
+        """Whether to shed a class. Bulk work goes by this moment's lag, or it would rush in."""
         if not latency_class.ttft_s:
             return max(self._lags[-1], now - self._due_at) > BULK_LAG_S
         urgent = latency_class.priority >= self._top_priority

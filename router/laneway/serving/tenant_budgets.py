@@ -1,63 +1,132 @@
-"""Tenants' budgets. A request is charged its most when it is accepted, and its use when it ends."""
+"""Tenants' limits. A request reserves its tokens, and each of its attempts reserves its dollars.
+
+A prompt is sized by its bytes here, and not by what was learned, which other tenants can sway.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import Self
+
+from msgspec.structs import replace
 
 from laneway.config.schema import Tenant
-from laneway.core.errors import InvalidRequest, OverBudget
-from laneway.core.settings import Limits, Price
-from laneway.scheduling.budget import Budget, Charge, too_large
-from laneway.scheduling.ticket import Ticket
-
-USUAL_REPLY_TOKENS = 256
-
-_FREE = Price()
-
-
-class Tab(NamedTuple):
-    tenant: str
-    budget: Budget
-    charge: Charge
-    likely_tokens: float
+from laneway.core.errors import GatewayError, OverBudget
+from laneway.core.settings import Limits
+from laneway.scheduling.budget import Amount, Budget, Reservation, too_large
+from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.lane import Lane
+from laneway.scheduling.ticket import Lease, Ticket
+from laneway.telemetry.record import RequestRecord
 
 
-class Spending:
+class TenantBudgets:
     def __init__(self) -> None:
         self.budgets: dict[str, Budget] = {}
-        #: The tenants whose budgets have changed. Whoever tells other replicas empties it.
-        self.touched: set[str] = set()
+        self._touched: set[str] = set()
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
         kept, self.budgets = self.budgets, {}
         for tenant in tenants:
             if tenant.limits != Limits():
-                self.budgets[tenant.name] = kept.get(tenant.name) or Budget(tenant.limits, _FREE)
-                self.budgets[tenant.name].configure(tenant.limits, _FREE)
+                self.budgets[tenant.name] = kept.get(tenant.name) or Budget(tenant.limits)
+                self.budgets[tenant.name].configure(tenant.limits)
 
-    def wait_s(self, ticket: Ticket, price: Price, now: float) -> float:
-        """How long until the tenant can afford the request at this price."""
-        budget = self.budgets[ticket.tenant]
-        budget.price = price
-        return budget.wait_s(ticket, ticket.prompt_bytes / 4, 0.0, now)
+    def affordable(self, ticket: Ticket, lane: Lane) -> Lane:
+        """Keeps the deployments that the tenant can pay for now, or raises if there is none."""
+        if not (budget := self.budgets.get(ticket.tenant)):
+            return lane
+        now, metered = monotonic(), (each for each in lane.deployments if each.price.metered)
+        waits = {each: budget.wait_s(_dollars(ticket, each), now) for each in metered}
+        if not any(waits.values()):
+            return lane
+        if kept := lane.only(lambda each: not waits.get(each)):
+            return kept
+        raise _refusal(ticket, min(waits.values()))
 
-    def check(self, ticket: Ticket, price: Price, now: float) -> None:
-        wait_s = self.wait_s(ticket, price, now)
-        if wait_s == math.inf:
-            cause = f"{too_large(ticket)} than the tenant's limits allow"
-            raise InvalidRequest(cause, field="max_tokens")
-        if wait_s > 0:
-            raise OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
+    def check_tokens(self, ticket: Ticket) -> None:
+        """Raises if the tenant's limits on requests and tokens do not let a request in now."""
+        budget = self.budgets.get(ticket.tenant)
+        if budget and (wait_s := budget.wait_s(_tokens(ticket), monotonic())):
+            raise _refusal(ticket, wait_s)
 
-    def charge(self, ticket: Ticket, price: Price, now: float) -> Tab:
-        budget, prompt_tokens = self.budgets[ticket.tenant], ticket.prompt_bytes / 4
-        reply_tokens = (ticket.max_tokens or USUAL_REPLY_TOKENS) * ticket.choice_count
-        budget.price = price
-        charge = budget.charge(ticket, prompt_tokens, reply_tokens, now)
-        self.touched.add(ticket.tenant)
-        return Tab(ticket.tenant, budget, charge, prompt_tokens + reply_tokens)
+    @contextmanager
+    def reserve_tokens(self, ticket: Ticket, record: RequestRecord) -> Iterator[None]:
+        """Sets a request's tokens aside, and at its end charges those that it used."""
+        if not (budget := self.budgets.get(ticket.tenant)):
+            yield
+            return
+        self.check_tokens(ticket)
+        reservation = budget.reserve(_tokens(ticket), monotonic())
+        self.touch(ticket.tenant)
+        try:
+            yield
+        finally:
+            reservation.settle(record.tokens, 0.0, monotonic())
+            self.touch(ticket.tenant)
 
-    def settle(self, tab: Tab, tokens: float, dollars: float, now: float) -> None:
-        tab.budget.settle(tab.charge, tokens, dollars, now)
-        tab.budget.correct(tokens - tab.likely_tokens, now)
-        self.touched.add(tab.tenant)
+    def hold_dollars(self, ticket: Ticket) -> "DollarHold":
+        return DollarHold(self, ticket)
+
+    def touch(self, tenant: str) -> None:
+        self._touched.add(tenant)
+
+    def take_touched(self) -> set[str]:
+        """Returns the tenants whose budgets have changed since the last call."""
+        touched, self._touched = self._touched, set()
+        return touched
+
+
+class DollarHold:
+    """Holds the most that one attempt can cost, as a `with`, and then charges its result."""
+
+    __slots__ = ("_budgets", "_lease", "_reservation", "_ticket")
+
+    def __init__(self, budgets: TenantBudgets, ticket: Ticket) -> None:
+        self._budgets, self._ticket = budgets, ticket
+        self._lease: Lease | None = None
+        self._reservation: Reservation | None = None
+
+    def __enter__(self) -> Self:
+        self._hold((self._ticket.fallback_lane or self._ticket.lane).deployments)
+        return self
+
+    def narrow(self, lease: Lease) -> None:
+        """Gives back what was held for deployments that are dearer than the one chosen."""
+        self._lease = lease
+        self._settle(0.0)
+        self._hold((lease.deployment,))
+
+    def __exit__(self, *_: object) -> None:
+        self._settle(self._lease.result.dollars if self._lease and self._lease.result else 0.0)
+
+    def _hold(self, deployments: Sequence[Deployment]) -> None:
+        ticket = self._ticket
+        if budget := self._budgets.budgets.get(ticket.tenant):
+            amounts = (_dollars(ticket, each) for each in deployments if each.price.metered)
+            dearest = max(amounts, key=lambda amount: amount.most_dollars, default=Amount())
+            self._reservation = budget.reserve(dearest, monotonic())
+            self._budgets.touch(ticket.tenant)
+
+    def _settle(self, dollars: float) -> None:
+        if reservation := self._reservation:
+            self._reservation = None
+            reservation.settle(0, dollars, monotonic())
+            self._budgets.touch(self._ticket.tenant)
+
+
+def _tokens(ticket: Ticket) -> Amount:
+    return replace(
+        ticket.lane.deployments[0].estimate(ticket, ticket.rough_tokens), most_dollars=0.0
+    )
+
+
+def _dollars(ticket: Ticket, deployment: Deployment) -> Amount:
+    return Amount(most_dollars=deployment.estimate(ticket, ticket.rough_tokens).most_dollars)
+
+
+def _refusal(ticket: Ticket, wait_s: float) -> GatewayError:
+    if wait_s == math.inf:
+        return too_large(ticket, "the tenant's")
+    return OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)

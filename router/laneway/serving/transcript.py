@@ -18,12 +18,12 @@ _STATELESS_FEATURES = frozenset(
 
 
 class Transcript:
-    __slots__ = ("_has_tool_call", "_request", "has_reasoning", "owed_space", "text", "tokens")
+    __slots__ = ("_has_reasoning", "_has_tool_call", "_request", "_text", "owed_space", "tokens")
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.text = bytearray()
-        self.has_reasoning = self._has_tool_call = False
+        self._text = bytearray()
+        self._has_reasoning = self._has_tool_call = False
         #: Tokens sent by backends that then failed.
         self.tokens = 0
         #: White space that the caller has, but that the continuing backend was not shown.
@@ -31,12 +31,18 @@ class Transcript:
 
     def note(self, deltas: Sequence[Delta]) -> None:
         for delta in deltas:
-            self.text += delta.text.encode()
-            self.has_reasoning |= bool(delta.reasoning)
+            self._text += delta.text.encode()
+            self._has_reasoning |= bool(delta.reasoning)
             self._has_tool_call |= bool(delta.tool_calls)
 
+    def note_text(self, text: str, is_reasoning: bool) -> None:
+        if is_reasoning:
+            self._has_reasoning = True
+        else:
+            self._text += text.encode()
+
     def obstacle(self) -> str:
-        """Why no other backend could soundly go on with this reply. Empty if one could."""
+        """Returns why no other backend could soundly go on with this reply. Empty if one could."""
         request = self._request
         if stateful := sorted(request.features - _STATELESS_FEATURES):
             return f"it uses {stateful[0][:40]!r}"
@@ -44,11 +50,14 @@ class Transcript:
             return "the conversation ends with an assistant's turn"
         if self._has_tool_call:
             return "it has a tool call"
-        return "it has reasoning" if self.has_reasoning else ""
+        return "it has reasoning" if self._has_reasoning else ""
 
     def rest(self) -> Request:
-        """Chat templates trim a message's last white space, and a token often begins with it."""
-        request, text = self._request, self.text.decode().rstrip()
+        """Returns the request for the rest of the reply.
+
+        White space at the end is left out: chat templates trim it, and tokens begin with it.
+        """
+        request, text = self._request, self._text.decode().rstrip()
         left = request.max_tokens and max(1, request.max_tokens - self.tokens)
         if isinstance(request.prompt, str):
             return replace(request, prompt=request.prompt + text, max_tokens=left)
@@ -56,8 +65,8 @@ class Transcript:
         return replace(request, reply_so_far=text, max_tokens=left, features=features)
 
     def cut(self, tokens: int) -> None:
-        """The backend failed after sending `tokens` more."""
-        text = self.text.decode()
+        """Notes that the backend failed after sending `tokens` more."""
+        text = self._text.decode()
         self.tokens += tokens
         self.owed_space = text[len(text.rstrip()) :]
 
@@ -75,7 +84,7 @@ class Transcript:
         return kept
 
     def whole_usage(self, last: Usage | None) -> Usage | None:
-        """The last backend counted the earlier tokens as part of its prompt."""
+        """Returns the usage of the whole reply. The last backend took its start for prompt."""
         if last is None or not self.tokens:
             return last
         prompt_tokens = max(1, last.prompt_tokens - self.tokens)

@@ -1,114 +1,132 @@
 """Notices backends that hang or crawl, and streams that stall, while health checks pass."""
 
 import asyncio
-import time
-from collections import defaultdict
+from dataclasses import dataclass
 from itertools import count
+from time import monotonic
+from weakref import WeakKeyDictionary
 
-from laneway.config.schema import Failover
+from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import BackendError, BadReply
-from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
+from laneway.scheduling.backend_state import BackendState
 from laneway.scheduling.ticket import Lease
 from laneway.serving.admission import Admission
-from laneway.serving.retry import Recovery
+from laneway.serving.retry import RetryLimits
 
 TICK_S = 0.2
 TICKS_A_SWEEP = 5
 # A silence this long, and this many times what was predicted, prompts a canary.
 MIN_SILENCE_S = 1.0
 SILENCE_FACTOR = 3.0
-UNPROVEN_SILENCE_S = 10.0
+SILENT_STEPS = 4
+# Until a deployment has had this many first tokens, its predictions are not relied on.
+UNPROVEN_SAMPLES, UNPROVEN_SILENCE_S = 5, 10.0
 # Some models think in silence. Each alarm doubles the limit, up to this.
 MAX_TOLERANCE = 32.0
 TOLERANCE_DECAY = 0.995
-CRAWL_FACTOR = 1.5
+CRAWL_FACTOR, CRAWL_DELTAS = 1.5, 8
 MOVES_A_SWEEP = 8
+
+
+@dataclass(slots=True)
+class _Alarm:
+    tolerance: float = 1.0
+    raised_at: float = 0.0
 
 
 class Watchdog:
     """It reads the times that relays note anyway, so it adds nothing to the token path."""
 
-    def __init__(self, settings: Failover, fleet: Fleet, admission: Admission) -> None:
-        self.settings = settings
+    def __init__(self, limits: RetryLimits, fleet: Fleet, admission: Admission) -> None:
+        self._limits = limits
         self._fleet = fleet
         self._admission = admission
-        #: Each attempt enters itself here, under its backend.
-        self.running: dict[str, dict[Lease, Recovery]] = defaultdict(dict)
-        self._tolerance: dict[str, float] = defaultdict(lambda: 1.0)
-        self._asked_at: dict[str, float] = {}
+        self._alarms: WeakKeyDictionary[BackendState, _Alarm] = WeakKeyDictionary()
 
     async def run(self) -> None:
         for tick in count():
-            slept_at = time.monotonic()
+            slept_at = monotonic()
             await asyncio.sleep(TICK_S)
-            now = time.monotonic()
+            now = monotonic()
             # If the gateway itself stood still, tokens are waiting unread.
             if now - slept_at > 3 * TICK_S:
                 continue
-            for turn, (name, running) in enumerate(self.running.items(), start=tick):
-                if running:
-                    self._check_silence(self._fleet.backends[name], running, now)
+            for turn, state in enumerate(self._admission.scheduler.backends.values(), start=tick):
+                if state.leases:
+                    alarm = self._alarms.get(state) or self._alarms.setdefault(state, _Alarm())
+                    self._check_silence(state, alarm, now)
                     if turn % TICKS_A_SWEEP == 0:  # Not all at once, which would be a long pause.
-                        self._admission.scheduler.ledgers[name].review(now)
-                        self._check_streams(running, now)
-                        self._tolerance[name] = max(1.0, self._tolerance[name] * TOLERANCE_DECAY)
+                        state.review(now)
+                        self._check_streams(list(state.leases), now)
+                        alarm.tolerance = max(1.0, alarm.tolerance * TOLERANCE_DECAY)
 
-    def forget(self, backend: str) -> None:
-        for known in (self.running, self._tolerance, self._asked_at):
-            known.pop(backend, None)
-
-    def _check_silence(self, backend: Backend, running: dict[Lease, Recovery], now: float) -> None:
-        for lease in running:
-            if lease.arrivals and lease.arrivals[-1] > backend.alive_at:
-                backend.alive_at = lease.arrivals[-1]
+    def _check_silence(self, state: BackendState, alarm: _Alarm, now: float) -> None:
+        backend = self._fleet.backends[state.name]
+        for lease in state.leases:
+            if lease.arrivals:
+                backend.note_alive(lease.arrivals[-1])
                 if now - backend.alive_at < TICK_S:
                     return
-        since = max(backend.alive_at, next(iter(running)).started_at)
+        since = max(backend.alive_at, next(iter(state.leases)).started_at)
         if now - since < MIN_SILENCE_S:
             return
         if backend.down_reason:
-            self._asked_at[backend.name] = now
-            for lease, recovery in running.items():
-                if not lease.void and recovery.can_leave(lease):
-                    self._admission.interrupt(lease, BackendError(backend.down_reason))
+            alarm.raised_at = now
+            for lease in list(state.leases):
+                if self._admission.claims[lease.ticket].policy.can_leave(lease, now):
+                    self._give_up(lease, BackendError(backend.down_reason))
             return
-        limit_s = self._longest_silence_s(backend.name, running)
-        asked_already = since <= self._asked_at.get(backend.name, 0)
-        if now - since > limit_s * self._tolerance[backend.name] and not asked_already:
-            self._asked_at[backend.name] = now
-            self._tolerance[backend.name] = min(2 * self._tolerance[backend.name], MAX_TOLERANCE)
+        limit_s = _longest_silence_s(state)
+        if now - since > limit_s * alarm.tolerance and since > alarm.raised_at:
+            alarm.raised_at, alarm.tolerance = now, min(2 * alarm.tolerance, MAX_TOLERANCE)
             backend.breaker.check(limit_s)
 
-    def _longest_silence_s(self, name: str, running: dict[Lease, Recovery]) -> float:
-        ledger = self._admission.scheduler.ledgers[name]
-        # A later prompt's prediction includes its wait behind this one.
-        prefill_s = next((lease.predicted_ttft_s for lease in running if not lease.arrivals), 0.0)
-        expected_s = max(prefill_s, 4 * ledger.step_s() * ledger.predictor.tokens_per_delta)
-        # With every slot taken, a canary could only queue.
-        proven = ledger.predictor.first_token.samples >= 5 and len(running) < ledger.capacity.slots
-        return max(MIN_SILENCE_S if proven else UNPROVEN_SILENCE_S, SILENCE_FACTOR * expected_s)
-
-    def _check_streams(self, running: dict[Lease, Recovery], now: float) -> None:
-        settings, moves = self.settings, 0
-        for lease, recovery in running.items():
+    def _check_streams(self, leases: list[Lease], now: float) -> None:
+        settings, moves = self._limits.settings, 0
+        for lease in leases:
             if not lease.arrivals:
                 if now - lease.started_at > settings.first_token_timeout_s:
                     cause = f"no first token in {settings.first_token_timeout_s:g} s"
-                    self._admission.interrupt(lease, BackendError(cause))
+                    self._give_up(lease, BackendError(cause))
             elif now - lease.arrivals[-1] > settings.stall_timeout_s:
                 cause = f"no further token in {settings.stall_timeout_s:g} s"
-                self._admission.interrupt(lease, BackendError(cause))
-            elif moves < MOVES_A_SWEEP and self._crawls(lease, now):
+                self._give_up(lease, BackendError(cause))
+            elif moves < MOVES_A_SWEEP and _crawls(lease, now):
                 moves += 1
-                if recovery.would_be_on_target_elsewhere(lease):
-                    self._admission.interrupt(lease, BadReply("it crawls"))
+                if self._would_be_on_target_elsewhere(lease, now):
+                    self._give_up(lease, BadReply("it crawls"))
 
-    def _crawls(self, lease: Lease, now: float) -> bool:
-        """The stream is slow, and so is the backend even when it has nothing to prefill."""
-        tpot_s, arrivals = lease.ticket.latency_class.tpot_s, lease.arrivals
-        if not (tpot_s and lease.ticket.streaming) or len(arrivals) < 8:
-            return False
-        ledger = self._admission.scheduler.ledgers[lease.backend]
-        gap_s = (now - arrivals[-8]) / 8 / ledger.predictor.tokens_per_delta
-        return min(gap_s, ledger.step_s()) > CRAWL_FACTOR * tpot_s
+    def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
+        policy, scheduler = self._admission.claims[lease.ticket].policy, self._admission.scheduler
+        return policy.can_leave(lease, now) and scheduler.would_keep_target(
+            policy.elsewhere(lease, now), now
+        )
+
+    def _give_up(self, lease: Lease, error: BackendError) -> None:
+        self._admission.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
+
+
+def _longest_silence_s(state: BackendState) -> float:
+    # A later prompt's prediction includes its wait behind this one.
+    waiting = next((lease for lease in state.leases if not lease.arrivals), None)
+    deployment = (waiting or next(iter(state.leases))).deployment
+    steps_s = SILENT_STEPS * deployment.step_s() * deployment.tokens.per_delta
+    expected_s = max(waiting.predicted_ttft_s if waiting else 0.0, steps_s)
+    # With every slot taken, a canary could only queue.
+    has_room = len(state.leases) < state.capacity.slots
+    is_proven = has_room and deployment.latency.samples >= UNPROVEN_SAMPLES
+    return max(MIN_SILENCE_S if is_proven else UNPROVEN_SILENCE_S, SILENCE_FACTOR * expected_s)
+
+
+def _crawls(lease: Lease, now: float) -> bool:
+    """Whether a stream is slow, and so is its backend even when it has nothing to prefill."""
+    tpot_s, arrivals, deployment = (
+        lease.ticket.latency_class.tpot_s,
+        lease.arrivals,
+        lease.deployment,
+    )
+    if not (tpot_s and lease.ticket.streaming) or len(arrivals) < CRAWL_DELTAS:
+        return False
+    gap_s = (now - arrivals[-CRAWL_DELTAS]) / CRAWL_DELTAS / deployment.tokens.per_delta
+    return min(gap_s, deployment.step_s()) > CRAWL_FACTOR * tpot_s

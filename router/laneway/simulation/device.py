@@ -4,15 +4,24 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import MutableSequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pydantic import Field
 
 from laneway.core.events import Load, RateLimit
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.section import Section
 from laneway.core.settings import Duration
 from laneway.simulation.clock import Clock
-from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
+from laneway.simulation.traffic import Arrival
+
+
+class Fault(Section):
+    """A spell in which a device drops every connection, or holds them all and sends nothing."""
+
+    kind: Literal["crash", "hang"] = "crash"
+    at_s: Duration = Field(alias="at")
+    lasts_s: Duration = Field(alias="lasts")
 
 
 class DeviceModel(Section):
@@ -34,12 +43,21 @@ class DeviceModel(Section):
     tokens_per_minute: int | None = Field(None, ge=1)
     #: The standard deviation of a step's time, as a share of it.
     jitter: float = Field(0.03, ge=0, le=1)
+    faults: tuple[Fault, ...] = Field((), max_length=100)
+
+    def fault_at(self, now: float) -> Fault | None:
+        for fault in self.faults:
+            if fault.at_s <= now < fault.at_s + fault.lasts_s:
+                return fault
+        return None
 
 
 class Listener(Protocol):
     def first_token(self) -> None: ...
 
     def finished(self) -> None: ...
+
+    def failed(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -64,25 +82,25 @@ class Device:
         self._cache: OrderedDict[int, int] = OrderedDict()
         self._cache_tokens = 0
         self._stepping = False
-        self._allowance, self._allowance_at = float(model.tokens_per_minute or 0), 0.0
+        self._tokens_left, self._tokens_left_at = float(model.tokens_per_minute or 0), 0.0
 
     def load(self) -> Load:
         running, waiting = len(self._prefilling) + len(self._decoding), len(self._waiting)
         return Load(running, waiting, min(1.0, self._context_tokens / self.model.kv_tokens))
 
-    def spend_allowance(self) -> None:
-        self._allowance, self._allowance_at = 0.0, self._clock.now
+    def exhaust_rate_limit(self) -> None:
+        self._tokens_left, self._tokens_left_at = 0.0, self._clock.now
 
     def admit(self, arrival: Arrival) -> tuple[RateLimit | None, float]:
-        """Charges the per-minute allowance. Returns it, and how long to wait if it was too low."""
+        """Charges the rate limit. Returns it, and how long to wait if it was too low."""
         limit, now = self.model.tokens_per_minute, self._clock.now
         if limit is None:
             return None, 0.0
-        level = min(limit, self._allowance + (now - self._allowance_at) * limit / 60)
+        level = min(limit, self._tokens_left + (now - self._tokens_left_at) * limit / 60)
         short = arrival.prompt_tokens + (arrival.max_tokens or arrival.reply_tokens) - level
         if short <= 0:
             level -= arrival.prompt_tokens + arrival.reply_tokens
-        self._allowance, self._allowance_at = level, now
+        self._tokens_left, self._tokens_left_at = level, now
         return RateLimit("tokens", 60, limit, level), max(0.0, short * 60 / limit)
 
     def start(self, sequence: Sequence) -> None:
@@ -100,8 +118,14 @@ class Device:
         self._clock.after(self.model.latency_s * spread, arrive)
 
     def _begin_step(self) -> None:
-        """A sequence that was stopped is noticed only here, between steps."""
+        """Plans a step. A fault, or a sequence that was stopped, is noticed only here."""
         model = self.model
+        if fault := model.fault_at(self._clock.now):
+            if fault.kind == "hang":
+                self._stepping = True
+                self._clock.at(fault.at_s + fault.lasts_s, self._begin_step)
+                return
+            self._crash()
         self._prefilling = self._sweep(self._prefilling)
         self._decoding = self._sweep(self._decoding)
         room = model.chunk_tokens - sum(sequence.to_prefill for sequence in self._prefilling)
@@ -120,6 +144,14 @@ class Device:
             )
             seconds *= max(0.5, self._dice.gauss(1, model.jitter))
             self._clock.after(seconds, lambda: self._end_step(tokens))
+
+    def _crash(self) -> None:
+        self._cache.clear()
+        self._cache_tokens = 0
+        for sequence in [*self._decoding, *self._prefilling, *self._waiting]:
+            if not sequence.stopped:
+                sequence.stopped = True
+                sequence.listener.failed()
 
     def _next_to_start(self) -> Sequence | None:
         while self._waiting and self._waiting[0].stopped:

@@ -1,26 +1,19 @@
-"""The policies that can be simulated: Laneway's own, and simple ones to compare it with."""
+"""What a simulated router is, and the simple ones with which Laneway is compared."""
 
 import itertools
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Sequence as Times
 from dataclasses import dataclass, field
-from functools import cache
 
 from laneway.config.schema import Config
-from laneway.core.events import Usage
-from laneway.core.lane import Lane
-from laneway.core.settings import BackendSettings
+from laneway.core.settings import BackendSettings, model_settings
 from laneway.policy.classify import Verdict
-from laneway.policy.lanes import find_lane
-from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Preemption, Refusal, Ticket
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, Sequence
-from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
-
-SCRAPE_EVERY_S = 1.0
+from laneway.simulation.traffic import Arrival
 
 
 @dataclass(eq=False, slots=True)
@@ -31,14 +24,36 @@ class SimRequest:
     arrived_at: float
     verdict: Verdict
     on_end: "Callable[[SimRequest], None]"
+    #: These three are of the attempt that leads.
     backend: str = ""
-    arrivals: MutableSequence[float] = field(default_factory=list)
-    predicted_ttft_s: float | None = None
     started_at: float = 0.0
+    predicted_ttft_s: float | None = None
+    #: The tokens that its caller had from attempts that then failed.
+    earlier_arrivals: list[float] = field(default_factory=list)
     preemptions: int = 0
-    #: `finished`, `refused` or `cancelled`, once it has ended.
+    hedges: int = 0
+    failovers: int = 0
+    #: `finished`, `refused`, `failed` or `cancelled`, once it has ended.
     outcome: str = ""
-    sequence: Sequence | None = None
+    _arrivals: Times[float] = ()
+
+    @property
+    def arrivals(self) -> Times[float]:
+        """When each token came."""
+        return (
+            [*self.earlier_arrivals, *self._arrivals] if self.earlier_arrivals else self._arrivals
+        )
+
+    def lead(
+        self, backend: str, arrivals: Times[float], at: float, predicted_ttft_s: float | None = None
+    ) -> None:
+        self.backend, self._arrivals = backend, arrivals
+        self.started_at, self.predicted_ttft_s = at, predicted_ttft_s
+
+    def requeued(self) -> None:
+        if self.arrival.streaming:
+            self.earlier_arrivals += self._arrivals
+        self._arrivals = ()
 
     def end(self, outcome: str) -> None:
         self.outcome = outcome
@@ -51,6 +66,8 @@ class Router(ABC):
         self.devices = devices
         self.clock = clock
         self.throttled = 0
+        #: When each attempt that cost something ended, and its dollars.
+        self.bills: list[tuple[float, float]] = []
 
     @abstractmethod
     def submit(self, request: SimRequest) -> None: ...
@@ -58,146 +75,37 @@ class Router(ABC):
     def serving(self, model: str) -> list[BackendSettings]:
         return [b for b in self.config.backends if not b.models or model in b.models]
 
-
-@dataclass(slots=True)
-class _Attempt:
-    router: "Laneway"
-    request: SimRequest
-    lease: Lease
-
-    def first_token(self) -> None:
-        self.router.scheduler.first_token(self.lease, self.router.clock.now)
-        self.router.decide_soon()
-
-    def finished(self) -> None:
-        arrival = self.request.arrival
-        self.lease.usage = Usage(arrival.prompt_tokens, arrival.reply_tokens)
-        self.router.retire(self.lease.ticket)
-        self.request.end("finished")
-
-
-class Laneway(Router):
-    """Does what `dispatch` does in a real gateway."""
-
-    def __init__(self, config: Config, devices: Mapping[str, Device], clock: Clock) -> None:
-        super().__init__(config, devices, clock)
-        self.scheduler = Scheduler(config.backends)
-        self.requests: dict[Ticket, SimRequest] = {}
-        self._decides_at = float("inf")
-        self._lane = cache(self._find_lane)
-        for name in devices:
-            self.scheduler.set_health(name, "")
-        self._scrape()
-
-    def submit(self, request: SimRequest) -> None:
-        arrival, verdict = request.arrival, request.verdict
-        lane = self._lane(arrival.model, verdict.latency_class, verdict.require)
-        if not lane.backends:
-            request.end("refused")
-            return
-        owner = arrival.tenant, arrival.model
-        ticket = Ticket(
-            class_name=verdict.latency_class,
-            latency_class=request.verdict.target,
-            lane=lane,
-            arrived_at=request.arrived_at,
-            prompt_bytes=arrival.prompt_tokens * BYTES_A_TOKEN,
-            tenant=arrival.tenant,
-            model=arrival.model,
-            max_tokens=arrival.max_tokens,
-            streaming=arrival.streaming,
-            prefixes=[(end, hash((owner, key))) for end, key in arrival.prefixes],
-        )
-        self.requests[ticket] = request
-        self.scheduler.submit(ticket, self.clock.now)
-        self.decide_soon()
-
-    def cancel(self, ticket: Ticket) -> None:
-        request = self.retire(ticket)
-        if request.sequence:
-            request.sequence.stopped = True
-        request.end("cancelled")
-
-    def retire(self, ticket: Ticket) -> SimRequest:
-        self.scheduler.retire(ticket, self.clock.now)
-        self.decide_soon()
-        return self.requests.pop(ticket)
-
-    def decide_soon(self, delay_s: float = 0.0) -> None:
-        moment = self.clock.now + max(0.0, delay_s) + 1e-9
-        if moment < self._decides_at:
-            self._decides_at = moment
-            self.clock.at(moment, self._decide)
-
-    def _decide(self) -> None:
-        if self.clock.now < self._decides_at:
-            return
-        self._decides_at = float("inf")
-        for decision in self.scheduler.decide(self.clock.now):
-            match decision:
-                case Refusal(ticket):
-                    self.retire(ticket).end("refused")
-                case Preemption(lease):
-                    request = self.requests[lease.ticket]
-                    request.preemptions += 1
-                    if request.sequence:
-                        request.sequence.stopped = True
-                    self.scheduler.submit(lease.ticket, self.clock.now)
-                    self.decide_soon()
-                case lease:
-                    self._start(lease)
-        self.decide_soon(self.scheduler.wake_at - self.clock.now)
-
-    def _start(self, lease: Lease) -> None:
-        request, device = self.requests[lease.ticket], self.devices[lease.backend]
-        limit, wait_s = device.admit(request.arrival)
-
-        def answered() -> None:
-            now = self.clock.now
-            self.scheduler.rate_limits(lease, [limit] if limit else [], now)
-            if wait_s and lease in self.scheduler.ledgers[lease.backend].charges:
-                self.throttled += 1
-                self.scheduler.throttle(lease.backend, wait_s, now)
-                lease.charged = False
-                self.scheduler.retire(lease.ticket, now)
-                self.scheduler.submit(lease.ticket, now)
-                self.decide_soon()
-
-        if limit:
-            self.clock.after(device.model.latency_s, answered)
-        if not wait_s:
-            request.backend, request.arrivals = lease.backend, lease.arrivals
-            request.started_at, request.predicted_ttft_s = lease.started_at, lease.predicted_ttft_s
-            request.sequence = Sequence(
-                request.arrival, _Attempt(self, request, lease), lease.arrivals
-            )
-            device.start(request.sequence)
-
-    def _find_lane(self, model: str, class_name: str, require: frozenset[str]) -> Lane:
-        return find_lane(self.config.classes[class_name], require, self.serving(model))
-
-    def _scrape(self) -> None:
-        for name, device in self.devices.items():
-            if not self.scheduler.ledgers[name].hosted:
-                self.scheduler.scraped(name, device.load(), self.clock.now)
-        self.clock.after(SCRAPE_EVERY_S, self._scrape)
+    def bill(self, dollars: float) -> None:
+        if dollars:
+            self.bills.append((self.clock.now, dollars))
 
 
 @dataclass(slots=True)
-class _Unwatched:
+class _Proxied:
+    router: "RoundRobin"
     request: SimRequest
-    open_calls: Counter[str]
+    backend: BackendSettings
 
     def first_token(self) -> None:
         pass
 
     def finished(self) -> None:
-        self.open_calls[self.request.backend] -= 1
-        self.request.end("finished")
+        arrival = self.request.arrival
+        price = model_settings(self.backend, arrival.model).price
+        self.router.bill(price.dollars(arrival.prompt_tokens, arrival.reply_tokens))
+        self._end("finished")
+
+    def failed(self) -> None:
+        self._end("failed")
+
+    def _end(self, outcome: str) -> None:
+        self.router.open_calls[self.backend.name] -= 1
+        self.request.end(outcome)
 
 
 class RoundRobin(Router):
-    """Sends everything at once, to each backend in turn. A rate limit passes it to the next."""
+    """Sends everything at once, to each backend in turn. One that has crashed, or is at its rate
+    limit, passes the request to the next."""
 
     def __init__(self, config: Config, devices: Mapping[str, Device], clock: Clock) -> None:
         super().__init__(config, devices, clock)
@@ -211,14 +119,19 @@ class RoundRobin(Router):
         return itertools.islice(self._turns.setdefault(names, itertools.cycle(names)), len(names))
 
     def submit(self, request: SimRequest) -> None:
-        for name in self.in_order(tuple(backend.name for backend in self.candidates(request))):
-            if self.devices[name].admit(request.arrival)[1]:
+        backends = {backend.name: backend for backend in self.candidates(request)}
+        for name in self.in_order(tuple(backends)):
+            device = self.devices[name]
+            if (fault := device.model.fault_at(self.clock.now)) and fault.kind == "crash":
+                continue
+            if device.admit(request.arrival)[1]:
                 self.throttled += 1
                 continue
-            request.backend, request.arrivals = name, array("d")
+            request.lead(name, arrivals := array("d"), self.clock.now)
             self.open_calls[name] += 1
-            listener = _Unwatched(request, self.open_calls)
-            self.devices[name].start(Sequence(request.arrival, listener, request.arrivals))
+            device.start(
+                Sequence(request.arrival, _Proxied(self, request, backends[name]), arrivals)
+            )
             return
         request.end("refused")
 
@@ -243,10 +156,3 @@ class StaticSplit(RoundRobin):
             bulk = serving[len(serving) // 2 :]
         chat = [backend for backend in serving if backend not in bulk]
         return chat if chat and request.verdict.target.ttft_s else bulk
-
-
-POLICIES: dict[str, type[Router]] = {
-    "laneway": Laneway,
-    "static split": StaticSplit,
-    "round robin": RoundRobin,
-}

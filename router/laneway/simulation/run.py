@@ -10,12 +10,18 @@ from laneway.core.request import Call, Request
 from laneway.policy.classify import Classifier
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel
-from laneway.simulation.routers import Router, SimRequest
+from laneway.simulation.gateway import Laneway
+from laneway.simulation.routers import RoundRobin, Router, SimRequest, StaticSplit
 from laneway.simulation.traffic import Arrival, bulk_work
 
 # After the last arrival, requests with a target get this long to finish.
 OVERTIME_S = 120.0
 RETRY_AFTER_REFUSAL_S = 1.0
+POLICIES: dict[str, type[Router]] = {
+    "laneway": Laneway,
+    "static split": StaticSplit,
+    "round robin": RoundRobin,
+}
 
 
 def warm_up_for(seconds: float) -> float:

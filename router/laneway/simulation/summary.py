@@ -30,6 +30,9 @@ class Summary(Struct):
     provider_dollars_per_hour: float
     total_dollars_per_hour: float
     preemptions: int
+    hedges: int
+    #: Retries and continuations after a backend failed.
+    failovers: int
     rate_limited: int
     median_ttft_error: float | None
 
@@ -53,22 +56,19 @@ def on_target(request: SimRequest) -> bool:
 def summarize(run: Run) -> Summary:
     scenario, requests = run.scenario, measured(run)
     start, end = scenario.warm_up_s, scenario.seconds
-    prices = {backend.name: backend.price for backend in scenario.config.backends}
-    bulk_tokens = dollars = 0.0
+    bulk_tokens = 0
     for request in run.requests:
-        times = request.arrivals
-        prompt_tokens = request.arrival.prompt_tokens if times and start <= times[0] < end else 0
-        reply_tokens = bisect.bisect_left(times, end) - bisect.bisect_left(times, start)
-        if request.backend:
-            dollars += prices[request.backend].dollars(prompt_tokens, reply_tokens)
-        if not request.verdict.target.ttft_s:
-            bulk_tokens += prompt_tokens + reply_tokens
+        if not request.verdict.target.ttft_s and (times := request.arrivals):
+            bulk_tokens += request.arrival.prompt_tokens if start <= times[0] < end else 0
+            bulk_tokens += bisect.bisect_left(times, end) - bisect.bisect_left(times, start)
     errors = [
         abs(request.predicted_ttft_s / (request.arrivals[0] - request.started_at) - 1)
         for request in requests
-        if request.predicted_ttft_s and request.arrivals
+        if request.predicted_ttft_s and request.arrivals and not request.earlier_arrivals
     ]
+    dollars = sum(dollars for at, dollars in run.router.bills if start <= at < end)
     provider = dollars * 3600 / (end - start)
+    rent = sum(backend.price.per_hour for backend in scenario.config.backends)
     return Summary(
         classes={
             name: _summarize_class(own)
@@ -77,8 +77,10 @@ def summarize(run: Run) -> Summary:
         },
         bulk_tokens_per_s=round(bulk_tokens / (end - start)),
         provider_dollars_per_hour=round(provider, 2),
-        total_dollars_per_hour=round(provider + sum(p.per_hour for p in prices.values()), 2),
+        total_dollars_per_hour=round(provider + rent, 2),
         preemptions=sum(request.preemptions for request in requests),
+        hedges=sum(request.hedges for request in requests),
+        failovers=sum(request.failovers for request in requests),
         rate_limited=run.router.throttled,
         median_ttft_error=round(statistics.median(errors), 3) if errors else None,
     )

@@ -16,8 +16,9 @@ import msgspec
 from laneway.core.csv_header import find_header
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.text import decode_text
-from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
+from laneway.simulation.traffic import Arrival
 
 MAX_FILE_BYTES = 512 << 20
 MAX_TOKENS = 10_000_000

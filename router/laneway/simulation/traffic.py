@@ -6,9 +6,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling.ticket import Prefixes
 
-BYTES_A_TOKEN = 4
 MAX_REQUESTS = 1_000_000
 
 

@@ -15,7 +15,7 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
     ),
     ("inflight_requests", "Requests running.", lambda b: b.inflight),
     ("backend_hourly_price_dollars", "Its configured price.", lambda b: b.dollars_per_hour),
-    ("backend_budget_left_ratio", "Of its emptiest allowance or cap.", lambda b: b.budget_left),
+    ("backend_budget_left_ratio", "Of its emptiest rate limit or cap.", lambda b: b.budget_left),
     (
         "backend_prediction_error_ratio",
         "The recent mean error of TTFT predictions.",
@@ -32,11 +32,11 @@ _OF_CLASSES: tuple[tuple[str, str, Callable[[ClassView], float | None]], ...] = 
 
 
 class Gauges(Collector):
-    def __init__(self, survey: Callable[[], Snapshot]) -> None:
-        self._survey = survey
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self._take_snapshot = take_snapshot
 
     def collect(self) -> Iterator[Metric]:
-        now = self._survey()
+        now = self._take_snapshot()
         for name, description, read in _OF_BACKENDS:
             yield _by("backend", name, description, {b.name: read(b) for b in now.backends})
         info = GaugeMetricFamily(

@@ -1,6 +1,6 @@
 """The last few minutes of ended requests, in slices of time, for the status page.
 
-Every request passes through `note`, so it only counts; sums and percentiles wait for a viewer.
+Every request passes through here, so it only counts; sums and percentiles wait for a viewer.
 """
 
 from collections import Counter, defaultdict, deque
@@ -11,7 +11,8 @@ from math import floor, inf, log2
 from msgspec import Struct
 
 from laneway.telemetry.decisions import Decision, Decisions
-from laneway.telemetry.record import Record
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
 from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, figures
 
 SLICE_S = 2
@@ -44,7 +45,7 @@ class Recent(Struct, kw_only=True):
     window_s: float
     classes: dict[str, Figures]
     flows: list[Flow]
-    #: Paid by the token, under the backend that each request ended on.
+    #: Paid by the token, by backend.
     dollars: dict[str, float]
     decisions: list[Decision]
 
@@ -63,19 +64,19 @@ class _Slice:
         return Point(start_s=self.start_s, classes=classes, dollars=sum(self.dollars.values()))
 
 
-class History:
+class History(Observer):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._began_at = clock()
         self._slices = deque([_Slice(0)], maxlen=KEPT_S // SLICE_S + 1)
         self._decisions = Decisions()
 
-    def note(self, record: Record, outcome: str) -> None:
+    def request_ended(self, record: RequestRecord) -> None:
         now_s, current = self._clock() - self._began_at, self._slices[-1]
         if now_s >= current.end_s:
             self._slices.append(current := _Slice(now_s - now_s % SLICE_S))
             self._decisions.forget_before(now_s - KEPT_S)
-        route, ttft_s = record.route, record.ttft_s
+        route, ttft_s, outcome = record.route, record.ttft_s, record.outcome
         tally = current.tallies[route.latency_class]
         tally.outcomes[outcome] += 1
         tally.tokens += record.tokens
@@ -84,8 +85,9 @@ class History:
             tally.ttft_steps[floor(log2(ttft_s) * STEPS_AN_OCTAVE)] += 1
         if route.backend:
             current.flows[route.latency_class, route.hardware, route.backend] += 1
-            if record.dollars:
-                current.dollars[route.backend] += record.dollars
+        for lease in record.leases:
+            if lease.result and lease.result.dollars:
+                current.dollars[lease.backend] += lease.result.dollars
         due_s = record.ticket.due_at - record.arrived_at if record.ticket else inf
         self._decisions.add(Decision(now_s, route, record.model, outcome, ttft_s, due_s))
 

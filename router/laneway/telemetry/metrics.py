@@ -22,9 +22,8 @@ from prometheus_client import (
 )
 
 from laneway.config.schema import Config, Rule
-from laneway.core.events import Route
 from laneway.core.settings import BackendSettings, LatencyClass, entry_of
-from laneway.policy.lanes import find_lane
+from laneway.policy.lanes import find_tiers
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")
 MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed")
@@ -143,7 +142,7 @@ class Metrics:
         )
 
     def configure(self, config: Config) -> None:
-        """Each target is an edge of its histogram. A new edge starts that histogram again."""
+        """Makes each target an edge of its histogram. A new edge starts that histogram again."""
         targets: list[LatencyClass | Rule] = [*config.classes.values(), *config.rules]
         self.ttft = self._histogram(
             "time_to_first_token",
@@ -170,7 +169,7 @@ class Metrics:
         self._is_expected = False
 
     def note_models(self, backend: str, models: Iterable[str]) -> None:
-        """For a backend whose models are not in the configuration, but asked of it."""
+        """Notes the models that a backend lists, in case the configuration names none."""
         listed = list(islice(models, MAX_EXPECTED_MODELS))
         if listed != self._listed.get(backend, []):
             self._listed[backend], self._is_expected = listed, False
@@ -179,8 +178,8 @@ class Metrics:
         latency_class = self._config.classes.get(class_name)
         return bool(latency_class and latency_class.ttft_s)
 
-    def of(self, route: Route, model: str) -> RouteSeries:
-        labels = route.latency_class, entry_of(route.backend), route.hardware, model
+    def of(self, class_name: str, backend: str, hardware: str, model: str) -> RouteSeries:
+        labels = class_name, entry_of(backend), hardware, model
         if not (series := self._routes.get(labels)):
             series = self._routes[labels] = RouteSeries(self, labels)
         return series
@@ -191,7 +190,7 @@ class Metrics:
         return series
 
     async def render(self) -> bytes:
-        """In slices, since a large fleet's series would hold up every stream for a second."""
+        """Renders the series in slices, or a large fleet's would hold up every stream."""
         if not self._is_expected:
             self._is_expected = True
             self._expect_routes()
@@ -209,21 +208,20 @@ class Metrics:
 
     def _expect_routes(self) -> None:
         # A request can end before its class or its model is known.
-        self.of(Route("", "", "", ""), "")
+        self.of("", "", "", "")
         serving: dict[str, list[BackendSettings]] = defaultdict(list, {"": []})
         for backend in self._config.backends:
             for model in list(backend.models) or self._listed.get(backend.name, []):
                 serving[model].append(backend)
         for (name, latency_class), model in product(self._config.classes.items(), serving):
-            self.of(Route("", "", name, ""), model)
+            self.of(name, "", "", model)
             for cause in MISS_CAUSES if latency_class.ttft_s else ():
                 self.misses.labels(name, model, cause)
-            lane = find_lane(latency_class, latency_class.require, serving[model])
-            preferred, used = set(lane.preferred), set(lane.backends)
-            for backend in (each for each in serving[model] if each.name in used):
-                self.of(Route(backend.name, backend.hardware, name, ""), model)
-                if preferred and backend.name not in preferred:
-                    self.spills.labels(name, backend.name)
+            tiers = find_tiers(latency_class, latency_class.require, serving[model])
+            for backend in tiers.spill if tiers.preferred else ():
+                self.spills.labels(name, backend.name)
+            for backend in tiers.all:
+                self.of(name, backend.name, backend.hardware, model)
                 if latency_class.preemptible:
                     self.preemptions.labels(name, backend.name)
 

@@ -12,14 +12,15 @@ from typing import Self
 import msgspec
 
 from laneway.core.errors import SetupError
-from laneway.scheduling.ticket import Lease
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 << 20
 MAX_UNWRITTEN = 10_000
 
 
-class RequestLog:
+class RequestLog(Observer):
     """A thread does the writing. If the disk falls too far behind, lines are dropped."""
 
     def __init__(self, path: Path) -> None:
@@ -42,9 +43,10 @@ class RequestLog:
         self._writer.stop()
         self._file.close()
 
-    def write(self, lease: Lease) -> None:
-        ticket, usage = lease.ticket, lease.usage
-        prompt_tokens = usage.prompt_tokens if usage else round(lease.prompt_tokens)
+    def request_ended(self, record: RequestRecord) -> None:
+        if not (ticket := record.ticket) or record.outcome not in ("on_target", "late"):
+            return
+        prompt_tokens = record.used.prompt_tokens
         line = {
             "laneway_log": FORMAT_VERSION,
             "at": round(time.time() - time.monotonic() + ticket.arrived_at, 3),
@@ -53,7 +55,7 @@ class RequestLog:
             "model": ticket.model,
             "streaming": ticket.streaming,
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": usage.completion_tokens if usage else len(lease.arrivals),
+            "completion_tokens": record.used.completion_tokens,
             "max_tokens": ticket.max_tokens,
             "prefixes": [
                 (end * prompt_tokens // ticket.prompt_bytes, self._blind(key))
@@ -64,6 +66,6 @@ class RequestLog:
             self._lines.put(logging.makeLogRecord({"msg": msgspec.json.encode(line).decode()}))
 
     def _blind(self, key: int) -> int:
-        """Under a secret of this process, so that a guess at a prompt cannot be checked."""
+        """Hashes a key under a secret of this process, so that no guess can be checked."""
         digest = hashlib.blake2s(str(key).encode(), digest_size=6, key=self._secret).digest()
         return int.from_bytes(digest)

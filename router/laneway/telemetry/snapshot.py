@@ -20,7 +20,7 @@ class BackendView(Struct, kw_only=True):
     metered: bool
     #: The mean error of its TTFT predictions, as a share of each.
     prediction_error: float
-    #: Of its emptiest allowance or cap, if it has any.
+    #: Of its emptiest rate limit or cap, if it has any.
     budget_left: float | None
     #: These are None without a working DCGM exporter.
     celsius: float | None

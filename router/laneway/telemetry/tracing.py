@@ -14,6 +14,11 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from laneway.config.schema import Tracing
+from laneway.core.attempt import AttemptOutcome, AttemptResult
+from laneway.scheduling.ticket import Lease
+from laneway.telemetry.access_log import request_fields
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
 
 # The log's fields, by their names in the GenAI conventions. The rest are under `laneway.`.
 _NAMES = {
@@ -25,7 +30,7 @@ _NAMES = {
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
-class Tracer:
+class Tracer(Observer):
     def __init__(self, settings: Tracing) -> None:
         endpoint = settings.endpoint
         if endpoint and not endpoint.rstrip("/").endswith("/traces"):
@@ -38,24 +43,39 @@ class Tracer:
         )
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=3)))
         self._tracer = self._provider.get_tracer("laneway")
+        self._spans: dict[RequestRecord | Lease, Span] = {}
 
-    def request(self, traceparent: str) -> Span:
-        parent = _PROPAGATOR.extract({"traceparent": traceparent})
-        return self._tracer.start_span("request", parent, SpanKind.SERVER)
+    def request_started(self, record: RequestRecord) -> None:
+        parent = _PROPAGATOR.extract({"traceparent": record.traceparent})
+        self._spans[record] = self._tracer.start_span("request", parent, SpanKind.SERVER)
 
-    def attempt(self, request: Span) -> tuple[Span, str]:
-        """The span, and the `traceparent` that names it."""
-        span = self._tracer.start_span("attempt", set_span_in_context(request), SpanKind.CLIENT)
+    def attempt_started(self, record: RequestRecord, lease: Lease) -> str | None:
+        parent = set_span_in_context(self._spans[record])
+        self._spans[lease] = span = self._tracer.start_span("attempt", parent, SpanKind.CLIENT)
         headers: dict[str, str] = {}
         _PROPAGATOR.inject(headers, set_span_in_context(span))
-        return span, headers.get("traceparent", "")
+        return headers.get("traceparent")
 
-    def end(self, span: Span, fields: Mapping[str, Any], failed: bool) -> None:
-        if span.is_recording():
-            span.set_attributes({_NAMES.get(k) or f"laneway.{k}": v for k, v in fields.items()})
-            if failed:
-                span.set_status(StatusCode.ERROR)
-        span.end()
+    def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
+        if span := self._spans.pop(lease, None):
+            fields = {
+                "backend": lease.backend,
+                "reason": record.route.reason if lease is record.lease else lease.reason,
+                "hedge": lease.ticket.hedge,
+                "preempted": result.outcome is AttemptOutcome.PREEMPTED,
+            }
+            _end(span, fields, failed=bool(result.error))
+
+    def request_ended(self, record: RequestRecord) -> None:
+        _end(self._spans.pop(record), request_fields(record), failed=record.outcome == "failed")
 
     async def close(self) -> None:
         await asyncio.to_thread(self._provider.shutdown)
+
+
+def _end(span: Span, fields: Mapping[str, Any], failed: bool) -> None:
+    if span.is_recording():
+        span.set_attributes({_NAMES.get(k) or f"laneway.{k}": v for k, v in fields.items()})
+        if failed:
+            span.set_status(StatusCode.ERROR)
+    span.end()

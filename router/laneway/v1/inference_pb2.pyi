@@ -526,6 +526,7 @@ class Route(_message.Message):
     LATENCY_CLASS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend's name in the gateway's configuration."""
     hardware: _builtins.str
@@ -536,6 +537,8 @@ class Route(_message.Message):
     """Why this class and this backend. For people to read; the wording may change."""
     request_id: _builtins.str
     """The request's id in the gateway's logs."""
+    model: _builtins.str
+    """The public name of the model that answers."""
     def __init__(
         self,
         *,
@@ -544,10 +547,11 @@ class Route(_message.Message):
         latency_class: _builtins.str = ...,
         reason: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "hardware", b"hardware", "latency_class", b"latency_class", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "hardware", b"hardware", "latency_class", b"latency_class", "model", b"model", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -693,8 +697,8 @@ class Finish(_message.Message):
     backend's own.
     """
     cost_dollars: _builtins.float
-    """What the tokens cost at the backend's configured prices. 0 for one paid by the hour, and unset
-    when the usage is.
+    """What all of its attempts cost at the configured prices, which is what its tenant is charged.
+    0 on backends paid by the hour, or unset if they report no usage.
     """
     @_builtins.property
     def usage(self) -> Global___Usage:

@@ -553,7 +553,9 @@ class BatchProgress(_message.Message):
     failed: _builtins.int
     """Those that have an error."""
     cost_dollars: _builtins.float
-    """What those cost at the backends' configured prices. 0 on backends paid by the hour."""
+    """What all attempts at its lines cost at the backends' configured prices.
+    0 on backends paid by the hour.
+    """
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage:
         """The tokens of all its answers."""

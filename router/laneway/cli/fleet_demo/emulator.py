@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from laneway.adapter import (
     Adapter,
+    BackendError,
     Finish,
     Overloaded,
     Receiver,
@@ -15,9 +16,10 @@ from laneway.adapter import (
     Usage,
     message_text,
 )
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel, Sequence
-from laneway.simulation.traffic import BYTES_A_TOKEN, Arrival
+from laneway.simulation.traffic import Arrival
 
 TICK_S = 0.01
 # Tokens between the first and the last go out in bunches, which saves most of the demo's CPU.
@@ -54,6 +56,9 @@ class _Stream:
 
     def finished(self) -> None:
         self.due_at, self.is_whole = 0.0, True
+
+    def failed(self) -> None:
+        self.ended.set_exception(BackendError("it crashed"))
 
     def deliver(self, made_tokens: int, now: float) -> None:
         if now < self.due_at or made_tokens == self.sent_tokens or self.ended.done():

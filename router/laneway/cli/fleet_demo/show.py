@@ -52,7 +52,7 @@ def _gateway(state: str) -> Gateway:
 
 async def _show(console: Console, state: str, seconds: float) -> None:
     gateway, summary, loop = _gateway(state), Summary(), asyncio.get_running_loop()
-    gateway.recorder.listeners.append(summary.note)
+    gateway.observers.add([summary])
     over = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, over.set)

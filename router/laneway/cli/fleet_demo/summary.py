@@ -7,18 +7,19 @@ from statistics import median
 from rich.table import Table
 
 from laneway.core.settings import LatencyClass
-from laneway.telemetry.record import Record
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
 
 
-class Summary:
+class Summary(Observer):
     def __init__(self) -> None:
         self._outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._hardware: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._ttfts_s: defaultdict[str, list[float]] = defaultdict(list)
 
-    def note(self, record: Record, outcome: str) -> None:
+    def request_ended(self, record: RequestRecord) -> None:
         name = record.route.latency_class
-        self._outcomes[name][outcome] += 1
+        self._outcomes[name][record.outcome] += 1
         if record.ttft_s is not None:
             self._hardware[name][record.route.hardware] += 1
             self._ttfts_s[name].append(record.ttft_s)

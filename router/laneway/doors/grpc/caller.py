@@ -16,15 +16,13 @@ from laneway.doors.grpc.replies import (
 )
 from laneway.doors.grpc.requests import read_call, read_embedding_call
 from laneway.policy.tenants import Tenants
-from laneway.serving.caller import request_id, trace_context
+from laneway.serving.caller import Caller, request_id, trace_context
 from laneway.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class GrpcCaller:
-    logs_success = True
-
+class GrpcCaller(Caller):
     def __init__(
         self, request: pb.GenerateRequest | pb.EmbedRequest, context: Context, streaming: bool
     ) -> None:
@@ -47,9 +45,6 @@ class GrpcCaller:
         if isinstance(self._request, pb.EmbedRequest):
             return read_embedding_call(self._request)
         return read_call(self._request, self._streaming, self.timeout_s)
-
-    def started(self, route: Route) -> None:
-        pass
 
     def route(self, route: Route) -> None:
         if route is not self._route:

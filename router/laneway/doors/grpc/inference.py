@@ -77,7 +77,7 @@ class InferenceService:
         )
 
     def _serve(self, caller: GrpcCaller) -> Awaitable[Reply]:
-        self._dispatcher.shedder.grpc_calls += 1
+        self._dispatcher.shedder.count_grpc_call()
         self.called_at = caller.arrived_at
         return self._dispatcher.serve(caller)
 

@@ -14,6 +14,7 @@ def route_message(route: Route, request_id: str) -> pb.Route:
         latency_class=route.latency_class,
         reason=route.reason,
         request_id=request_id,
+        model=route.model,
     )
 
 
@@ -33,8 +34,9 @@ def fill_output(message: pb.Delta | pb.Choice, delta: Delta) -> None:
 
 def finish_message(reply: Reply) -> pb.Finish:
     optional: dict[str, Any] = {}
-    if usage := reply.finish.usage:
+    if reply.finish.usage or reply.cost_dollars:
         optional["cost_dollars"] = reply.cost_dollars
+    if usage := reply.finish.usage:
         optional["usage"] = pb.Usage(
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,

@@ -1,6 +1,9 @@
 """A call for a completion or for embeddings, as the dispatcher's `Caller`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from string import punctuation
+from urllib.parse import quote
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, SlowReader
@@ -12,7 +15,7 @@ from laneway.protocols.openai.embeddings import embeddings_body, read_embedding_
 from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.requests import read_call
 from laneway.protocols.openai.statuses import describe_error
-from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
+from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD, Caller
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -21,10 +24,9 @@ _STREAM_HEADERS = {
 }
 
 
-class CompletionCaller(Responder):
+class CompletionCaller(Responder, Caller):
     """Nothing is sent before the first token, so an error until then gets its true status."""
 
-    logs_success = True
     _route: Route | None = None
 
     def identify(self, tenants: Tenants) -> Tenant | None:
@@ -38,9 +40,6 @@ class CompletionCaller(Responder):
         self._streaming = call.streaming
         self._writer = (ChatWriter if chat else TextWriter)(self.request_id, call.request.model)
         return call
-
-    def started(self, route: Route) -> None:
-        pass
 
     def route(self, route: Route) -> None:
         if not self.exchange.begun:
@@ -83,9 +82,16 @@ class EmbeddingCaller(CompletionCaller):
         self.respond(200, _route_headers(reply.route), body)
 
 
+@lru_cache(1024)
+def _header_value(name: str) -> str:
+    """Percent-encodes what a header cannot hold, since a model may be named anything."""
+    return quote(name, safe=punctuation.replace("%", " "), errors="replace")
+
+
 def _route_headers(route: Route) -> dict[str, str]:
     return {
         "x-laneway-backend": route.backend,
+        "x-laneway-model": _header_value(route.model),
         "x-laneway-class": route.latency_class,
         "x-laneway-reason": route.reason,
     }

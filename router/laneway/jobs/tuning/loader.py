@@ -7,7 +7,7 @@ import time
 from laneway.core.errors import GatewayError, shorten
 from laneway.core.tuned import TunedModel
 from laneway.fleet.backend import Backend
-from laneway.fleet.registry import Fleet
+from laneway.fleet.registry import Fleet, down_reasons
 
 POLL_S = 0.5
 TIMEOUT_S = 120.0
@@ -49,7 +49,7 @@ class Loader:
         served, problems = [], []
         for backend in (able := self._fleet.able_to_serve(model)):
             if backend.down_reason:
-                problems.append(self._fleet.down_reasons([backend.name]))
+                problems.append(down_reasons([backend]))
             elif backend.lists(model.engine_name):
                 served.append(backend.name)
             elif problem := self._tries.get((backend.name, model.engine_name), _UNTRIED)[1]:

@@ -1,0 +1,185 @@
+"""One backend as the scheduler knows it: its deployments, and the load that they share.
+
+It changes when a request is sent, not at the next scrape, so a burst never lands blind.
+"""
+
+import bisect
+import math
+
+from laneway.core.attempt import AttemptOutcome, AttemptResult
+from laneway.core.errors import GatewayError, Overloaded
+from laneway.core.events import Load, Usage
+from laneway.core.settings import BackendSettings
+from laneway.scheduling import tuning
+from laneway.scheduling.budget import Budget, Reservation
+from laneway.scheduling.capacity import Capacity
+from laneway.scheduling.deadlines import StreamDeadlines
+from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.occupancy import Occupancy
+from laneway.scheduling.prefills import Plan, Prefill, prefill_queue
+from laneway.scheduling.steps import StepSampler
+from laneway.scheduling.thermal_throttle import ThermalThrottle
+from laneway.scheduling.ticket import Lease, Prompt
+
+
+class BackendState:
+    """It passes each event in a lease's life to the parts that it concerns."""
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self.name = settings.name
+        self.settings = settings
+        #: By the model's public name.
+        self.deployments: dict[str, Deployment] = {}
+        #: Empty while it is up.
+        self.down_reason = "it is starting"
+        #: This replica's, from the oldest, each with what it holds of its deployment's budget.
+        self.leases: dict[Lease, Reservation] = {}
+        #: The limits on all of its models together.
+        self.budget = Budget(settings.limits)
+        self.capacity = Capacity()
+        self.occupancy = Occupancy()
+        self.prefills = prefill_queue(settings)
+        self.deadlines = StreamDeadlines()
+        self.throttle = ThermalThrottle()
+        #: When it last gave this replica a first token.
+        self.answered_at = -math.inf
+        #: All the tokens that have gone through its cache, which dates what is in there.
+        self.cache_stamp = 0.0
+        self._steps = StepSampler(self.occupancy)
+        self._review_at = -math.inf
+
+    def configure(self, settings: BackendSettings) -> None:
+        self.settings = settings
+        self.budget.configure(settings.limits)
+        self.prefills = prefill_queue(settings, self.prefills)
+
+    def set_health(self, down_reason: str) -> None:
+        if down_reason and not self.down_reason:
+            self.cache_stamp += 1e12  # It may come back with an empty cache.
+        self.down_reason = down_reason
+
+    def holds(self, stamp: float) -> bool:
+        return self.cache_stamp - stamp < self.capacity.likely_cache_tokens
+
+    def displacement(self) -> float:
+        """Returns how much one more stream would slow its bulk work: 1 for the first, then less."""
+        streams, peers = len(self.deadlines), self.occupancy.peers
+        has_bulk = len(self.leases) > streams or peers.bulk
+        return 1 / (1 + streams + peers.streams) if has_bulk else 0.0
+
+    def open(self, lease: Lease, prefill: Prefill, plan: Plan, now: float) -> None:
+        deployment = lease.deployment
+        self.begin_prefill(lease, prefill, plan)
+        self.occupancy.add(lease)
+        self.deadlines.add(lease)
+        amount = deployment.estimate(lease.ticket, lease.prompt_tokens)
+        self.leases[lease] = deployment.budget.reserve(amount, now)
+        deployment.lease_opened()
+
+    def first_token(self, lease: Lease, now: float) -> None:
+        self._sample_steps(now)
+        self.occupancy.began_decoding(lease)
+        self.answered_at = now
+        self.capacity.coped(len(self.occupancy.decoding) + self.occupancy.peers.decoding)
+        if prefill := self.prefills.pending.get(lease):
+            observed_s = now - lease.started_at
+            lease.deployment.latency.learn_first_token(prefill, lease.predicted_ttft_s, observed_s)
+            self.end_prefill(lease, now)
+
+    def not_streamed(self, lease: Lease, now: float) -> None:
+        """Stops expecting a first token of a reply that will come whole."""
+        lease.streamed = False
+        self.deadlines.remove(lease)
+        if lease in self.prefills.pending:
+            self.withdraw_prefill(lease, now)
+
+    def close(
+        self,
+        lease: Lease,
+        outcome: AttemptOutcome,
+        now: float,
+        usage: Usage | None = None,
+        error: GatewayError | None = None,
+    ) -> None:
+        """Ends a lease, settles its budget, and gives it its result."""
+        if lease in self.prefills.pending:
+            self.withdraw_prefill(lease, now)
+        elif not self.prefills.pending:
+            self._sample_steps(now)
+        deployment, ticket, deltas = lease.deployment, lease.ticket, len(lease.arrivals)
+        if usage:
+            deployment.tokens.learn(ticket.prompt_bytes, deltas, usage)
+            deployment.reply_length.learn(usage.completion_tokens / ticket.choice_count)
+        elif deltas or outcome is not AttemptOutcome.FAILED:
+            usage = Usage(lease.prompt_tokens, deployment.tokens.in_deltas(deltas))
+        else:
+            usage = Usage(0, 0)
+        tokens = usage.prompt_tokens + usage.completion_tokens
+        dollars = deployment.price.dollars(
+            usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+        )
+        lease.result = AttemptResult(outcome, usage, dollars, error)
+        self.occupancy.remove(lease, tokens)
+        self.deadlines.remove(lease)
+        self.cache_stamp += usage.completion_tokens
+        self.leases.pop(lease).settle(tokens, dollars, now)
+        if isinstance(error, Overloaded) and error.retry_after_s:
+            deployment.budget.pause(now + error.retry_after_s)
+        deployment.lease_closed(now)
+        self.review(now)
+
+    def begin_prefill(self, prompt: Prompt, prefill: Prefill, plan: Plan) -> None:
+        if not self.prefills.pending:
+            self._steps.end_spell(prompt.started_at)
+        self.prefills.add(prompt, prefill, plan)
+        self.cache_stamp += prompt.work_tokens
+        prefill_s = prompt.work_tokens * prompt.deployment.latency.prefill_s_per_token
+        self.throttle.worked(prefill_s, prompt.started_at)
+
+    def end_prefill(self, prompt: Prompt, now: float) -> None:
+        self._sample_steps(now)
+        self.prefills.answered(prompt, now)
+        if not self.prefills.pending:
+            self._steps.begin_spell(now)
+
+    def withdraw_prefill(self, prompt: Prompt, now: float) -> None:
+        self.prefills.withdraw(prompt, now)
+        if not self.prefills.pending:  # The engine may go on with it for a step.
+            free_at = max(now, self.prefills.plan.ends_at)
+            self._steps.begin_spell(free_at + prompt.deployment.step_s())
+
+    def review(self, now: float) -> None:
+        """Catches up with the tokens that have come, which the scheduler is not told one by one."""
+        if now < self._review_at:
+            return
+        self._review_at = now + tuning.REVIEW_EVERY_S
+        self.occupancy.catch_up()
+        if not self.prefills.pending:
+            self._sample_steps(now)
+        elif stuck := self.prefills.stuck(now):
+            self._check_slots(*stuck, now)
+
+    def scraped(self, load: Load, now: float) -> None:
+        self.review(now)
+        self.capacity.count_others(load, self.occupancy.take_peak())
+        if load.kv_usage is not None:
+            unanswered = sum(prompt.prompt_tokens for prompt in self.prefills.pending)
+            decoding = self.occupancy.context_tokens - unanswered
+            self.capacity.size_cache(load.kv_usage, decoding, unanswered)
+
+    def _sample_steps(self, now: float) -> None:
+        self._steps.sample(self.capacity.foreign_running, now)
+
+    def _check_slots(self, prompt: Prompt, prefill: Prefill, now: float) -> None:
+        """Takes the engine to be out of slots if streams keep their pace while a prompt waits."""
+        stream = self.occupancy.running_since(prefill.starts_at)
+        if not (stream and isinstance(prompt, Lease)):
+            return
+        steps = len(stream.arrivals) - bisect.bisect_left(stream.arrivals, prefill.starts_at)
+        if steps <= tuning.SKIPPED_STEPS + prompt.work_tokens / tuning.SMALLEST_CHUNK_TOKENS:
+            return
+        step_s = (now - prefill.starts_at) / steps / stream.deployment.tokens.per_delta
+        if step_s < tuning.USUAL_PACE * stream.deployment.step_s():
+            running = sum(each.ticket.choice_count for each in self.occupancy.decoding)
+            self.capacity.saturated(running + self.occupancy.peers.decoding, now)
+            self.prefills.forget_predictions()

@@ -1,0 +1,61 @@
+"""The deployments that are open to a request."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from laneway.scheduling.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Those to use first, and those to use when that keeps the target.
+
+    A lane may hold a thousand deployments and serve many requests, so it caches what it works out.
+    """
+
+    preferred: tuple[Deployment, ...] = ()
+    spill: tuple[Deployment, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __bool__(self) -> bool:
+        return bool(self.preferred or self.spill)
+
+    @cached_property
+    def deployments(self) -> tuple[Deployment, ...]:
+        return self.preferred + self.spill
+
+    @cached_property
+    def backend_names(self) -> frozenset[str]:
+        return frozenset(each.backend.name for each in self.deployments)
+
+    def any_up(self) -> bool:
+        return any(not each.backend.down_reason for each in self.deployments)
+
+    def only(self, keep: Callable[[Deployment], bool]) -> "Lane":
+        return Lane(tuple(filter(keep, self.preferred)), tuple(filter(keep, self.spill)))
+
+    def supporting(self, features: frozenset[str]) -> "Lane":
+        return self.only(lambda each: not each.missing(features)) if features else self
+
+    def with_context_for(self, tokens: float) -> "Lane":
+        """Keeps those whose context may hold about `tokens`; failing any, the largest."""
+        if tokens <= self._smallest_context:
+            return self
+        needed = min(tokens, max(map(_context, self.deployments)))
+        return self.only(lambda each: _context(each) >= needed)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.preferred, self.spill))
+
+    @cached_property
+    def _smallest_context(self) -> float:
+        return min(map(_context, self.deployments), default=math.inf)
+
+
+def _context(deployment: Deployment) -> float:
+    return deployment.context_tokens or math.inf

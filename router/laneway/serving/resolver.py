@@ -1,0 +1,88 @@
+"""Works out from policy who a call is from, how urgent it is, and where it may go."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from laneway.config.schema import Config
+from laneway.core.request import Call, Operation, Request, prompt_bytes
+from laneway.fleet.registry import Fleet
+from laneway.policy.classify import Classifier, Verdict
+from laneway.policy.tenants import Tenants
+from laneway.scheduling.lane import Lane
+from laneway.scheduling.prefixes import hash_prefixes
+from laneway.scheduling.ticket import Ticket
+from laneway.serving.caller import Caller
+from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.telemetry.record import RequestRecord
+
+_NOWHERE = Lane()
+
+
+class Resolver:
+    def __init__(self, config: Config, fleet: Fleet, budgets: TenantBudgets) -> None:
+        self.classifier = Classifier(config)
+        self.tenants = Tenants(config.tenants)
+        self._fleet = fleet
+        self._budgets = budgets
+
+    def configure(self, config: Config, tenants: Tenants) -> None:
+        self.tenants = tenants
+        self.classifier.configure(config)
+
+    def classify(self, caller: Caller, record: RequestRecord) -> tuple[Call, Verdict]:
+        """Authenticates a caller, reads its call and gives it a class.
+
+        Each fact goes into `record` once it is known, so that a refusal is counted under it.
+        """
+        tenant = caller.identify(self.tenants)
+        record.identified(tenant.name if tenant else "")
+        call = caller.read()
+        if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
+            call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
+        verdict = self.classifier.classify(call, tenant, caller.arrived_at)
+        record.classified(verdict.latency_class, verdict.reason)
+        self._fleet.check_model(call.request.model, tenant.models if tenant else None)
+        record.resolved(call.request.model)
+        return call, verdict
+
+    def ticket(
+        self, call: Call, verdict: Verdict, record: RequestRecord
+    ) -> tuple[Ticket, Callable[[], Lane]]:
+        """Returns a call's first ticket, and a function that finds its lane for a later one."""
+        request, session = call.request, call.session or call.user
+        text, size = prompt_bytes(request)
+        is_embedding = request.operation is Operation.EMBEDDING
+        owner = record.tenant, call.tuned.engine_name if call.tuned else request.model
+        ticket = Ticket(
+            class_name=verdict.latency_class,
+            latency_class=verdict.target,
+            lane=_NOWHERE,
+            arrived_at=record.arrived_at,
+            prompt_bytes=size,
+            tenant=record.tenant,
+            model=request.model,
+            max_tokens=1 if is_embedding else request.max_tokens,
+            choice_count=request.choice_count,
+            streaming=call.streaming,
+            prefixes=() if is_embedding else hash_prefixes(text, owner),
+            session=hash((owner, session)) if session else 0,
+            wanted_ttft_s=call.wanted_ttft_s,
+        )
+        record.accepted(ticket)
+        find_lane = partial(self._lane, call, verdict, ticket, self._fleet.version)
+        ticket.lane = find_lane().with_context_for(ticket.rough_tokens + (ticket.max_tokens or 0))
+        return ticket, find_lane
+
+    def upstream_request(self, call: Call, ticket: Ticket) -> Request:
+        """Adds to a request what only the gateway may set."""
+        salt, priority = self.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
+        return replace(call.request, cache_salt=salt, priority=priority)
+
+    def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
+        if self._fleet.version != fleet_version:  # What a reload requires holds for it too.
+            tenant = self.tenants.get(ticket.tenant)
+            more = self.classifier.requirement(call, tenant, verdict.latency_class)
+            verdict = replace(verdict, require=verdict.require | more)
+        return self._budgets.affordable(ticket, self._fleet.lane(call.request, verdict, call.tuned))
