@@ -179,7 +179,7 @@ async def test_a_job_costs_what_its_preempted_and_failed_lines_did(serve, backen
     chat = await cost_of(rig, latency_class="interactive")
     assert not (await results_of(rig.grpc, job))[0].succeeded
     assert await rig.metric("preemptions_total") == 1
-    cost = (await rig.grpc.get_job(job.id)).progress.cost_dollars
+    cost = (await rig.grpc.get_job(job.id)).batch.cost_dollars
     assert cost + chat == pytest.approx(await rig.metric("spend_dollars_total"))
 
 

@@ -1,19 +1,25 @@
 """Chooses what becomes of one ticket now, from the offers of the deployments in its lane."""
 
 import math
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from operator import itemgetter
+from typing import TypeVar
 
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
+from laneway.scheduling.backend_state import BackendState
 from laneway.scheduling.budget import too_large
 from laneway.scheduling.demand import Demand
+from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.placement import Objection, Offer, Placement
 from laneway.scheduling.prefixes import PrefixIndex
 from laneway.scheduling.ranking import FLAWS, Rank, best_offer, rank
 from laneway.scheduling.ticket import Ticket
+
+T = TypeVar("T")
 
 _HARD = (Objection.DOWN, Objection.BUDGET)
 _HARMFUL = (Objection.HARM, Objection.HOT)
@@ -44,7 +50,7 @@ class Chooser:
     def __init__(self, demand: Demand, prefixes: PrefixIndex) -> None:
         self._demand = demand
         self._prefixes = prefixes
-        self._rotation = 0
+        self._dice = random.Random(0)
 
     def offers(self, ticket: Ticket, now: float, complete: bool = False) -> list[Offer]:
         """Judges a ticket's deployments, from the best quote down.
@@ -57,7 +63,8 @@ class Chooser:
         offers: list[Offer] = []
         may_stop = not complete
         for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
-            quotes = (placement.quote(each, spill, cached.get(each.backend, 0)) for each in tier)
+            quoted = tier if complete else self._sample(tier, cached)
+            quotes = (placement.quote(each, spill, cached.get(each.backend, 0)) for each in quoted)
             ranked = sorted(((rank(each, ticket, now), each) for each in quotes), key=itemgetter(0))
             unbeaten, flawless, usable = None, False, 0
             for best_case, offer in ranked if complete else self._with_rotation(ranked):
@@ -110,13 +117,25 @@ class Chooser:
             return "has waited too long"
         return "is owed its class's min_share" if self._demand.is_owed(ticket) else ""
 
+    def _sample(
+        self, tier: Sequence[Deployment], cached: Mapping[BackendState, int]
+    ) -> Sequence[Deployment]:
+        """Bounds the quotes from a very large tier: those that hold the prompt, and some others."""
+        if len(tier) <= tuning.MAX_QUOTED:
+            return tier
+        up = [each for each in tier if not each.backend.down_reason] or list(tier)
+        holders = [each for each in up if each.backend in cached] if cached else []
+        return list(dict.fromkeys(holders + self._rotated(up)[: tuning.MAX_QUOTED]))
+
     def _with_rotation(self, ranked: list[tuple[Rank, Offer]]) -> list[tuple[Rank, Offer]]:
         """Rotates the tail of a large tier, in case its best quotes all fail the dear checks."""
         if len(ranked) <= tuning.MAX_JUDGED:
             return ranked
-        best, others = ranked[: tuning.MAX_JUDGED // 2], ranked[tuning.MAX_JUDGED // 2 :]
-        self._rotation = (self._rotation + len(best)) % len(others)
-        return best + others[self._rotation :] + others[: self._rotation]
+        return ranked[: tuning.MAX_JUDGED // 2] + self._rotated(ranked[tuning.MAX_JUDGED // 2 :])
+
+    def _rotated(self, items: list[T]) -> list[T]:
+        start = self._dice.randrange(len(items))
+        return items[start:] + items[:start]
 
     def _backfill(self, ticket: Ticket, offers: list[Offer], stuck_s: float, now: float) -> Choice:
         """Decides for a ticket that is late already, or has no target."""

@@ -177,9 +177,10 @@ class Scheduler:
         return backend
 
     def _offers(self, ticket: Ticket, now: float, complete: bool = False) -> list[Offer]:
-        for deployment in ticket.lane.deployments:
-            deployment.backend.review(now)
-        return self._chooser.offers(ticket, now, complete)
+        offers = self._chooser.offers(ticket, now, complete)
+        for offer in offers:  # For the next decision. Going over a whole large lane is too dear.
+            offer.deployment.backend.review(now)
+        return offers
 
     def _choose(self, ticket: Ticket, stuck_s: float, now: float) -> Choice:
         offers = self._offers(ticket, now)
