@@ -79,7 +79,7 @@ class Fleet:
         self.tpu.answer(failure(429, headers={"retry-after": "60"}))
         assert (await self.ask(rig)).backend == MEMBER
         await bulk
-        scheduler.backends["tpu"].deployments["m"].budget.pause(time.monotonic())
+        scheduler.backends["tpu"].deployments["m"].budget.provider.pause(time.monotonic())
         scheduler.set_health(MEMBER, "", slots=100)
 
     async def start_job_that_never_ends(self, rig):

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from laneway.client import AsyncClient, GenerateRequest
-from tests.support.backend import HANG, Answer, delta, ending, event, failure, words
+from tests.support.backend import DROP, HANG, Answer, delta, ending, event, failure, words
 from tests.support.jobs import numbered, results_of, submit
 from tests.support.rig import HI, until
 
@@ -49,6 +49,13 @@ async def test_a_pause_and_a_reported_limit_are_one_models_own(serve, backend, d
     assert (await rig.ask(door, model="small")).text == "a"
     assert (await rig.ask(door, model="small", max_tokens=8000)).error == "invalid_request"
     assert (await rig.ask(door, model="fresh", max_tokens=8000)).error == ""
+
+
+async def test_two_names_for_one_model_share_its_pause(serve, backend):
+    rig = await serve(groq(backend, models={"a": "m", "b": "m"}))
+    backend.answer(failure(429, headers={"retry-after": "1800"}))
+    assert [(await rig.ask("http", model=name)).error for name in "ab"] == ["overloaded"] * 2
+    assert len(backend.seen) == 1
 
 
 async def test_a_models_settings_lie_over_its_backends(serve, backend):
@@ -147,6 +154,54 @@ async def test_a_backends_tokens_a_minute_are_settled_by_real_use(serve, backend
     results = [await rig.ask("http", max_tokens=max_tokens) for _ in range(7)]
     assert sum(not result.error for result in results) <= 3
     assert await rig.metric("backend_budget_left_ratio") < 0.25
+
+
+@pytest.mark.parametrize("end", [DROP, HANG])
+async def test_a_reply_goes_on_elsewhere_if_the_rest_of_it_fits_the_cap(
+    serve, fake, monkeypatch, end
+):
+    for name, value in {"TICK_S": 0.05, "MIN_SILENCE_S": 0.2, "UNPROVEN_SILENCE_S": 0.2}.items():
+        monkeypatch.setattr(f"laneway.serving.watchdog.{name}", value)
+    first, second, price = await fake(), await fake(), {"price": {"output_per_mtok": 1e6}}
+    rig = await serve(
+        {"name": "first", "url": first.url, "hardware": "tpu"} | price,
+        {"name": "second", "url": second.url} | price,
+        tenants=tenant(dollars_per_day=120),
+    )
+    first.default, first.canary = [*[delta(content=".")] * 30, end], [HANG]
+    assert (await rig.ask("http", key="key-a", max_tokens=100)).text.endswith(".one two three")
+
+
+@pytest.mark.parametrize("small", [{"context_tokens": 50}, {"limits": {"tokens_per_minute": 50}}])
+async def test_a_spent_budget_says_so_if_what_is_left_cannot_take_the_call(serve, fake, small):
+    dear = groq(await fake(), "dear", price={"output_per_mtok": 1e6})
+    cheap = groq(await fake(), "cheap", models={"m": small})
+    rig = await serve(dear, cheap, tenants=tenant(dollars_per_day=101))
+    errors = [(await rig.ask("http", key="key-a", max_tokens=100)).error for _ in range(2)]
+    assert errors == ["", "rate_limit_exceeded"]
+
+
+async def test_calls_that_are_cancelled_together_cost_only_what_was_sent(serve, backend, tmp_path):
+    rig = await serve({"name": "a", "url": backend.url, "price": DOLLAR_A_TOKEN})
+    rig.gateway.scheduler.set_health("a", "", slots=1)
+    backend.default = [HANG]
+    job = await submit(rig.grpc, tmp_path, numbered(20))
+    await rig.until_metric("queued_requests", 19)
+    await rig.grpc.cancel_job(job.id)
+    await rig.until_idle()
+    assert await rig.metric("spend_dollars_total") < 15 * len(backend.seen)
+
+
+async def test_replies_that_were_cut_short_do_not_sway_the_price_of_a_long_one(serve, fake):
+    server = await fake()
+    server.default = words("a")
+    for_input = groq(server, "input", price={"input_per_mtok": 0.1, "output_per_mtok": 5})
+    for_output = groq(server, "output", price={"input_per_mtok": 0.6, "output_per_mtok": 0.1})
+    rig = await serve(for_output, for_input)
+    before = (await explained(rig)).candidates[0].cost_dollars
+    for _ in range(20):
+        await rig.ask("http", max_tokens=1, messages=[{"role": "user", "content": "x" * 400}])
+    assert (await explained(rig)).candidates[0].cost_dollars == pytest.approx(before, rel=0.2)
 
 
 async def spent_everywhere(rig, cap):

@@ -144,6 +144,12 @@ def test_hedges_stop_when_their_budget_is_spent():
     assert hedged == HEDGES_IN_RESERVE
 
 
+def test_a_refusal_that_does_not_name_the_length_is_not_taken_to_an_unknown_context():
+    story = Story("tpu gpu", {"tpu": {"models": {"m": {"context_tokens": 200}}}})
+    with pytest.raises(InvalidRequest):
+        story.breaks(story.begin(), InvalidRequest("roles must alternate"))
+
+
 @pytest.mark.parametrize(("first", "second"), [(None, 8000), (4000, None), (None, None)])
 def test_a_prompt_that_is_too_long_tries_any_backend_that_may_be_larger(first, second):
     sizes = {"tpu": first, "gpu": second}

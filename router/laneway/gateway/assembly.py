@@ -58,7 +58,7 @@ class Gateway:
         admission, budgets = Admission(self.scheduler), TenantBudgets()
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
-            Resolver(config, self.fleet, budgets),
+            Resolver(config, self.fleet),
             self.shedder,
             budgets,
             RetryLimits(config.failover),

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from laneway.replicas.bulletin import BucketUpdate, BudgetUpdate, CapUpdate
 from laneway.scheduling import tuning
-from laneway.scheduling.budget import BucketKey, Budget, CapKey
+from laneway.scheduling.budget import Budget, MeterKey, ProviderLimits
 from laneway.scheduling.meters import Bucket, Cap
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.tenant_budgets import TenantBudgets
@@ -36,11 +36,10 @@ def cap_key(owner: str, unit: str, window_s: float) -> str:
 class _Account(NamedTuple):
     """The meters that travel under one owner's name."""
 
-    #: Its limits are the operator's.
     configured: Budget
-    #: Its rate limits and pause are the provider's. Those of a backend's only model go under the
-    #: backend's name, where replicas that know no other look for them.
-    reported: Budget | None = None
+    #: Those of a backend's only model go under the backend's name, where replicas that know no
+    #: other look for them.
+    reported: ProviderLimits | None = None
 
 
 class BudgetSync:
@@ -61,19 +60,11 @@ class BudgetSync:
         """Returns what to tell other replicas of these backends' and tenants' budgets."""
         updates = {}
         for owner, (configured, reported) in self._accounts(backends, tenants):
-            buckets = [
-                _bucket_update(*each, now)
-                for each in configured.buckets.items()
-                if not each[0].reported
-            ]
+            buckets = [_bucket_update(*each, False, now) for each in configured.buckets.items()]
             caps = [self._cap_update(*each, whole, unix_now) for each in configured.caps.items()]
             paused_s = 0.0
             if reported:
-                buckets += (
-                    _bucket_update(*each, now)
-                    for each in reported.buckets.items()
-                    if each[0].reported
-                )
+                buckets += (_bucket_update(*each, True, now) for each in reported.buckets.items())
                 paused_s = max(0.0, reported.paused_until - now)
             if buckets or caps or paused_s:
                 updates[owner] = BudgetUpdate(buckets, caps, paused_s)
@@ -90,13 +81,13 @@ class BudgetSync:
         if update.paused_s and reported:
             reported.pause(max(reported.paused_until, now + update.paused_s))
         for told in update.buckets:
-            key = BucketKey(told.unit, told.window_s, told.reported_ago_s is not None)
-            if not key.reported and key in configured.buckets:
+            key = MeterKey(told.unit, told.window_s)
+            if told.reported_ago_s is None and key in configured.buckets:
                 self._receive_bucket(peer, configured.buckets[key], told, now)
-            elif key.reported and reported:
-                self._receive_bucket(peer, reported.reported(key, told.size), told, now)
+            elif told.reported_ago_s is not None and reported:
+                self._receive_bucket(peer, reported.bucket(key, told.size), told, now)
         for each in update.caps:
-            if cap := configured.caps.get(CapKey(each.unit, each.window_s)):
+            if cap := configured.caps.get(MeterKey(each.unit, each.window_s)):
                 self.merge(cap, each.spent, now, unix_now)
                 (reserved := self._ledger(cap).reserved)[peer] = each.reserved
                 cap.reserved_by_peers = sum(reserved.values())
@@ -153,10 +144,13 @@ class BudgetSync:
     ) -> Iterator[tuple[str, _Account]]:
         for backend in filter(None, map(self._scheduler.backends.get, backends)):
             budgets = {model: each.budget for model, each in backend.deployments.items()}
-            only = next(iter(budgets.values())) if len(budgets) == 1 else None
+            only = next(iter(budgets.values())).provider if len(budgets) == 1 else None
             yield f"backend:{backend.name}", _Account(backend.budget, only)
             for model, budget in budgets.items():
-                yield f"model:{backend.name} {model}", _Account(budget, None if only else budget)
+                yield (
+                    f"model:{backend.name} {model}",
+                    _Account(budget, None if only else budget.provider),
+                )
         for name in tenants:
             if name in self._tenants.budgets:
                 yield f"tenant:{name}", _Account(self._tenants.budgets[name])
@@ -165,7 +159,7 @@ class BudgetSync:
         accounts = self._accounts(self._scheduler.backends, self._tenants.budgets)
         return ((owner, account.configured) for owner, account in accounts)
 
-    def _cap_update(self, key: CapKey, cap: Cap, whole: bool, unix_now: float) -> CapUpdate:
+    def _cap_update(self, key: MeterKey, cap: Cap, whole: bool, unix_now: float) -> CapUpdate:
         ledger, spent = self._ledger(cap), self._enter_own(cap, unix_now)
         if whole:
             spent = {k: v for k, v in ledger.spent.items() if k.startswith(ledger.author)}
@@ -198,8 +192,8 @@ class BudgetSync:
         return self._ledgers.get(cap) or self._ledgers.setdefault(cap, _CapLedger())
 
 
-def _bucket_update(key: BucketKey, bucket: Bucket, now: float) -> BucketUpdate:
-    reported_ago_s = now - bucket.reported_at if key.reported else None
+def _bucket_update(key: MeterKey, bucket: Bucket, reported: bool, now: float) -> BucketUpdate:
+    reported_ago_s = now - bucket.reported_at if reported else None
     figures = bucket.size, bucket.level(now), bucket.own_taken
     return BucketUpdate(key.unit, key.window_s, *figures, reported_ago_s, bucket.serial)
 

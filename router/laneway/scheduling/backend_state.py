@@ -109,8 +109,10 @@ class BackendState:
         deployment, ticket, deltas = lease.deployment, lease.ticket, len(lease.arrivals)
         if usage:
             deployment.tokens.learn(ticket.prompt_bytes, deltas, usage)
-            deployment.reply_length.learn(usage.completion_tokens / ticket.choice_count)
-        elif deltas or outcome is not AttemptOutcome.FAILED:
+            deployment.reply_length.learn(
+                usage.completion_tokens / ticket.choice_count, ticket.max_tokens
+            )
+        elif deltas or (lease.sent and outcome is not AttemptOutcome.FAILED):
             usage = Usage(lease.prompt_tokens, deployment.tokens.in_deltas(deltas))
         else:
             usage = Usage(0, 0)
@@ -124,7 +126,7 @@ class BackendState:
         self.cache_stamp += usage.completion_tokens
         self.leases.pop(lease).settle(tokens, dollars, now)
         if isinstance(error, Overloaded) and error.retry_after_s:
-            deployment.budget.pause(now + error.retry_after_s)
+            deployment.budget.provider.pause(now + error.retry_after_s)
         deployment.lease_closed(now)
         self.review(now)
 

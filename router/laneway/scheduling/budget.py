@@ -1,6 +1,7 @@
 """What a deployment may still be sent, or a tenant still ask for: rate limits, and caps."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -29,24 +30,36 @@ class Amount(Struct, frozen=True, gc=False):
     most_dollars: float = 0.0
 
 
-class BucketKey(NamedTuple):
+class MeterKey(NamedTuple):
     unit: str
     window_s: float
-    #: A provider's own figure never replaces a lower one of the operator's.
-    reported: bool
 
 
-class CapKey(NamedTuple):
-    unit: str
-    window_s: float
+class ProviderLimits:
+    """What a provider has said of one model: its rate limits, and any pause."""
+
+    def __init__(self) -> None:
+        self.paused_until = -math.inf
+        self.buckets: dict[MeterKey, Bucket] = {}
+
+    def bucket(self, key: MeterKey, size: float) -> Bucket:
+        """Returns a rate limit, which is made when it is first heard of."""
+        if key not in self.buckets:
+            self.buckets[key] = Bucket(size, key.window_s)
+        return self.buckets[key]
+
+    def pause(self, until: float) -> None:
+        """Honours a `retry-after`. The latest replaces any earlier one."""
+        self.paused_until = until
 
 
 class Budget:
     def __init__(self, limits: Limits) -> None:
-        self.paused_until = -math.inf
+        #: These hold beside the operator's limits, and never replace a lower one.
+        self.provider = ProviderLimits()
         #: Its own meters, without those that it shares.
-        self.buckets: dict[BucketKey, Bucket] = {}
-        self.caps: dict[CapKey, Cap] = {}
+        self.buckets: dict[MeterKey, Bucket] = {}
+        self.caps: dict[MeterKey, Cap] = {}
         self.configure(limits)
 
     def configure(self, limits: Limits, shared: "Budget | None" = None) -> None:
@@ -55,23 +68,23 @@ class Budget:
         The limits of `shared` hold too, except those in tokens or requests that it sets itself.
         """
         for key, size in (
-            (BucketKey("tokens", MINUTE_S, reported=False), limits.tokens_per_minute),
-            (BucketKey("requests", MINUTE_S, reported=False), limits.requests_per_minute),
+            (MeterKey("tokens", MINUTE_S), limits.tokens_per_minute),
+            (MeterKey("requests", MINUTE_S), limits.requests_per_minute),
         ):
             if size is None:
                 self.buckets.pop(key, None)
             else:
                 self.buckets.setdefault(key, Bucket(size, key.window_s)).resize(size)
         for kind, size in (
-            (CapKey("dollars", HOUR_S), limits.dollars_per_hour),
-            (CapKey("dollars", DAY_S), limits.dollars_per_day),
-            (CapKey("tokens", DAY_S), limits.tokens_per_day),
+            (MeterKey("dollars", HOUR_S), limits.dollars_per_hour),
+            (MeterKey("dollars", DAY_S), limits.dollars_per_day),
+            (MeterKey("tokens", DAY_S), limits.tokens_per_day),
         ):
             if size is None:
                 self.caps.pop(kind, None)
             else:
                 self.caps.setdefault(kind, Cap(size, kind.window_s)).resize(size)
-        self._all_buckets = (shared.buckets if shared else {}) | self.buckets
+        self._configured = (shared.buckets if shared else {}) | self.buckets
         self._all_caps = [
             (kind.unit, cap)
             for kind, cap in chain(self.caps.items(), shared.caps.items() if shared else ())
@@ -79,7 +92,10 @@ class Budget:
         ]
 
     def binds(self, now: float) -> bool:
-        return bool(self._all_buckets or self._all_caps) or now < self.paused_until
+        return (
+            bool(self._configured or self._all_caps or self.provider.buckets)
+            or now < self.provider.paused_until
+        )
 
     def wait_s(self, amount: Amount, now: float, leave: float = 0.0) -> float:
         """Returns how long until a request fits. Infinite if it never can.
@@ -87,8 +103,11 @@ class Budget:
         `leave` is the share of each per-minute limit that it must leave to others. A request too
         large for that needs the limit to be nearly unused.
         """
-        wait_s, leave_longer = max(0.0, self.paused_until - now), leave * tuning.LONG_WINDOW_RESERVE
-        for (unit, window_s, _), bucket in self._all_buckets.items():
+        wait_s, leave_longer = (
+            max(0.0, self.provider.paused_until - now),
+            leave * tuning.LONG_WINDOW_RESERVE,
+        )
+        for (unit, window_s), bucket in self._all_buckets():
             if wanted := amount.declared_tokens if unit == "tokens" else amount.requests:
                 if wanted > bucket.size:
                     return math.inf
@@ -104,12 +123,12 @@ class Budget:
 
     def rate_limit_left(self, now: float) -> float:
         """Returns the share that is left of its emptiest rate limit."""
-        return min((b.level(now) / b.size for b in self._all_buckets.values()), default=1.0)
+        return min((b.level(now) / b.size for _, b in self._all_buckets()), default=1.0)
 
     def least_left(self, now: float) -> float | None:
         """Returns the share that is left of its emptiest rate limit or cap, if it has any."""
         shares = [cap.share_left(now) for _, cap in self._all_caps]
-        if not (shares or self._all_buckets):
+        if not (shares or self._configured or self.provider.buckets):
             return None
         return max(0.0, min([*shares, self.rate_limit_left(now)]))
 
@@ -119,14 +138,14 @@ class Budget:
         for unit, cap in self._all_caps:
             held.append((cap, amount.most_tokens if unit == "tokens" else amount.most_dollars))
             cap.reserve(held[-1][1])
-        for key, bucket in self._all_buckets.items():
+        for key, bucket in self._configured.items():
             if key.unit == "requests":
                 bucket.take(amount.requests, now)
-            elif key.reported:  # The provider's next header corrects it.
-                bucket.take(amount.likely_tokens, now)
             else:
                 taken.append((bucket, max(amount.declared_tokens, amount.likely_tokens)))
                 bucket.take(taken[-1][1], now)
+        for key, bucket in self.provider.buckets.items():  # Its next header corrects these.
+            bucket.take(amount.likely_tokens if key.unit == "tokens" else amount.requests, now)
             marks[key] = bucket.taken
         return Reservation(self, held, taken, marks)
 
@@ -134,15 +153,8 @@ class Budget:
         for unit, cap in self._all_caps:
             cap.spend(tokens if unit == "tokens" else dollars, now)
 
-    def reported(self, key: BucketKey, size: float) -> Bucket:
-        """Returns a provider's rate limit, which is made when it is first heard of."""
-        if key not in self.buckets:
-            self.buckets[key] = self._all_buckets[key] = Bucket(size, key.window_s)
-        return self.buckets[key]
-
-    def pause(self, until: float) -> None:
-        """Honours a `retry-after`. The latest replaces any earlier one."""
-        self.paused_until = until
+    def _all_buckets(self) -> Iterator[tuple[MeterKey, Bucket]]:
+        return chain(self._configured.items(), self.provider.buckets.items())
 
 
 @dataclass(slots=True)
@@ -152,13 +164,13 @@ class Reservation:
     _budget: Budget
     _held: list[tuple[Cap, float]]
     _tokens_taken: list[tuple[Bucket, float]]
-    #: All that had been taken from each bucket once this had taken its part.
-    _marks: dict[BucketKey, float]
+    #: All that had been taken from each of the provider's buckets once this had taken its part.
+    _marks: dict[MeterKey, float]
 
     def report(self, limit: RateLimit, now: float) -> None:
         """Takes what the provider said of a rate limit in answer to this request."""
-        key = BucketKey(limit.unit, limit.window_s, reported=True)
-        self._budget.reported(key, limit.limit).report(limit, self._marks.get(key, 0.0), now)
+        key = MeterKey(limit.unit, limit.window_s)
+        self._budget.provider.bucket(key, limit.limit).report(limit, self._marks.get(key, 0.0), now)
 
     def settle(self, tokens: float, dollars: float, now: float) -> None:
         """Replaces what was set aside with what was used. Call it once."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from laneway.adapter.interface import Capabilities, corrected
 from laneway.core.settings import Limits, model_settings
 from laneway.scheduling import tuning
-from laneway.scheduling.budget import Amount, Budget
+from laneway.scheduling.budget import Amount, Budget, ProviderLimits
 from laneway.scheduling.latency import latency_model
 from laneway.scheduling.ticket import Ticket
 from laneway.scheduling.tokens import ReplyLength, TokenCounts
@@ -33,7 +33,7 @@ class Deployment:
         self.backend = backend
         self.model = model
         #: The backend's name for the model.
-        self.own_name = backend.settings.models.get(model, model)
+        self.own_name = ""
         self.budget = Budget(Limits())
         self.latency = latency_model(backend.settings)
         self.tokens = TokenCounts()
@@ -42,18 +42,20 @@ class Deployment:
         self._idle_since = math.inf
         self._reset_after_s = tuning.FIRST_RESET_AFTER_S
 
-    def configure(self, listing: Listing) -> None:
-        """Takes up its backend's present settings. What was learned and spent is kept."""
+    def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:
+        """Takes up its backend's present settings. What was spent is kept, and so is what was
+        learned, unless it is now another model or another kind of backend."""
         backend = self.backend
         self._settings = own = model_settings(backend.settings, self.model)
         self.tags, self.hardware = backend.settings.tags, backend.settings.hardware
         self.price = own.price
         self.context_tokens = own.context_tokens or listing.context_tokens
         self.budget.configure(own.limits, backend.budget)
+        self.budget.provider = providers.setdefault(own.name, ProviderLimits())
         self._listing = listing
         self._capabilities: Capabilities | None = None
-        if not self.latency.suits(backend.settings):
-            self.latency = latency_model(backend.settings)
+        if own.name != self.own_name or not self.latency.suits(backend.settings):
+            self.own_name, self.latency = own.name, latency_model(backend.settings)
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:
         """Returns those of `features` that it would not honour."""

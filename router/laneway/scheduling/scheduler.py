@@ -48,12 +48,14 @@ class Scheduler:
     def deploy(self, name: str, models: Mapping[str, Listing]) -> dict[str, Deployment]:
         """Gives a backend a deployment for each of these models, and for no other."""
         backend, deployments = self.backends[name], {}
+        # Two public names for one of the provider's models share its rate limits.
+        providers = {each.own_name: each.budget.provider for each in backend.deployments.values()}
         for model, listing in models.items():
             deployment = backend.deployments.get(model)
-            if not deployment or deployment.own_name != backend.settings.models.get(model, model):
-                deployment = Deployment(backend, model, self._reply_lengths[model])
-            deployment.configure(listing)
-            deployments[model] = deployment
+            deployments[model] = deployment or Deployment(
+                backend, model, self._reply_lengths[model]
+            )
+            deployments[model].configure(listing, providers)
         if deployments:  # One that is restarting lists nothing for a while.
             backend.deployments = deployments
         return deployments
@@ -90,6 +92,9 @@ class Scheduler:
             if isinstance(choice, Send):
                 self._send(ticket, choice, now)
                 return
+        if ticket.hedge:
+            self._decisions.append(Refusal(ticket, Overloaded("no other backend is free")))
+            return
         name = ticket.class_name
         if self.queue.is_full(name) and not ticket.preemptions:
             dropped = self.queue.last_of_greediest(name, ticket.tenant)
@@ -188,7 +193,7 @@ class Scheduler:
             if offer.objection is Objection.SLOW:
                 offer.deployment.reset_if_idle_and_slow(now)
         choice = self._chooser.choose(ticket, offers, stuck_s, now)
-        if choice is Hold.WAIT:
+        if choice is Hold.WAIT and not ticket.hedge:
             priority = ticket.latency_class.priority
             self.demand.await_backends(awaited_backends(ticket, offers), priority)
         return choice

@@ -92,6 +92,8 @@ class Lease:
     protected: bool = False
     #: It is on a deployment that its class only spills to.
     spilled: bool = False
+    #: Its holder sets this as the request leaves. Until then it costs nothing.
+    sent: bool = False
     #: False once the backend is known to send this reply whole.
     streamed: bool = True
     #: Set when it ends. From then on none of its tokens may reach the caller.

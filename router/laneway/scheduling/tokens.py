@@ -34,5 +34,7 @@ class ReplyLength:
     def __init__(self) -> None:
         self.tokens = tuning.USUAL_REPLY_TOKENS
 
-    def learn(self, tokens: float) -> None:
+    def learn(self, tokens: float, max_tokens: int | None) -> None:
+        if tokens == max_tokens and tokens < self.tokens:  # It was cut short.
+            return
         self.tokens += tuning.SMOOTHING * (tokens - self.tokens)

@@ -100,7 +100,7 @@ class AttemptLoop:
             model=tuned.engine_name if tuned else lease.deployment.own_name,
             traceparent=self.observers.attempt_started(self.record, lease),
         )
-        timer = None
+        timer, lease.sent = None, True
         if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
             timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
         try:

@@ -40,7 +40,7 @@ class Dispatcher:
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
-        resolver = self.resolver
+        resolver, budgets = self.resolver, self.budgets
         with self._recording(caller) as record, self.open_calls.track():
             call, verdict = resolver.classify(caller, record)
             with (
@@ -50,18 +50,22 @@ class Dispatcher:
                 if caller.size_bytes > LARGE_BYTES:
                     await asyncio.sleep(0)
                 ticket, find_lane = resolver.ticket(call, verdict, record)
-                with self.budgets.reserve_tokens(ticket, record):
+                ticket.lane = budgets.affordable(ticket)
+                with budgets.reserve_tokens(ticket, record):
                     request = resolver.upstream_request(call, ticket)
-                    policy = RetryPolicy(self.retry_limits, request, ticket, find_lane)
+                    policy = RetryPolicy(
+                        self.retry_limits, request, ticket, find_lane, budgets.affordable
+                    )
                     return await self._attempts(caller, call, record, policy).run()
 
     def explain(self, caller: Caller) -> Explanation:
         """Says what `serve` would do with a call now. Nothing is reserved or observed."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
         call, verdict = self.resolver.classify(caller, record)
-        ticket, find_lane = self.resolver.ticket(call, verdict, record)
+        ticket, _ = self.resolver.ticket(call, verdict, record)
+        fitting, ticket.lane = ticket.lane, self.budgets.affordable(ticket)
         self.budgets.check_tokens(ticket)
-        return explain(call, verdict, ticket, find_lane(), self.fleet, monotonic())
+        return explain(call, verdict, ticket, fitting, self.fleet, monotonic())
 
     @property
     def tenants(self) -> Tenants:

@@ -12,9 +12,9 @@ from laneway.scheduling.ticket import Ticket
 
 
 def explain(
-    call: Call, verdict: Verdict, ticket: Ticket, affordable: Lane, fleet: Fleet, now: float
+    call: Call, verdict: Verdict, ticket: Ticket, fitting: Lane, fleet: Fleet, now: float
 ) -> Explanation:
-    """Explains a ticket. `affordable` is what policy and its tenant's budget leave open to it."""
+    """Explains a ticket. `fitting` was its lane before its tenant's budget narrowed that."""
     ticket, offers, choice = fleet.scheduler.explain(ticket, now)
     ranked = ranks([offer for offer in offers if offer.is_willing], ticket, now)
     by_deployment, candidates = {offer.deployment: offer for offer in offers}, []
@@ -23,12 +23,12 @@ def explain(
         if offer := by_deployment.get(deployment):
             figures = offer.forecast.ttft_s, offer.dollars, round(offer.forecast.cached_tokens)
             candidates.append(Candidate(name, hardware, _verdict(offer, choice, ranked), *figures))
-        elif deployment in affordable.deployments:
-            candidates.append(Candidate(name, hardware, "has too small a context"))
+        elif deployment in fitting.deployments:
+            reason = "costs more than the tenant's budget has left"
+            candidates.append(Candidate(name, hardware, reason))
         else:
             reason = fleet.why_closed(deployment, call.request, verdict, call.tuned)
-            reason = reason or "costs more than the tenant's budget has left"
-            candidates.append(Candidate(name, hardware, reason))
+            candidates.append(Candidate(name, hardware, reason or "has too small a context"))
     match choice:
         case Send(offer, reason):
             chosen = offer.deployment.backend.name

@@ -14,18 +14,16 @@ from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.ticket import Ticket
 from laneway.serving.caller import Caller
-from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.telemetry.record import RequestRecord
 
 _NOWHERE = Lane()
 
 
 class Resolver:
-    def __init__(self, config: Config, fleet: Fleet, budgets: TenantBudgets) -> None:
+    def __init__(self, config: Config, fleet: Fleet) -> None:
         self.classifier = Classifier(config)
         self.tenants = Tenants(config.tenants)
         self._fleet = fleet
-        self._budgets = budgets
 
     def configure(self, config: Config, tenants: Tenants) -> None:
         self.tenants = tenants
@@ -85,4 +83,4 @@ class Resolver:
             tenant = self.tenants.get(ticket.tenant)
             more = self.classifier.requirement(call, tenant, verdict.latency_class)
             verdict = replace(verdict, require=verdict.require | more)
-        return self._budgets.affordable(ticket, self._fleet.lane(call.request, verdict, call.tuned))
+        return self._fleet.lane(call.request, verdict, call.tuned)

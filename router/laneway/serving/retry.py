@@ -80,11 +80,17 @@ class CheckHealth:
 class RetryPolicy:
     """Decides each further attempt of one request.
 
-    `find_lane` returns where the request may go at that moment, or raises why it has nowhere.
+    `find_lane` returns where the request may go at that moment, and `affordable` the part of a
+    ticket's lane that its tenant can pay for. Each raises if that is nowhere.
     """
 
     def __init__(
-        self, limits: RetryLimits, request: Request, ticket: Ticket, find_lane: Callable[[], Lane]
+        self,
+        limits: RetryLimits,
+        request: Request,
+        ticket: Ticket,
+        find_lane: Callable[[], Lane],
+        affordable: Callable[[Ticket, Lease | None], Lane] = lambda ticket, _: ticket.lane,
     ) -> None:
         #: What to send on the next attempt, and the ticket of the latest.
         self.request = request
@@ -94,22 +100,24 @@ class RetryPolicy:
         #: What a streaming caller has been sent.
         self.transcript = Transcript(request) if ticket.streaming else None
         self._limits = limits
-        self._find_lane = find_lane
+        self._find_lane, self._affordable = find_lane, affordable
         #: From the earliest.
         self._failed_on: list[Deployment] = []
-        self._too_small: list[Deployment] = []
+        #: Each with whether it said that the prompt was too long, rather than only refusing it.
+        self._too_small: dict[Deployment, bool] = {}
         self._failures = 0.0
         limits.retries.earn()
 
     def next_ticket(self) -> Ticket:
         """Returns the ticket for another attempt, or raises why there is nowhere to go."""
-        whole = self._fitting(self._find_lane(), self.request)
+        ticket = replace(self.ticket, lane=self._fitting(self._find_lane(), self.request))
+        whole = self._affordable(ticket, None)
         if not (lane := self._avoiding_failures(whole)):
             raise Unavailable(
                 "the backends that were open to it have been removed", retry_after_s=1
             )
         fallback = None if lane is whole else whole
-        self.ticket = replace(self.ticket, lane=lane, fallback_lane=fallback)
+        self.ticket = replace(ticket, lane=lane, fallback_lane=fallback)
         return self.ticket
 
     def hedge_delay_s(self, lease: Lease) -> float | None:
@@ -124,8 +132,8 @@ class RetryPolicy:
         """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
         if slow.arrivals or slow.result or not (slow.streamed and self._limits.hedges.available()):
             return None
-        ticket = self.elsewhere(slow, now)
-        return replace(ticket, hedge=True) if ticket.lane else None
+        ticket = self.elsewhere(slow, now, hedge=True)
+        return ticket if ticket.lane else None
 
     def started(self, lease: Lease) -> None:
         if lease.ticket.hedge:
@@ -152,7 +160,9 @@ class RetryPolicy:
             return Retry()  # The scheduler honours the pause.
         error.cause = f"backend {lease.backend} failed: {error.cause}"
         self._failed_on.append(lease.deployment)
-        self._count_failure(error, UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1)
+        self._failures += UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1
+        if self._failures >= MAX_FAILURES:
+            raise error
         if transcript and lease.arrivals:
             return self._continue(lease, transcript, error, now)
         return self._start_again(lease, error, now)
@@ -174,19 +184,16 @@ class RetryPolicy:
             return False
         return self.elsewhere(lease, now).lane.any_up()
 
-    def elsewhere(self, lease: Lease, now: float) -> Ticket:
+    def elsewhere(self, lease: Lease, now: float, hedge: bool = False) -> Ticket:
         """Returns a ticket for the rest of the reply, with a fresh target, on any other backend."""
         first, request, tokens = self._first, self.request, 0
         if self.transcript and (lease.arrivals or self.transcript.tokens):
             request, tokens = self.transcript.rest(), self.transcript.tokens + _tokens_sent(lease)
-        try:
-            lane = self._find_lane().only(lambda each: each is not lease.deployment)
-        except GatewayError:
-            lane = Lane()
         target, prompt_bytes = first.latency_class, first.prompt_bytes + BYTES_A_TOKEN * tokens
-        return replace(
+        ticket = replace(
             first,
-            lane=self._avoiding_failures(self._fitting(lane, request)),
+            hedge=hedge,
+            max_tokens=first.max_tokens and max(1, first.max_tokens - tokens),
             arrived_at=now,
             prompt_bytes=prompt_bytes,
             wanted_ttft_s=target.ttft_s,
@@ -197,6 +204,14 @@ class RetryPolicy:
             ),
             late=False,
         )
+        try:
+            others = self._find_lane().only(lambda each: each is not lease.deployment)
+            ticket.lane = self._fitting(others, request)
+            lane = self._affordable(ticket, None if hedge or lease.result else lease)
+        except GatewayError:
+            lane = Lane()
+        ticket.lane = self._avoiding_failures(lane)
+        return ticket
 
     def _continue(
         self, lease: Lease, transcript: Transcript, error: GatewayError, now: float
@@ -228,23 +243,17 @@ class RetryPolicy:
         may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
         if lease.arrivals or not (may_not_fit or isinstance(error, ContextTooLong)):
             raise error
-        self._too_small.append(lease.deployment)
-        self._count_failure(error, 1)
+        self._too_small[lease.deployment] = isinstance(error, ContextTooLong)
         if not self._fitting(self._find_lane(), self.request).any_up():
             raise error
         return Retry()
-
-    def _count_failure(self, error: GatewayError, weight: float) -> None:
-        self._failures += weight
-        if self._failures >= MAX_FAILURES:
-            raise error
 
     def _fitting(self, lane: Lane, request: Request) -> Lane:
         """Keeps the deployments that can continue the reply if need be, and may hold the prompt."""
         if request.reply_so_far:
             lane = lane.supporting(request.features)
-        if too_small := self._too_small:
-            lane = lane.only(lambda each: all(_may_be_larger(each, other) for other in too_small))
+        if too_small := self._too_small.items():
+            lane = lane.only(lambda each: all(_may_be_larger(each, *other) for other in too_small))
         return lane.with_context_for(self._first.rough_tokens + (self._first.max_tokens or 0))
 
     def _avoiding_failures(self, lane: Lane) -> Lane:
@@ -268,7 +277,8 @@ def _tokens_sent(lease: Lease) -> int:
     return lease.deployment.tokens.in_deltas(len(lease.arrivals))
 
 
-def _may_be_larger(other: Deployment, small: Deployment) -> bool:
+def _may_be_larger(other: Deployment, small: Deployment, said_so: bool) -> bool:
     if other.context_tokens and small.context_tokens:
         return other.context_tokens > small.context_tokens
-    return other.backend.settings.entry != small.backend.settings.entry  # A pool's are alike.
+    # The members of a pool are alike.
+    return said_so and other.backend.settings.entry != small.backend.settings.entry

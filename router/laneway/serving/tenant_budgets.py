@@ -1,6 +1,6 @@
 """Tenants' limits. A request reserves its tokens, and each of its attempts reserves its dollars.
 
-A prompt is sized by its bytes here, and not by what was learned, which other tenants can sway.
+Its estimates use nothing that was learned, since other tenants could sway that.
 """
 
 import math
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, OverBudget
 from laneway.core.settings import Limits
+from laneway.scheduling import tuning
 from laneway.scheduling.budget import Amount, Budget, Reservation, too_large
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.lane import Lane
@@ -33,17 +34,28 @@ class TenantBudgets:
                 self.budgets[tenant.name] = kept.get(tenant.name) or Budget(tenant.limits)
                 self.budgets[tenant.name].configure(tenant.limits)
 
-    def affordable(self, ticket: Ticket, lane: Lane) -> Lane:
-        """Keeps the deployments that the tenant can pay for now, or raises if there is none."""
+    def affordable(self, ticket: Ticket, leaving: Lease | None = None) -> Lane:
+        """Returns the part of a ticket's lane that its tenant can pay for now, or raises.
+
+        What `leaving`, a running attempt of the same request, would give back counts as free.
+        """
         if not (budget := self.budgets.get(ticket.tenant)):
-            return lane
-        now, metered = monotonic(), (each for each in lane.deployments if each.price.metered)
-        waits = {each: budget.wait_s(_dollars(ticket, each), now) for each in metered}
+            return ticket.lane
+        now, freed = monotonic(), _unspent(leaving) if leaving else 0.0
+        waits = {
+            each: budget.wait_s(
+                Amount(most_dollars=max(0, _most_dollars(ticket, each) - freed)), now
+            )
+            for each in ticket.lane.deployments
+            if each.price.metered
+        }
         if not any(waits.values()):
-            return lane
-        if kept := lane.only(lambda each: not waits.get(each)):
-            return kept
-        raise _refusal(ticket, min(waits.values()))
+            return ticket.lane
+        kept = ticket.lane.only(lambda each: not waits.get(each))
+        for each in kept.deployments:
+            if each.budget.wait_s(each.estimate(ticket, ticket.rough_tokens), now) < math.inf:
+                return kept
+        raise _refusal(ticket, min(filter(None, waits.values())))
 
     def check_tokens(self, ticket: Ticket) -> None:
         """Raises if the tenant's limits on requests and tokens do not let a request in now."""
@@ -104,9 +116,9 @@ class DollarHold:
     def _hold(self, deployments: Sequence[Deployment]) -> None:
         ticket = self._ticket
         if budget := self._budgets.budgets.get(ticket.tenant):
-            amounts = (_dollars(ticket, each) for each in deployments if each.price.metered)
-            dearest = max(amounts, key=lambda amount: amount.most_dollars, default=Amount())
-            self._reservation = budget.reserve(dearest, monotonic())
+            metered = (each for each in deployments if each.price.metered)
+            dearest = max((_most_dollars(ticket, each) for each in metered), default=0.0)
+            self._reservation = budget.reserve(Amount(most_dollars=dearest), monotonic())
             self._budgets.touch(ticket.tenant)
 
     def _settle(self, dollars: float) -> None:
@@ -117,13 +129,18 @@ class DollarHold:
 
 
 def _tokens(ticket: Ticket) -> Amount:
-    return replace(
-        ticket.lane.deployments[0].estimate(ticket, ticket.rough_tokens), most_dollars=0.0
-    )
+    amount = ticket.lane.deployments[0].estimate(ticket, ticket.rough_tokens)
+    reply_tokens = (ticket.max_tokens or tuning.USUAL_REPLY_TOKENS) * ticket.choice_count
+    return replace(amount, likely_tokens=ticket.rough_tokens + reply_tokens, most_dollars=0.0)
 
 
-def _dollars(ticket: Ticket, deployment: Deployment) -> Amount:
-    return Amount(most_dollars=deployment.estimate(ticket, ticket.rough_tokens).most_dollars)
+def _most_dollars(ticket: Ticket, deployment: Deployment) -> float:
+    return deployment.estimate(ticket, ticket.rough_tokens).most_dollars
+
+
+def _unspent(lease: Lease) -> float:
+    spent = lease.deployment.price.dollars(lease.prompt_tokens, len(lease.arrivals))
+    return _most_dollars(lease.ticket, lease.deployment) - spent
 
 
 def _refusal(ticket: Ticket, wait_s: float) -> GatewayError:

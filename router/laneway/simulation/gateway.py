@@ -80,8 +80,7 @@ class Laneway(Router):
         for decision in self.scheduler.decide(self.clock.now):
             match decision:
                 case Refusal(ticket):
-                    if attempt := self.attempts.get(ticket):
-                        attempt.refused()
+                    self.attempts[ticket].refused()
                 case Preemption(lease):
                     self.attempts[lease.ticket].preempted()
                 case lease:
@@ -140,6 +139,8 @@ class _Attempt:
     def start(self, lease: Lease) -> None:
         self._lease, request, device = lease, self._request, self._gateway.devices[lease.backend]
         self._policy.started(lease)
+        lease.sent = True
+        request.hedges += lease.ticket.hedge
         arrival, sent = request.arrival, len(request.earlier_arrivals)
         if sent:
             rest = arrival.reply_tokens - sent
@@ -208,10 +209,6 @@ class _Attempt:
             hedge = _Attempt(self._gateway, self._request, self._policy, ticket)
             self._rival, hedge._rival = hedge, self
             self._gateway.decide()
-            if hedge._lease:
-                self._request.hedges += 1
-            elif ticket in self._gateway.attempts:
-                hedge._end(AttemptOutcome.CANCELLED)
 
     def _fail(self, lease: Lease, outcome: AttemptOutcome, error: GatewayError) -> None:
         if self._end(outcome, error=error):

@@ -36,7 +36,6 @@ class RequestRecord:
         self.outcome = "cancelled"
         #: When each delta came that the caller had from attempts that then failed.
         self.earlier_arrivals: list[float] = []
-        self._last_lead: Lease | None = None
         self._queued_at = arrived_at
         self._is_finished = False
 
@@ -58,10 +57,11 @@ class RequestRecord:
     @property
     def used(self) -> Usage:
         """Its tokens, each counted once however many attempts it took."""
-        result = self._last_lead.result if self._last_lead else None
-        if self.usage or not result or result.outcome is AttemptOutcome.PREEMPTED:
-            return self.usage or _NO_USAGE
-        return result.usage
+        if self.usage:
+            return self.usage
+        results = (lease.result for lease in self.leases if lease.result)
+        usages = (each.usage for each in results if each.outcome is not AttemptOutcome.PREEMPTED)
+        return max(usages, key=lambda u: u.prompt_tokens + u.completion_tokens, default=_NO_USAGE)
 
     @property
     def tokens(self) -> int:
@@ -88,7 +88,7 @@ class RequestRecord:
 
     def took_lead(self, route: Route, lease: Lease) -> None:
         self.route = route
-        self.lease = self._last_lead = lease
+        self.lease = lease
 
     def requeued(self, now: float) -> None:
         if lease := self.lease:  # With none it was waiting already, and that wait goes on.
