@@ -133,7 +133,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Backend {{ $labels.backend }} has under a tenth of an allowance or cap left.
+          summary: Backend {{ $labels.backend }} has under a tenth of a rate limit or cap left.
           runbook: docs/runbook.md#lanewaybackendbudgetlow
       - alert: LanewayBackendHot
         expr: max by (job, backend) (laneway_backend_heat_ratio) > 0.5

@@ -169,7 +169,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: j, backend: groq, severity: warning}
             exp_annotations:
-              summary: Backend groq has under a tenth of an allowance or cap left.
+              summary: Backend groq has under a tenth of a rate limit or cap left.
               runbook: docs/runbook.md#lanewaybackendbudgetlow
       - alertname: LanewayBackendHot
         eval_time: 20m

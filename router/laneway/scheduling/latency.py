@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -115,12 +114,13 @@ class LatencyModel(ABC):
     def prefill(self, backend: BackendState, forecast: Forecast, now: float) -> Prefill:
         """Splits a forecast that is being acted on into the terms from which it will learn."""
         features, known_s = self._terms(backend, forecast)
-        misleading = (
-            backend.capacity.foreign_waiting
-            or backend.prefills.overdue_s(now) > tuning.MISLEADING_OVERDUE_S
-        )
         ends_at = now + forecast.ttft_s - self.fixed_s
-        return Prefill(None if misleading else features, known_s, now + forecast.wait_s, ends_at)
+        return Prefill(
+            None if backend.capacity.foreign_waiting else features,
+            known_s,
+            now + forecast.wait_s,
+            ends_at,
+        )
 
     def learn_first_token(self, prefill: Prefill, predicted_s: float, observed_s: float) -> None:
         if not prefill.features:
@@ -181,7 +181,9 @@ class EngineLatency(LatencyModel):
     shares_device = True
 
     def __init__(self, hardware: str) -> None:
-        super().__init__(hardware, tuning.prior_for(hardware), tuning.ENGINE_CACHED_SHARE)
+        super().__init__(
+            hardware, tuning.PRIORS.get(hardware, tuning.OTHER_PRIOR), tuning.ENGINE_CACHED_SHARE
+        )
 
     def forecast(
         self,
@@ -226,7 +228,7 @@ class ProviderLatency(LatencyModel):
     shares_device = False
 
     def __init__(self, hardware: str) -> None:
-        prior = tuning.prior_for(hardware)
+        prior = tuning.PRIORS.get(hardware, tuning.OTHER_PRIOR)
         prior = prior._replace(latency_s=max(tuning.PROVIDER_LATENCY_S, prior.latency_s))
         super().__init__(hardware, prior, tuning.PROVIDER_CACHED_SHARE)
 
@@ -241,9 +243,7 @@ class ProviderLatency(LatencyModel):
     ) -> Forecast:
         work, queue = self._work_tokens(tokens, cached), backend.prefills
         wait_s = self.wait_s_per_queued_token * queue.tokens
-        stall_s = wait_s + work * self.wait_s_per_queued_token
-        # Its streams run late for reasons of its own, so a short stall counts for nothing.
-        stall_ends_at = now + stall_s + step_s if stall_s >= tuning.HARMLESS_STALL_S else -math.inf
+        stall_ends_at = now + wait_s + work * self.wait_s_per_queued_token + step_s
         wait_s = max(wait_s, queue.overdue_s(now))
         prefill_s = work * self.prefill_s_per_token + step_s
         ttft_s = wait_s + prefill_s + self.fixed_s

@@ -162,8 +162,8 @@ class Placement:
             is_busy = backend.prefills.should_drain(self.now) or self._crowds(offer, headroom)
         return Objection.BUSY if is_busy else Objection.NONE
 
-    def _is_full(self, offer: Offer, share: float = 1.0, may_probe: bool = True) -> bool:
-        """Whether it would pass `share` of the slots or the KV cache.
+    def _is_full(self, offer: Offer, may_probe: bool = True) -> bool:
+        """Whether it would overflow the slots or the KV cache.
 
         With `may_probe`, a learned number of slots that is due a probe may be passed by a little.
         """
@@ -175,23 +175,20 @@ class Placement:
             context -= victim.prompt_tokens
         if not sequences:
             return False
+        slots = capacity.slots
         if may_probe and capacity.is_due_a_probe(self.now):
-            slots = capacity.slots + tuning.PROBED_SLOTS
-        else:
-            slots = max(1, int(capacity.slots * share))
+            slots += tuning.PROBED_SLOTS
         own = len(backend.leases) - len(offer.victims)
         # Peers that cannot be heard are taken to have as many there as this replica.
         taken = max(sequences + capacity.foreign_running, own * capacity.sharers)
         return (
             taken + self.ticket.choice_count > slots
-            or context + offer.forecast.prompt_tokens > capacity.context_tokens * share
+            or context + offer.forecast.prompt_tokens > capacity.context_tokens
         )
 
     def _harms(self, offer: Offer, spare_s: float) -> bool:
         """Whether it would leave a running stream with less than `spare_s` of slack."""
         forecast, deadlines = offer.forecast, offer.deployment.backend.deadlines
-        if forecast.stall_ends_at == -math.inf:
-            return False
         stall_until, tpot_s = deadlines.tightest(self.ticket.latency_class.priority, self.now)
         if stall_until == math.inf:
             return False
@@ -214,7 +211,6 @@ class Placement:
         return (
             self._lengthens_backlog(offer, headroom)
             or offer.forecast.step_s > slowest_step_s
-            or self._is_full(offer, tuning.SLOTS_SHARE)
             or self._harms(offer, headroom.ttft_s * tuning.SLACK_SHARE)
         )
 
