@@ -1,9 +1,10 @@
 """How long one scheduling decision takes, beside a least-loaded pick over the same backends.
 
 A decision is `submit` and `decide` for a chat request, on a fleet that is serving streams, while
-bulk work waits behind full backends.
+bulk work waits behind full backends. The second table is for an agent's turn, among live sessions.
 """
 
+import math
 import random
 import statistics
 import time
@@ -17,9 +18,11 @@ from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.ticket import Lease, Ticket
+from tests.support.sessions import Agents
 
 DECISIONS = 3000
 STREAMS_A_BACKEND = 30
+TURN_TOKENS = 30_000
 
 
 def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
@@ -89,12 +92,37 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
     return p50, p99, statistics.median(peer) * 1e6
 
 
+def measure_turn(session_count: int) -> float:
+    """The median in microseconds for a turn of one of these many sessions, on 16 engines."""
+    bench = Agents(
+        " ".join(f"gpu-{n}" for n in range(16)), kv_tokens=session_count * TURN_TOKENS // 10
+    )
+    bench.scheduler.sessions.idle_limit_s = math.inf
+    bench.scheduler.sessions._learn_gap = lambda gap_s: None  # All of them stay resident.
+    times = []
+    for n in range(session_count + DECISIONS):
+        turn = bench.next_turn(n % session_count + 1, TURN_TOKENS)
+        started_at = time.perf_counter()
+        bench.scheduler.submit(turn, bench.now)
+        (lease,) = bench.decide()
+        times.append(time.perf_counter() - started_at)
+        lease.arrivals.append(bench.now)
+        bench.scheduler.not_streamed(lease, bench.now)
+        bench.finish(lease)
+        bench.now += 0.01
+    if sum(len(each.residents) for each in bench.scheduler.backends.values()) != session_count:
+        raise SystemExit("not every session is resident, so this is not the case to measure")
+    return statistics.median(times[session_count:]) * 1e6
+
+
 if __name__ == "__main__":
     print("| backends | waiting | median | p99 | least-loaded pick | ratio |\n" + "|---" * 6 + "|")
     for count in (8, 256, 1000):
-        for queued in (0, 1000, 10_000):
+        for queued in (0, 10_000):
             median_us, p99_us, peer_us = measure(count, queued)
             print(
                 f"| {count} | {queued:,} | {median_us:.0f} us | {p99_us:.0f} us "
                 f"| {peer_us:.1f} us | {median_us / peer_us:.0f}x |"
             )
+    few_us, many_us = measure_turn(100), measure_turn(10_000)
+    print(f"\nA turn among 100 sessions: {few_us:.0f} us. Among 10,000: {many_us:.0f} us.")

@@ -61,6 +61,7 @@ class VllmAdapter(EngineAdapter):
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
         ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+        ("vllm:cache_config_info",),
     )
     # Only its words tell an admission cap from a faulted engine.
     status_overrides = (

@@ -120,6 +120,22 @@ async def test_a_lora_adapter_has_its_parents_context(adapter, backend):
     assert (await adapter("vllm").probe()).models == {"base": 4096, "tuned": 4096}
 
 
+@pytest.mark.parametrize(
+    ("labels", "tokens"),
+    [
+        ('block_size="16",num_gpu_blocks="100"', 1600),  # The sum over both ranks already.
+        ('block_size="16",num_gpu_blocks="100",kv_cache_size_tokens="3000"', 6000),
+        ('block_size="16",num_gpu_blocks="None",kv_cache_size_tokens="None"', None),
+    ],
+)
+async def test_vllm_tells_the_size_of_its_kv_cache(adapter, backend, labels, tokens):
+    ranks = [f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1.0' for rank in (0, 1)]
+    backend.pages["/metrics"] = Answer(
+        ["\n".join([*ranks, "vllm:num_requests_running 0"]).encode()]
+    )
+    assert (await adapter("vllm").probe()).load.kv_tokens == tokens
+
+
 async def test_sglangs_counts_by_priority_are_not_added_to_their_total(adapter, backend):
     metrics = """
 sglang:num_running_reqs{priority=""} 3

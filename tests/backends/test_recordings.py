@@ -92,4 +92,4 @@ async def test_an_engine_tells_its_context_length_and_load(adapter, backend, eng
     backend.pages["/metrics"] = recorded(f"{engine}_metrics")
     status = await adapter(engine).probe()
     assert status.models == {ENGINES[engine]: 2048}
-    assert status.load == Load(0, 0, 0 if engine == "vllm" else None)
+    assert status.load == (Load(0, 0, 0, 46_592) if engine == "vllm" else Load(0, 0))

@@ -12,9 +12,11 @@ from laneway.core.settings import Limits
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import EXPIRY_S, SETTLE_S, Member
 from laneway.scheduling.deployment import Listing
+from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.ticket import Lease, Refusal
 from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.fleets import Bench
+from tests.support.sessions import PATIENT, text
 
 UNIX = 1.8e9
 
@@ -267,3 +269,29 @@ def test_a_backends_only_model_is_told_under_the_backends_name():
     a, _ = pair("lpu")
     a.fail(a.lease(), Overloaded("no room", retry_after_s=30))
     assert a.member.next_bulletin(*a.times).budgets["backend:lpu"].paused_s == pytest.approx(30)
+
+
+def take_turn(replica, others, tokens, **fields):
+    prefixes = hash_prefixes(text(1, tokens), ("", "m"))
+    lease = replica.lease(tokens=tokens, prefixes=prefixes, **fields)
+    talk(replica, *others)
+    replica.finish(replica.answer(lease))
+    talk(replica, *others)
+    return lease
+
+
+@pytest.mark.parametrize("session", [7, 0])
+def test_a_sessions_next_turn_may_enter_at_any_replica(session):
+    a, b = pair("gpu-a gpu-b", classes={"interactive": PATIENT})
+    take_turn(a, [b], 40_000, session=session, only="gpu-b")
+    lease = take_turn(b, [a], 41_000, session=session)
+    assert (lease.backend, lease.new_tokens < 2500) == ("gpu-b", True)
+    assert [len(each.backend("gpu-b").residents) for each in (a, b)] == [1, 1]
+
+
+def test_a_replica_that_joins_is_told_of_the_resident_sessions():
+    a = Replica(100.0, "gpu-a gpu-b", classes={"interactive": PATIENT})
+    take_turn(a, [], 40_000, session=7, only="gpu-b")
+    b = Replica(5.0, "gpu-a gpu-b", classes={"interactive": PATIENT})
+    talk(a, b)
+    assert take_turn(b, [a], 41_000, session=7).backend == "gpu-b"

@@ -7,7 +7,14 @@ import pytest
 from laneway.simulation.gateway import Laneway
 from laneway.simulation.routers import RoundRobin, StaticSplit
 from laneway.simulation.summary import summarize
-from laneway.simulation.traffic import Arrival, agent_sessions, bulk_work, bursty_chat, steady_chat
+from laneway.simulation.traffic import (
+    Arrival,
+    agent_sessions,
+    bulk_work,
+    bursty_chat,
+    coding_agents,
+    steady_chat,
+)
 from tests.support.fleets import configure, played, simulation
 
 
@@ -111,3 +118,16 @@ def test_batch_gets_its_share_when_slots_are_what_is_short():
     run = played(config, trace, 50, {"gpu": {"slots": 16}})
     begun = [each for each in run.requests if each.arrivals and 20 < each.arrivals[0] < 60]
     assert sum(not each.verdict.target.ttft_s for each in begun) > 0.15 * len(begun)
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(("per_s", "on_target", "turns"), [(5, 0.95, 1.5), (9, 0.6, 1.8)])
+def test_agents_stay_with_their_caches_whether_or_not_all_fit(per_s, on_target, turns, named):
+    config = configure("gpu-a gpu-b gpu-c", classes={"interactive": {"ttft": "3s", "tpot": "60ms"}})
+    trace = [replace(each, named=named) for each in coding_agents(per_s, 200, seed=2)]
+    ours, peer = (
+        summarize(played(config, trace, policy=policy, warm_up_s=60)).classes["interactive"]
+        for policy in (Laneway, RoundRobin)
+    )
+    assert (ours.finished, ours.on_target >= on_target, ours.cached > 0.8) == (1, True, True)
+    assert ours.requests > turns * peer.requests

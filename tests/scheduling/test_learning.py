@@ -3,12 +3,10 @@ import random
 import pytest
 
 from laneway.core.events import Usage
-from laneway.scheduling import tuning
-from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.regression import LinearModel
 from laneway.scheduling.tokens import TokenCounts
 from laneway.simulation.summary import summarize
-from laneway.simulation.traffic import steady_chat
+from laneway.simulation.traffic import coding_agents, steady_chat
 from tests.support.fleets import Bench, configure, played, simulation
 
 
@@ -79,11 +77,32 @@ def test_a_backend_that_slows_is_left_and_one_that_recovers_is_used_again():
     assert share_on_tpu(185, 200) > 0.8
 
 
-def test_the_prefix_index_keeps_bounded_memory(monkeypatch):
-    monkeypatch.setattr(tuning, "MAX_PREFIXES", 100)
-    bench = Bench("gpu")
-    for n in range(200):
-        prefixes = hash_prefixes(b"%04d" % n * 1000, ("", "m"))
-        bench.finish(bench.lease(prefixes=prefixes, session=n + 1))
-    assert len(bench.scheduler.prefixes) == 100
-    assert len(hash_prefixes(b"x" * 4_000_000, ("", "m"))) < 80
+def test_weights_that_move_together_do_not_run_away_when_one_reaches_its_floor():
+    model = LinearModel((0.01, 7e-5, 1.3e-9))
+    for new, seconds in ((55e3, 0.78), (47e3, 0.74), (44e3, 0.99), (17e3, 0.79), (51e3, 1.21)):
+        model.learn((1, new, new * (12e3 + new / 2)), seconds, 0.2 * seconds)
+    assert model.weights[1] * 50e3 < 2.5
+
+
+@pytest.mark.parametrize(("chunk", "attention"), [(512, 20_000), (8192, 200_000)])
+def test_an_engines_chunk_and_the_cost_of_a_long_context_are_learned(chunk, attention):
+    device = {"chunk_tokens": chunk, "attention_tokens": attention, "prefill_tokens_per_s": 50_000}
+    config = configure("gpu", classes={"interactive": {"ttft": "8s", "tpot": "200ms"}})
+    run = played(config, coding_agents(1.5, 300, seed=1), devices={"gpu": device})
+    latency = run.router.scheduler.backends["gpu"].deployments["m"].latency
+    assert chunk / 2 < latency.chunk_tokens < chunk * 2
+    assert summarize(run).median_ttft_error < 0.35
+
+
+def test_the_margin_widens_on_a_host_whose_first_tokens_sometimes_come_late():
+    def margin_s(delay_s):
+        bench = Bench("gpu")
+        for n in range(200):
+            lease = bench.lease(tokens=500)
+            bench.now += 0.06 + delay_s * (n % 8 == 0)
+            lease.arrivals.append(bench.now)
+            bench.scheduler.first_token(lease, bench.now)
+            bench.finish(lease)
+        return bench.deployment("gpu").latency.margin_s(0.06)
+
+    assert margin_s(0.2) > 0.15 > 3 * margin_s(0)

@@ -118,10 +118,10 @@ def test_a_conversation_returns_to_its_cache_unless_waiting_there_costs_more():
     bench = Bench("gpu-a gpu-b")
     bench.finish(bench.answer(turn(bench, only="gpu-b")))
     again = bench.answer(turn(bench))
-    assert (again.backend, again.work_tokens < again.prompt_tokens / 3) == ("gpu-b", True)
+    assert (again.backend, again.new_tokens < again.prompt_tokens / 3) == ("gpu-b", True)
     bench.finish(again)
     stranger = bench.answer(turn(bench, tenant="b", only="gpu-b"))
-    assert stranger.work_tokens == stranger.prompt_tokens
+    assert stranger.new_tokens == stranger.prompt_tokens
     bench.finish(stranger)
     bench.lease(tokens=6000, only="gpu-b")
     assert turn(bench).backend == "gpu-a"

@@ -60,3 +60,10 @@ def test_mooncake_requests_share_only_their_leading_blocks(read):
 def test_a_bad_trace_is_refused_by_line_and_cause(read, content, cause):
     with pytest.raises(SetupError, match=cause):
         read(content)
+
+
+def test_a_logged_turn_follows_its_sessions_last_unless_they_overlapped(read):
+    line = '{{"laneway_log": 1, "at": {}, "prompt_tokens": 9, "completion_tokens": 1{}}}\n'.format
+    turn = ', "session": 5, "duration_s": 2'
+    log = line(100, turn) + line(101, "") + line(105, turn) + line(106, turn) + line(109, "")
+    assert [each.pause_s for each in read(log)] == [None, None, 3, None, None]

@@ -16,7 +16,10 @@ def run_explain(address: str, request: GenerateRequest, unary: bool) -> None:
         ttft = f"{candidate.predicted_ttft.ToMilliseconds():,} ms" if is_open else ""
         cached = f" ({candidate.cached_tokens:,} cached)" if candidate.cached_tokens else ""
         cost = f"${candidate.cost_dollars:.6f}" if candidate.cost_dollars else ""
-        table.add_row(candidate.backend, candidate.hardware, ttft + cached, cost, candidate.reason)
+        verdict = candidate.reason
+        if candidate.HasField("move_cost"):
+            verdict += f" (a move costs {candidate.move_cost.ToMilliseconds():,} ms)"
+        table.add_row(candidate.backend, candidate.hardware, ttft + cached, cost, verdict)
     console = Console(highlight=False, markup=False)
     console.print(f"class:   {answer.latency_class} ({answer.class_reason})")
     console.print(f"backend: {answer.backend or 'none'} ({answer.reason})")

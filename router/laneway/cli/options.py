@@ -35,8 +35,8 @@ Traces = Annotated[
     list[str] | None,
     typer.Option(
         metavar="FILE|NAME",
-        help="Azure CSV, Mooncake JSONL or a request log; or steady, bursty (the default) or "
-        "agents. Repeat it to play several at once.",
+        help="Azure CSV, Mooncake JSONL or a request log; or steady, bursty (the default), "
+        "agents or coding-agents. Repeat it to play several at once.",
     ),
 ]
 Start = Annotated[float, typer.Option(min=0, help="Seconds of each file to skip.")]

@@ -68,6 +68,11 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
         for name, figures in summary.classes.items():
             cells[f"{name}: on target"] = f"{figures.on_target:.1%}"
             cells[f"{name}: finished"] = f"{figures.finished:.1%}"
+            if any(
+                name in each.classes and each.classes[name].cached for each in summaries.values()
+            ):
+                cells[f"{name}: requests"] = f"{figures.requests:,}"
+                cells[f"{name}: prompts cached"] = f"{figures.cached:.1%}"
             cells |= {f"{name}: TTFT {p}": f"{ms:,} ms" for p, ms in figures.ttft_ms.items()}
         cells["bulk tokens a second"] = f"{summary.bulk_tokens_per_s:,}"
         if any(each.hedges or each.failovers for each in summaries.values()):

@@ -44,8 +44,12 @@ class Traffic:
             return GENERATORS[name](CHATS_PER_S * self.speed, self.seconds, seed)
         if not Path(name).exists():
             raise SetupError(f"{name} is neither a file nor one of {', '.join(GENERATORS)}")
-        moved = (replace(a, at=(a.at - self.start_s) / self.speed) for a in read_trace(Path(name)))
+        moved = map(self._retimed, read_trace(Path(name)))
         return [arrival for arrival in moved if 0 <= arrival.at < self.seconds]
+
+    def _retimed(self, arrival: Arrival) -> Arrival:
+        at, pause_s = (arrival.at - self.start_s) / self.speed, arrival.pause_s
+        return replace(arrival, at=at, pause_s=pause_s and pause_s / self.speed)
 
 
 def _check_size(requests: float) -> None:

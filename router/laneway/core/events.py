@@ -74,6 +74,8 @@ class Load(Struct, frozen=True):
     waiting: int
     #: The share of its KV cache in use, from 0 to 1.
     kv_usage: float | None = None
+    #: How many tokens that cache holds.
+    kv_tokens: int | None = None
 
 
 class Route(Struct, frozen=True):
@@ -108,6 +110,8 @@ class Candidate(Struct, frozen=True):
     predicted_ttft_s: float | None = None
     cost_dollars: float = 0.0
     cached_tokens: int = 0
+    #: What taking a session from its cache to here would cost all requests, in time.
+    move_cost_s: float | None = None
 
 
 class Explanation(Struct, frozen=True):

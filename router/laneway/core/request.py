@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
 
 from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import MAX_CHOICES, check_nesting, checked, read_parameters
@@ -217,7 +218,7 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
             pieces.append(_encode(calls))
         if isinstance(content := message.get("content"), list):
             others = [part for part in content if part["type"] != "text"]
-            pieces += [b"%x" % hash(_encode(part)) for part in others]
+            pieces += [b"%x" % xxh3_64_intdigest(_encode(part)) for part in others]
             media += len(others)
     text = b"".join(pieces)
     return text, len(text) + media * _MEDIA_BYTES

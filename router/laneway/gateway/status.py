@@ -1,5 +1,6 @@
 """Takes a snapshot of the gateway's status, from the parts that own each figure."""
 
+import math
 import time
 from dataclasses import dataclass
 from itertools import islice
@@ -33,6 +34,7 @@ class StatusReader:
 
     def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
         scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
+        scheduler.expire_sessions(now)
         return Snapshot(
             backends=[
                 self._view(backend, now)
@@ -46,6 +48,7 @@ class StatusReader:
                     ttft_s=each.ttft_s,
                     tpot_s=each.tpot_s,
                     queued=scheduler.queue.count[name],
+                    waiting_sessions=scheduler.queue.paused[name],
                 )
                 for name, each in config.classes.items()
             ],
@@ -81,6 +84,9 @@ class StatusReader:
             metered=is_metered(settings),
             prediction_error=max(errors, default=tuning.PRIOR_ERROR),
             budget_left=min(shares, default=None),
+            kv_tokens=round(state.kv.size) if state.kv.size < math.inf else None,
+            resident_sessions=len(state.residents),
+            resident_tokens=state.residents.blocks.tokens,
             celsius=gpus.reading.celsius if gpus and gpus.reading else None,
             heat=gpus.heat if gpus and (gpus.reading or gpus.heat) else None,
             energy_joules=gpus.energy_joules if gpus else None,

@@ -98,25 +98,26 @@ class _MissCounter:
 
     def __init__(self, run: Run, workload: Workload, share: float, may_abandon: bool) -> None:
         self._run, self._may_abandon = run, may_abandon
-        totals = Counter(arrival.latency_class for arrival in workload.measured)
-        self._allowed = {name: total * (1 - share) + 1e-9 for name, total in totals.items()}
+        self._share = share
+        # At most: a session's turns come more slowly on a slower fleet.
+        self._totals = Counter(arrival.latency_class for arrival in workload.measured)
         self._missed: Counter[str] = Counter()
         self._open: list[SimRequest] = []
         self._seen = 0
-        self._halted = False
+        self._abandoned = False
         run.clock.at(workload.warm_up_s, self._check)
 
     @property
     def lost(self) -> list[str]:
         """The classes that missed their share. Ask only when the run has ended."""
-        missed = self._missed
-        if not self._halted:
-            late = (each for each in measured(self._run) if not on_target(each))
-            missed = Counter(each.verdict.latency_class for each in late)
-        return self._over_budget(missed)
+        if self._abandoned:
+            return self._over_budget(self._missed, self._totals)
+        sent = [each for each in measured(self._run) if each.arrival.latency_class in self._totals]
+        missed = Counter(each.verdict.latency_class for each in sent if not on_target(each))
+        return self._over_budget(missed, Counter(each.arrival.latency_class for each in sent))
 
-    def _over_budget(self, missed: Counter[str]) -> list[str]:
-        return [name for name, allowed in self._allowed.items() if missed[name] > allowed]
+    def _over_budget(self, missed: Counter[str], totals: Counter[str]) -> list[str]:
+        return [name for name in totals if missed[name] > totals[name] * (1 - self._share) + 1e-9]
 
     def _check(self) -> None:
         run = self._run
@@ -134,8 +135,9 @@ class _MissCounter:
                 still_open.append(each)
         self._open = still_open
         is_over = run.clock.now > run.scenario.seconds and not self._open
-        if is_over or (self._may_abandon and self._over_budget(self._missed)):
-            self._halted = True
+        is_lost = bool(self._over_budget(self._missed, self._totals))
+        self._abandoned = self._may_abandon and is_lost and not is_over
+        if is_over or self._abandoned:
             run.clock.halt()
         else:
             run.clock.after(_CHECK_EVERY_S, self._check)

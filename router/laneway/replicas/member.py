@@ -59,6 +59,7 @@ class Member:
         self._spoke_at = self._wants_at = -math.inf
         self._retell_at: dict[str, float] = {}
         self._speeds_at: dict[str, float] = {}
+        self._told_turns: dict[str, set[int]] = {}
         self._told_wants: set[Want] = set()
         self._told_awaited: dict[str, int] = {}
         self._unheard_wants: list[Want] = []
@@ -135,12 +136,17 @@ class Member:
         scheduler, whole = self._scheduler, bulletin.whole
         touched, tenants = scheduler.take_touched(), self._tenant_budgets.take_touched()
         names = touched.union(name for name, at in self._retell_at.items() if at <= now)
+        if whole:
+            self._told_turns.clear()
         for name in scheduler.backends if whole else names:
             self._retell_at.pop(name, None)
             if (self.peers or whole) and (backend := scheduler.backends.get(name)):
                 if with_speeds := whole or now - self._speeds_at.get(name, 0.0) > RETELL_SPEEDS_S:
                     self._speeds_at[name] = now
-                share = bulletin.shares[name] = own_share(backend, now, with_speeds)
+                share = bulletin.shares[name] = own_share(
+                    backend, now, with_speeds, None if whole else self._told_turns.get(name, ())
+                )
+                self._told_turns[name] = set(share.running_turns)
                 if share.sequences:
                     slack_s = min((slack_s for _, slack_s, _ in share.deadlines), default=math.inf)
                     lasts_s = slack_s / (8 if name in scheduler.demand.awaited_by_peers else 2)
@@ -167,7 +173,7 @@ class Member:
             if backend := backends.get(key):
                 load = peer.loads.get(key)
                 if load is None or load.backend is not backend:
-                    load = peer.loads[key] = PeerLoad(name, backend)
+                    load = peer.loads[key] = PeerLoad(name, backend, self._scheduler)
                 load.update(share, now)
         if len(peer.loads) > 2 * len(backends):  # A pool's members come and go.
             peer.loads = {key: load for key, load in peer.loads.items() if key in backends}

@@ -15,8 +15,12 @@ from laneway.scheduling.budget import Budget, Reservation
 from laneway.scheduling.capacity import Capacity
 from laneway.scheduling.deadlines import StreamDeadlines
 from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.kv_cache import CacheUse, KvCache
 from laneway.scheduling.occupancy import Occupancy
-from laneway.scheduling.prefills import Plan, Prefill, prefill_queue
+from laneway.scheduling.prefills import Plan, Prefill, prefill_queue, work_s
+from laneway.scheduling.prefixes import blocks_of
+from laneway.scheduling.residents import Residents
+from laneway.scheduling.sessions import Session, Turn
 from laneway.scheduling.steps import StepSampler
 from laneway.scheduling.thermal_throttle import ThermalThrottle
 from laneway.scheduling.ticket import Lease, Prompt
@@ -43,8 +47,11 @@ class BackendState:
         self.throttle = ThermalThrottle()
         #: When it last gave this replica a first token.
         self.answered_at = -math.inf
-        #: All the tokens that have gone through its cache, which dates what is in there.
-        self.cache_stamp = 0.0
+        self.kv = KvCache(self.occupancy)
+        self.residents = Residents()
+        #: Those of its leases that are turns of a session.
+        self.turns: dict[Lease, tuple[Turn, Session]] = {}
+        self._cache_uses: dict[Lease, CacheUse] = {}
         self._steps = StepSampler(self.occupancy)
         self._review_at = -math.inf
 
@@ -55,11 +62,8 @@ class BackendState:
 
     def set_health(self, down_reason: str) -> None:
         if down_reason and not self.down_reason:
-            self.cache_stamp += 1e12  # It may come back with an empty cache.
+            self.kv.clear()  # It may come back with an empty cache.
         self.down_reason = down_reason
-
-    def holds(self, stamp: float) -> bool:
-        return self.cache_stamp - stamp < self.capacity.likely_cache_tokens
 
     def displacement(self) -> float:
         """Returns how much one more stream would slow its bulk work: 1 for the first, then less."""
@@ -67,14 +71,17 @@ class BackendState:
         has_bulk = len(self.leases) > streams or peers.bulk
         return 1 / (1 + streams + peers.streams) if has_bulk else 0.0
 
-    def open(self, lease: Lease, prefill: Prefill, plan: Plan, now: float) -> None:
-        deployment = lease.deployment
+    def open(self, lease: Lease, prefill: Prefill, plan: Plan, now: float) -> CacheUse:
+        deployment, ticket = lease.deployment, lease.ticket
+        blocks = blocks_of(ticket.prefixes, ticket.prompt_bytes, lease.prompt_tokens)
+        self._cache_uses[lease] = use = self.kv.open(blocks, now)
         self.begin_prefill(lease, prefill, plan)
         self.occupancy.add(lease)
         self.deadlines.add(lease)
         amount = deployment.estimate(lease.ticket, lease.prompt_tokens)
         self.leases[lease] = deployment.budget.reserve(amount, now)
         deployment.lease_opened()
+        return use
 
     def first_token(self, lease: Lease, now: float) -> None:
         self._sample_steps(now)
@@ -82,8 +89,8 @@ class BackendState:
         self.answered_at = now
         self.capacity.coped(len(self.occupancy.decoding) + self.occupancy.peers.decoding)
         if prefill := self.prefills.pending.get(lease):
-            observed_s = now - lease.started_at
-            lease.deployment.latency.learn_first_token(prefill, lease.predicted_ttft_s, observed_s)
+            if prefill.features:
+                self._learn_from(lease, prefill, now)
             self.end_prefill(lease, now)
 
     def not_streamed(self, lease: Lease, now: float) -> None:
@@ -107,7 +114,10 @@ class BackendState:
         elif not self.prefills.pending:
             self._sample_steps(now)
         deployment, ticket, deltas = lease.deployment, lease.ticket, len(lease.arrivals)
+        use = self._cache_uses.pop(lease)
         if usage:
+            if deployment.reports_cached(usage) and use.found_tokens >= tuning.MIN_SESSION_TOKENS:
+                self.kv.learn(use, usage.cached_tokens > use.found_tokens * tuning.WARM_SHARE)
             deployment.tokens.learn(ticket.prompt_bytes, deltas, usage)
             deployment.reply_length.learn(
                 usage.completion_tokens / ticket.choice_count, ticket.max_tokens
@@ -123,7 +133,7 @@ class BackendState:
         lease.result = AttemptResult(outcome, usage, dollars, error)
         self.occupancy.remove(lease, tokens)
         self.deadlines.remove(lease)
-        self.cache_stamp += usage.completion_tokens
+        self.kv.close(use, tokens, bool(deltas), now)
         self.leases.pop(lease).settle(tokens, dollars, now)
         if isinstance(error, Overloaded) and error.retry_after_s:
             deployment.budget.provider.pause(now + error.retry_after_s)
@@ -134,9 +144,7 @@ class BackendState:
         if not self.prefills.pending:
             self._steps.end_spell(prompt.started_at)
         self.prefills.add(prompt, prefill, plan)
-        self.cache_stamp += prompt.work_tokens
-        prefill_s = prompt.work_tokens * prompt.deployment.latency.prefill_s_per_token
-        self.throttle.worked(prefill_s, prompt.started_at)
+        self.throttle.worked(work_s(prompt), prompt.started_at)
 
     def end_prefill(self, prompt: Prompt, now: float) -> None:
         self._sample_steps(now)
@@ -164,10 +172,28 @@ class BackendState:
     def scraped(self, load: Load, now: float) -> None:
         self.review(now)
         self.capacity.count_others(load, self.occupancy.take_peak())
+        if load.kv_tokens:
+            self.capacity.state_cache(load.kv_tokens)
         if load.kv_usage is not None:
             unanswered = sum(prompt.prompt_tokens for prompt in self.prefills.pending)
-            decoding = self.occupancy.context_tokens - unanswered
-            self.capacity.size_cache(load.kv_usage, decoding, unanswered)
+            self.capacity.size_cache(load.kv_usage, self.kv.running_tokens - unanswered, unanswered)
+        if self.capacity.cache_tokens < math.inf:
+            self.kv.state_size(self.capacity.cache_tokens / tuning.KV_CEILING)
+
+    def _learn_from(self, lease: Lease, prefill: Prefill, now: float) -> None:
+        """Learns from a first token: whether its prefix was cached, and if expected, its time."""
+        deployment, use, observed_s = (
+            lease.deployment,
+            self._cache_uses[lease],
+            now - lease.started_at,
+        )
+        was_hit = deployment.latency.was_cached(lease, use.found_tokens, observed_s)
+        if was_hit is not None and not deployment.reports_cached():
+            self.kv.learn(use, was_hit)
+        if was_hit in (None, lease.new_tokens < lease.prompt_tokens):
+            deployment.latency.learn_first_token(prefill, lease.predicted_ttft_s, observed_s)
+            if len(self.prefills.pending) == 1:
+                self._steps.sample_chunk(lease, now)
 
     def _sample_steps(self, now: float) -> None:
         self._steps.sample(self.capacity.foreign_running, now)
@@ -178,7 +204,7 @@ class BackendState:
         if not (stream and isinstance(prompt, Lease)):
             return
         steps = len(stream.arrivals) - bisect.bisect_left(stream.arrivals, prefill.starts_at)
-        if steps <= tuning.SKIPPED_STEPS + prompt.work_tokens / tuning.SMALLEST_CHUNK_TOKENS:
+        if steps <= tuning.SKIPPED_STEPS + prompt.new_tokens / tuning.SMALLEST_CHUNK_TOKENS:
             return
         step_s = (now - prefill.starts_at) / steps / stream.deployment.tokens.per_delta
         if step_s < tuning.USUAL_PACE * stream.deployment.step_s():

@@ -16,7 +16,7 @@ class Capacity:
         self.cache_tokens = self.context_tokens = math.inf
         #: Above 1 while it is shared with replicas that cannot be heard.
         self.sharers = 1
-        self._declared = False
+        self._declared = self._cache_is_stated = False
         self._cold_since = -math.inf
         self._probe_gap_s = tuning.MIN_PROBE_GAP_S
         self._next_probe_at = -math.inf
@@ -74,6 +74,10 @@ class Capacity:
         self.foreign_waiting = min(foreign, load.waiting)
         self.foreign_running = foreign - self.foreign_waiting
 
+    def state_cache(self, tokens: int) -> None:
+        self.cache_tokens = self.context_tokens = tokens * tuning.KV_CEILING
+        self._cache_is_stated = True
+
     def size_cache(self, usage: float, decoding_tokens: float, unanswered_tokens: float) -> None:
         """Learns the KV cache's size from the share in use.
 
@@ -83,6 +87,8 @@ class Capacity:
         if self.foreign_running or self.foreign_waiting:
             room = (1 - usage / ceiling) * self.cache_tokens if usage < ceiling else 0.0
             self.context_tokens = decoding_tokens + room
+            return
+        if self._cache_is_stated:
             return
         if usage > telling and decoding_tokens > 0:
             least = decoding_tokens * ceiling / usage

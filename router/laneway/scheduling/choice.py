@@ -10,19 +10,20 @@ from typing import TypeVar
 
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
-from laneway.scheduling.backend_state import BackendState
 from laneway.scheduling.budget import too_large
 from laneway.scheduling.demand import Demand
 from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.placement import Objection, Offer, Placement
-from laneway.scheduling.prefixes import PrefixIndex
+from laneway.scheduling.placement import Headroom, Objection, Offer, Placement
 from laneway.scheduling.ranking import FLAWS, Rank, best_offer, rank
+from laneway.scheduling.sessions import SessionTable
 from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.working_set import is_long
 
 T = TypeVar("T")
 
-_HARD = (Objection.DOWN, Objection.BUDGET)
-_HARMFUL = (Objection.HARM, Objection.HOT)
+_HARD = (Objection.DOWN, Objection.BUDGET, Objection.MOVE)
+_HARMFUL = (Objection.HARM, Objection.HOT, Objection.EVICTS)
+_WAITED = "has waited too long"
 
 
 @dataclass(slots=True)
@@ -41,15 +42,17 @@ class Hold(Enum):
     WAIT = auto()
     #: No deployment can keep the ticket's target any more.
     LATE = auto()
+    #: Its session must wait for KV memory.
+    PAUSE = auto()
 
 
 Choice = Send | Refuse | Hold
 
 
 class Chooser:
-    def __init__(self, demand: Demand, prefixes: PrefixIndex) -> None:
+    def __init__(self, demand: Demand, sessions: SessionTable) -> None:
         self._demand = demand
-        self._prefixes = prefixes
+        self._sessions = sessions
         self._dice = random.Random(0)
 
     def offers(self, ticket: Ticket, now: float, complete: bool = False) -> list[Offer]:
@@ -57,14 +60,18 @@ class Chooser:
 
         Unless `complete`, it leaves out those that could not change the choice.
         """
-        placement, priority = Placement(ticket, now), ticket.latency_class.priority
-        cached = self._prefixes.cached_bytes(ticket)
+        session, priority = self._sessions.find(ticket), ticket.latency_class.priority
+        placement = Placement(ticket, now, session, now - self._sessions.idle_limit_s)
         headrooms = self._demand.headrooms(priority, now)
+        home = self._home(placement, headrooms)
         offers: list[Offer] = []
         may_stop = not complete
         for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
-            quoted = tier if complete else self._sample(tier, cached)
-            quotes = (placement.quote(each, spill, cached.get(each.backend, 0)) for each in quoted)
+            quoted = tier if complete else self._sample(tier, session.home if session else None)
+            quotes = [placement.quote(each, spill) for each in quoted]
+            for each in quotes if home else ():
+                if home and each.deployment is not home.deployment:
+                    placement.price_move(each, home)
             ranked = sorted(((rank(each, ticket, now), each) for each in quotes), key=itemgetter(0))
             unbeaten, flawless, usable = None, False, 0
             for best_case, offer in ranked if complete else self._with_rotation(ranked):
@@ -113,19 +120,31 @@ class Chooser:
 
     def why_overdue(self, ticket: Ticket, stuck_s: float, now: float) -> str:
         """Returns why a ticket with no deadline to keep must go now, whatever that delays."""
-        if stuck_s > tuning.STARVED_S or _has_waited_its_longest(ticket, now):
-            return "has waited too long"
+        if stuck_s > tuning.STARVED_S or now > ticket.waits_until():
+            return _WAITED
         return "is owed its class's min_share" if self._demand.is_owed(ticket) else ""
 
-    def _sample(
-        self, tier: Sequence[Deployment], cached: Mapping[BackendState, int]
-    ) -> Sequence[Deployment]:
-        """Bounds the quotes from a very large tier: those that hold the prompt, and some others."""
+    def _home(self, placement: Placement, headrooms: Mapping[str, Headroom]) -> Offer | None:
+        """Returns the offer of the deployment that has a long session cached, if it is usable."""
+        if not (session := placement.session):
+            return None
+        backend = session.home.backend
+        if backend.name not in placement.ticket.lane.backend_names:
+            return None
+        offer = placement.quote(session.home, spill=False)
+        if not is_long(offer.forecast.cached_tokens, backend):
+            return None
+        if session.home.budget.binds(placement.now):
+            placement.judge(offer, headrooms.get(backend.name))
+        return None if offer.objection in _HARD else offer
+
+    def _sample(self, tier: Sequence[Deployment], home: Deployment | None) -> Sequence[Deployment]:
+        """Bounds the quotes from a very large tier: a session's last deployment, and others."""
         if len(tier) <= tuning.MAX_QUOTED:
             return tier
         up = [each for each in tier if not each.backend.down_reason] or list(tier)
-        holders = [each for each in up if each.backend in cached] if cached else []
-        return list(dict.fromkeys(holders + self._rotated(up)[: tuning.MAX_QUOTED]))
+        sample = self._rotated(up)[: tuning.MAX_QUOTED]
+        return [home, *sample] if home and home in up and home not in sample else sample
 
     def _with_rotation(self, ranked: list[tuple[Rank, Offer]]) -> list[tuple[Rank, Offer]]:
         """Rotates the tail of a large tier, in case its best quotes all fail the dear checks."""
@@ -149,8 +168,10 @@ class Chooser:
         if willing := [offer for offer in modest if offer.is_willing]:
             reason = "late, but harms no other" if ticket.late else "fills spare capacity"
             return Send(best_offer(willing, ticket, now), reason)
-        reason = self.why_overdue(ticket, stuck_s, now)
-        allowed = usable if _has_waited_its_longest(ticket, now) else modest
+        if now > ticket.waits_until(min(offer.forecast.ttft_s for offer in usable)):
+            reason, allowed = _WAITED, usable
+        else:
+            reason, allowed = self.why_overdue(ticket, stuck_s, now), modest
         with_room = [offer for offer in allowed if offer.objection is not Objection.FULL]
         if not (reason and with_room):
             return Hold.WAIT
@@ -165,13 +186,9 @@ def awaited_backends(ticket: Ticket, offers: list[Offer]) -> Iterable[str]:
     return [min(usable)[1]] if ticket.late and usable else [name for _, name in usable]
 
 
-def _has_waited_its_longest(ticket: Ticket, now: float) -> bool:
-    return now - ticket.arrived_at > ticket.latency_class.longest_wait_s
-
-
 def _provider_anyway(offers: list[Offer]) -> Offer | None:
     """Returns the quickest offer if all are providers', where holding a request back helps none."""
-    up = [offer for offer in offers if offer.objection is not Objection.DOWN]
+    up = [offer for offer in offers if offer.objection not in (Objection.DOWN, Objection.MOVE)]
     if any(offer.deployment.latency.shares_device for offer in up):
         return None
     open_now = (o for o in up if o.objection not in (Objection.BUDGET, Objection.FULL))
@@ -184,7 +201,7 @@ def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | Hold:
     waits = (offer.budget_wait_s for offer in offers if offer.objection is Objection.BUDGET)
     error: GatewayError
     if (soonest_s := min(waits, default=math.inf)) < math.inf:
-        may_wait = not _has_waited_its_longest(ticket, now + soonest_s)
+        may_wait = now + soonest_s <= ticket.waits_until()
         error = Overloaded("its backends are rate-limited or over budget", retry_after_s=soonest_s)
     elif down:
         may_wait = not ticket.late  # Work with no target waits for them to return.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
+from laneway.core.events import Usage
 from laneway.core.settings import Limits, model_settings
 from laneway.scheduling import tuning
 from laneway.scheduling.budget import Amount, Budget, ProviderLimits
@@ -38,6 +39,7 @@ class Deployment:
         self.latency = latency_model(backend.settings)
         self.tokens = TokenCounts()
         self.reply_length = reply_length
+        self._has_reported_cached = False
         self._open_leases = 0
         self._idle_since = math.inf
         self._reset_after_s = tuning.FIRST_RESET_AFTER_S
@@ -69,7 +71,7 @@ class Deployment:
         Ranking, budgets and `explain` all rest on this one estimate.
         """
         choices = ticket.choice_count
-        likely = min(self.reply_length.tokens, ticket.max_tokens or math.inf) * choices
+        likely = self.reply_tokens(ticket) * choices
         most = (ticket.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
         return Amount(
             requests=1,
@@ -80,12 +82,20 @@ class Deployment:
             most_dollars=self.price.dollars(prompt, most),
         )
 
+    def reply_tokens(self, ticket: Ticket) -> float:
+        return min(self.reply_length.tokens, ticket.max_tokens or math.inf)
+
     def step_s(self, more_sequences: int = 0, more_tokens: float = 0.0) -> float:
         """Predicts a decoding step at its backend's present load, with this much more."""
         backend = self.backend
         sequences = backend.occupancy.sequences + backend.capacity.foreign_running
         context_tokens = backend.occupancy.context_tokens + more_tokens
         return self.latency.step_s(sequences + more_sequences, context_tokens)
+
+    def reports_cached(self, usage: Usage | None = None) -> bool:
+        """Whether its usage counts cached tokens, so that a zero there means a miss."""
+        self._has_reported_cached |= bool(usage and usage.cached_tokens > 0)
+        return self._has_reported_cached or self.price.cached_input_per_mtok is not None
 
     def lease_opened(self) -> None:
         self._open_leases += 1

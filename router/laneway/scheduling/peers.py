@@ -5,17 +5,25 @@ no two clocks need agree. Replicas of different versions exchange these: only ad
 and with a default.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from laneway.scheduling import tuning
 from laneway.scheduling.backend_state import BackendState
+from laneway.scheduling.kv_cache import CacheUse
 from laneway.scheduling.occupancy import Counts
+from laneway.scheduling.prefixes import blocks_of
+from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.sessions import Session, Turn
 from laneway.scheduling.ticket import Lease, PeerPrompt
 
 _LONG_AGO_S = 3600.0
+_IDLE = -1
+_FIRST_WEIGHTS = 4
 
 
 class Speeds(Struct, array_like=True, gc=False):
@@ -23,7 +31,7 @@ class Speeds(Struct, array_like=True, gc=False):
     first_token: list[float]
     step: list[float]
     slots: int
-    #: The same by model, for a backend that has several.
+    #: The same by model, with any weights that those fields do not have.
     by_model: dict[str, tuple[list[float], list[float]]] = {}
 
 
@@ -43,14 +51,28 @@ class Share(Struct, array_like=True, gc=False):
     speeds: Speeds | None = None
     #: The model of each prompt, for a backend that has several.
     models: dict[int, str] = {}
+    #: The turns of sessions that have begun since its last share, the numbers of all that are
+    #: running, and the sessions that it has paused since then.
+    new_turns: list[Turn] = []
+    running_turns: list[int] = []
+    paused: list[int] = []
 
     def counts(self) -> Counts:
         context_tokens = round(self.context_tokens)
         return Counts(self.sequences, self.decoding, self.streams, self.bulk, context_tokens)
 
 
-def own_share(backend: BackendState, now: float, with_speeds: bool) -> Share:
+def own_share(
+    backend: BackendState, now: float, with_speeds: bool, told: Container[int] | None
+) -> Share:
+    """Describes this replica's load. `told` has the turns that were told last time, if known."""
     backend.review(now)
+    turns, residents = [turn for turn, _ in backend.turns.values()], backend.residents
+    new_turns = [turn for turn in turns if told is None or turn.number not in told]
+    if told is None:  # A newcomer must learn where the idle sessions are too.
+        idle = (turn for session, (turn, _) in residents.turns.items() if not session.running)
+        new_turns += (replace(turn, number=_IDLE) for turn in idle)
+    paused = [residents.paused.popleft() for _ in range(len(residents.paused))]
     occupancy, streams = backend.occupancy, len(backend.deadlines)
     own = (prompt for prompt in backend.prefills.pending if isinstance(prompt, Lease))
     leases = list(islice(own, tuning.MAX_SHARED_PROMPTS))
@@ -62,18 +84,21 @@ def own_share(backend: BackendState, now: float, with_speeds: bool) -> Share:
         occupancy.context_tokens - occupancy.peers.context_tokens,
         occupancy.own_tokens_done,
         min(_LONG_AGO_S, now - backend.answered_at),
-        [(e.number, now - e.started_at, e.prompt_tokens, e.work_tokens) for e in leases],
+        [(e.number, now - e.started_at, e.prompt_tokens, e.new_tokens) for e in leases],
         [(rank, until - now, tpot_s) for rank, until, tpot_s in backend.deadlines.own(now)],
         _speeds(backend) if with_speeds else None,
         {e.number: e.deployment.model for e in leases} if len(backend.deployments) > 1 else {},
+        new_turns,
+        [turn.number for turn in turns],
+        paused,
     )
 
 
 def _speeds(backend: BackendState) -> Speeds:
     weights = {model: each.latency.export() for model, each in backend.deployments.items()}
-    if len(weights) == 1:
-        return Speeds(*weights.popitem()[1], backend.capacity.slots)
-    return Speeds([], [], backend.capacity.slots, {m: w for m, w in weights.items() if any(w)})
+    first_token, step = next(iter(weights.values())) if len(weights) == 1 else ([], [])
+    by_model = {model: each for model, each in weights.items() if any(each)}
+    return Speeds(first_token[:_FIRST_WEIGHTS], step, backend.capacity.slots, by_model)
 
 
 @dataclass(slots=True)
@@ -82,8 +107,10 @@ class PeerLoad:
 
     peer: str
     backend: BackendState
+    scheduler: Scheduler
     _share: Share | None = None
     _prompts: dict[int, PeerPrompt] = field(default_factory=dict)
+    _turns: dict[int, tuple[Session, CacheUse]] = field(default_factory=dict)
 
     def update(self, share: Share, now: float) -> None:
         """Replaces the peer's last share. An empty one takes the peer out."""
@@ -94,6 +121,7 @@ class PeerLoad:
             self._follow_prompts(share, now)
         tokens_done = max(0.0, share.tokens_done - old.tokens_done)
         backend.occupancy.change_peer(old.counts(), share.counts(), tokens_done)
+        self._follow_turns(share, round(tokens_done), now)
         backend.deadlines.set_peer(
             self.peer, [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.deadlines]
         )
@@ -111,13 +139,45 @@ class PeerLoad:
                 else:
                     backend.withdraw_prefill(gone, now)
         first = next(iter(backend.deployments.values()))
-        for number, age_s, tokens, work_tokens in share.prompts:
+        for number, age_s, tokens, new_tokens in share.prompts:
             if not (prompt := before.get(number)):
                 deployment = backend.deployments.get(share.models.get(number, ""), first)
-                prompt = PeerPrompt(deployment, now - age_s, round(tokens), round(work_tokens))
+                prompt = PeerPrompt(
+                    deployment, now - age_s, round(tokens), max(1, round(new_tokens))
+                )
                 is_busy = bool(backend.occupancy.sequences)
                 backend.begin_prefill(prompt, *backend.prefills.expect(prompt, is_busy))
             self._prompts[number] = prompt
+
+    def _follow_turns(self, share: Share, tokens_done: int, now: float) -> None:
+        backend, sessions = self.backend, self.scheduler.sessions
+        for turn in share.new_turns:
+            is_known = (
+                sessions.get(turn.session) if turn.number == _IDLE else turn.number in self._turns
+            )
+            if not is_known and (deployment := backend.deployments.get(turn.model)):
+                use = backend.kv.open(
+                    blocks_of(turn.prefixes, turn.prompt_bytes, turn.prompt_tokens), now
+                )
+                self._turns[turn.number] = (
+                    sessions.start(turn, deployment, use.found_blocks, now),
+                    use,
+                )
+                if turn.number == _IDLE:
+                    self._end_turn(_IDLE, now)
+        for number in self._turns.keys() - share.running_turns:
+            tokens_done -= self._end_turn(number, now)
+        for session in filter(None, map(sessions.get, share.paused)):
+            backend.residents.remove(session)
+        backend.kv.add_unmatched(tokens_done, now)
+        self.scheduler.evict(backend)
+
+    def _end_turn(self, number: int, now: float) -> int:
+        """Ends a turn, and returns the tokens of its blocks."""
+        session, use = self._turns.pop(number)
+        self.backend.kv.close(use, 0, True, now)
+        self.scheduler.sessions.end(session, now)
+        return sum(tokens for _, tokens in use.blocks)
 
     def _adopt(self, speeds: Speeds) -> None:
         deployments = self.backend.deployments

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from laneway.scheduling import tuning
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.latency import Forecast
+from laneway.scheduling.sessions import Session
 from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.working_set import is_long
 
 
 class Objection(Enum):
@@ -24,6 +26,8 @@ class Objection(Enum):
     SLOW = "would miss the target"
     HARM = "would make a running stream late"
     BUSY = "is kept clear for more urgent work"
+    MOVE = "would cost more than staying with the session's cache"
+    EVICTS = "would evict a live session's cache"
 
 
 class Headroom(NamedTuple):
@@ -48,6 +52,12 @@ class Offer:
     #: 0 while a provider's rate limit is ample, rising through 1 as it runs low.
     scarcity: float = 0.0
     budget_wait_s: float = 0.0
+    #: The tokens of recent prompts that it would push out of a memory that live sessions are in.
+    evicted_tokens: float = 0.0
+    #: For a long prompt: what it would cost in memory, as seconds of prefill.
+    memory_s: float = 0.0
+    #: What coming here from the session's cache would cost everyone, beyond staying.
+    move_s: float | None = None
     preempts: bool = False
     victims: tuple[Lease, ...] = ()
 
@@ -62,22 +72,27 @@ class Placement:
 
     ticket: Ticket
     now: float
+    session: Session | None = None
+    #: Prompts that were used before this are not expected again.
+    idle_before: float = -math.inf
 
-    def quote(self, deployment: Deployment, spill: bool, cached_bytes: int) -> Offer:
+    def quote(self, deployment: Deployment, spill: bool) -> Offer:
         """Makes the offer that a deployment could make at best, from the checks that are cheap."""
         ticket, backend = self.ticket, deployment.backend
-        tokens, cached = deployment.tokens.in_prompt(ticket.prompt_bytes), 0.0
-        if cached_bytes:
-            cached = tokens * min(tuning.MAX_CACHED_SHARE, cached_bytes / ticket.prompt_bytes)
+        tokens = deployment.tokens.in_prompt(ticket.prompt_bytes)
+        cached = self._cached_tokens(deployment, tokens) if ticket.prefixes or self.session else 0
         step_s = deployment.step_s(ticket.choice_count, tokens)
         forecast = deployment.latency.forecast(backend, tokens, cached, step_s, self.now)
         offer = Offer(deployment, spill, forecast, forecast)
         if deployment.price.metered:
             offer.dollars = deployment.estimate(ticket, tokens, cached).likely_dollars
+        if backend.residents.turns:
+            self._price_memory(offer)
         if backend.down_reason:
             offer.objection = Objection.DOWN
         elif ticket.has_deadline:
-            offer.displacement = backend.displacement()
+            if not offer.memory_s:
+                offer.displacement = backend.displacement()
             if self.now + forecast.ttft_s > ticket.due_at or step_s > self._slowest_step_s:
                 if backend.occupancy.preemptible:
                     offer.preempts = True
@@ -87,9 +102,17 @@ class Placement:
             offer.objection = Objection.FULL
         return offer
 
+    def price_move(self, offer: Offer, home: Offer) -> None:
+        """Has an offer object if taking the session from `home` costs more than it saves."""
+        waited_s = self.now - self.ticket.arrived_at
+        offer.move_s = self._cost_to_all_s(offer) - self._cost_to_all_s(home)
+        saves_money = offer.dollars < home.dollars and self.ticket.latency_class.pick == "cheapest"
+        if offer.move_s > waited_s and not (saves_money or offer.objection is Objection.DOWN):
+            offer.objection = Objection.MOVE
+
     def judge(self, offer: Offer, headroom: Headroom | None) -> None:
         """Completes a quote with the checks that are dear."""
-        if offer.objection is Objection.DOWN:
+        if offer.objection in (Objection.DOWN, Objection.MOVE):
             return
         if offer.deployment.budget.binds(self.now) and not self._within_budget(offer, headroom):
             offer.objection = Objection.BUDGET
@@ -105,7 +128,10 @@ class Placement:
         """Whether the deployment could keep the target if all that stands in the way were gone."""
         forecast = offer.forecast
         best_step_s = offer.deployment.latency.step_s(1, forecast.prompt_tokens)
-        if offer.objection is Objection.DOWN or best_step_s > self._slowest_step_s:
+        if (
+            offer.objection in (Objection.DOWN, Objection.MOVE)
+            or best_step_s > self._slowest_step_s
+        ):
             return False
         slowdown_s = forecast.steps * (forecast.step_s - best_step_s)
         alone_s = forecast.ttft_s - forecast.wait_s - slowdown_s
@@ -114,6 +140,45 @@ class Placement:
     @property
     def _slowest_step_s(self) -> float:
         return (self.ticket.latency_class.tpot_s or math.inf) * tuning.PACE_SHARE
+
+    def _cached_tokens(self, deployment: Deployment, tokens: int) -> int:
+        ticket, session, kv = self.ticket, self.session, deployment.backend.kv
+        if not kv.is_reliable:
+            return 0
+        cached_bytes = kv.cached_bytes(ticket.prefixes)
+        if session and session.home is deployment and cached_bytes == session.blocked_bytes:
+            cached_bytes = session.prompt_bytes  # The end of its last prompt is there too.
+        return int(
+            tokens * min(tuning.MAX_CACHED_SHARE, cached_bytes / max(1, ticket.prompt_bytes))
+        )
+
+    def _price_memory(self, offer: Offer) -> None:
+        """Counts what a prompt would take from the sessions on a backend."""
+        deployment, forecast = offer.deployment, offer.plain_forecast
+        backend, new_tokens = deployment.backend, forecast.prompt_tokens - forecast.cached_tokens
+        backend.residents.expire(self.idle_before)
+        if not (backend.residents and backend.kv.is_reliable):
+            return
+        room = backend.kv.size * tuning.WORKING_SET_SHARE - backend.kv.working_set(self.idle_before)
+        offer.evicted_tokens = min(new_tokens, max(0.0, new_tokens - room))
+        if is_long(forecast.prompt_tokens, backend):
+            fullness = backend.residents.blocks.tokens / backend.kv.size
+            tokens = offer.evicted_tokens + tuning.FULLNESS_WEIGHT * fullness * new_tokens
+            offer.memory_s = tokens * deployment.latency.prefill_s_per_token
+
+    def _cost_to_all_s(self, offer: Offer) -> float:
+        """Returns the seconds of this reply, and of every stream that its prefill, or that of the
+        tokens that it evicts, would stall."""
+        deployment, forecast = offer.deployment, offer.plain_forecast
+        latency, streams = deployment.latency, deployment.backend.occupancy.sequences
+        redo_s = offer.evicted_tokens * latency.prefill_s_per_token
+        stall_s = (forecast.prefill_s + redo_s) * streams if latency.shares_device else 0.0
+        return (
+            forecast.ttft_s
+            + deployment.reply_tokens(self.ticket) * forecast.step_s
+            + redo_s
+            + stall_s
+        )
 
     def _within_budget(self, offer: Offer, headroom: Headroom | None) -> bool:
         ticket, budget = self.ticket, offer.deployment.budget
@@ -152,6 +217,11 @@ class Placement:
             return Objection.FULL
         if not self.ticket.late and backend.throttle.refuses_bulk(sequences, self.now):
             return Objection.HOT
+        if backend.residents.outrank(self.ticket.latency_class.priority):
+            if offer.evicted_tokens:
+                return Objection.EVICTS
+            if self._slows_agents(offer):
+                return Objection.BUSY
         if self._harms(offer, 0.0):
             return Objection.HARM
         if headroom is None and ttft_s:  # A late ticket leaves room for its own class.
@@ -162,6 +232,15 @@ class Placement:
             is_busy = backend.prefills.should_drain(self.now) or self._crowds(offer, headroom)
         return Objection.BUSY if is_busy else Objection.NONE
 
+    def _slows_agents(self, offer: Offer) -> bool:
+        """Whether a backend has all the bulk work that it should, for the long sessions on it."""
+        backend = offer.deployment.backend
+        tokens = backend.residents.blocks.tokens
+        if not is_long(tokens / len(backend.residents), backend):
+            return False
+        bulk = len(backend.leases) - len(backend.deadlines) + backend.occupancy.peers.bulk
+        return bulk * tokens / backend.kv.size > tuning.BULK_BESIDE_SESSIONS
+
     def _is_full(self, offer: Offer, may_probe: bool = True) -> bool:
         """Whether it would overflow the slots or the KV cache.
 
@@ -169,7 +248,7 @@ class Placement:
         """
         backend = offer.deployment.backend
         capacity = backend.capacity
-        sequences, context = backend.occupancy.sequences, backend.occupancy.context_tokens
+        sequences, context = backend.occupancy.sequences, backend.kv.running_tokens
         for victim in offer.victims:
             sequences -= victim.ticket.choice_count
             context -= victim.prompt_tokens
@@ -183,8 +262,16 @@ class Placement:
         taken = max(sequences + capacity.foreign_running, own * capacity.sharers)
         return (
             taken + self.ticket.choice_count > slots
-            or context + offer.forecast.prompt_tokens > capacity.context_tokens
+            or context + self._unshared_tokens(offer) > capacity.context_tokens
         )
+
+    def _unshared_tokens(self, offer: Offer) -> float:
+        """Returns the prompt's tokens that no running sequence holds already."""
+        ticket, tokens = self.ticket, offer.forecast.prompt_tokens
+        if not offer.forecast.cached_tokens:
+            return tokens
+        running_bytes = offer.deployment.backend.kv.running_bytes(ticket.prefixes)
+        return tokens * (1 - running_bytes / ticket.prompt_bytes)
 
     def _harms(self, offer: Offer, spare_s: float) -> bool:
         """Whether it would leave a running stream with less than `spare_s` of slack."""

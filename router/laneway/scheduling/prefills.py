@@ -25,7 +25,13 @@ class Plan(NamedTuple):
     last_step_tokens: float = 0.0
 
     def plus(
-        self, tokens: float, sent_at: float, free_at: float, per_token_s: float, step_s: float
+        self,
+        tokens: float,
+        work_s: float,
+        sent_at: float,
+        free_at: float,
+        step_s: float,
+        chunk: float,
     ) -> tuple["Plan", int]:
         """Returns the plan with one more prompt, and the steps that this adds.
 
@@ -33,17 +39,31 @@ class Plan(NamedTuple):
         """
         ends_at, last_step_at, shared = self
         if sent_at <= last_step_at:  # It joins the last step, which has not begun.
-            steps, rest = divmod(shared + tokens - _EPSILON, tuning.CHUNK_TOKENS)
+            steps, rest = divmod(shared + tokens - _EPSILON, chunk)
         else:
-            steps, rest = divmod(tokens - _EPSILON, tuning.CHUNK_TOKENS)
+            steps, rest = divmod(tokens - _EPSILON, chunk)
             steps += 1
             ends_at = max(ends_at, free_at)
-        ends_at += tokens * per_token_s + steps * step_s
-        last_step_at = ends_at - rest * per_token_s - step_s
-        return Plan(ends_at, last_step_at + 1e-9, rest), int(steps)
+        ends_at += work_s + steps * step_s
+        if steps:
+            last_step_at = ends_at - work_s * rest / tokens - step_s + _EPSILON
+        return Plan(ends_at, last_step_at, rest), int(steps)
+
+    def after(self, prompt: Prompt, free_at: float) -> "Plan":
+        """Returns the plan with a prompt that has been sent."""
+        step_s, chunk = prompt.deployment.step_s(), prompt.deployment.latency.chunk_tokens
+        return self.plus(
+            prompt.new_tokens, work_s(prompt), prompt.started_at, free_at, step_s, chunk
+        )[0]
 
     def delayed(self, delay_s: float) -> "Plan":
         return Plan(self.ends_at + delay_s, self.last_step_at + delay_s, self.last_step_tokens)
+
+
+def work_s(prompt: Prompt) -> float:
+    """Predicts the time that a prompt's own prefill adds to the steps that it is in."""
+    cached = prompt.prompt_tokens - prompt.new_tokens
+    return prompt.deployment.latency.prefill_s(prompt.new_tokens, cached)
 
 
 @dataclass(slots=True)
@@ -62,7 +82,7 @@ class PrefillQueue(ABC):
     def __init__(self, pending: dict[Prompt, Prefill]) -> None:
         #: From the oldest.
         self.pending = pending
-        self.tokens = sum(prompt.work_tokens for prompt in pending)
+        self.tokens = sum(prompt.new_tokens for prompt in pending)
         self.plan = Plan()
         self._drained_at = -math.inf
 
@@ -72,7 +92,7 @@ class PrefillQueue(ABC):
         elif prompt.started_at <= self.plan.last_step_at:
             next(reversed(self.pending.values())).features = None  # It will share a step.
         self.pending[prompt], self.plan = prefill, plan
-        self.tokens += prompt.work_tokens
+        self.tokens += prompt.new_tokens
 
     def answered(self, prompt: Prompt, now: float) -> None:
         """Removes a prompt that has had its first token, and any that it left far behind."""
@@ -118,7 +138,7 @@ class PrefillQueue(ABC):
 
     def _remove(self, prompt: Prompt) -> None:
         del self.pending[prompt]
-        self.tokens -= prompt.work_tokens
+        self.tokens -= prompt.new_tokens
 
 
 class EnginePrefills(PrefillQueue):
@@ -146,10 +166,10 @@ class EnginePrefills(PrefillQueue):
         return self._overdue_s(0, now) if self.pending else 0.0
 
     def expect(self, prompt: PeerPrompt, is_busy: bool) -> tuple[Prefill, Plan]:
-        deployment, sent_at = prompt.deployment, prompt.started_at
-        per_token_s, step_s = deployment.latency.prefill_s_per_token, deployment.step_s()
-        starts_at = max(self.plan.ends_at, sent_at + (step_s / 2 if is_busy else 0.0))
-        plan, _ = self.plan.plus(prompt.work_tokens, sent_at, starts_at, per_token_s, step_s)
+        sent_at = prompt.started_at
+        free_at = sent_at + (prompt.deployment.step_s() / 2 if is_busy else 0.0)
+        starts_at = max(self.plan.ends_at, free_at)
+        plan = self.plan.after(prompt, starts_at)
         for other, prefill in reversed(self.pending.items()):
             if other.started_at < sent_at:
                 break
@@ -161,8 +181,8 @@ class EnginePrefills(PrefillQueue):
         first, prefill = next(iter(self.pending.items()))
         if first not in prompts or prefill.starts_at > now:
             return Plan(prefill.starts_at)
-        deployment = first.deployment
-        chunk_s = deployment.step_s() + tuning.CHUNK_TOKENS * deployment.latency.prefill_s_per_token
+        chunks = max(1.0, first.new_tokens / first.deployment.latency.chunk_tokens)
+        chunk_s = first.deployment.step_s() + work_s(first) / chunks
         step_ends_at = now + chunk_s - (now - prefill.starts_at) % chunk_s
         return Plan(max(now, min(prefill.ends_at, step_ends_at)))
 
@@ -170,14 +190,8 @@ class EnginePrefills(PrefillQueue):
         """Plans the pending prompts again after `plan`; with `keep`, records their times."""
         for prompt, prefill in self.pending.items():
             if prompt not in skip:
-                deployment, sent_at = prompt.deployment, prompt.started_at
-                starts_at, per_token_s = (
-                    max(plan.ends_at, sent_at),
-                    deployment.latency.prefill_s_per_token,
-                )
-                plan, _ = plan.plus(
-                    prompt.work_tokens, sent_at, sent_at, per_token_s, deployment.step_s()
-                )
+                starts_at = max(plan.ends_at, prompt.started_at)
+                plan = plan.after(prompt, prompt.started_at)
                 if keep:
                     prefill.starts_at, prefill.ends_at = starts_at, plan.ends_at
         return plan
@@ -192,9 +206,8 @@ class ProviderPrefills(PrefillQueue):
         return self._overdue_s(count // 2, now) if count >= tuning.PROVIDER_QUORUM else 0.0
 
     def expect(self, prompt: PeerPrompt, is_busy: bool) -> tuple[Prefill, Plan]:
-        deployment, sent_at = prompt.deployment, prompt.started_at
-        prefill_s = prompt.work_tokens * deployment.latency.prefill_s_per_token
-        return Prefill(None, 0.0, sent_at, sent_at + prefill_s + deployment.step_s()), self.plan
+        ends_at = prompt.started_at + work_s(prompt) + prompt.deployment.step_s()
+        return Prefill(None, 0.0, prompt.started_at, ends_at), self.plan
 
 
 def prefill_queue(settings: BackendSettings, old: PrefillQueue | None = None) -> PrefillQueue:

@@ -1,62 +1,79 @@
-"""Which backends have probably cached which prompts. It keeps hashes, in bounded memory."""
+"""Names the prefixes of a prompt by hashes that every replica agrees on."""
 
-from collections import OrderedDict
+from collections.abc import Sequence
+
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from laneway.scheduling import tuning
-from laneway.scheduling.backend_state import BackendState
-from laneway.scheduling.ticket import Prefixes, Ticket
+
+#: Growing prefixes of a prompt: the length of each in bytes, and a hash of it.
+Prefixes = Sequence[tuple[int, int]]
+#: The parts between those prefixes' ends: the hash and the tokens of each.
+Blocks = Sequence[tuple[int, int]]
+
+
+def hash_name(*words: str) -> int:
+    return xxh3_64_intdigest(repr(words).encode(errors="backslashreplace"))
 
 
 def hash_prefixes(prompt: bytes, owner: tuple[str, str]) -> Prefixes:
-    """`owner` is the tenant and the model, between which nothing is shared.
-
-    Blocks grow with the prompt, so a million tokens take about 80 hashes, and at most a ninth of a
-    shared prefix goes unnoticed.
-    """
-    prefixes, key, start = [], hash(owner), 0
-    while (end := start + max(tuning.MIN_BLOCK_BYTES, start // tuning.BLOCK_GROWTH)) <= len(prompt):
-        key = hash((key, prompt[start:end]))
-        prefixes.append((end, key))
+    """Hashes a prompt's whole blocks. Nothing is shared between owners: a tenant and a model."""
+    hasher, view = xxh3_64(seed=hash_name(*owner)), memoryview(prompt)
+    prefixes, start = [], 0
+    while (end := block_end(start)) <= len(prompt):
+        hasher.update(view[start:end])
+        prefixes.append((end, hasher.intdigest()))
         start = end
     return prefixes
 
 
-class PrefixIndex:
-    """Each prefix maps to its holders, each with that backend's stamp when it last saw it."""
+def block_end(start: int) -> int:
+    """Returns where the block that begins at this byte ends. Blocks grow with the prompt."""
+    size = min(start // tuning.BLOCK_GROWTH, tuning.USUAL_BLOCK_BYTES)
+    return start + max(tuning.MIN_BLOCK_BYTES, size, start // tuning.LONG_BLOCK_GROWTH)
+
+
+def blocks_of(prefixes: Prefixes, prompt_bytes: int, prompt_tokens: int) -> Blocks:
+    blocks, before = [], 0
+    for end, key in prefixes:
+        upto = min(prompt_tokens, end * prompt_tokens // max(1, prompt_bytes))
+        blocks.append((key, upto - before))
+        before = upto
+    return blocks
+
+
+class BlockSet:
+    """The blocks of several prompts. One that they share counts once."""
 
     def __init__(self) -> None:
-        self._holders: OrderedDict[int, dict[BackendState, float]] = OrderedDict()
+        self.tokens = 0
+        #: How many tokens more they would take if nothing were shared.
+        self.shared_tokens = 0
+        #: By hash: its tokens, and how many prompts hold it.
+        self.held: dict[int, list[int]] = {}
 
-    def __len__(self) -> int:
-        return len(self._holders)
+    def add(self, blocks: Blocks) -> None:
+        for key, tokens in blocks:
+            if entry := self.held.get(key):
+                entry[1] += 1
+                self.shared_tokens += entry[0]
+            else:
+                self.held[key] = [tokens, 1]
+                self.tokens += tokens
 
-    def remember(self, ticket: Ticket, backend: BackendState) -> None:
-        # Longest first, so that a prefix is never forgotten before those that extend it.
-        keys = [key for _, key in reversed(ticket.prefixes)]
-        for key in [ticket.session, *keys] if ticket.session else keys:
-            holders = self._holders.pop(key, None)
-            if holders is None or key == ticket.session:
-                holders = {}
-            elif holders.pop(backend, None) is None and len(holders) >= tuning.MAX_HOLDERS:
-                del holders[next(iter(holders))]
-            holders[backend] = backend.cache_stamp
-            self._holders[key] = holders
-        while len(self._holders) > tuning.MAX_PREFIXES:
-            self._holders.popitem(last=False)
+    def remove(self, blocks: Blocks) -> Blocks:
+        """Takes out one prompt, and returns the blocks that no other holds, from the last."""
+        freed = []
+        for key, _ in reversed(blocks):
+            tokens, holders = entry = self.held[key]
+            if holders > 1:
+                entry[1] -= 1
+                self.shared_tokens -= tokens
+            else:
+                del self.held[key]
+                self.tokens -= tokens
+                freed.append((key, tokens))
+        return freed
 
-    def cached_bytes(self, ticket: Ticket) -> dict[BackendState, int]:
-        """How much of the ticket's prompt each backend has."""
-        longest: dict[BackendState, tuple[int, float]] = {}
-        for end, key in ticket.prefixes:
-            holders = self._holders.get(key)
-            if holders is None:
-                break
-            for backend, stamp in holders.items():
-                if longest.get(backend, (0, None))[1] == stamp or backend.holds(stamp):
-                    longest[backend] = end, stamp
-        cached = {backend: end for backend, (end, _) in longest.items()}
-        for backend, stamp in self._holders.get(ticket.session, {}).items():
-            if backend.holds(stamp):
-                credit = cached.get(backend, 0) + tuning.SESSION_CREDIT_BYTES
-                cached[backend] = min(credit, max(ticket.prompt_bytes // 2, cached.get(backend, 0)))
-        return cached
+    def missing_tokens(self, blocks: Blocks) -> int:
+        return sum(tokens for key, tokens in blocks if key not in self.held)

@@ -18,6 +18,7 @@ class QueueKey(NamedTuple):
 
     rank: int
     late: bool
+    paused: bool
     class_name: str
     lane: Lane
 
@@ -43,6 +44,12 @@ class FairQueue:
         tenants = sorted(self._served, key=self._served.__getitem__)[:count]
         rounds = itertools.zip_longest(*(self.by_tenant[tenant][:count] for tenant in tenants))
         return [entry[-1] for turn in rounds for entry in turn if entry][:count]
+
+    def firsts(self) -> list[Ticket]:
+        """Returns each tenant's first ticket, in the order of their turns."""
+        return [
+            self.by_tenant[t][0][-1] for t in sorted(self._served, key=self._served.__getitem__)
+        ]
 
     def add(self, tenant: str, entry: _Entry) -> bool:
         """Adds an entry, and returns whether it is its tenant's first."""
@@ -71,6 +78,7 @@ class Queue:
         #: By class.
         self.count: Counter[str] = Counter()
         self.prompt_bytes: Counter[str] = Counter()
+        self.paused: Counter[str] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -89,7 +97,17 @@ class Queue:
     def has_rival(self, ticket: Ticket) -> bool:
         """Whether anything is waiting that might be due its turn before this ticket."""
         rank = -ticket.latency_class.priority
-        return any((key.rank, key.late) <= (rank, ticket.late) for key in self._queues)
+        return any(
+            (key.rank, key.late) <= (rank, ticket.late) for key in self._queues if not key.paused
+        )
+
+    def has_paused(self, ticket: Ticket) -> bool:
+        """Whether sessions of its priority or higher are waiting for the memory that it wants."""
+        rank, wanted = -ticket.latency_class.priority, ticket.lane.backend_names
+        return any(
+            key.paused and key.rank <= rank and key.lane.backend_names & wanted
+            for key in self._queues
+        )
 
     def is_full(self, class_name: str) -> bool:
         return (
@@ -99,11 +117,18 @@ class Queue:
 
     def add(self, ticket: Ticket, now: float) -> bool:
         """Adds a ticket, and returns whether it is its tenant's first in its queue."""
-        key = QueueKey(-ticket.latency_class.priority, ticket.late, ticket.class_name, ticket.lane)
+        key = QueueKey(
+            -ticket.latency_class.priority,
+            ticket.late,
+            ticket.paused,
+            ticket.class_name,
+            ticket.lane,
+        )
         queue = self._queues.get(key) or self._queues.setdefault(key, FairQueue(key, now))
         entry = (ticket.wanted_at, ticket.arrived_at, next(self._order), ticket)
         self._places[ticket] = queue, entry
         self.count[ticket.class_name] += 1
+        self.paused[ticket.class_name] += key.paused
         self.prompt_bytes[ticket.class_name] += ticket.prompt_bytes
         return queue.add(ticket.tenant, entry)
 
@@ -118,6 +143,7 @@ class Queue:
         if not queue:
             del self._queues[queue.key]
         self.count[ticket.class_name] -= 1
+        self.paused[ticket.class_name] -= queue.key.paused
         self.prompt_bytes[ticket.class_name] -= ticket.prompt_bytes
 
     def last_of_greediest(self, class_name: str, newcomer: str) -> Ticket | None:

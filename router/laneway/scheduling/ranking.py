@@ -18,7 +18,7 @@ _WHY_WORSE = (
     "costs more",
     "would slow more bulk work",
     "would need preemption",
-    "is slower",
+    "is slower, or fuller",
 )
 #: The keys before the tier. An offer with none of these flaws beats any in a later tier.
 FLAWS = slice(5)
@@ -31,7 +31,13 @@ def rank(offer: Offer, ticket: Ticket, now: float, affordable: float = 0.0) -> R
     """
     plain = offer.plain_forecast
     too_slow = ticket.wanted_ttft_s is not None and now + plain.ttft_s > ticket.wanted_at
-    in_a_hurry = too_slow or ticket.latency_class.pick == "fastest"
+    hurry_s = plain.ttft_s if too_slow else 0.0
+    if ticket.latency_class.pick == "fastest" and not too_slow:
+        hurry_s = plain.ttft_s
+        is_agent = ticket.session and ticket.rough_tokens >= tuning.MIN_PAUSED_TOKENS
+        if is_agent or not ticket.streaming:
+            # An agent, like any caller that does not stream, waits for the end of its reply.
+            hurry_s += offer.deployment.reply_tokens(ticket) * plain.step_s
     return (
         not offer.is_willing,
         offer.risky,
@@ -39,12 +45,12 @@ def rank(offer: Offer, ticket: Ticket, now: float, affordable: float = 0.0) -> R
         offer.deployment.backend.throttle.heat >= tuning.AVOIDED_HEAT,
         offer.scarcity > affordable,
         offer.spill,
-        plain.ttft_s if in_a_hurry else 0.0,
+        hurry_s,
         offer.dollars,
         offer.displacement,
         offer.preempts,
         # Its own prefill counts twice, since it also delays whoever comes next.
-        plain.ttft_s + plain.prefill_s + plain.step_s,
+        plain.ttft_s + plain.prefill_s + plain.step_s + offer.memory_s,
     )
 
 

@@ -65,8 +65,18 @@ class LinearModel:
             self._outliers = 0
         for i, row in enumerate(covariance):
             gain = spread[i] / variance
-            weights[i] = max(self._prior[i] * tuning.MIN_WEIGHT_SHARE, weights[i] + gain * error)
+            weights[i] += gain * error
             row[:] = [value - gain * other for value, other in zip(row, spread, strict=True)]
+        self._raise_to_floors()
+
+    def _raise_to_floors(self) -> None:
+        """Raises each weight that is too low, and lowers those that had risen to make up for it."""
+        floors = [each * tuning.MIN_WEIGHT_SHARE for each in self._prior]
+        for i, row in enumerate(self._covariance):
+            if (shortfall := floors[i] - self.weights[i]) > 0 and row[i] > 0:
+                pairs = zip(self.weights, row, strict=True)
+                self.weights = [weight + shortfall * each / row[i] for weight, each in pairs]
+        self.weights = list(map(max, self.weights, floors))
 
     def _reset_covariance(self, share: float = 1.0) -> None:
         size = len(self._prior)

@@ -9,17 +9,20 @@ from dataclasses import replace
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, Overloaded
 from laneway.core.events import Load, RateLimit, Usage
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import BackendSettings
 from laneway.scheduling import tuning
 from laneway.scheduling.backend_state import BackendState
 from laneway.scheduling.choice import Choice, Chooser, Hold, Refuse, Send, awaited_backends
 from laneway.scheduling.demand import Demand
 from laneway.scheduling.deployment import Deployment, Listing
+from laneway.scheduling.lane import Lane
 from laneway.scheduling.placement import Objection, Offer
-from laneway.scheduling.prefixes import PrefixIndex
 from laneway.scheduling.queue import FairQueue, Queue
+from laneway.scheduling.sessions import SessionTable
 from laneway.scheduling.ticket import Decision, Lease, Preemption, Refusal, Ticket
 from laneway.scheduling.tokens import ReplyLength
+from laneway.scheduling.working_set import WorkingSets, is_long
 
 
 class Scheduler:
@@ -29,10 +32,11 @@ class Scheduler:
         self.backends: dict[str, BackendState] = {}
         self.queue = Queue()
         self.demand = Demand()
-        self.prefixes = PrefixIndex()
+        self.sessions = SessionTable()
         #: When `decide` must be called again, even if nothing has happened.
         self.wake_at = math.inf
-        self._chooser = Chooser(self.demand, self.prefixes)
+        self._chooser = Chooser(self.demand, self.sessions)
+        self._working_sets = WorkingSets(self.sessions)
         self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
         self._touched: set[str] = set()
         self._decisions: list[Decision] = []
@@ -87,7 +91,9 @@ class Scheduler:
     def submit(self, ticket: Ticket, now: float) -> None:
         """Enters a ticket. It gets a lease or a refusal, unless it is withdrawn first."""
         self.demand.note(ticket, now)
-        if not self.queue.has_rival(ticket):
+        if ticket.paused or self._should_pause(ticket, now):
+            self._pause(ticket)
+        elif not self.queue.has_rival(ticket):
             choice = self._choose(ticket, 0.0, now)
             if isinstance(choice, Send):
                 self._send(ticket, choice, now)
@@ -136,11 +142,14 @@ class Scheduler:
     ) -> None:
         """Ends a lease and gives it its result, unless it has ended already."""
         if not lease.result:
-            self._changing(lease).close(lease, outcome, now, usage, error)
+            self._close(lease, outcome, now, usage, error)
+            self._wake()
 
     def explain(self, ticket: Ticket, now: float) -> tuple[Ticket, list[Offer], Choice]:
         """Returns the ticket as it would be judged, every offer, and its fate. Reserves nothing."""
         offers = self._offers(ticket, now, complete=True)
+        if self._should_pause(ticket, now):
+            return ticket, offers, Hold.PAUSE
         choice = self._chooser.choose(ticket, offers, 0.0, now)
         if choice is Hold.LATE:
             return self.explain(replace(ticket, late=True), now)
@@ -155,12 +164,19 @@ class Scheduler:
             self.wake_at = math.inf
             self.demand.new_round()
             for queue in reversed(list(self.queue.by_priority())):
-                self._send_overdue(queue, now)
+                if not queue.key.paused:
+                    self._send_overdue(queue, now)
             for queue in self.queue.by_priority():
-                while queue and self._move_one(queue, now):
+                move = self._resume_one if queue.key.paused else self._move_one
+                while queue and move(queue, now):
                     pass
         decisions, self._decisions = self._decisions, []
         return decisions
+
+    def expire_sessions(self, now: float) -> None:
+        """Brings the counts of resident sessions up to date. Decisions do that for themselves."""
+        for backend in self.backends.values():
+            backend.residents.expire(now - self.sessions.idle_limit_s)
 
     def take_touched(self) -> set[str]:
         """Returns the backends whose load or budget has changed since the last call."""
@@ -198,6 +214,59 @@ class Scheduler:
             self.demand.await_backends(awaited_backends(ticket, offers), priority)
         return choice
 
+    def _should_pause(self, ticket: Ticket, now: float) -> bool:
+        if ticket.was_paused or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
+            return False
+        return self._working_sets.should_pause(ticket, self.queue.has_paused(ticket), now)
+
+    def _pause(self, ticket: Ticket) -> None:
+        ticket.paused = ticket.was_paused = True
+        if session := self.sessions.find(ticket):
+            session.home.backend.residents.pause(session)
+            self._touched.add(session.home.backend.name)
+
+    def _resume_one(self, queue: FairQueue, now: float) -> bool:
+        """Admits the next paused session if it has room, or any that has waited its longest."""
+        for place, ticket in enumerate(queue.firsts()):
+            max_wait_s = ticket.latency_class.max_wait_s
+            must = now - ticket.arrived_at >= (
+                tuning.MAX_PAUSE_S if max_wait_s is None else max_wait_s
+            )
+            must |= not ticket.lane.any_up()
+            places = self._working_sets.place_for(ticket, now, must) if must or not place else []
+            if places or must:
+                self.queue.serve(ticket, ticket.rough_tokens, now)
+                ticket.paused = False
+                if places:
+                    self.sessions.admit(ticket, places[0], now)
+                    ticket.lane, ticket.fallback_lane = Lane((places[0],)), ticket.lane
+                self.queue.add(ticket, now)
+                self.wake_at = min(self.wake_at, now + tuning.PEER_TICK_S)
+                return True
+        self.wake_at = min(self.wake_at, now + tuning.PAUSE_TICK_S)
+        return False
+
+    def _close(
+        self,
+        lease: Lease,
+        outcome: AttemptOutcome,
+        now: float,
+        usage: Usage | None = None,
+        error: GatewayError | None = None,
+    ) -> None:
+        backend = lease.deployment.backend
+        backend.close(lease, outcome, now, usage, error)
+        self._touched.add(backend.name)
+        if running := backend.turns.pop(lease, None):
+            self.sessions.end(running[1], now)
+        self.evict(backend)
+
+    def evict(self, backend: BackendState) -> None:
+        """Drops what a backend's memory cannot hold, within its share of the gateway's own."""
+        backend.kv.evict(
+            min(tuning.MAX_BLOCKS_A_BACKEND, tuning.MAX_BLOCKS // max(1, len(self.backends)))
+        )
+
     def _send_overdue(self, queue: FairQueue, now: float) -> None:
         """Sends what is overdue first, or more urgent queues would take every free slot."""
         while queue and not (ticket := queue.front(1)[0]).has_deadline:
@@ -212,7 +281,7 @@ class Scheduler:
     def _move_one(self, queue: FairQueue, now: float) -> bool:
         """Moves the first ticket that need not wait, and returns whether there was one.
 
-        Tickets with a deadline may pass one that cannot start. Others keep their order, so that a
+        Tickets with a target may pass one that cannot start. Others keep their order, so that a
         long prompt is not starved by short ones.
         """
         for ticket in queue.front(tuning.LOOKAHEAD):
@@ -222,7 +291,7 @@ class Scheduler:
                 return True
             tick_s = tuning.DEADLINE_TICK_S if ticket.has_deadline else tuning.BACKFILL_TICK_S
             self.wake_at = min(self.wake_at, now + tick_s)
-            if not ticket.has_deadline:
+            if ticket.due_at == math.inf:
                 break
         return False
 
@@ -248,7 +317,7 @@ class Scheduler:
         for victim in offer.victims:
             prefill.features = None
             victim.ticket.preemptions += 1
-            backend.close(victim, AttemptOutcome.PREEMPTED, now)
+            self._close(victim, AttemptOutcome.PREEMPTED, now)
             self._decisions.append(Preemption(victim))
         lease = Lease(
             ticket,
@@ -256,14 +325,25 @@ class Scheduler:
             choice.reason,
             now,
             forecast.prompt_tokens,
-            forecast.work_tokens,
+            forecast.prompt_tokens - forecast.cached_tokens,
             forecast.ttft_s,
             array("d"),
             protected=choice.overdue,
             spilled=offer.spill and bool(ticket.lane.preferred),
         )
-        backend.open(lease, prefill, forecast.plan, now)
+        use = backend.open(lease, prefill, forecast.plan, now)
+        if turn := self.sessions.turn_of(lease):
+            lease.session, last = turn.session, self.sessions.get(turn.session)
+            lease.moved = bool(
+                last
+                and last.home is not deployment
+                and is_long(last.prompt_bytes / BYTES_A_TOKEN, last.home.backend)
+            )
+            backend.turns[lease] = (
+                turn,
+                self.sessions.start(turn, deployment, use.found_blocks, now),
+            )
+        self.evict(backend)
         self._touched.add(backend.name)
-        self.prefixes.remember(ticket, backend)
         self.demand.served(ticket, forecast.prompt_tokens, now)
         self._decisions.append(lease)

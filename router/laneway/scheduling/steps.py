@@ -1,14 +1,16 @@
-"""Times a backend's decoding steps, from the gaps between a stream's deltas."""
+"""Measures a backend's decoding steps and prefill chunks, from the gaps between deltas."""
 
 import bisect
 import math
+from itertools import pairwise
 
 from laneway.scheduling import tuning
 from laneway.scheduling.occupancy import Occupancy
+from laneway.scheduling.ticket import Lease
 
 
 class StepSampler:
-    """It uses only the spells in which nothing is being prefilled."""
+    """Steps are timed only in the spells in which nothing is being prefilled."""
 
     def __init__(self, occupancy: Occupancy) -> None:
         self._occupancy = occupancy
@@ -22,6 +24,20 @@ class StepSampler:
     def end_spell(self, at: float) -> None:
         self._until = at
         self._final_load = self._occupancy.sequences, self._occupancy.context_tokens
+
+    def sample_chunk(self, lease: Lease, now: float) -> None:
+        """Teaches a deployment its chunk size, from a prompt that has just been prefilled alone."""
+        began_alone = self._until == lease.started_at
+        if not (began_alone and (stream := self._occupancy.running_since(lease.started_at))):
+            return
+        times = [
+            *stream.arrivals[bisect.bisect_right(stream.arrivals, lease.started_at) - 1 :],
+            now,
+        ]
+        step_s = stream.deployment.step_s()
+        gaps_s = (later - earlier for earlier, later in pairwise(times))
+        if pauses_s := [gap - step_s for gap in gaps_s if gap > tuning.CHUNK_PAUSE_STEPS * step_s]:
+            lease.deployment.latency.learn_chunk(lease.new_tokens, pauses_s)
 
     def sample(self, foreign_sequences: int, now: float) -> None:
         """Teaches a stream's deployment the steps that have passed since the last sample."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import MutableSequence, Sequence
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,12 @@ from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import LatencyClass
+from laneway.scheduling import tuning
+from laneway.scheduling.prefixes import Prefixes
 
 if TYPE_CHECKING:
     from laneway.scheduling.deployment import Deployment
     from laneway.scheduling.lane import Lane
-
-#: Growing prefixes of a prompt: the length of each in bytes, and a hash of it.
-Prefixes = Sequence[tuple[int, int]]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -47,10 +46,15 @@ class Ticket:
     fallback_lane: Lane | None = None
     #: A hedge starts at once or not at all.
     hedge: bool = False
+    #: It follows a failed attempt, so it is never paused.
+    retry: bool = False
     #: When its first token is due. Infinite if its class has no target.
     due_at: float = math.nan
     #: Set once no deployment can keep its target.
     late: bool = False
+    #: Set while it waits for its session to be admitted, and from then on.
+    paused: bool = False
+    was_paused: bool = False
     preemptions: int = 0
 
     def __post_init__(self) -> None:
@@ -66,6 +70,13 @@ class Ticket:
     def has_deadline(self) -> bool:
         """Whether there is still a target to keep."""
         return not self.late and self.due_at < math.inf
+
+    def waits_until(self, ttft_s: float = 0.0) -> float:
+        """Returns when it is sent, whatever that delays, if its first token then takes `ttft_s`."""
+        wait_s = self.latency_class.longest_wait_s
+        if self.was_paused and self.latency_class.max_wait_s is None:
+            wait_s = max(wait_s, tuning.MAX_PAUSED_TTFT_S - ttft_s)
+        return self.arrived_at + wait_s
 
     @property
     def wanted_at(self) -> float:
@@ -83,8 +94,8 @@ class Lease:
     reason: str
     started_at: float
     prompt_tokens: int
-    #: The prompt, less what the backend has probably cached, in tokens.
-    work_tokens: int
+    #: Those that the backend has probably not cached.
+    new_tokens: int
     predicted_ttft_s: float
     #: When each delta came. Its holder appends to this, which is all that a token costs here.
     arrivals: MutableSequence[float]
@@ -92,6 +103,9 @@ class Lease:
     protected: bool = False
     #: It is on a deployment that its class only spills to.
     spilled: bool = False
+    #: The key of its session, or 0, and whether it takes a long one from its last backend.
+    session: int = 0
+    moved: bool = False
     #: Its holder sets this as the request leaves. Until then it costs nothing.
     sent: bool = False
     #: False once the backend is known to send this reply whole.
@@ -113,7 +127,7 @@ class PeerPrompt:
     deployment: Deployment
     started_at: float
     prompt_tokens: int
-    work_tokens: int
+    new_tokens: int
 
 
 Prompt = Lease | PeerPrompt

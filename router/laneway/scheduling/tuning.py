@@ -29,7 +29,10 @@ OTHER_PRIOR = PRIORS["gpu"]
 PROVIDER_LATENCY_S = 0.1
 # What a cached token costs beside a new one. An engine is taken to cache prefixes, and a provider
 # not to, until they show otherwise.
-ENGINE_CACHED_SHARE, PROVIDER_CACHED_SHARE = 0.1, 1.0
+ENGINE_CACHED_SHARE, PROVIDER_CACHED_SHARE = 0.03, 1.0
+# The context behind which attention doubles a token's prefill. In NVIDIA's measurements of vLLM's
+# kernels on H100s, it is about 45,000 tokens for gpt-oss-120b.
+ATTENTION_DOUBLES_AT = 50_000
 # What a token of another prompt costs at a provider, which has several devices.
 QUEUED_TOKEN_SHARE = 0.25
 # Between the median errors measured on modelled devices and on a real engine.
@@ -38,8 +41,8 @@ PRIOR_ERROR = 0.15
 TEMPLATE_TOKENS, TOKENS_A_BYTE = 8.0, 0.25
 # About the mean reply in public chat traces.
 USUAL_REPLY_TOKENS = 256.0
-# vLLM's smaller default. With another size, the learned cost of a token absorbs the difference.
-CHUNK_TOKENS = 2048
+# The tokens that an engine prefills in one step, until its streams' pauses show how many it does.
+PRIOR_CHUNK_TOKENS = 2048
 # The size taken for each prompt that another client has waiting.
 FOREIGN_PROMPT_TOKENS = 1024
 # vLLM's largest and usual defaults for sequences, and the KV cache of a 70B model on four H100s.
@@ -75,6 +78,8 @@ MERGED_DELTAS = 1.2
 # Bulk work lets an engine's prefills drain this often, so that its steps can be timed.
 # Without it: -1.2 points.
 RESAMPLE_STEPS_S = 2.0
+# A stream's pause shows a chunk if it is this many steps long, and this share of the longest.
+CHUNK_PAUSE_STEPS, WHOLE_CHUNK_SHARE, CHUNK_SMOOTHING = 2.0, 0.4, 0.3
 # A review goes over every stream on a backend. In this long, each has only a few more tokens.
 REVIEW_EVERY_S = 0.1
 # A prompt that one sent this much later has overtaken is stuck, and is in nobody's way. Otherwise
@@ -106,6 +111,9 @@ COLD_SLOTS, SLOW_START_S = 4, 8.0
 
 # A prediction must clear its deadline by this many mean errors. Without it: -2.5 points.
 MARGIN_ERRORS = 2.0
+# A time is added to that margin, which follows the errors observed until only this share of first
+# tokens overrun it. It moves by a share of itself, or at least by this much.
+OVERRUN_SHARE, OVERRUN_STEP_SHARE, OVERRUN_STEP_S = 0.03, 0.2, 0.01
 # Running streams must be left this share of that margin. Without it: -3.6 points.
 STREAM_MARGIN_SHARE = 0.5
 # The most of its `tpot` that a step may take, or a stream could never earn back a stall.
@@ -189,16 +197,57 @@ DEADLINE_TICK_S, BACKFILL_TICK_S, PEER_TICK_S = 0.01, 0.025, 0.005
 # The most unanswered prompts on one backend that a bulletin lists.
 MAX_SHARED_PROMPTS = 64
 
-# ---- Cached prefixes.
+# ---- KV memory.
 
-# The most hashes that are kept, and the most backends for each.
-MAX_PREFIXES, MAX_HOLDERS = 100_000, 8
-# A block is this many bytes, or this share of the prompt before it.
-MIN_BLOCK_BYTES, BLOCK_GROWTH = 512, 8
-# A conversation's last backend also holds its last reply, and the end of its last prompt.
-SESSION_CREDIT_BYTES = 256
+# A block of a prompt is at least this many bytes, and grows with the prompt before it: by an eighth
+# up to 4 KB, which is about what an agent's turn adds, and then by a 128th. 250 KB have 77.
+MIN_BLOCK_BYTES, USUAL_BLOCK_BYTES, BLOCK_GROWTH, LONG_BLOCK_GROWTH = 512, 4096, 8, 128
+# The most cached blocks that are remembered, for the fleet and for one backend: 200 bytes each.
+MAX_BLOCKS, MAX_BLOCKS_A_BACKEND = 1_000_000, 50_000
 # An engine computes a prompt's last token even if all of it is cached.
 MAX_CACHED_SHARE = 0.999
+# A TTFT tells a hit from a miss after this many samples, if they differ by this many margins.
+TELLING_SAMPLES, TELLING_MARGINS = 5, 3.0
+# A miss moves the size this far towards this share of the memory that would have avoided it. Each
+# hit lets it grow again, in case the miss had another cause.
+MISS_SMOOTHING, MISS_DEPTH_SHARE, SIZE_REGROWTH = 0.25, 0.9, 1.003
+# However many misses, an engine is taken to have this share of the size that it states.
+LEAST_SIZE_SHARE = 0.5
+
+# ---- Sessions.
+
+# The most that are remembered, at about 400 bytes each, and for how long. Providers keep a cached
+# prefix for an hour at most.
+MAX_SESSIONS, SESSION_KEPT_S = 100_000, 3600.0
+# A shorter prompt takes no memory worth keeping, and is followed only if its session has a name.
+MIN_SESSION_TOKENS = 1024
+# A turn is kept to its cache, and can be paused, only from this size and this share of a memory.
+MIN_PAUSED_TOKENS, LONG_PROMPT_SHARE = 2048, 0.01
+# The idle limit is this much more than the gap between turns that only this share exceed.
+IDLE_LIMIT_SLACK, GAPS_BEYOND_IDLE_LIMIT = 1.2, 0.05
+# Longer gaps are a person's. Memory is not kept for those while other sessions wait.
+PRIOR_IDLE_LIMIT_S, MIN_IDLE_LIMIT_S, MAX_IDLE_LIMIT_S = 15.0, 2.0, 30.0
+# What is in use may fill this share of a memory. The rest is for replies, and for error.
+WORKING_SET_SHARE = 0.97
+# The inflow of tokens is averaged over about this long, which spans several swaps.
+INFLOW_MEMORY_S = 30.0
+# When residents outgrow their limit, the next turn from this share of the earliest is paused.
+YIELDING_SHARE = 1 / 3
+# A session that comes back to more than this share of its prompt is let in, since that is cheap.
+WARM_SHARE = 0.5
+# While sessions' prefills take less of an engine's time than this, none waits for it.
+IDLE_PREFILL_SHARE = 0.1
+# With no `max_wait`: the longest pause, and when its first token is aimed for at the latest. Each
+# swap makes a turn late and costs a prefill, so longer is better; but proxies cut a call at 60 s.
+MAX_PAUSE_S, MAX_PAUSED_TTFT_S = 37.0, 47.0
+# An agent waits for each whole reply, so slower steps cost it turns even within its `tpot`. Lower
+# classes may run this many requests on an engine that is full of long sessions, twice as many on
+# one that is half full, and so on.
+BULK_BESIDE_SESSIONS = 21
+# How often paused sessions look for room.
+PAUSE_TICK_S = 0.1
+# For a long prompt, a full memory counts as this many times its prefill, which evens out memories.
+FULLNESS_WEIGHT = 4.0
 
 # ---- Sizing pools.
 

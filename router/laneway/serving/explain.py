@@ -4,7 +4,7 @@ from laneway.core.events import Candidate, Explanation
 from laneway.core.request import Call
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
-from laneway.scheduling.choice import Choice, Refuse, Send
+from laneway.scheduling.choice import Choice, Hold, Refuse, Send
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.placement import Objection, Offer
 from laneway.scheduling.ranking import Rank, ranks, why_worse
@@ -21,7 +21,12 @@ def explain(
     for deployment in fleet.deployments(ticket.model):
         name, hardware = deployment.backend.name, deployment.hardware
         if offer := by_deployment.get(deployment):
-            figures = offer.forecast.ttft_s, offer.dollars, round(offer.forecast.cached_tokens)
+            figures = (
+                offer.forecast.ttft_s,
+                offer.dollars,
+                offer.forecast.cached_tokens,
+                offer.move_s,
+            )
             candidates.append(Candidate(name, hardware, _verdict(offer, choice, ranked), *figures))
         elif deployment in fitting.deployments:
             reason = "costs more than the tenant's budget has left"
@@ -34,6 +39,8 @@ def explain(
             chosen = offer.deployment.backend.name
         case Refuse(error):
             chosen, reason = "", f"it would be refused: {error}"
+        case Hold.PAUSE:
+            chosen, reason = "", "its session would wait for room in an engine's KV memory"
         case _:
             chosen, reason = "", "it would wait in the gateway's queue"
     if ahead := fleet.scheduler.queue.count[verdict.latency_class]:
@@ -50,6 +57,8 @@ def _verdict(offer: Offer, choice: Choice, ranked: dict[Offer, Rank]) -> str:
         return f"is down ({offer.deployment.backend.down_reason})"
     if not offer.is_willing:
         return str(offer.objection.value)
+    if choice is Hold.PAUSE:
+        return "has no room for its session"
     if chosen not in ranked:
         return "could take it, but there is time to wait for a better one"
     return why_worse(ranked[offer], ranked[chosen])

@@ -6,13 +6,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from laneway.config.schema import Config
-from laneway.core.request import Call, Operation, Request, prompt_bytes
+from laneway.core.request import BYTES_A_TOKEN, Call, Operation, Request, prompt_bytes
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Classifier, Verdict
 from laneway.policy.tenants import Tenants
 from laneway.scheduling.lane import Lane
-from laneway.scheduling.prefixes import hash_prefixes
+from laneway.scheduling.prefixes import hash_name, hash_prefixes
 from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.tuning import MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
 from laneway.telemetry.record import RequestRecord
 
@@ -49,10 +50,15 @@ class Resolver:
         self, call: Call, verdict: Verdict, record: RequestRecord
     ) -> tuple[Ticket, Callable[[], Lane]]:
         """Returns a call's first ticket, and a function that finds its lane for a later one."""
-        request, session = call.request, call.session or call.user
+        request = call.request
         text, size = prompt_bytes(request)
+        # One user may have many conversations, so a prompt that can be known by its prefix is.
+        session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         is_embedding = request.operation is Operation.EMBEDDING
-        owner = record.tenant, call.tuned.engine_name if call.tuned else request.model
+        owner = (
+            self.tenants.cache_salt(record.tenant),
+            call.tuned.engine_name if call.tuned else request.model,
+        )
         ticket = Ticket(
             class_name=verdict.latency_class,
             latency_class=verdict.target,
@@ -65,7 +71,7 @@ class Resolver:
             choice_count=request.choice_count,
             streaming=call.streaming,
             prefixes=() if is_embedding else hash_prefixes(text, owner),
-            session=hash((owner, session)) if session else 0,
+            session=hash_name(*owner, session) if session else 0,
             wanted_ttft_s=call.wanted_ttft_s,
         )
         record.accepted(ticket)

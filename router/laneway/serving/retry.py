@@ -110,7 +110,8 @@ class RetryPolicy:
 
     def next_ticket(self) -> Ticket:
         """Returns the ticket for another attempt, or raises why there is nowhere to go."""
-        ticket = replace(self.ticket, lane=self._fitting(self._find_lane(), self.request))
+        lane, retry = self._fitting(self._find_lane(), self.request), bool(self._failed_on)
+        ticket = replace(self.ticket, lane=lane, retry=retry)
         whole = self._affordable(ticket, None)
         if not (lane := self._avoiding_failures(whole)):
             raise Unavailable(
@@ -126,7 +127,11 @@ class RetryPolicy:
         if ticket.hedge or not ticket.latency_class.hedge or len(ticket.lane.deployments) < 2:
             return None
         self._limits.hedges.earn()
-        return lease.deployment.latency.overdue_after_s(lease.predicted_ttft_s)
+        # Elsewhere its cached prefix is computed again, which is worth only as long a wait.
+        latency, cached = lease.deployment.latency, lease.prompt_tokens - lease.new_tokens
+        return latency.overdue_after_s(lease.predicted_ttft_s) + max(
+            0, latency.saving_s(lease.prompt_tokens, cached)
+        )
 
     def hedge(self, slow: Lease, now: float) -> Ticket | None:
         """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
@@ -193,6 +198,8 @@ class RetryPolicy:
         ticket = replace(
             first,
             hedge=hedge,
+            retry=True,
+            paused=False,
             max_tokens=first.max_tokens and max(1, first.max_tokens - tokens),
             arrived_at=now,
             prompt_bytes=prompt_bytes,

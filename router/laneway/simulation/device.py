@@ -1,7 +1,7 @@
 """A modelled server: continuous batching, chunked prefill, a prefix cache, rate limits."""
 
 import random
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -9,11 +9,14 @@ from typing import Literal, Protocol
 from pydantic import Field
 
 from laneway.core.events import Load, RateLimit
-from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.section import Section
 from laneway.core.settings import Duration
 from laneway.simulation.clock import Clock
+from laneway.simulation.memory import KvMemory
 from laneway.simulation.traffic import Arrival
+
+# Published prefill rates are for prompts up to about this long.
+SHORT_CONTEXT_TOKENS = 8192
 
 
 class Fault(Section):
@@ -31,6 +34,9 @@ class DeviceModel(Section):
     prefill_tokens_per_s: float = Field(gt=0)
     per_sequence_s: Duration = Field(alias="per_sequence")
     per_1k_context_s: Duration = Field(0.0, alias="per_1k_context")
+    #: Each time this much more than a short context is behind a token, its prefill costs that of
+    #: one more token.
+    attention_tokens: int = Field(50_000, ge=1)
     chunk_tokens: int = Field(2048, ge=1)
     slots: int = Field(256, ge=1)
     kv_tokens: int = Field(ge=1)
@@ -65,6 +71,7 @@ class Sequence:
     arrival: Arrival
     listener: Listener
     arrivals: MutableSequence[float]
+    cached_tokens: int = 0
     to_prefill: int = 0
     stopped: bool = False
 
@@ -78,15 +85,14 @@ class Device:
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
         self._decoding: list[Sequence] = []
-        self._context_tokens = 0
-        self._cache: OrderedDict[int, int] = OrderedDict()
-        self._cache_tokens = 0
+        self._memory = KvMemory(model.kv_tokens, model.prefix_cache)
         self._stepping = False
         self._tokens_left, self._tokens_left_at = float(model.tokens_per_minute or 0), 0.0
 
     def load(self) -> Load:
         running, waiting = len(self._prefilling) + len(self._decoding), len(self._waiting)
-        return Load(running, waiting, min(1.0, self._context_tokens / self.model.kv_tokens))
+        size = self.model.kv_tokens
+        return Load(running, waiting, min(1.0, self._memory.used_tokens / size), size)
 
     def exhaust_rate_limit(self) -> None:
         self._tokens_left, self._tokens_left_at = 0.0, self._clock.now
@@ -138,20 +144,33 @@ class Device:
             tokens = model.chunk_tokens - max(0, room)
             seconds = (
                 model.step_s
-                + tokens / model.prefill_tokens_per_s
+                + (tokens + self._attention(tokens)) / model.prefill_tokens_per_s
                 + running * model.per_sequence_s
-                + self._context_tokens / 1000 * model.per_1k_context_s
+                + self._memory.context_tokens / 1000 * model.per_1k_context_s
             )
             seconds *= max(0.5, self._dice.gauss(1, model.jitter))
             self._clock.after(seconds, lambda: self._end_step(tokens))
 
+    def _attention(self, tokens: int) -> float:
+        """Returns what long contexts add to the prefill of the next `tokens`, in tokens."""
+        added = 0.0
+        for sequence in self._prefilling:
+            taken = min(tokens, sequence.to_prefill)
+            behind = sequence.arrival.prompt_tokens - sequence.to_prefill + taken / 2
+            added += taken * max(0.0, behind - SHORT_CONTEXT_TOKENS) / self.model.attention_tokens
+            tokens -= taken
+        return added
+
     def _crash(self) -> None:
-        self._cache.clear()
-        self._cache_tokens = 0
         for sequence in [*self._decoding, *self._prefilling, *self._waiting]:
             if not sequence.stopped:
                 sequence.stopped = True
                 sequence.listener.failed()
+        self._prefilling, self._decoding = (
+            self._sweep(self._prefilling),
+            self._sweep(self._decoding),
+        )
+        self._memory.clear()
 
     def _next_to_start(self) -> Sequence | None:
         while self._waiting and self._waiting[0].stopped:
@@ -159,12 +178,11 @@ class Device:
         running = len(self._prefilling) + len(self._decoding)
         if not self._waiting or running >= self.model.slots:
             return None
-        prompt_tokens = self._waiting[0].arrival.prompt_tokens
-        if running and self._context_tokens + prompt_tokens > self.model.kv_tokens:
+        if running and not self._memory.has_room_for(self._waiting[0].arrival):
             return None
         sequence = self._waiting.popleft()
-        sequence.to_prefill = max(1, prompt_tokens - self._cached_tokens(sequence.arrival))
-        self._context_tokens += prompt_tokens
+        sequence.cached_tokens = self._memory.take(sequence.arrival)
+        sequence.to_prefill = max(1, sequence.arrival.prompt_tokens - sequence.cached_tokens)
         return sequence
 
     def _end_step(self, tokens: int) -> None:
@@ -176,15 +194,15 @@ class Device:
             first.to_prefill, tokens = first.to_prefill - taken, tokens - taken
             if not first.to_prefill:
                 begun.append(self._prefilling.pop(0))
-                self._remember(first.arrival)
         self._decoding += begun
-        now, finished = self._clock.now, []
+        now, finished, written = self._clock.now, [], 0
         for sequence in self._decoding:
             if not sequence.stopped:
                 sequence.arrivals.append(now)
-                self._context_tokens += 1
+                written += 1
                 if len(sequence.arrivals) >= sequence.arrival.reply_tokens:
                     finished.append(sequence)
+        self._memory.grow(written)
         for sequence in begun:
             if not sequence.stopped:
                 sequence.listener.first_token()
@@ -195,30 +213,7 @@ class Device:
         self._begin_step()
 
     def _sweep(self, sequences: list[Sequence]) -> list[Sequence]:
-        kept = [sequence for sequence in sequences if not sequence.stopped]
-        if len(kept) < len(sequences):
-            stopped = (sequence for sequence in sequences if sequence.stopped)
-            self._context_tokens -= sum(s.arrival.prompt_tokens + len(s.arrivals) for s in stopped)
-        return kept
-
-    def _cached_tokens(self, arrival: Arrival) -> int:
-        cached_bytes = 0
-        for end, key in arrival.prefixes:
-            if key not in self._cache:
-                break
-            cached_bytes = end
-        return cached_bytes // BYTES_A_TOKEN
-
-    def _remember(self, arrival: Arrival) -> None:
-        if not self.model.prefix_cache:
-            return
-        # A prompt that shares nothing still pushes others out.
-        prefixes = arrival.prefixes or [
-            (arrival.prompt_tokens * BYTES_A_TOKEN, -self.prefilled_tokens)
-        ]
-        start = 0
-        for end, key in prefixes:
-            self._cache_tokens += (end - start) // BYTES_A_TOKEN - self._cache.pop(key, 0)
-            self._cache[key], start = (end - start) // BYTES_A_TOKEN, end
-        while self._cache_tokens > self.model.kv_tokens:
-            self._cache_tokens -= self._cache.popitem(last=False)[1]
+        for sequence in sequences:
+            if sequence.stopped:
+                self._memory.release(sequence.arrival, len(sequence.arrivals))
+        return [sequence for sequence in sequences if not sequence.stopped]

@@ -61,6 +61,7 @@ class Laneway(Router):
             max_tokens=arrival.max_tokens,
             streaming=arrival.streaming,
             prefixes=[(end, hash((owner, key))) for end, key in arrival.prefixes],
+            session=hash((owner, arrival.session)) if arrival.named else 0,
         )
         asked = Request(model=arrival.model, max_tokens=arrival.max_tokens)
         policy = RetryPolicy(self.retry_limits, asked, ticket, lambda: lane)
@@ -169,7 +170,9 @@ class _Attempt:
     def finished(self) -> None:
         assert self._sequence
         arrival = self._sequence.arrival
-        self._end(AttemptOutcome.FINISHED, Usage(arrival.prompt_tokens, arrival.reply_tokens))
+        self._request.cached_tokens = cached = self._sequence.cached_tokens
+        usage = Usage(arrival.prompt_tokens, arrival.reply_tokens, cached_tokens=cached)
+        self._end(AttemptOutcome.FINISHED, usage)
         self._request.end("finished")
 
     def failed(self) -> None:

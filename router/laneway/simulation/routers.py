@@ -30,6 +30,7 @@ class SimRequest:
     predicted_ttft_s: float | None = None
     #: The tokens that its caller had from attempts that then failed.
     earlier_arrivals: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
     preemptions: int = 0
     hedges: int = 0
     failovers: int = 0
@@ -85,6 +86,7 @@ class _Proxied:
     router: "RoundRobin"
     request: SimRequest
     backend: BackendSettings
+    sequence: Sequence = field(init=False)
 
     def first_token(self) -> None:
         pass
@@ -92,7 +94,8 @@ class _Proxied:
     def finished(self) -> None:
         arrival = self.request.arrival
         price = model_settings(self.backend, arrival.model).price
-        self.router.bill(price.dollars(arrival.prompt_tokens, arrival.reply_tokens))
+        self.request.cached_tokens = cached = self.sequence.cached_tokens
+        self.router.bill(price.dollars(arrival.prompt_tokens, arrival.reply_tokens, cached))
         self._end("finished")
 
     def failed(self) -> None:
@@ -129,9 +132,9 @@ class RoundRobin(Router):
                 continue
             request.lead(name, arrivals := array("d"), self.clock.now)
             self.open_calls[name] += 1
-            device.start(
-                Sequence(request.arrival, _Proxied(self, request, backends[name]), arrivals)
-            )
+            proxied = _Proxied(self, request, backends[name])
+            proxied.sequence = Sequence(request.arrival, proxied, arrivals)
+            device.start(proxied.sequence)
             return
         request.end("refused")
 

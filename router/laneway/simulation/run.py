@@ -58,10 +58,17 @@ class Run:
         self._bulk = bulk_source or bulk_work(scenario.seed)
         self._model = next((m for b in scenario.config.backends for m in b.models), "model")
         self._awaited = 0
+        # By the `id` of a turn, the one that is sent after it.
+        self._next_turns: dict[int, Arrival] = {}
 
     def play(self) -> None:
+        last_turns: dict[int, Arrival] = {}
         for arrival in self.scenario.trace:
-            self.clock.at(arrival.at, partial(self._arrive, arrival, False))
+            if arrival.pause_s is not None and arrival.session in last_turns:
+                self._next_turns[id(last_turns[arrival.session])] = arrival
+            else:
+                self.clock.at(arrival.at, partial(self._arrive, arrival, False))
+            last_turns[arrival.session] = arrival
         for _ in range(self.scenario.bulk_calls):
             self.clock.at(0, self._send_bulk)
         self.clock.run(until=self.scenario.seconds)
@@ -72,6 +79,7 @@ class Run:
             self._arrive(next(self._bulk), True)
 
     def _arrive(self, arrival: Arrival, is_bulk: bool) -> None:
+        on_end = partial(self._ended, is_bulk, self._next_turns.pop(id(arrival), None))
         if not arrival.model:
             arrival = replace(arrival, model=self._model)
         call = Call(
@@ -83,14 +91,18 @@ class Run:
         now = self.clock.now
         tenant = self._tenants.get(arrival.tenant)
         verdict = self._classifier.classify(call, tenant, now, arrival.prompt_tokens)
-        self.requests.append(SimRequest(arrival, now, verdict, partial(self._ended, is_bulk)))
+        self.requests.append(SimRequest(arrival, now, verdict, on_end))
         self._awaited += not is_bulk
         self._classifier.opened(verdict, now)
         self.router.submit(self.requests[-1])
 
-    def _ended(self, is_bulk: bool, request: SimRequest) -> None:
+    def _ended(self, is_bulk: bool, next_turn: Arrival | None, request: SimRequest) -> None:
         self._classifier.closed(request.verdict, self.clock.now)
         self._awaited -= not is_bulk
         if is_bulk:
             pause_s = 0.001 if request.outcome == "finished" else RETRY_AFTER_REFUSAL_S
             self.clock.after(pause_s, self._send_bulk)
+        elif (
+            next_turn and (at := self.clock.now + (next_turn.pause_s or 0)) < self.scenario.seconds
+        ):
+            self.clock.at(at, partial(self._arrive, next_turn, False))

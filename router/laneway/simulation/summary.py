@@ -20,6 +20,8 @@ class ClassSummary(Struct):
     finished: float
     ttft_ms: dict[str, int]
     backends: dict[str, int]
+    #: Of the prompt tokens of those that finished.
+    cached: float
 
 
 class Summary(Struct):
@@ -89,10 +91,12 @@ def summarize(run: Run) -> Summary:
 def _summarize_class(requests: list[SimRequest]) -> ClassSummary:
     finished = [request for request in requests if request.outcome == "finished"]
     times = sorted(map(ttft_s, finished))
+    prompt_tokens = sum(request.arrival.prompt_tokens for request in finished)
     return ClassSummary(
         requests=len(requests),
         on_target=round(sum(map(on_target, requests)) / len(requests), 4),
         finished=round(len(finished) / len(requests), 4),
         ttft_ms={f"p{p}": round(times[len(times) * p // 100] * 1e3) for p in _PERCENTILES if times},
         backends=dict(sorted(Counter(request.backend for request in finished).items())),
+        cached=round(sum(each.cached_tokens for each in finished) / max(1, prompt_tokens), 4),
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import random
 import re
 from collections.abc import Iterator
@@ -56,6 +57,9 @@ class _LogLine(msgspec.Struct):
     streaming: bool = True
     max_tokens: _Tokens | None = None
     prefixes: list[tuple[_Tokens, int]] = []
+    session: int = 0
+    named: bool = False
+    duration_s: _Time = 0.0
 
     def arrival(self) -> Arrival:
         return Arrival(
@@ -68,6 +72,8 @@ class _LogLine(msgspec.Struct):
             self.tenant,
             max_tokens=self.max_tokens,
             prefixes=[(end * BYTES_A_TOKEN, key) for end, key in self.prefixes],
+            session=self.session,
+            named=self.named,
         )
 
 
@@ -87,14 +93,24 @@ def _read_jsonl(path: Path, lines: list[str]) -> Iterator[Arrival]:
     own = '"laneway_log"' in numbered[0][1]
     shape: Any = _LogLine if own else _MooncakeLine
     decode = msgspec.json.Decoder(shape, strict=False).decode
-    arrivals = []
+    entries = []
     for number, line in numbered:
         try:
-            arrivals.append(decode(line).arrival())
+            entries.append(decode(line))
         except (msgspec.DecodeError, RecursionError) as error:
             kind = "Laneway's request log" if own else "a Mooncake trace"
             raise SetupError(f"{path}:{number}: not a line of {kind}: {error}") from None
-    return iter(arrivals) if own else _spread_out(arrivals)
+    return _with_pauses(entries) if own else _spread_out([each.arrival() for each in entries])
+
+
+def _with_pauses(lines: list[_LogLine]) -> Iterator[Arrival]:
+    """Gives each turn the pause that came before it, unless it overlapped its session's last."""
+    ended_at: dict[int, float] = {}
+    for line in sorted(lines, key=lambda line: line.at):
+        pause_s = line.at - ended_at.get(line.session, math.inf)
+        yield replace(line.arrival(), pause_s=pause_s if pause_s >= 0 else None)
+        if line.session:
+            ended_at[line.session] = line.at + line.duration_s
 
 
 def _spread_out(arrivals: list[Arrival]) -> Iterator[Arrival]:

@@ -4,12 +4,15 @@ import itertools
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from laneway.core.request import BYTES_A_TOKEN
-from laneway.scheduling.ticket import Prefixes
+from laneway.scheduling.prefixes import Prefixes, block_end
 
 MAX_REQUESTS = 1_000_000
+AGENTS_A_CHAT_PER_S = 4
+# A coding agent's instructions and tools, and the context at which it sums up and starts again.
+SYSTEM_TOKENS, COMPACTED_AT_TOKENS = 12_000, 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,11 @@ class Arrival:
     max_tokens: int | None = None
     #: In bytes, at `BYTES_A_TOKEN`.
     prefixes: Prefixes = ()
+    #: Its conversation, or 0, and whether its caller names that.
+    session: int = 0
+    named: bool = False
+    #: If set, it is sent this long after its session's last turn ends, and `at` is only a guess.
+    pause_s: float | None = None
 
 
 def _tokens(dice: random.Random, median: float, spread: float, most: int) -> int:
@@ -73,6 +81,33 @@ def agent_sessions(per_s: float, seconds: float, seed: int) -> list[Arrival]:
     return sorted(arrivals, key=lambda arrival: arrival.at)
 
 
+def coding_agents(per_s: float, seconds: float, seed: int) -> list[Arrival]:
+    """Agents that share a system prompt, and each send a turn, run a tool, and send the next."""
+    dice, arrivals = random.Random(seed), []
+    for number in range(math.ceil(per_s * AGENTS_A_CHAT_PER_S)):
+        at, pause_s, session = dice.uniform(0, min(20, seconds / 5)), None, hash((seed, number))
+        tokens, context = SYSTEM_TOKENS + _tokens(dice, 20_000, 0.7, 70_000), session
+        while at < seconds:
+            reply_tokens, prefixes = _tokens(dice, 200, 0.9, 2000), _agent_prefixes(context, tokens)
+            turn = Arrival(at, tokens, reply_tokens, prefixes=prefixes, session=session, named=True)
+            arrivals.append(replace(turn, pause_s=pause_s))
+            pause_s = min(30.0, dice.lognormvariate(0.5, 1.1))
+            at += reply_tokens * 0.005 + pause_s  # As on a very fast fleet, so that none runs out.
+            tokens += reply_tokens + _tokens(dice, 600, 1.1, 20_000)
+            if tokens > COMPACTED_AT_TOKENS:
+                tokens, context = SYSTEM_TOKENS + _tokens(dice, 4000, 0.4, 10_000), context + 1
+    return sorted(arrivals, key=lambda arrival: arrival.at)
+
+
+def _agent_prefixes(context: int, tokens: int) -> Prefixes:
+    prefixes, end = [], 0
+    while (end := block_end(end)) <= tokens * BYTES_A_TOKEN:
+        prefixes.append(
+            (end, end if end <= SYSTEM_TOKENS * BYTES_A_TOKEN else hash((context, end)))
+        )
+    return prefixes
+
+
 def bulk_work(seed: int) -> Iterator[Arrival]:
     """An evaluation script's calls, without end."""
     dice = random.Random(seed + 2)
@@ -81,4 +116,9 @@ def bulk_work(seed: int) -> Iterator[Arrival]:
         yield Arrival(0, prompt_tokens, reply_tokens, "batch", streaming=False, user="script")
 
 
-GENERATORS = {"steady": steady_chat, "bursty": bursty_chat, "agents": agent_sessions}
+GENERATORS = {
+    "steady": steady_chat,
+    "bursty": bursty_chat,
+    "agents": agent_sessions,
+    "coding-agents": coding_agents,
+}

@@ -21,11 +21,15 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
         "The recent mean error of TTFT predictions.",
         lambda b: b.prediction_error,
     ),
+    ("backend_kv_cache_tokens", "The size of its KV memory.", lambda b: b.kv_tokens),
+    ("resident_sessions", "Those that its KV memory is kept for.", lambda b: b.resident_sessions),
+    ("resident_tokens", "Their prompts, with a shared prefix once.", lambda b: b.resident_tokens),
     ("backend_temperature_celsius", "Of its hottest GPU.", lambda b: b.celsius),
     ("backend_heat_ratio", "The share of bulk work withheld to cool it.", lambda b: b.heat),
 )
 _OF_CLASSES: tuple[tuple[str, str, Callable[[ClassView], float | None]], ...] = (
     ("queued_requests", "Requests waiting.", lambda c: c.queued),
+    ("waiting_sessions", "Queued turns that wait for KV memory.", lambda c: c.waiting_sessions),
     ("ttft_target_seconds", "The target for the first token.", lambda c: c.ttft_s),
     ("tpot_target_seconds", "The target for each further token.", lambda c: c.tpot_s),
 )

@@ -63,6 +63,7 @@ class RouteSeries:
             self.prompt_tokens = metrics.tokens.labels(*labels, "prompt")
             self.completion_tokens = metrics.tokens.labels(*labels, "completion")
             self.cached_tokens = metrics.cached_tokens.labels(*labels)
+            self.expected_cached_tokens = metrics.expected_cached_tokens.labels(*labels)
             self.spend = metrics.spend.labels(*labels)
 
     # A histogram is dozens of series, too many to make for a route that may never be taken.
@@ -107,6 +108,12 @@ class Metrics:
         self.cached_tokens = counter(
             "cached_tokens", "The prompt tokens that a backend says it had cached.", *route
         )
+        self.expected_cached_tokens = counter(
+            "expected_cached_tokens",
+            "The prompt tokens that it was expected to have cached.",
+            *route,
+        )
+        self.moves = counter("session_moves", "Turns taken here from another's cache.", "backend")
         self.spend = counter("spend_dollars", "Spent on backends paid by the token.", *route)
         self.tenant_requests = counter(
             "tenant_requests", "A tenant's requests that have ended.", "tenant", "outcome"
@@ -164,6 +171,8 @@ class Metrics:
                 self.hedges.labels(name, outcome)
         for backend, kind in product(config.backends, ("retry", "continuation", "throttled")):
             self.failovers.labels(backend.name, kind)
+        for backend in config.backends:
+            self.moves.labels(backend.name)
         for tenant in config.tenants:
             self.of_tenant(tenant.name)
         self._is_expected = False

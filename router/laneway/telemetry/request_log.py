@@ -62,6 +62,9 @@ class RequestLog(Observer):
                 for end, key in ticket.prefixes
             ],
         }
+        if record.lease and record.lease.session:
+            line["session"], line["named"] = self._blind(record.lease.session), bool(ticket.session)
+            line["duration_s"] = round(record.ended_at - ticket.arrived_at, 3)
         if self._lines.qsize() < MAX_UNWRITTEN:
             self._lines.put(logging.makeLogRecord({"msg": msgspec.json.encode(line).decode()}))
 

@@ -28,6 +28,11 @@ class RequestMetrics(Observer):
         series.completion_tokens.inc(usage.completion_tokens)
         if usage.cached_tokens > 0:
             series.cached_tokens.inc(usage.cached_tokens)
+        if usage.prompt_tokens and lease.new_tokens < lease.prompt_tokens:
+            share = 1 - lease.new_tokens / lease.prompt_tokens
+            series.expected_cached_tokens.inc(round(share * usage.prompt_tokens))
+        if lease.moved:
+            metrics.moves.labels(entry).inc()
         if result.dollars:
             series.spend.inc(result.dollars)
             if record.tenant:

@@ -22,6 +22,10 @@ class BackendView(Struct, kw_only=True):
     prediction_error: float
     #: Of its emptiest rate limit or cap, if it has any.
     budget_left: float | None
+    #: The size of its KV memory, if that is known; the sessions it is kept for, and their tokens.
+    kv_tokens: int | None
+    resident_sessions: int
+    resident_tokens: int
     #: These are None without a working DCGM exporter.
     celsius: float | None
     heat: float | None
@@ -35,6 +39,8 @@ class ClassView(Struct, kw_only=True):
     ttft_s: float | None
     tpot_s: float | None
     queued: int
+    #: Those of them that wait for KV memory.
+    waiting_sessions: int
 
 
 class JobsView(Struct, kw_only=True):

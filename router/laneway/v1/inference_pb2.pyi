@@ -1021,6 +1021,7 @@ class Candidate(_message.Message):
     PREDICTED_TTFT_FIELD_NUMBER: _builtins.int
     COST_DOLLARS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MOVE_COST_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend's name."""
     hardware: _builtins.str
@@ -1035,6 +1036,12 @@ class Candidate(_message.Message):
     def predicted_ttft(self) -> _duration_pb2.Duration:
         """Unset for a backend that is not open to the request."""
 
+    @_builtins.property
+    def move_cost(self) -> _duration_pb2.Duration:
+        """Set if the request's session is cached on another backend: the time that a move to this one
+        would cost the request and all others, beyond staying. It is negative if a move saves time.
+        """
+
     def __init__(
         self,
         *,
@@ -1044,10 +1051,11 @@ class Candidate(_message.Message):
         predicted_ttft: _duration_pb2.Duration | None = ...,
         cost_dollars: _builtins.float = ...,
         cached_tokens: _builtins.int = ...,
+        move_cost: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["predicted_ttft", b"predicted_ttft"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["move_cost", b"move_cost", "predicted_ttft", b"predicted_ttft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cached_tokens", b"cached_tokens", "cost_dollars", b"cost_dollars", "hardware", b"hardware", "predicted_ttft", b"predicted_ttft", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cached_tokens", b"cached_tokens", "cost_dollars", b"cost_dollars", "hardware", b"hardware", "move_cost", b"move_cost", "predicted_ttft", b"predicted_ttft", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ import grpc
 from laneway.config.schema import Tenant
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call
+from laneway.core.session_headers import session_in
 from laneway.doors.grpc.outbox import Outbox
 from laneway.doors.grpc.replies import (
     finish_message,
@@ -31,6 +32,8 @@ class GrpcCaller(Caller):
         self.traceparent = trace_context(metadata.get("traceparent", ""))
         if declared := metadata.get("x-laneway-class"):
             request.latency_class = declared
+        if isinstance(request, pb.GenerateRequest) and not request.session_id:
+            request.session_id = session_in(metadata)
         self.size_bytes = request.ByteSize()
         self.outbox = Outbox()
         self._request = request

@@ -91,6 +91,8 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
         )
         if candidate.predicted_ttft_s is not None:
             message.predicted_ttft.FromTimedelta(timedelta(seconds=candidate.predicted_ttft_s))
+        if candidate.move_cost_s is not None:
+            message.move_cost.FromTimedelta(timedelta(seconds=candidate.move_cost_s))
     return response
 
 

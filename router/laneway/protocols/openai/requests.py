@@ -8,6 +8,7 @@ import msgspec
 from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import GATEWAY_FIELDS, MAX_NESTING, checked
 from laneway.core.request import Call, Request, build_request
+from laneway.core.session_headers import session_in
 from laneway.core.settings import parse_duration
 from laneway.core.text import utf8_or_text
 
@@ -41,7 +42,7 @@ class Envelope(msgspec.Struct):
             service_tier=self.service_tier or "",
             user=self.user or self.safety_identifier or "",
             metadata=self.metadata or {},
-            session=self.session_id or self.prompt_cache_key or "",
+            session=self.session_id or session_in(headers) or self.prompt_cache_key or "",
             wanted_ttft_s=_wanted_ttft_s(headers.get("x-laneway-ttft-target", self.ttft_target)),
         )
 
