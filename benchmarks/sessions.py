@@ -84,7 +84,7 @@ async def converse(
 def laneway(port: int, engines: list[str], folder: Path) -> list[str]:
     config = {
         "listen": {"http": f"127.0.0.1:{port}", "grpc": "127.0.0.1:0", "admin": "127.0.0.1:0"},
-        "state_dir": str(folder),
+        "state": str(folder),
         "backends": [
             {"name": f"vllm-{n}", "adapter": "vllm", "url": url} for n, url in enumerate(engines)
         ],

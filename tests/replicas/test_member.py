@@ -295,3 +295,21 @@ def test_a_replica_that_joins_is_told_of_the_resident_sessions():
     b = Replica(5.0, "gpu-a gpu-b", classes={"interactive": PATIENT})
     talk(a, b)
     assert take_turn(b, [a], 41_000, session=7).backend == "gpu-b"
+
+
+def test_a_peers_turn_ends_here_when_its_backend_is_removed_here_first():
+    a, b = pair("gpu-a gpu-b", classes={"interactive": PATIENT})
+    lease = a.lease(tokens=30_000, session=7, only="gpu-a")
+    talk(a, b)
+    b.scheduler.forget("gpu-a")
+    a.finish(a.answer(lease))
+    talk(a, b)
+    assert b.scheduler.sessions.get(7).running == 0
+
+
+def test_sessions_expire_on_a_replica_that_only_listens():
+    a, b = pair("gpu", classes={"interactive": PATIENT})
+    for session in range(1, 200):
+        take_turn(a, [b], 2000, session=session)
+        talk(a, b, after_s=0.5)
+    assert 0 < len(b.backend("gpu").residents) < 40

@@ -91,7 +91,7 @@ def play_and_check(seed):
     run = simulation(config, trace, devices=devices)
     router, scheduler, endings = run.router, run.router.scheduler, Counter()
     ended = run._ended
-    run._ended = lambda is_bulk, request: (endings.update([request]), ended(is_bulk, request))
+    run._ended = lambda *given: (endings.update(given[-1:]), ended(*given))
     for name, device in devices.items():
         if name.startswith("cpu"):
             scheduler.set_health(name, "", device["slots"])

@@ -6,6 +6,7 @@ import pytest
 
 from laneway.core.events import Load, Usage
 from laneway.scheduling import tuning
+from laneway.scheduling.deployment import Listing
 from laneway.scheduling.placement import Objection
 from laneway.scheduling.prefixes import hash_prefixes
 from tests.support.sessions import PATIENT, Agents, text
@@ -131,6 +132,65 @@ def test_a_caller_that_leaves_while_paused_leaves_nothing():
     bench, _, waiting = crowded()
     bench.scheduler.withdraw(waiting)
     assert (bench.drain(60), bench.scheduler.queue.paused["interactive"]) == ([], 0)
+
+
+def test_a_paused_session_goes_to_an_engine_with_room_before_a_provider():
+    bench = Agents("gpu-a gpu-b lpu", kv_tokens=100_000)
+    for n in (1, 2, 3, 4):
+        bench.finish(bench.answer(bench.start(n, 24_000, only="gpu-a")))
+    bench.turn(4, 35_000, only="gpu-a")
+    lease = bench.turn(1, 25_000, class_name="standard")
+    assert (lease.ticket.was_paused, lease.backend) == (True, "gpu-b")
+
+
+def test_a_paused_turn_that_wants_to_be_sooner_does_not_hide_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(tuning, "IDLE_PREFILL_SHARE", 0)
+    bench, _, waiting = crowded(max_wait="6s")
+    bench.drain(4)
+    bench.scheduler.submit(later := bench.next_turn(5, 30_000, wanted_ttft_s=0.1), bench.now)
+    bench.drain(2.5)
+    assert (waiting.paused, later.paused) == (False, True)
+
+
+def with_its_home_full(**target):
+    bench = Agents("gpu-a gpu-b", classes={"interactive": PATIENT | target})
+    for n in range(1, 11):
+        bench.turn(n, 90_000, only="gpu-a")
+    bench.scheduler.set_health("gpu-a", "", slots=1)
+    bench.answer(bench.lease(only="gpu-a"), tokens=1000)
+    return bench
+
+
+def test_a_turn_leaves_a_home_that_is_still_full_at_max_wait():
+    bench = with_its_home_full(ttft="1s", max_wait="2s")
+    bench.scheduler.submit(turn := bench.next_turn(10, 91_000), bench.now)
+    (lease,) = bench.drain(3)
+    assert (lease.backend, lease.started_at - turn.arrived_at > 2) == ("gpu-b", True)
+
+
+def test_a_short_chat_does_not_wait_behind_turns_that_wait_for_their_home():
+    bench = with_its_home_full()
+    for n in range(1, 11):
+        bench.scheduler.submit(bench.next_turn(n, 90_500), bench.now)
+    assert (bench.decide(), bench.lease().backend) == ([], "gpu-b")
+
+
+def test_a_session_whose_model_was_delisted_and_listed_again_is_served():
+    bench = Agents("gpu-a gpu-b")
+    bench.turn(1, 50_000, only="gpu-a")
+    for model in ("other", "m"):
+        bench.scheduler.deploy("gpu-a", {model: Listing()})
+    assert bench.turn(1, 51_000).deployment is bench.deployment("gpu-a")
+
+
+def test_short_requests_change_neither_their_session_nor_the_idle_limit():
+    bench = Agents("gpu-a gpu-b")
+    bench.turn(1, 50_000, only="gpu-a")
+    assert not bench.turn(1, 300, only="gpu-b").moved
+    for _ in range(50):
+        bench.turn(2, 50)
+    assert bench.backend("gpu-a").residents.blocks.tokens > 45_000
+    assert bench.scheduler.sessions.idle_limit_s == tuning.PRIOR_IDLE_LIMIT_S
 
 
 def test_a_providers_cached_tokens_are_priced_as_such():

@@ -138,6 +138,7 @@ class Member:
         names = touched.union(name for name, at in self._retell_at.items() if at <= now)
         if whole:
             self._told_turns.clear()
+            scheduler.expire_sessions(now)
         for name in scheduler.backends if whole else names:
             self._retell_at.pop(name, None)
             if (self.peers or whole) and (backend := scheduler.backends.get(name)):
@@ -170,13 +171,16 @@ class Member:
         for gone in peer.loads.keys() - bulletin.shares.keys() if bulletin.whole else ():
             peer.loads.pop(gone).update(Share(), now)
         for key, share in bulletin.shares.items():
-            if backend := backends.get(key):
-                load = peer.loads.get(key)
-                if load is None or load.backend is not backend:
-                    load = peer.loads[key] = PeerLoad(name, backend, self._scheduler)
-                load.update(share, now)
-        if len(peer.loads) > 2 * len(backends):  # A pool's members come and go.
-            peer.loads = {key: load for key, load in peer.loads.items() if key in backends}
+            backend, load = backends.get(key), peer.loads.get(key)
+            if load and load.backend is not backend:  # It has been removed here, and may be back.
+                peer.loads.pop(key).update(Share(), now)
+            if backend:
+                if key not in peer.loads:
+                    peer.loads[key] = PeerLoad(name, backend, self._scheduler)
+                peer.loads[key].update(share, now)
+        if len(peer.loads) > len(backends):  # A pool's members come and go.
+            for gone in peer.loads.keys() - backends.keys():
+                peer.loads.pop(gone).update(Share(), now)
 
     def _receive_demand(self, peer: _Peer, bulletin: Bulletin, now: float) -> None:
         if bulletin.wants is not None:

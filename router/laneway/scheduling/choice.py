@@ -17,7 +17,6 @@ from laneway.scheduling.placement import Headroom, Objection, Offer, Placement
 from laneway.scheduling.ranking import FLAWS, Rank, best_offer, rank
 from laneway.scheduling.sessions import SessionTable
 from laneway.scheduling.ticket import Ticket
-from laneway.scheduling.working_set import is_long
 
 T = TypeVar("T")
 
@@ -64,10 +63,11 @@ class Chooser:
         placement = Placement(ticket, now, session, now - self._sessions.idle_limit_s)
         headrooms = self._demand.headrooms(priority, now)
         home = self._home(placement, headrooms)
+        last = home.deployment if home else session.home if session else None
         offers: list[Offer] = []
         may_stop = not complete
         for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
-            quoted = tier if complete else self._sample(tier, session.home if session else None)
+            quoted = tier if complete else self._sample(tier, last)
             quotes = [placement.quote(each, spill) for each in quoted]
             for each in quotes if home else ():
                 if home and each.deployment is not home.deployment:
@@ -125,17 +125,20 @@ class Chooser:
         return "is owed its class's min_share" if self._demand.is_owed(ticket) else ""
 
     def _home(self, placement: Placement, headrooms: Mapping[str, Headroom]) -> Offer | None:
-        """Returns the offer of the deployment that has a long session cached, if it is usable."""
+        """Returns the offer of the deployment that has, or awaits, a long session, if usable."""
         if not (session := placement.session):
             return None
-        backend = session.home.backend
-        if backend.name not in placement.ticket.lane.backend_names:
+        ticket, home = placement.ticket, placement.admitted_to or session.home
+        if home not in ticket.lane:
             return None
-        offer = placement.quote(session.home, spill=False)
-        if not is_long(offer.forecast.cached_tokens, backend):
+        offer = placement.quote(home, spill=False)
+        if not placement.admitted_to and offer.forecast.cached_tokens < home.backend.kv.long_tokens:
             return None
-        if session.home.budget.binds(placement.now):
-            placement.judge(offer, headrooms.get(backend.name))
+        is_overdue = placement.now > ticket.waits_until(offer.forecast.ttft_s)
+        if is_overdue and offer.objection is Objection.FULL:
+            return None
+        if home.budget.binds(placement.now):
+            placement.judge(offer, headrooms.get(home.backend.name))
         return None if offer.objection in _HARD else offer
 
     def _sample(self, tier: Sequence[Deployment], home: Deployment | None) -> Sequence[Deployment]:
@@ -200,6 +203,8 @@ def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | Hold:
     down = [offer.deployment.backend for offer in offers if offer.objection is Objection.DOWN]
     waits = (offer.budget_wait_s for offer in offers if offer.objection is Objection.BUDGET)
     error: GatewayError
+    if any(offer.objection is Objection.MOVE for offer in offers):
+        return Hold.WAIT
     if (soonest_s := min(waits, default=math.inf)) < math.inf:
         may_wait = now + soonest_s <= ticket.waits_until()
         error = Overloaded("its backends are rate-limited or over budget", retry_after_s=soonest_s)

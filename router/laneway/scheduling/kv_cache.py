@@ -66,6 +66,12 @@ class KvCache:
     def running_tokens(self) -> int:
         return max(0, self._occupancy.context_tokens - self._running.shared_tokens)
 
+    @property
+    def long_tokens(self) -> float:
+        """The size from which a prompt takes enough of it to be kept to it, or paused."""
+        size = self.size if self.size < math.inf else tuning.USUAL_CACHE_TOKENS
+        return max(tuning.MIN_PAUSED_TOKENS, size * tuning.LONG_PROMPT_SHARE)
+
     def state_size(self, tokens: float) -> None:
         """Takes the size that the backend's metrics give."""
         was_corrected = self.size < self._stated < math.inf
@@ -141,7 +147,8 @@ class KvCache:
             weight = tuning.MISS_SMOOTHING
             self.size = min(self.size, (1 - weight) * min(self.size, 2 * likely) + weight * likely)
             return
-        self._reliability += tuning.MISS_SMOOTHING * (was_hit - self._reliability)
+        weight = tuning.MISS_SMOOTHING * min(1.0, use.found_tokens / self.long_tokens)
+        self._reliability += weight * (was_hit - self._reliability)
 
     def _surely_held(self, use: CacheUse) -> float:
         """Returns the depth down to which a miss cannot be put down to the memory's size."""

@@ -24,6 +24,9 @@ class Lane:
     def __bool__(self) -> bool:
         return bool(self.preferred or self.spill)
 
+    def __contains__(self, deployment: Deployment) -> bool:
+        return deployment in self._members
+
     @cached_property
     def deployments(self) -> tuple[Deployment, ...]:
         return self.preferred + self.spill
@@ -47,6 +50,10 @@ class Lane:
             return self
         needed = min(tokens, max(map(_context, self.deployments)))
         return self.only(lambda each: _context(each) >= needed)
+
+    @cached_property
+    def _members(self) -> frozenset[Deployment]:
+        return frozenset(self.deployments)
 
     @cached_property
     def _hash(self) -> int:

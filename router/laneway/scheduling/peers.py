@@ -71,7 +71,7 @@ def own_share(
     new_turns = [turn for turn in turns if told is None or turn.number not in told]
     if told is None:  # A newcomer must learn where the idle sessions are too.
         idle = (turn for session, (turn, _) in residents.turns.items() if not session.running)
-        new_turns += (replace(turn, number=_IDLE) for turn in idle)
+        new_turns += (replace(t, number=_IDLE) for t in islice(idle, tuning.MAX_SHARED_SESSIONS))
     paused = [residents.paused.popleft() for _ in range(len(residents.paused))]
     occupancy, streams = backend.occupancy, len(backend.deadlines)
     own = (prompt for prompt in backend.prefills.pending if isinstance(prompt, Lease))
@@ -169,6 +169,7 @@ class PeerLoad:
             tokens_done -= self._end_turn(number, now)
         for session in filter(None, map(sessions.get, share.paused)):
             backend.residents.remove(session)
+        backend.residents.expire(now - sessions.idle_limit_s)
         backend.kv.add_unmatched(tokens_done, now)
         self.scheduler.evict(backend)
 

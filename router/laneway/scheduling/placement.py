@@ -14,7 +14,6 @@ from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.latency import Forecast
 from laneway.scheduling.sessions import Session
 from laneway.scheduling.ticket import Lease, Ticket
-from laneway.scheduling.working_set import is_long
 
 
 class Objection(Enum):
@@ -76,6 +75,11 @@ class Placement:
     #: Prompts that were used before this are not expected again.
     idle_before: float = -math.inf
 
+    @property
+    def admitted_to(self) -> Deployment | None:
+        """Where room is kept for its session, if it has just been paused."""
+        return self.session.admitted_to if self.session and self.ticket.was_paused else None
+
     def quote(self, deployment: Deployment, spill: bool) -> Offer:
         """Makes the offer that a deployment could make at best, from the checks that are cheap."""
         ticket, backend = self.ticket, deployment.backend
@@ -107,7 +111,8 @@ class Placement:
         waited_s = self.now - self.ticket.arrived_at
         offer.move_s = self._cost_to_all_s(offer) - self._cost_to_all_s(home)
         saves_money = offer.dollars < home.dollars and self.ticket.latency_class.pick == "cheapest"
-        if offer.move_s > waited_s and not (saves_money or offer.objection is Objection.DOWN):
+        stays = self.admitted_to or (offer.move_s > waited_s and not saves_money)
+        if stays and offer.objection is not Objection.DOWN:
             offer.objection = Objection.MOVE
 
     def judge(self, offer: Offer, headroom: Headroom | None) -> None:
@@ -161,7 +166,7 @@ class Placement:
             return
         room = backend.kv.size * tuning.WORKING_SET_SHARE - backend.kv.working_set(self.idle_before)
         offer.evicted_tokens = min(new_tokens, max(0.0, new_tokens - room))
-        if is_long(forecast.prompt_tokens, backend):
+        if forecast.prompt_tokens >= backend.kv.long_tokens:
             fullness = backend.residents.blocks.tokens / backend.kv.size
             tokens = offer.evicted_tokens + tuning.FULLNESS_WEIGHT * fullness * new_tokens
             offer.memory_s = tokens * deployment.latency.prefill_s_per_token
@@ -236,7 +241,7 @@ class Placement:
         """Whether a backend has all the bulk work that it should, for the long sessions on it."""
         backend = offer.deployment.backend
         tokens = backend.residents.blocks.tokens
-        if not is_long(tokens / len(backend.residents), backend):
+        if tokens / len(backend.residents) < backend.kv.long_tokens:
             return False
         bulk = len(backend.leases) - len(backend.deadlines) + backend.occupancy.peers.bulk
         return bulk * tokens / backend.kv.size > tuning.BULK_BESIDE_SESSIONS

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from laneway.scheduling import tuning
+from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.ticket import Ticket
 
@@ -14,13 +15,14 @@ _Entry = tuple[float, float, int, Ticket]
 
 
 class QueueKey(NamedTuple):
-    """Queues are served in this order. Tickets with different lanes never block each other."""
+    """Queues are served in this order. Those of other lanes or homes never block each other."""
 
     rank: int
     late: bool
     paused: bool
     class_name: str
     lane: Lane
+    home: Deployment | None
 
 
 class FairQueue:
@@ -123,9 +125,15 @@ class Queue:
             ticket.paused,
             ticket.class_name,
             ticket.lane,
+            ticket.home,
         )
         queue = self._queues.get(key) or self._queues.setdefault(key, FairQueue(key, now))
-        entry = (ticket.wanted_at, ticket.arrived_at, next(self._order), ticket)
+        entry = (
+            0.0 if ticket.paused else ticket.wanted_at,
+            ticket.arrived_at,
+            next(self._order),
+            ticket,
+        )
         self._places[ticket] = queue, entry
         self.count[ticket.class_name] += 1
         self.paused[ticket.class_name] += key.paused

@@ -9,20 +9,18 @@ from dataclasses import replace
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, Overloaded
 from laneway.core.events import Load, RateLimit, Usage
-from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import BackendSettings
 from laneway.scheduling import tuning
 from laneway.scheduling.backend_state import BackendState
 from laneway.scheduling.choice import Choice, Chooser, Hold, Refuse, Send, awaited_backends
 from laneway.scheduling.demand import Demand
 from laneway.scheduling.deployment import Deployment, Listing
-from laneway.scheduling.lane import Lane
 from laneway.scheduling.placement import Objection, Offer
 from laneway.scheduling.queue import FairQueue, Queue
 from laneway.scheduling.sessions import SessionTable
 from laneway.scheduling.ticket import Decision, Lease, Preemption, Refusal, Ticket
 from laneway.scheduling.tokens import ReplyLength
-from laneway.scheduling.working_set import WorkingSets, is_long
+from laneway.scheduling.working_set import WorkingSets
 
 
 class Scheduler:
@@ -109,6 +107,7 @@ class Scheduler:
             if dropped is None:
                 return
             self.queue.remove(dropped)
+        ticket.home = self._home_of(ticket)
         # Bulk work that joins a queue can only wait for its turn.
         if self.queue.add(ticket, now) or ticket.has_deadline:
             self._wake()
@@ -214,6 +213,12 @@ class Scheduler:
             self.demand.await_backends(awaited_backends(ticket, offers), priority)
         return choice
 
+    def _home_of(self, ticket: Ticket) -> Deployment | None:
+        if ticket.paused or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
+            return None
+        session = self.sessions.find(ticket)
+        return session.home if session and session.is_long else None
+
     def _should_pause(self, ticket: Ticket, now: float) -> bool:
         if ticket.was_paused or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
             return False
@@ -239,7 +244,7 @@ class Scheduler:
                 ticket.paused = False
                 if places:
                     self.sessions.admit(ticket, places[0], now)
-                    ticket.lane, ticket.fallback_lane = Lane((places[0],)), ticket.lane
+                    ticket.home = places[0]
                 self.queue.add(ticket, now)
                 self.wake_at = min(self.wake_at, now + tuning.PEER_TICK_S)
                 return True
@@ -334,11 +339,7 @@ class Scheduler:
         use = backend.open(lease, prefill, forecast.plan, now)
         if turn := self.sessions.turn_of(lease):
             lease.session, last = turn.session, self.sessions.get(turn.session)
-            lease.moved = bool(
-                last
-                and last.home is not deployment
-                and is_long(last.prompt_bytes / BYTES_A_TOKEN, last.home.backend)
-            )
+            lease.moved = bool(last and last.is_long and last.home is not deployment)
             backend.turns[lease] = (
                 turn,
                 self.sessions.start(turn, deployment, use.found_blocks, now),

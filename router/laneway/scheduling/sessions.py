@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling import tuning
 from laneway.scheduling.prefixes import Prefixes
-from laneway.scheduling.residents import Residents
 from laneway.scheduling.ticket import Lease, Ticket
 
 if TYPE_CHECKING:
@@ -47,7 +47,11 @@ class Session:
     #: The prefixes by which its next turn is recognised, if it has no name.
     anchors: tuple[int, ...] = ()
     #: Where room is kept for it after a pause, until its turn starts.
-    admitted_to: Residents | None = None
+    admitted_to: Deployment | None = None
+
+    @property
+    def is_long(self) -> bool:
+        return self.prompt_bytes / BYTES_A_TOKEN >= self.home.backend.kv.long_tokens
 
 
 class SessionTable:
@@ -82,6 +86,12 @@ class SessionTable:
         if ticket.hedge or not (ticket.session or is_long):
             return None
         session = self.find(ticket)
+        if (
+            session
+            and session.is_long
+            and ticket.rough_tokens < session.home.backend.kv.long_tokens
+        ):
+            return None  # An agent's request on the side, such as for a title.
         key = (
             session.key
             if session
@@ -92,7 +102,7 @@ class SessionTable:
     def start(self, turn: Turn, deployment: Deployment, found_blocks: int, now: float) -> Session:
         """Enters a turn, of this replica or of another, that found some of its blocks cached."""
         if session := self._sessions.pop(turn.session, None):
-            if not (session.running or session.admitted_to is not None):
+            if session.is_long and not (session.running or session.admitted_to):
                 self._learn_gap(now - session.used_at)
             self._drop_anchors(session)
             self._leave_all_but(session, deployment)
@@ -111,13 +121,18 @@ class SessionTable:
 
     def admit(self, ticket: Ticket, deployment: Deployment, now: float) -> None:
         """Keeps room on a deployment for a paused session, until its turn starts or is given up."""
-        session = self.find(ticket) or Session(ticket.session, deployment)
-        tokens = deployment.tokens.in_prompt(ticket.prompt_bytes)
-        turn = _turn(ticket, 0, session.key, deployment, tokens)
-        self._sessions[session.key], session.used_at = session, now
-        session.admitted_to = deployment.backend.residents
-        session.admitted_to.add(session, turn, now)
-        session.admitted_to.went_idle(session, now)
+        if not (session := self.find(ticket)):
+            if not ticket.session:
+                return
+            session = self._sessions[ticket.session] = Session(ticket.session, deployment)
+        self._leave_all_but(session, deployment)
+        session.admitted_to, session.used_at = deployment, now
+        tokens, residents = (
+            deployment.tokens.in_prompt(ticket.prompt_bytes),
+            deployment.backend.residents,
+        )
+        residents.add(session, _turn(ticket, 0, session.key, deployment, tokens), now)
+        residents.went_idle(session, now)
 
     def end(self, session: Session, now: float) -> None:
         session.running -= 1
@@ -153,9 +168,9 @@ class SessionTable:
             self._leave_all_but(oldest, None)
 
     def _leave_all_but(self, session: Session, kept: Deployment | None) -> None:
-        for residents in (session.home.backend.residents, session.admitted_to):
-            if residents is not None and not (kept and residents is kept.backend.residents):
-                residents.remove(session)
+        for each in filter(None, (session.home, session.admitted_to)):
+            if not (kept and each.backend is kept.backend):
+                each.backend.residents.remove(session)
         session.admitted_to = None
 
 

@@ -55,6 +55,8 @@ class Ticket:
     #: Set while it waits for its session to be admitted, and from then on.
     paused: bool = False
     was_paused: bool = False
+    #: The deployment that it is likely to wait for, since that has its session.
+    home: Deployment | None = None
     preemptions: int = 0
 
     def __post_init__(self) -> None:

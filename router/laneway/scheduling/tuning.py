@@ -194,8 +194,8 @@ MAX_QUOTED, MAX_JUDGED = 128, 32
 # Room opens as streams get ahead of their deadlines, which no event announces. These are about
 # one step, a few steps, and the time between two bulletins.
 DEADLINE_TICK_S, BACKFILL_TICK_S, PEER_TICK_S = 0.01, 0.025, 0.005
-# The most unanswered prompts on one backend that a bulletin lists.
-MAX_SHARED_PROMPTS = 64
+# The most unanswered prompts, and idle sessions, on one backend that a bulletin lists.
+MAX_SHARED_PROMPTS, MAX_SHARED_SESSIONS = 64, 128
 
 # ---- KV memory.
 

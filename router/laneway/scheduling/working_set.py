@@ -26,7 +26,7 @@ class WorkingSets:
             home = session.home.backend
             if session in home.residents.turns:
                 return (
-                    is_long(ticket.rough_tokens, home)
+                    ticket.rough_tokens >= home.kv.long_tokens
                     and not session.running
                     and self._must_yield(session, now)
                 )
@@ -34,7 +34,9 @@ class WorkingSets:
                 return False
         elif not ticket.session:
             return False
-        if not any(is_long(ticket.rough_tokens, each.backend) for each in ticket.lane.deployments):
+        if all(
+            ticket.rough_tokens < each.backend.kv.long_tokens for each in ticket.lane.deployments
+        ):
             return False
         return others_wait or not self.place_for(ticket, now)
 
@@ -43,10 +45,21 @@ class WorkingSets:
 
         If it `must` go now, the one with the most room will do.
         """
-        up = [each for each in ticket.lane.deployments if not each.backend.down_reason]
+        lane = ticket.lane
+        # Work with no target spills only if it must.
+        may_spill = ticket.due_at < math.inf or not lane.preferred
+        up = [
+            each
+            for each in (lane.deployments if may_spill else lane.preferred)
+            if not each.backend.down_reason and _within_budget(ticket, each, now)
+        ]
         spare = {each: self._spare_tokens(ticket, each, now) for each in up}
         fitting = [each for each in up if spare[each] >= 0 or self._takes_anyway(ticket, each, now)]
-        return sorted(fitting or (up if must else ()), key=lambda each: -spare[each])
+        spill = set(lane.spill)
+        return sorted(
+            fitting or (up if must else ()),
+            key=lambda each: (each in spill, each.price.metered, -spare[each]),
+        )
 
     def _must_yield(self, session: Session, now: float) -> bool:
         backend = session.home.backend
@@ -76,14 +89,15 @@ class WorkingSets:
         backend.residents.expire(now - self._sessions.idle_limit_s)
 
 
+def _within_budget(ticket: Ticket, deployment: Deployment, now: float) -> bool:
+    if not deployment.budget.binds(now):
+        return True
+    amount = deployment.estimate(ticket, deployment.tokens.in_prompt(ticket.prompt_bytes))
+    return deployment.budget.wait_s(amount, now, 0.0) <= 0
+
+
 def _limit(backend: BackendState) -> float:
     """Returns the tokens that resident sessions may hold."""
     if backend.kv.is_reliable and "owned" in backend.settings.tags:
         return backend.kv.size * tuning.WORKING_SET_SHARE
     return math.inf
-
-
-def is_long(tokens: float, backend: BackendState) -> bool:
-    """Whether a prompt takes enough of a backend's memory to be kept to it, or paused."""
-    size = backend.kv.size if backend.kv.size < math.inf else tuning.USUAL_CACHE_TOKENS
-    return tokens >= max(tuning.MIN_PAUSED_TOKENS, size * tuning.LONG_PROMPT_SHARE)

@@ -200,6 +200,8 @@ class RetryPolicy:
             hedge=hedge,
             retry=True,
             paused=False,
+            was_paused=False,
+            fallback_lane=None,
             max_tokens=first.max_tokens and max(1, first.max_tokens - tokens),
             arrived_at=now,
             prompt_bytes=prompt_bytes,

@@ -109,6 +109,7 @@ class Laneway(Router):
             if fault := device.model.fault_at(now):
                 if now - fault.at_s >= HANG_FOUND_AFTER_S:
                     self.mark_down(name)
+                    self.decide()  # A lease that has just been granted must start before it ends.
                     for lease in list(backend.leases):
                         self.attempts[lease.ticket].leave_if_possible(lease)
             elif name in self._faulty:
