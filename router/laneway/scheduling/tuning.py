@@ -239,7 +239,7 @@ WARM_SHARE = 0.5
 IDLE_PREFILL_SHARE = 0.1
 # With no `max_wait`: the longest pause, and when its first token is aimed for at the latest. Each
 # swap makes a turn late and costs a prefill, so longer is better; but proxies cut a call at 60 s.
-MAX_PAUSE_S, MAX_PAUSED_TTFT_S = 37.0, 47.0
+MAX_PAUSE_S, MAX_PAUSED_TTFT_S = 41.0, 51.0
 # An agent waits for each whole reply, so slower steps cost it turns even within its `tpot`. Lower
 # classes may run this many requests on an engine that is full of long sessions, twice as many on
 # one that is half full, and so on.
