@@ -10,7 +10,7 @@ PROMISED_PROTOS := tests/promises/protos.binpb
 export HF_HUB_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo demo-training test test-services test-engines lint format protos schema promises constraints
+.PHONY: demo demo-training test test-services test-clients test-engines lint format protos schema promises constraints
 
 demo: .venv/local
 	@$(BIN)/laneway demo
@@ -26,6 +26,10 @@ test: .venv/dev
 # docs/development.md lists the programs that it needs.
 test-services: .venv/dev
 	$(BIN)/pytest -m services
+
+# Needs npm, iproute2 and the Go packages in docs/development.md. The clients can reach only loopback.
+test-clients: .venv/dev .venv-clients/ready
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m clients'
 
 # Needs prometheus and micromamba. It builds a CPU vLLM in .venv-vllm (3.5 GB; with a GPU, set VLLM),
 # and llama-server and its model in .venv-llama.
@@ -80,6 +84,13 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[local,otel,plot,postgres,dev]'
 	@touch $@ .venv/local
+
+.venv-clients/ready: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	cp tests/clients/package.json .venv-clients
+	npm install --prefix .venv-clients --silent --no-audit --no-fund
+	@touch $@
 
 .venv-trainer/bin/ray:
 	$(PYTHON) -m venv .venv-trainer

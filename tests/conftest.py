@@ -106,3 +106,8 @@ def state(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "state")
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(params=["responses", "messages"])
+def api(request):
+    return request.param

@@ -1,6 +1,6 @@
 """llama.cpp's `llama-server`, already running, with one model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,6 +9,7 @@ from laneway.adapter import (
     BackendSettings,
     Capabilities,
     InvalidRequest,
+    Message,
     Operation,
     Request,
     Status,
@@ -30,6 +31,15 @@ _HONOURS = frozenset(
     | {"repeat_penalty", "repeat_last_n", "mirostat", "mirostat_tau", "mirostat_eta"}
     | {"dry_multiplier", "dry_base", "dry_allowed_length", "xtc_probability", "xtc_threshold"}
 )
+_RENAMED = {"reasoning": "reasoning_content"}
+
+
+class _Prompt(msgspec.Struct):
+    prompt: str
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
 
 
 class _Properties(msgspec.Struct):
@@ -84,6 +94,19 @@ class LlamaCppAdapter(EngineAdapter):
         if status.models != self._models:  # Capabilities may change only with these.
             self._models, self._capabilities = status.models, properties.capabilities()
         return Status(models=status.models, slots=properties.total_slots or None, load=status.load)
+
+    async def count_tokens(self, request: Request) -> int | None:
+        if not (
+            rendered := await self.ask("/apply-template", self.prompt_fields(request), _Prompt)
+        ):
+            return None
+        body = {"content": rendered.prompt, "add_special": True}
+        tokenized = await self.ask("/tokenize", body, _Tokens)
+        return len(tokenized.tokens) if tokenized else None
+
+    def history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Renames earlier reasoning, which it reads only as `reasoning_content`."""
+        return [{_RENAMED.get(key, key): value for key, value in m.items()} for m in messages]
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)

@@ -116,6 +116,9 @@ class LocalAdapter(Adapter):
             cancelled.set()
             work.cancel()
 
+    async def count_tokens(self, request: Request) -> int | None:
+        return len(await asyncio.to_thread(self._engine.tokenize, request))
+
     async def close(self) -> None:
         await asyncio.to_thread(self._workers.shutdown, cancel_futures=True)
 

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--measure", action="append", choices=MEASURES)
     parser.add_argument("--gateway", action="append", choices=NAMES)
     arguments = parser.parse_args()
-    gateways = arguments.gateway or NAMES
+    gateways = arguments.gateway or NAMES[:3]
     install_peer()
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     gc.disable()  # The callers' own pauses would be blamed on the gateway.

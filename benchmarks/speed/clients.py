@@ -66,9 +66,18 @@ class _Connection(asyncio.Protocol):
             self.done.set_result(None)
 
 
+# Each API's route, its name for the conversation, and its other fields.
+APIS = {
+    "chat": ("/v1/chat/completions", "messages", {}),
+    "responses": ("/v1/responses", "input", {"store": False}),
+    "messages": ("/v1/messages", "messages", {"max_tokens": 2**30}),
+}
+
+
 class HttpClient:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, api: str = "chat") -> None:
         self._port = port
+        self._route, self._history, self._fields = APIS[api]
         self._idle: list[_Connection] = []
 
     async def call(self, tally: Tally, conversation: list[dict], latency_class: str) -> None:
@@ -80,9 +89,10 @@ class HttpClient:
                 (await loop.create_connection(_Connection, "127.0.0.1", self._port))[1]
             )
         connection = self._idle.pop()
-        body = json.dumps({"model": MODEL, "stream": True, "messages": conversation}).encode()
+        fields = {"model": MODEL, "stream": True, self._history: conversation} | self._fields
+        body = json.dumps(fields).encode()
         head = (
-            "POST /v1/chat/completions HTTP/1.1\r\nhost: gateway\r\n"
+            f"POST {self._route} HTTP/1.1\r\nhost: gateway\r\n"
             f"x-laneway-class: {latency_class}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )

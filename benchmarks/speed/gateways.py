@@ -18,7 +18,7 @@ from tests.support.process import LANEWAY, started, write_config
 from tests.support.rig import free_port
 
 PEER, PEER_VERSION = "vllm-router", "0.1.17"
-NAMES = (PEER, "laneway", "laneway-grpc")
+NAMES = (PEER, "laneway", "laneway-grpc", "laneway-responses", "laneway-messages")
 ENGINES = 16
 
 _PEERS = Path(".venv-peers")
@@ -65,9 +65,9 @@ async def stand(name: str) -> AsyncIterator[Stand]:
         stack.callback(process.kill)
         await _until_answered(client := HttpClient(port["http"]))
         start_up_s = monotonic() - began
-        if name == "laneway-grpc":
+        if (api := name.removeprefix("laneway-")) != name:
             await client.close()
-            client = GrpcClient(port["grpc"])
+            client = GrpcClient(port["grpc"]) if api == "grpc" else HttpClient(port["http"], api)
         stack.push_async_callback(client.close)
         yield Stand(client, direct, psutil.Process(process.pid), start_up_s)
 

@@ -104,7 +104,7 @@ def test_a_file_as_people_write_it_equals_the_clean_one(load, content):
 def test_a_class_overrides_its_defaults_key_by_key(load):
     classes = load(BASE + "classes: {interactive: {ttft: 2s}, voice: {priority: 200}}").classes
     assert (classes["interactive"].ttft_s, classes["interactive"].tpot_s) == (2, 0.05)
-    assert list(classes) == ["interactive", "standard", "batch", "voice"]
+    assert list(classes) == ["interactive", "standard", "batch", "voice", "agent"]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_lanes_show_what_depends_on_a_backends_list_and_what_rules_require(load)
 def test_the_shipped_example_keeps_batch_work_at_home():
     lines = list(describe_lanes(load_config(Path("deploy/laneway.yaml"))))
     leaving = [line.split(" -> ")[0] for line in lines if "leaves the network" in line]
-    assert leaving == ["gpt-oss: interactive", "gpt-oss: standard"]
+    assert leaving == ["gpt-oss: interactive", "gpt-oss: standard", "gpt-oss: agent"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from laneway.doors.api.responder import refuse
 from laneway.doors.http import server as http
 
 POST = b"POST /echo HTTP/1.1\r\nhost: x\r\n"
@@ -32,7 +33,7 @@ async def connect():
         writers.append(writer)
         return reader, writer
 
-    async with http.HttpServer(handle, listener):
+    async with http.HttpServer(handle, refuse, listener):
         yield connect
         for writer in writers:
             writer.close()

@@ -6,6 +6,7 @@ The model `smol` is on vLLM alone, and `both` is on llama-server too.
 import contextlib
 import json
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -163,3 +164,48 @@ def test_a_reply_goes_on_on_llama_server_when_vllm_is_killed(client, stack):
     finish = responses[-1].finish
     assert finish.reason in ("stop", "length")
     assert finish.usage.completion_tokens <= 120
+
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+
+
+def test_a_tool_loop_runs_on_the_responses_api(sdk):
+    asked = {"model": "smol", "temperature": 0, "max_output_tokens": 30}
+    tool = {"type": "function", "name": "visit"}
+    with sdk.responses.stream(
+        input=CAPITAL, tools=[tool | {"parameters": CITY}], tool_choice=tool, **asked
+    ) as stream:
+        (call,) = (first := stream.get_final_response()).output
+    assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is Paris."}
+    last = sdk.responses.create(input=[result], previous_response_id=first.id, **asked)
+    assert last.output_text
+    assert last.usage.input_tokens > first.usage.input_tokens
+
+
+def test_a_tool_loop_runs_on_the_messages_api_and_its_count_is_exact(stack):
+    tools, forced = [{"name": "visit", "input_schema": CITY}], {"type": "tool", "name": "visit"}
+    with anthropic.Anthropic(base_url=f"http://{stack[0]['http']}", api_key="-") as sdk:
+        asked = {"model": "smol", "messages": CAPITAL, "tools": tools}
+        with sdk.messages.stream(max_tokens=32_000, tool_choice=forced, **asked) as stream:
+            (use,) = (first := stream.get_final_message()).content
+        assert (first.stop_reason, use.input.keys()) == ("tool_use", {"city"})
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "It is Paris."}
+        history = [
+            *CAPITAL,
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result]},
+        ]
+        for model in ("smol", "both", "tiny"):
+            last = sdk.messages.create(model=model, messages=history, max_tokens=8)
+            counted = sdk.messages.count_tokens(model=model, messages=history).input_tokens
+            assert counted == last.usage.input_tokens + last.usage.cache_read_input_tokens
+        with pytest.raises(
+            anthropic.BadRequestError, match=r"prompt is too long: .* > 2048 maximum"
+        ):
+            sdk.messages.create(model="smol", messages=CAPITAL * 400, max_tokens=8)

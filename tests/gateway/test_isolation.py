@@ -2,8 +2,8 @@
 
 import pytest
 
+from laneway.doors.api.callers import CompletionCaller
 from laneway.doors.grpc.caller import GrpcCaller
-from laneway.doors.openai.callers import CompletionCaller
 from laneway.fleet.backend import Backend
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.jobs.tuning.loader import Loader

@@ -10,7 +10,8 @@ import pytest
 
 from laneway.client import AsyncClient
 from laneway.core.errors import Unavailable
-from laneway.jobs.store import database, lines
+from laneway.jobs.store import lines
+from laneway.state import database
 from tests.support.jobs import answer_of, echo, numbered, results_of, submit
 from tests.support.process import serving
 from tests.support.rig import until

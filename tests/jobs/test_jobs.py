@@ -259,7 +259,7 @@ async def test_a_gateway_with_no_use_for_storage_makes_none(serve, backend, tmp_
 @pytest.mark.parametrize("away", ["/proc/none/state", "postgresql://me:secret@127.0.0.1:1/none"])
 async def test_chat_goes_on_while_storage_is_away(serve, backend, tmp_path, away):
     rig = await serve({"name": "only", "url": backend.url}, state=away)
-    with pytest.raises(LanewayError, match="job storage failed") as refusal:
+    with pytest.raises(LanewayError, match="storage failed") as refusal:
         await submit(rig.grpc, tmp_path, numbered(1))
     assert "secret" not in str(refusal.value)
     assert (await rig.ask("grpc")).text == "one two three"

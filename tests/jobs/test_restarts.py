@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 from sqlalchemy import select
 
-from laneway.jobs.store.tables import workers
 from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.worker import Worker
+from laneway.state.tables import workers
 from tests.support.backend import HANG
 from tests.support.jobs import answer_of, echo, numbered, prompt_of, results_of, submit
 from tests.support.rig import until

@@ -11,8 +11,8 @@ from sqlalchemy import func, select, text
 from laneway.core.errors import Unavailable
 from laneway.jobs.job import Line, Result
 from laneway.jobs.store import jobs, lines, results, retention
-from laneway.jobs.store.database import Database
-from laneway.jobs.store.tables import schema
+from laneway.state.database import Database
+from laneway.state.tables import schema
 from tests.support.backend import HANG
 from tests.support.jobs import echo, ended, numbered, submit
 from tests.support.rig import until

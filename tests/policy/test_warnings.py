@@ -67,7 +67,7 @@ def test_a_rule_about_a_model_that_its_tenant_may_not_use_matches_nothing():
         ),
         (
             {"tenants": [TENANTS[0] | {"require": "eu"}, TENANTS[1] | {"require": "eu"}]},
-            "big: nowhere to go as interactive or standard or batch for tenant x",
+            "big: nowhere to go as interactive or standard or batch or agent for tenant x",
         ),
         (
             {"classes": {"batch": {"prefer": "gpus"}}},

@@ -33,6 +33,7 @@ async def fill(folder, listen, ray):
             input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
         )
         await ended(client, batch)
+        await sdk.responses.create(model="m", input="kept")
         (examples := folder / "examples.jsonl").write_text('{"prompt": "Hi", "completion": "Ahoy"}')
         tuning = await client.create_job(examples, JobSpec(tuning=TuningSpec(name="kept")))
         await ray.submitted()
@@ -68,6 +69,7 @@ async def main(out):
         )
         db.execute(f"UPDATE jobs SET keep_results_s = {CENTURY_S} WHERE keep_results_s > 0")
         db.execute("UPDATE jobs SET folder = '/mnt/tuning/' || id WHERE folder IS NOT NULL")
+        db.execute(f"UPDATE responses SET created_at = created_at + {CENTURY_S}")
         db.execute("UPDATE workers SET alive_until = 0")
         db.execute("VACUUM INTO ?", [out])
 

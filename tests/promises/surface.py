@@ -17,7 +17,6 @@ from laneway.config.json_schema import config_schema
 from laneway.config.plugins import GROUP
 from laneway.config.schema import Config
 from laneway.core import errors
-from laneway.doors.openai import door
 from laneway.gateway import Gateway
 from laneway.planning.prices import PriceList
 from laneway.protocols.openai.statuses import describe_error
@@ -114,9 +113,12 @@ def configuration_facts():
         yield from key_facts(schema, name, schema.get("$defs"))
 
 
-async def metric_facts():
-    backend = {"name": "a", "adapter": "vllm", "url": "127.0.0.1:1"}
-    registry, facts = Gateway(Config(backends=[backend])).metrics.registry, []
+async def unstarted_gateway():
+    return Gateway(Config(backends=[{"name": "a", "adapter": "vllm", "url": "127.0.0.1:1"}]))
+
+
+def metric_facts(registry):
+    facts = []
     for collector in registry._collector_to_names:
         for family in collector.collect():
             labels = getattr(collector, "_labelnames", None) or getattr(family, "_labelnames", ())
@@ -125,21 +127,22 @@ async def metric_facts():
     return facts
 
 
-def http_facts():
-    yield from (f"POST {path}" for path in door._CALLERS)
-    yield from (f"{verb} {path}" for path, verbs in door._JOB_ROUTES.items() for verb in verbs)
+def http_facts(door):
+    yield from (f"POST {path}" for path in door.callers)
+    yield from (f"{verb} {path}" for path, verbs in door.routes.items() for verb in verbs)
     for error in vars(errors).values():
         if isinstance(error, type) and issubclass(error, errors.GatewayError):
             yield f"{error.code} has the status {describe_error(error(''))[0]}"
 
 
 def facts():
+    gateway = asyncio.run(unstarted_gateway())
     kinds = {
         "python": python_facts(),
         "command": command_facts(typer.main.get_command(app), "laneway"),
         "key": configuration_facts(),
-        "metric": asyncio.run(metric_facts()),
-        "http": http_facts(),
+        "metric": metric_facts(gateway.metrics.registry),
+        "http": http_facts(gateway.api),
     }
     return {f"{kind}: {fact}" for kind, each in kinds.items() for fact in each}
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ import pytest
 
 from laneway.replicas.bulletin import Bulletin
 from laneway.simulation.traces import read_trace
-from tests.support.jobs import answer_of, echo, results_of, state_of, submit
+from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
 from tests.support.rig import until
 
 STORED = Path(__file__).with_name("stored")
@@ -61,6 +63,18 @@ async def test_a_tuned_model_is_served_again(rig, backend):
     await until(answers)
     ((name, path),) = backend.loras.items()
     assert path == f"/mnt/tuning/{name.removeprefix('laneway-')}/adapter"
+
+
+@stored("state-*.db")
+async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
+    with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as db:
+        kept = [] if path.stem == "state-001" else db.execute("SELECT id FROM responses").fetchall()
+    new = await rig.openai.responses.create(model="m", input="kept")
+    for (name,) in [*kept, (new.id,)]:
+        await rig.openai.responses.create(model="m", input="next", previous_response_id=name)
+        *_, body = (seen.body for seen in backend.seen if prompt_of(seen.body) == "next")
+        said = [message["content"] for message in body["messages"]]
+        assert said == ["kept", "re: kept", "next"]
 
 
 @stored("request-log-*.jsonl")

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
@@ -27,3 +29,10 @@ def test_every_field_of_the_protos_is_among_those_that_buf_guards():
     for module in (inference_pb2, jobs_pb2):
         present = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         assert names(present.message_type) <= guarded, "Run make promises."
+
+
+@pytest.mark.parametrize("module", [inference_pb2, jobs_pb2])
+def test_generated_code_keeps_its_packages(module):
+    options, stem = module.DESCRIPTOR.GetOptions(), Path(module.DESCRIPTOR.name).stem
+    assert (options.go_package, options.java_package) == ("laneway/v1;lanewayv1", "laneway.v1")
+    assert options.java_outer_classname == stem.title()

@@ -121,11 +121,11 @@ async def test_a_stream_cut_short_ends_in_an_error_and_never_an_invented_stop(
 
 async def test_a_callers_error_keeps_its_cause_and_is_not_retried(fleet, door):
     rig, gpu, lpu = fleet
-    lpu.default = failure(400, "the prompt is too long. " + "é" * 20_000)
+    lpu.default = failure(400, "the prompt is absurd. " + "é" * 20_000)
     for _ in range(10):
         result = await rig.ask(door)
         assert (result.error, gpu.seen) == ("invalid_request", [])
-    assert "the prompt is too long" in result.message
+    assert "the prompt is absurd" in result.message
     assert len(result.message) < 1000
     assert await rig.metric("backend_up", backend="lpu") == 1
 

@@ -38,7 +38,7 @@ class Story(Bench):
 
     def stream(self, lease, *words):
         self.answer(lease, len(words))
-        self.policy.transcript.note([Delta(word) for word in words])
+        self.policy.transcript.pass_on([Delta(word) for word in words])
 
     def breaks(self, lease, error=None):
         self.fail(lease, error := error or BackendError("it broke"))

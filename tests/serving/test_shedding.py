@@ -23,9 +23,9 @@ def admitted(lags):
     for lag_s in lags:
         shedder.note(lag_s, now := now + 0.05 + lag_s)
     names = []
-    for name, latency_class in CLASSES.items():
+    for name in ("interactive", "standard", "batch"):
         try:
-            with shedder.admit(latency_class, 0):
+            with shedder.admit(CLASSES[name], 0):
                 names.append(name)
         except Overloaded:
             continue

@@ -128,6 +128,9 @@ class FakeBackend:
         """The gateway's own canaries are kept apart from the requests of a test."""
         if seen.path.endswith("_lora_adapter"):
             return self._change_loras(seen.body)
+        if seen.path in self.pages:
+            self.seen.append(seen)
+            return self.pages[seen.path]
         if seen.body.get("messages") == CANARY or seen.body.get("input") == ["ping"]:
             self.canaries += 1
             return self.canary

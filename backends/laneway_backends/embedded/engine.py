@@ -42,7 +42,7 @@ class Engine:
         )
 
     def generate(self, request: Request, emit: Callable[[str], None], cancelled: Event) -> Finish:
-        prompt = self._tokenize(request)
+        prompt = self.tokenize(request)
         room = self.context_tokens - len(prompt)
         limit = min(request.max_tokens or room, room)
         decoder = DecodeStream(self._tokenizer.encode("a", add_special_tokens=False).ids, True)
@@ -70,7 +70,7 @@ class Engine:
         ran_out = len(result.sequences_ids[0]) >= limit and not stops.stopped
         return Finish(["length" if ran_out else "stop"], Usage(len(prompt), len(token_ids)))
 
-    def _tokenize(self, request: Request) -> list[str]:
+    def tokenize(self, request: Request) -> list[str]:
         raw = isinstance(request.prompt, str)
         text = str(request.prompt) if raw else self._template.render(request.messages)
         text += request.reply_so_far

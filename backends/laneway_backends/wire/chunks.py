@@ -67,6 +67,9 @@ class Choice(Struct, gc=False):
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
+    #: The stop string or token that ended it, as vLLM and as SGLang name that.
+    stop_reason: Any = None
+    matched_stop: Any = None
 
 
 class _TokenDetails(Struct, gc=False):

@@ -1,12 +1,26 @@
 """What the servers that an operator runs have in common: a health check and load metrics."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
 
 from laneway.adapter import BackendError, BackendSettings, InvalidRequest, Request, Status
 from laneway_backends.wire.compatible import CompatibleAdapter
+from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics, read_load
+
+T = TypeVar("T")
+
+_PROMPT_FIELDS = frozenset(
+    {"model", "messages", "tools", "chat_template_kwargs"}
+    | {"continue_final_message", "add_generation_prompt"}
+)
+
+
+class _Count(msgspec.Struct):
+    count: int
 
 
 class PrioritySettings(BackendSettings):
@@ -41,6 +55,23 @@ class EngineAdapter(CompatibleAdapter):
 
     def embedding_body(self, request: Request) -> dict[str, Any]:
         return super().embedding_body(request) | self.gateway_fields(request)
+
+    async def count_tokens(self, request: Request) -> int | None:
+        counted = await self.ask("/tokenize", self.prompt_fields(request), _Count)
+        return counted.count if counted else None
+
+    def prompt_fields(self, request: Request) -> dict[str, Any]:
+        """The part of a chat's body that decides its prompt."""
+        return {name: value for name, value in self.body(request).items() if name in _PROMPT_FIELDS}
+
+    async def ask(self, route: str, body: dict[str, Any], expected: type[T]) -> T | None:
+        """Posts to a route of the engine's own. None if it does not answer as expected."""
+        reply = BufferedReply()
+        await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
+        try:
+            return msgspec.json.decode(reply.content, type=expected)
+        except ValueError:
+            return None
 
     def gateway_fields(self, request: Request) -> dict[str, Any]:
         """The request's priority and cache salt, as far as the engine takes them."""

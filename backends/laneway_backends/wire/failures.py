@@ -12,9 +12,11 @@ from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidReque
 _CALLERS_FAULT = frozenset({400, 413, 422})
 _OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
 _KEY_REFUSED = frozenset({401, 403})
-# vLLM, SGLang and llama.cpp give no code for it, and Groq not always.
+# Most servers give no code for it.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
+    r"|(prompt|input) is too long|input tokens exceed|exceeds? the context (window|length|limit)",
+    re.IGNORECASE,
 )
 
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from laneway.adapter import BackendSettings, Capabilities
+from laneway.adapter import BackendSettings, Capabilities, Request
 from laneway_backends.wire.compatible import BaseUrl, CompatibleAdapter
 
 _EVERYWHERE = frozenset(
@@ -22,7 +22,7 @@ class HostedSettings(BackendSettings):
 
 class HostedAdapter(CompatibleAdapter):
     max_tokens_field = "max_completion_tokens"
-    message_keys = frozenset({"role", "content", "tool_calls", "tool_call_id"})
+    message_keys = frozenset({"role", "content", "tool_calls", "tool_call_id", "reasoning"})
     #: The features that it honours besides those that every provider does.
     honours: ClassVar[frozenset[str]] = frozenset()
     #: Features that only some models have, and that some lack, each with a pattern of their names.
@@ -36,6 +36,13 @@ class HostedAdapter(CompatibleAdapter):
         gained, lost = _matching(self.only_on, model), _matching(self.not_on, model)
         features = (_EVERYWHERE | self.honours | gained) - lost
         return Capabilities(only=features - {"continue"}, continues="continue" in features)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body = super().body(request)
+        if "reasoning_effort" in _matching(self.not_on, request.model):
+            for message in body.get("messages", ()):  # It would refuse another model's reasoning.
+                message.pop("reasoning", None)
+        return body
 
 
 def _matching(patterns: Mapping[str, str], model: str) -> set[str]:

@@ -39,6 +39,7 @@ class ReplyReader:
         self._receiver = receiver
         self._events = EventParser()
         self._reasons = [""] * choice_count
+        self._stop_sequence = ""
         self._usage: Usage | None = None
         self._tool_calls: dict[int, ToolCallNumbering] = defaultdict(ToolCallNumbering)
         self._status = 200
@@ -88,7 +89,7 @@ class ReplyReader:
             raise BackendError("its reply ended with no finish reason")
         if self._early:
             self._receiver.deltas(self._early)
-        return Finish(self._reasons, self._usage)
+        return Finish(self._reasons, self._usage, self._stop_sequence)
 
     def _read_long(self, data: bytes) -> ReadState | None:
         """Parses only the ends of a long read, and takes the events between by template.
@@ -171,6 +172,8 @@ class ReplyReader:
                 if reason in ("abort", "error"):
                     raise BackendError("it aborted the reply")
                 self._reasons[index] = reason
+                if not index and isinstance(stop := choice.stop_reason or choice.matched_stop, str):
+                    self._stop_sequence = stop
 
     def _delta(self, choice: Choice, index: int) -> Delta:
         logprobs = choice.logprobs.read() if choice.logprobs else ()

@@ -119,6 +119,13 @@ class Adapter(ABC):
         """
         raise NotImplementedError
 
+    async def count_tokens(self, request: Request) -> int | None:
+        """Counts the prompt of a chat with the engine's own template and tokenizer.
+
+        If it returns None, or raises as `generate` does, the gateway estimates.
+        """
+        return None
+
     async def load_lora(self, name: str, path: str) -> None:
         """Serves the PEFT adapter in the folder `path` as the model `name`, which `probe` must then
         list. It may be there already. Raises `BackendError` with the cause."""

@@ -10,6 +10,7 @@ from laneway.client.calls import Stubs, explain_request, upload_messages
 from laneway.client.errors import typed_errors
 from laneway.v1 import jobs_pb2 as jobs
 from laneway.v1.inference_pb2 import (
+    CountTokensRequest,
     EmbedRequest,
     EmbedResponse,
     ExplainResponse,
@@ -63,6 +64,13 @@ class AsyncClient(Stubs):
         asked = explain_request(request, unary, request_timeout_s)
         response: ExplainResponse = await self._unary(self._inference.Explain, asked, timeout_s)
         return response
+
+    async def count_tokens(
+        self, request: GenerateRequest, *, timeout_s: float | None = None
+    ) -> int:
+        """Returns the length of a request's prompt, or an estimate if no engine can count it."""
+        asked = CountTokensRequest(request=request)
+        return int((await self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
 
     async def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = await self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)

@@ -10,6 +10,7 @@ from laneway.client.calls import Stubs, explain_request, upload_messages
 from laneway.client.errors import typed_errors
 from laneway.v1 import jobs_pb2 as jobs
 from laneway.v1.inference_pb2 import (
+    CountTokensRequest,
     EmbedRequest,
     EmbedResponse,
     ExplainResponse,
@@ -65,6 +66,11 @@ class Client(Stubs):
         asked = explain_request(request, unary, request_timeout_s)
         response: ExplainResponse = self._unary(self._inference.Explain, asked, timeout_s)
         return response
+
+    def count_tokens(self, request: GenerateRequest, *, timeout_s: float | None = None) -> int:
+        """Returns the length of a request's prompt, or an estimate if no engine can count it."""
+        asked = CountTokensRequest(request=request)
+        return int((self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
 
     def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)

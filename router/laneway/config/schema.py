@@ -51,6 +51,7 @@ DEFAULT_CLASSES: dict[str, dict[str, Any]] = {
     },
     "batch": {"priority": 0, "prefer": ["gpu"], "preemptible": True},
 }
+AGENT_TTFT_S_PER_1K_TOKENS = 0.1
 
 _Keys = tuple[str | int, ...]
 _Problem = tuple[_Keys, str]
@@ -116,6 +117,18 @@ def _over_default_classes(given: Any) -> Any:
         keys = plain_keys({} if keys is None else keys)
         classes[name] = DEFAULT_CLASSES.get(name, {}) | keys if isinstance(keys, dict) else keys
     return classes
+
+
+def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClass]:
+    """Adds the class `agent` between the file's `standard` and `interactive`, if it has none."""
+    standard, interactive = classes["standard"], classes["interactive"]
+    changes = {
+        "priority": max(standard.priority, (standard.priority + interactive.priority) // 2),
+        "ttft_s_per_1k_tokens": max(standard.ttft_s_per_1k_tokens, AGENT_TTFT_S_PER_1K_TOKENS),
+        "require": tuple(dict.fromkeys(standard.require + interactive.require)),
+        "min_share": 0.0,
+    }
+    return classes if "agent" in classes else classes | {"agent": standard.changed(**changes)}
 
 
 def _as_typed(value: Any) -> Any:
@@ -241,6 +254,33 @@ class JobSettings(Section):
     max_active: int = Field(100, ge=0)
 
 
+class ResponseSettings(Section):
+    """The storing of the Responses API's replies. `storage` is for each tenant."""
+
+    store: bool = True
+    retention_s: Annotated[Duration, Field(ge=1)] = Field(30 * 86_400.0, alias="retention")
+    storage: ByteSize = ByteSize(1 << 30)
+
+
+def _origin(text: str) -> str:
+    """Writes an origin as browsers send it."""
+    if text.strip() == "*":
+        return "*"
+    url = split_url(text.lower())
+    if "://" not in text or url.path.strip("/") or url.query or re.search("[*@]", url.netloc):
+        raise ValueError("expected `*`, or an origin such as https://chat.example.com")
+    usual_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(usual_port).encode('idna').decode()}"
+
+
+class Cors(Section):
+    """The web pages whose scripts may call the HTTP door."""
+
+    origins: Annotated[
+        frozenset[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)
+    ] = frozenset()
+
+
 class FloodSettings(Section):
     """When one named user's unlabelled calls are taken for a script's."""
 
@@ -265,10 +305,14 @@ class Config(Section):
         Coordination | None, BeforeValidator(as_url_section, Coordination | str | None)
     ] = None
     jobs: JobSettings = JobSettings()
+    responses: ResponseSettings = ResponseSettings()
+    cors: Cors = Cors()
     backends: list[Annotated[BackendSettings, PlainValidator(_backend)]] = Field(min_length=1)
-    classes: Annotated[dict[Tag, LatencyClass], BeforeValidator(_over_default_classes)] = Field(
-        {}, validate_default=True
-    )
+    classes: Annotated[
+        dict[Tag, LatencyClass],
+        BeforeValidator(_over_default_classes),
+        AfterValidator(_with_agent_class),
+    ] = Field({}, validate_default=True)
     rules: list[Rule] = []
     tenants: list[Tenant] = []
     trainers: list[Trainer] = []

@@ -1,6 +1,10 @@
 """Joins deltas: into whole choices for a caller that does not stream, or into one write."""
 
+import os
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
 
 from laneway.core.events import Delta, ToolCall
 
@@ -21,6 +25,25 @@ def whole_choices(deltas: Sequence[Delta], choice_count: int) -> list[Delta]:
     for delta in deltas:
         by_index[delta.index].append(delta)
     return [join_deltas(own, index) for index, own in enumerate(by_index)]
+
+
+def whole_tool_calls(choice: Delta, finish_reason: str) -> list[ToolCall]:
+    """Returns a choice's calls, each with an id and arguments, less one that a limit cut short."""
+    calls = list(choice.tool_calls)
+    if calls and finish_reason == "length" and json_object(calls[-1].arguments) is None:
+        calls.pop()
+    return [
+        ToolCall(c.index, c.id or f"call_{os.urandom(12).hex()}", c.name, c.arguments or "{}")
+        for c in calls
+    ]
+
+
+def json_object(arguments: str) -> dict[str, Any] | None:
+    """Decodes a call's arguments. None if they are not a JSON object."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:

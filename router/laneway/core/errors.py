@@ -68,6 +68,8 @@ class ContextTooLong(InvalidRequest):
     """The prompt, or with it `max_tokens`, does not fit the model's context."""
 
     code = "context_length_exceeded"
+    #: The gateway sets these, from its own estimates.
+    prompt_tokens = context_tokens = 0
 
 
 class UnknownModel(InvalidRequest):
@@ -75,9 +77,13 @@ class UnknownModel(InvalidRequest):
 
 
 class NotFound(InvalidRequest):
-    """The tenant has no such job or file."""
+    """The tenant has no such job, file or response."""
 
     code = "not_found"
+
+
+class UnknownRoute(NotFound):
+    code = "unknown_url"
 
 
 class Conflict(InvalidRequest):

@@ -45,6 +45,8 @@ class Finish(Struct, frozen=True):
 
     reasons: Sequence[str]
     usage: Usage | None = None
+    #: Which of `stop` ended the first choice, if the backend told.
+    stop_sequence: str = ""
 
 
 class Embeddings(Struct, frozen=True):

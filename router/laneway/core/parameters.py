@@ -75,7 +75,7 @@ _NOT_PARAMETERS = frozenset({"embeddings", "token_inputs", "prompt_list", "conti
 GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}
     | {"stream_options", "latency_class", "service_tier", "user", "safety_identifier"}
-    | {"metadata", "prompt_cache_key", "session_id", "ttft_target"}
+    | {"metadata", "prompt_cache_key", "session_id", "ttft_target", "agent_mode"}
 )
 
 

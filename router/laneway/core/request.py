@@ -17,7 +17,10 @@ MAX_MESSAGES = 10_000
 MAX_INPUTS = 2048
 #: For an estimate made before a deployment, and so a tokenizer, has been chosen.
 BYTES_A_TOKEN = 4
+#: The `service_tier` that asks for the fastest backend.
+FASTEST_TIER = "ultrafast"
 
+MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)]
 Message = dict[str, Any]
 Prompt = str | list[str] | list[int] | list[list[int]]
 
@@ -33,7 +36,6 @@ _encode = msgspec.json.Encoder().encode
 _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
 _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
 _TokenInputs = Annotated[list[Annotated[list[int], _NOT_EMPTY]], _INPUTS]
-_MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 class Operation(Enum):
@@ -93,6 +95,10 @@ class Call(Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     session: str = ""
     wanted_ttft_s: float | None = None
+    #: Tool calls are sent whole, and a large `max_tokens` is a ceiling that is not reserved.
+    agent_mode: bool = False
+    #: What part of its work an agent says this is: `main`, `subagent`, `auxiliary` and so on.
+    agent_task: str = ""
     #: Set by the gateway for a fine-tuned model. `request.model` is then its base.
     tuned: TunedModel | None = None
 
@@ -112,7 +118,7 @@ def build_request(
         )
     # With `echo`, no new token at all is the way to score a prompt.
     if max_tokens is not None and not (max_tokens == 0 and parameters.get("echo")):
-        checked(max_tokens, _MaxTokens, "max_tokens")
+        checked(max_tokens, MaxTokens, "max_tokens")
     kept, features = read_parameters(parameters)
     if "response_format" in kept and kept["response_format"]["type"] == "json_schema":
         features.add("json_schema")

@@ -301,10 +301,13 @@ class LatencyClass(Section):
     max_wait_s: Duration | None = Field(None, alias="max_wait")
     min_share: float = Field(0.0, ge=0, le=1)
 
-    def with_targets(self, ttft_s: float | None, tpot_s: float | None) -> "LatencyClass":
+    def changed(self, **changes: Any) -> "LatencyClass":
+        """Returns a copy with other values. Unlike `model_copy`, it drops what is cached."""
         values = {name: getattr(self, name) for name in LatencyClass.model_fields}
-        values |= {"ttft_s": ttft_s or self.ttft_s, "tpot_s": tpot_s or self.tpot_s}
-        return LatencyClass.model_construct(**values)
+        return LatencyClass.model_construct(**values | changes)
+
+    def with_targets(self, ttft_s: float | None, tpot_s: float | None) -> "LatencyClass":
+        return self.changed(ttft_s=ttft_s or self.ttft_s, tpot_s=tpot_s or self.tpot_s)
 
     def ttft_for(self, prompt_tokens: float) -> float:
         """Returns the TTFT target for a prompt of this size. Infinite if there is none."""

@@ -148,6 +148,16 @@ class Backend:
             if not self._answering[adapter]:
                 del self._answering[adapter]
 
+    async def count_tokens(self, request: Request) -> int | None:
+        """Returns the length of a prompt by the engine's tokenizer, or None if that fails."""
+        try:
+            return await self.adapter.count_tokens(request)
+        except GatewayError:
+            return None
+        except Exception as error:
+            log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
+            return None
+
     async def watch(self) -> None:
         """Probes its adapter, which has been started, until cancelled."""
         try:

@@ -23,7 +23,7 @@ MAX_CACHED_LANES = 1000
 INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 
 # The part of a request to blame, for each feature that is not itself one.
-_FIELDS = dict.fromkeys(("images", "audio", "video", "files"), "messages") | {
+_FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "messages") | {
     "embeddings": "input",
     "json_schema": "response_format",
     "more_than_4_stops": "stop",

@@ -12,6 +12,7 @@ from laneway.config.schema import Address, Config, Coordination, Tracing
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
 from laneway.doors.admin import AdminDoor
+from laneway.doors.api.door import ApiDoor
 from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import Backend
@@ -22,7 +23,6 @@ from laneway.gateway.listening import open_doors
 from laneway.gateway.sizer import Sizer
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
-from laneway.jobs.store.database import Database
 from laneway.policy.tenants import Tenants
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.admission import Admission
@@ -32,6 +32,8 @@ from laneway.serving.retry import RetryLimits
 from laneway.serving.shedding import LoadShedder
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.serving.watchdog import Watchdog
+from laneway.state.database import Database
+from laneway.state.responses import ResponseStore
 from laneway.telemetry.access_log import AccessLog
 from laneway.telemetry.gauges import Gauges
 from laneway.telemetry.history import History
@@ -67,7 +69,10 @@ class Gateway:
             self.observers,
         )
         self.fleet.listeners += self._on_backend_change, self._note_models
-        self.jobs = Jobs(config.jobs, Database(config.state), dispatcher, self.metrics)
+        self._database = Database(config.state)
+        self.jobs = Jobs(config.jobs, self._database, dispatcher, self.metrics)
+        self._responses = ResponseStore(config.responses, self._database)
+        self.api = ApiDoor(dispatcher, self.jobs, self._responses)
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
@@ -99,7 +104,8 @@ class Gateway:
                 if self._tracer:
                     stack.push_async_callback(self._tracer.close)
                 stack.push_async_callback(self._reconciler.close)
-                stack.push_async_callback(self.jobs.database.close)
+                stack.push_async_callback(self._database.close)
+                stack.push_async_callback(self._responses.flush)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
                     stack.callback(
@@ -108,7 +114,13 @@ class Gateway:
                     await self._link.tried.wait()
                 admin = AdminDoor(self.metrics, self.why_unready, self.snapshot, self._history)
                 self._doors = await open_doors(
-                    stack, self.config, self._certificates, self._dispatcher, self.jobs, admin
+                    stack,
+                    self.config,
+                    self._certificates,
+                    self._dispatcher,
+                    self.jobs,
+                    self.api,
+                    admin,
                 )
                 self.addresses = self._doors.addresses
                 log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
@@ -164,6 +176,7 @@ class Gateway:
             "load shedding": partial(self.shedder.run, self.metrics.loop_lag.observe),
             "job worker": self.jobs.worker.run,
             "LoRA loader": self.jobs.loader.run,
+            "response retention": self._responses.keep_purging,
         }
 
     def _apply(self, config: Config, tenants: Tenants, certificates: Certificates | None) -> None:
@@ -171,7 +184,8 @@ class Gateway:
         self.config, dispatcher = config, self._dispatcher
         observe(self.metrics.configure, config)
         self.shedder.configure(config.classes)
-        self.jobs.settings = config.jobs
+        self.jobs.settings, self._responses.settings = config.jobs, config.responses
+        self.api.cors = config.cors
         self.jobs.worker.tuner.configure(config.trainers)
         dispatcher.resolver.configure(config, tenants)
         dispatcher.budgets.configure(config.tenants)

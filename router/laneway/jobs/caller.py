@@ -15,13 +15,13 @@ from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
 from laneway.policy.tenants import Tenants
 from laneway.protocols.openai.embeddings import embeddings_body
-from laneway.protocols.openai.replies import ChatWriter, TextWriter, on_one_line
+from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.statuses import describe_error
+from laneway.protocols.writer import one_line
+from laneway.serving.caller import Caller
 
-_encode = msgspec.json.Encoder().encode
 
-
-class LineCaller:
+class LineCaller(Caller):
     """It never streams, so `route`, `deltas` and `text` are never called."""
 
     logs_success = False
@@ -96,5 +96,5 @@ class LineCaller:
             "line": line.line,
             "backend": backend or None,
         }
-        json = on_one_line(_encode(fields))
+        json = one_line(fields)
         return Result(line.number, line.line, line.custom_id, not error, backend, json)

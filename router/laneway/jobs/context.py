@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 
 from laneway.jobs.backoff import Backoff
-from laneway.jobs.store.database import Database
 from laneway.serving.dispatcher import Dispatcher
+from laneway.state.database import Database
 from laneway.telemetry.metrics import Metrics
 
 

@@ -21,7 +21,7 @@ from laneway.jobs.readers.examples import read_examples
 from laneway.jobs.readers.formats import read_records
 from laneway.jobs.readers.requests import read_lines
 from laneway.jobs.store import files, jobs, lines
-from laneway.jobs.store.database import Database
+from laneway.state.database import Database
 
 SMALL_FILE_BYTES = 32 << 10
 LINES_A_WRITE = 2000

@@ -27,12 +27,12 @@ from laneway.jobs.job import BATCH_PREFIX, TUNING_PREFIX, File, Job, Result, Sta
 from laneway.jobs.order import Order
 from laneway.jobs.readers.requests import MAX_LINES
 from laneway.jobs.store import files, jobs, results
-from laneway.jobs.store.database import Database
 from laneway.jobs.store.quota import Quota, check_room
 from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.upload import Upload, check_size
 from laneway.jobs.worker import Worker
 from laneway.serving.dispatcher import Dispatcher
+from laneway.state.database import Database
 from laneway.telemetry.metrics import Metrics
 
 MAX_STREAMS = 256

@@ -9,8 +9,8 @@ from laneway.core.errors import InvalidRequest
 from laneway.jobs.job import File
 from laneway.jobs.order import printable
 from laneway.jobs.store import files
-from laneway.jobs.store.database import Database
 from laneway.jobs.store.quota import Quota
+from laneway.state.database import Database
 
 MAX_FILE_BYTES = 1 << 30
 CHUNK_BYTES = 1 << 20

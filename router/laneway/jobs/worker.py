@@ -17,9 +17,9 @@ from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
 from laneway.jobs.job import Job, JobBacklog, State
 from laneway.jobs.store import jobs, lines, retention
-from laneway.jobs.store.database import Database
 from laneway.jobs.tuning.tuner import Tuner
 from laneway.serving.dispatcher import Dispatcher
+from laneway.state.database import Database
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import JobsView
 
@@ -81,7 +81,7 @@ class Worker:
                 group.create_task(self._keep_purging())
                 while True:
                     self._woken.clear()
-                    if self.context.database.may_hold_jobs:
+                    if self.context.database.exists:
                         await self.context.backoff.retry(self._poll)
                     else:
                         self.context.dispatcher.fleet.set_tuned(())
@@ -162,11 +162,9 @@ class Worker:
         database = self.context.database
         while True:
             with contextlib.suppress(GatewayError):  # `_poll` reports it.
-                while database.may_hold_jobs and await database.write(
-                    retention.purge_some, time.time()
-                ):
+                while database.exists and await database.write(retention.purge_some, time.time()):
                     await asyncio.sleep(0.05)
-                if database.may_hold_jobs:
+                if database.exists:
                     await self.tuner.remove_unused_folders()
             await asyncio.sleep(PURGE_EVERY_S)
 

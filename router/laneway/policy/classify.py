@@ -7,12 +7,16 @@ from msgspec import Struct
 
 from laneway.config.schema import Condition, Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
-from laneway.core.request import BYTES_A_TOKEN, Call, Operation, prompt_bytes
+from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, Operation, prompt_bytes
 from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 
 SHORT_DEADLINE_S = 10.0
-_SERVICE_TIERS = {"flex": "batch", "priority": "interactive", "fast": "interactive"}
+# From this size, a prompt's prefill alone takes much of an interactive target.
+AGENT_PROMPT_TOKENS = 4000
+_SERVICE_TIERS = {"flex": "batch"} | dict.fromkeys(
+    ("priority", "fast", FASTEST_TIER), "interactive"
+)
 
 #: Rules in their order, each with its number in the file.
 _Rules = list[tuple[int, Rule]]
@@ -71,6 +75,8 @@ class Classifier:
                 target = self._retargeted[number, name]
                 reason += f", with rule {number}'s target"
                 break
+        if call.service_tier == FASTEST_TIER and name == "interactive":
+            target, reason = self._fastest(target, call), f"{reason}, on the fastest backend"
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
 
     def requirement(self, call: Call, tenant: Tenant | None, class_name: str) -> frozenset[str]:
@@ -126,6 +132,12 @@ class Classifier:
         return None
 
     def _by_signs(self, call: Call) -> tuple[str, str]:
+        if call.agent_task == "main":
+            return "agent", "it is an agent's main turn"
+        if call.agent_task:
+            return "standard", "it is an agent's side call"
+        if call.streaming and _is_long_turn(call):
+            return "agent", "it is a long turn of an agent"
         if call.streaming:
             return "interactive", "the reply is streamed"
         hurried = call.timeout_s is not None and call.timeout_s <= SHORT_DEADLINE_S
@@ -133,8 +145,23 @@ class Classifier:
             return "interactive", "the deadline is short"
         return "standard", "no sign of urgency"
 
+    def _fastest(self, target: LatencyClass, call: Call) -> LatencyClass:
+        """Has all of a class's backends compete on speed. A long turn keeps an agent's target."""
+        times = self._classes["agent"] if _is_long_turn(call) else target
+        return target.changed(
+            pick="fastest",
+            prefer=target.prefer + target.spill,
+            spill=(),
+            ttft_s=times.ttft_s or target.ttft_s,
+            ttft_s_per_1k_tokens=times.ttft_s_per_1k_tokens,
+        )
+
     def _is_below(self, name: str, other: str) -> bool:
         return self._classes[name].priority < self._classes[other].priority
+
+
+def _is_long_turn(call: Call) -> bool:
+    return call.agent_mode and prompt_bytes(call.request)[1] >= AGENT_PROMPT_TOKENS * BYTES_A_TOKEN
 
 
 def _ruled(rules: _Rules) -> tuple[str, str] | None:

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import SetupError, Unauthenticated, Unavailable
@@ -35,7 +35,9 @@ class Tenants:
             return None
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer" or not key:
-            raise Unauthenticated("an API key is required; send `authorization: Bearer KEY`")
+            raise Unauthenticated(
+                "an API key is required; send `authorization: Bearer KEY` or `x-api-key`"
+            )
         if tenant := self._by_digest.get(_digest(key.strip())):
             return tenant
         raise Unauthenticated("the API key is not valid")
@@ -61,6 +63,12 @@ class Tenants:
         if not self.knows(name):
             raise Unavailable(f"the tenant {name!r} is no longer configured")
         return self._by_name.get(name)
+
+
+def authorization_in(headers: Mapping[str, str]) -> str:
+    """Returns the `authorization` of lower-case headers or metadata, or what `x-api-key` means."""
+    key = headers.get("x-api-key")
+    return headers.get("authorization") or (f"Bearer {key}" if key else "")
 
 
 def _cache_salt(secret: bytes, tenant: str) -> str:

@@ -47,12 +47,15 @@ def absent_secrets(config: Config) -> Iterator[str]:
 
 def _likely_slips(config: Config) -> Iterator[str]:
     tags = _STANDARD_TAGS.union(*(backend.tags for backend in config.backends))
-    uses = [(f"class {n}", c.prefer + c.spill + c.require) for n, c in config.classes.items()]
+    words_of = {name: c.prefer + c.spill + c.require for name, c in config.classes.items()}
+    inherited = words_of["standard"] + words_of["interactive"]
+    words_of["agent"] = tuple(word for word in words_of["agent"] if word not in inherited)
+    uses = [(f"class {name}", words) for name, words in words_of.items()]
     for owner, words in uses + requirements(config):
         for word in words:
             if word not in tags:
                 yield f"{owner} names {word!r}, which no backend has; {did_you_mean(word, tags)}"
-    for name in config.classes.keys() - DEFAULT_CLASSES.keys():
+    for name in config.classes.keys() - {*DEFAULT_CLASSES, "agent"}:
         for near in difflib.get_close_matches(name, DEFAULT_CLASSES, n=1, cutoff=0.85):
             yield f"{name!r} is a new class; did you mean {near!r}?"
     models = config.listed_models()

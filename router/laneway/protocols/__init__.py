@@ -1,1 +1,1 @@
-"""Codecs for the APIs that callers speak. They do no I/O."""
+"""The wire formats of the HTTP APIs, as codecs with no I/O."""

@@ -132,6 +132,17 @@ class Budget:
             return None
         return max(0.0, min([*shares, self.rate_limit_left(now)]))
 
+    def tokens_within_rate(self, now: float) -> float:
+        """Returns how many more tokens its rate limits admit now."""
+        levels = (bucket.level(now) for key, bucket in self._all_buckets() if key.unit == "tokens")
+        return min(levels, default=math.inf)
+
+    def tokens_within_caps(self, dollars_a_token: float, now: float) -> float:
+        """Returns how many more tokens its caps allow, beyond what is spent or reserved."""
+        prices = {"tokens": 1.0, "dollars": dollars_a_token}
+        allowed = (cap.free(now) / prices[unit] for unit, cap in self._all_caps if prices[unit])
+        return min(allowed, default=math.inf)
+
     def reserve(self, amount: Amount, now: float) -> "Reservation":
         """Sets an amount aside until the reservation is settled."""
         held, taken, marks = [], [], {}

@@ -99,11 +99,14 @@ class Cap:
                 self._spent -= amount
         self._assumed.clear()
 
-    def wait_s(self, amount: float, now: float) -> float:
+    def free(self, now: float) -> float:
+        """Returns what is neither spent nor reserved. It is negative if the cap was passed."""
         if self._next_expiry <= now:
             self._expire(now)
-        reserved = self.reserved * self.sharers + self.reserved_by_peers
-        excess = self._spent + reserved + amount - self.size
+        return self.size - (self._spent + self._all_reserved)
+
+    def wait_s(self, amount: float, now: float) -> float:
+        excess, reserved = amount - self.free(now), self._all_reserved
         if excess <= 0:
             return 0.0
         if excess <= reserved:
@@ -118,6 +121,10 @@ class Cap:
         if self._next_expiry <= now:
             self._expire(now)
         return max(0.0, 1 - self._spent / self.size) if self.size else 0.0
+
+    @property
+    def _all_reserved(self) -> float:
+        return self.reserved * self.sharers + self.reserved_by_peers
 
     def _expire(self, now: float) -> None:
         self._slices = {expiry: spent for expiry, spent in self._slices.items() if expiry > now}

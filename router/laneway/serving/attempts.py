@@ -95,8 +95,11 @@ class AttemptLoop:
 
     async def _send(self, relay: Relay) -> None:
         lease, tuned, scheduler = relay.lease, self.call.tuned, self.admission.scheduler
+        request = self.policy.request
+        if hints := self.policy.hints:
+            request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
         request = replace(
-            self.policy.request,
+            request,
             model=tuned.engine_name if tuned else lease.deployment.own_name,
             traceparent=self.observers.attempt_started(self.record, lease),
         )
@@ -144,12 +147,18 @@ class AttemptLoop:
 
     def _reply(self, relay: Relay, output: Finish | Embeddings) -> Reply:
         record, transcript = self.record, self.policy.transcript
-        usage = transcript.whole_usage(output.usage) if transcript else output.usage
-        record.finished(usage)
+        finish = output if isinstance(output, Finish) else Finish(["stop"], output.usage)
+        if transcript and (held := transcript.release(finish.reasons)):
+            self.caller.deltas(held)
+        record.finished(
+            usage := transcript.whole_usage(finish.usage) if transcript else finish.usage
+        )
+        if self.call.agent_mode:  # An agent goes by the usage to know when to compact.
+            usage = record.used
         return Reply(
             route=relay.route,
             choices=() if transcript else whole_choices(relay.kept, self.call.request.choice_count),
-            finish=Finish(list(output.reasons) if isinstance(output, Finish) else ["stop"], usage),
+            finish=Finish(list(finish.reasons), usage, finish.stop_sequence),
             ttft_s=record.ttft_s,
             queue_s=record.queue_s,
             total_s=monotonic() - record.arrived_at,

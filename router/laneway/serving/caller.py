@@ -30,6 +30,10 @@ class Caller(Protocol):
     def identify(self, tenants: Tenants) -> Tenant | None:
         """Returns whose call it is, or raises `Unauthenticated`."""
 
+    async def fetch(self, tenant: str) -> None:
+        """Fetches what the request refers to and does not hold, for `read`."""
+        return
+
     def read(self) -> Call:
         """Translates the request, or raises `InvalidRequest`."""
 

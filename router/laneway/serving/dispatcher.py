@@ -20,6 +20,7 @@ from laneway.serving.resolver import Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
 from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.serving.token_counter import TokenCounter
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
@@ -37,12 +38,13 @@ class Dispatcher:
     admission: Admission
     observers: Observers
     open_calls: OpenCalls = field(default_factory=OpenCalls)
+    _counter: TokenCounter = field(default_factory=TokenCounter)
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
         resolver, budgets = self.resolver, self.budgets
         with self._recording(caller) as record, self.open_calls.track():
-            call, verdict = resolver.classify(caller, record)
+            call, verdict = await resolver.classify(caller, record)
             with (
                 self.shedder.admit(verdict.target, caller.size_bytes),
                 resolver.classifier.counting(verdict, monotonic),
@@ -54,18 +56,31 @@ class Dispatcher:
                 with budgets.reserve_tokens(ticket, record):
                     request = resolver.upstream_request(call, ticket)
                     policy = RetryPolicy(
-                        self.retry_limits, request, ticket, find_lane, budgets.affordable
+                        self.retry_limits,
+                        request,
+                        ticket,
+                        find_lane,
+                        budgets.affordable,
+                        call.agent_mode,
                     )
                     return await self._attempts(caller, call, record, policy).run()
 
-    def explain(self, caller: Caller) -> Explanation:
+    async def explain(self, caller: Caller) -> Explanation:
         """Says what `serve` would do with a call now. Nothing is reserved or observed."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
-        call, verdict = self.resolver.classify(caller, record)
+        call, verdict = await self.resolver.classify(caller, record)
         ticket, _ = self.resolver.ticket(call, verdict, record)
         fitting, ticket.lane = ticket.lane, self.budgets.affordable(ticket)
         self.budgets.check_tokens(ticket)
         return explain(call, verdict, ticket, fitting, self.fleet, monotonic())
+
+    async def count_tokens(self, caller: Caller) -> int:
+        """Counts a call's prompt, as a backend that is open to it would. Nothing is charged."""
+        record = RequestRecord(caller.request_id, caller.arrived_at)
+        call, verdict = await self.resolver.classify(caller, record)
+        with self.shedder.admit(verdict.target, caller.size_bytes):
+            ticket, _ = self.resolver.ticket(call, verdict, record)
+            return await self._counter.count(call.request, ticket, self.fleet)
 
     @property
     def tenants(self) -> Tenants:

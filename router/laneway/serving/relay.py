@@ -47,9 +47,8 @@ class Relay:
             else:
                 if is_first:
                     self._caller.route(self.route)
-                if not transcript.owed_space or (deltas := transcript.without_owed_space(deltas)):
+                if deltas := transcript.pass_on(deltas):
                     self._caller.deltas(deltas)
-                    transcript.note(deltas)
             if is_first:
                 self._admission.scheduler.first_token(lease, now)
                 self._on_lead(self)
@@ -62,7 +61,7 @@ class Relay:
     def text(self, text: str, tokens: int, is_reasoning: bool) -> None:
         lease, transcript = self.lease, self._transcript
         arrivals = lease.arrivals
-        if transcript and arrivals and not (lease.result or transcript.owed_space):
+        if transcript and arrivals and not (lease.result or transcript.edits):
             arrivals.append(monotonic())
             try:
                 self._caller.text(text, is_reasoning)

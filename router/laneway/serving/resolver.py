@@ -13,7 +13,7 @@ from laneway.policy.tenants import Tenants
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_name, hash_prefixes
 from laneway.scheduling.ticket import Ticket
-from laneway.scheduling.tuning import MIN_SESSION_TOKENS
+from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
 from laneway.telemetry.record import RequestRecord
 
@@ -30,13 +30,14 @@ class Resolver:
         self.tenants = tenants
         self.classifier.configure(config)
 
-    def classify(self, caller: Caller, record: RequestRecord) -> tuple[Call, Verdict]:
+    async def classify(self, caller: Caller, record: RequestRecord) -> tuple[Call, Verdict]:
         """Authenticates a caller, reads its call and gives it a class.
 
         Each fact goes into `record` once it is known, so that a refusal is counted under it.
         """
         tenant = caller.identify(self.tenants)
         record.identified(tenant.name if tenant else "")
+        await caller.fetch(record.tenant)
         call = caller.read()
         if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
@@ -59,6 +60,9 @@ class Resolver:
             self.tenants.cache_salt(record.tenant),
             call.tuned.engine_name if call.tuned else request.model,
         )
+        max_tokens = request.max_tokens
+        if call.agent_mode and max_tokens and max_tokens > ASSUMED_MAX_TOKENS:
+            max_tokens = None  # `Hints` fits it to each attempt.
         ticket = Ticket(
             class_name=verdict.latency_class,
             latency_class=verdict.target,
@@ -67,7 +71,7 @@ class Resolver:
             prompt_bytes=size,
             tenant=record.tenant,
             model=request.model,
-            max_tokens=1 if is_embedding else request.max_tokens,
+            max_tokens=1 if is_embedding else max_tokens,
             choice_count=request.choice_count,
             streaming=call.streaming,
             prefixes=() if is_embedding else hash_prefixes(text, owner),
@@ -76,7 +80,8 @@ class Resolver:
         )
         record.accepted(ticket)
         find_lane = partial(self._lane, call, verdict, ticket, self._fleet.version)
-        ticket.lane = find_lane().with_context_for(ticket.rough_tokens + (ticket.max_tokens or 0))
+        reply_tokens = ticket.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
+        ticket.lane = find_lane().with_context_for(ticket.rough_tokens + reply_tokens)
         return ticket, find_lane
 
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:

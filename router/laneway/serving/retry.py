@@ -20,6 +20,8 @@ from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.ticket import Lease, Ticket
+from laneway.serving.agent_transcript import AgentTranscript
+from laneway.serving.hints import Hints
 from laneway.serving.transcript import Transcript
 
 # A request that crashes engines must not be carried to all of them.
@@ -91,6 +93,7 @@ class RetryPolicy:
         ticket: Ticket,
         find_lane: Callable[[], Lane],
         affordable: Callable[[Ticket, Lease | None], Lane] = lambda ticket, _: ticket.lane,
+        agent_mode: bool = False,
     ) -> None:
         #: What to send on the next attempt, and the ticket of the latest.
         self.request = request
@@ -98,7 +101,9 @@ class RetryPolicy:
         #: Why it is not on the backend where it began, if it is not.
         self.reason = ""
         #: What a streaming caller has been sent.
-        self.transcript = Transcript(request) if ticket.streaming else None
+        kind = AgentTranscript if agent_mode else Transcript
+        self.transcript = kind(request) if ticket.streaming else None
+        self.hints = Hints() if agent_mode else None
         self._limits = limits
         self._find_lane, self._affordable = find_lane, affordable
         #: From the earliest.
@@ -157,6 +162,8 @@ class RetryPolicy:
         transcript = self.transcript
         if not isinstance(error, BackendError | Overloaded | InvalidRequest):
             raise error
+        if self.hints and not lease.arrivals and self.hints.withdraw(error):
+            return Retry()
         if isinstance(error, InvalidRequest):
             if not (transcript and transcript.tokens):
                 return self._try_larger_context(lease, error)
@@ -193,7 +200,7 @@ class RetryPolicy:
         """Returns a ticket for the rest of the reply, with a fresh target, on any other backend."""
         first, request, tokens = self._first, self.request, 0
         if self.transcript and (lease.arrivals or self.transcript.tokens):
-            request, tokens = self.transcript.rest(), self.transcript.tokens + _tokens_sent(lease)
+            request, tokens = self.transcript.rest(), self.transcript.carried(_tokens_sent(lease))
         target, prompt_bytes = first.latency_class, first.prompt_bytes + BYTES_A_TOKEN * tokens
         ticket = replace(
             first,
@@ -248,7 +255,10 @@ class RetryPolicy:
 
     def _try_larger_context(self, lease: Lease, error: InvalidRequest) -> Retry:
         """Moves on from a deployment that rejected the prompt, if its length may be the cause."""
-        most_tokens = lease.ticket.prompt_bytes + (self.request.max_tokens or 0)
+        if isinstance(error, ContextTooLong):
+            error.context_tokens = lease.deployment.context_tokens or lease.prompt_tokens - 1
+            error.prompt_tokens = max(lease.prompt_tokens, error.context_tokens + 1)
+        most_tokens = lease.ticket.prompt_bytes + (lease.ticket.max_tokens or 0)
         may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
         if lease.arrivals or not (may_not_fit or isinstance(error, ContextTooLong)):
             raise error

@@ -78,6 +78,19 @@ class TenantBudgets:
             reservation.settle(record.tokens, 0.0, monotonic())
             self.touch(ticket.tenant)
 
+    def spare_tokens(self, lease: Lease) -> float:
+        """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
+        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.ticket.tenant)
+        dollars_a_token = deployment.price.dollars(0, 1)
+        return (
+            min(
+                deployment.budget.tokens_within_rate(now),
+                deployment.budget.tokens_within_caps(dollars_a_token, now),
+                own.tokens_within_caps(dollars_a_token, now) if own else math.inf,
+            )
+            / lease.ticket.choice_count
+        )
+
     def hold_dollars(self, ticket: Ticket) -> "DollarHold":
         return DollarHold(self, ticket)
 

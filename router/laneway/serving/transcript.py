@@ -13,27 +13,42 @@ _STATELESS_FEATURES = frozenset(
     {"prompt", "images", "audio", "video", "tools", "parallel_tool_calls", "reasoning_effort"}
     | {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "ignore_eos"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
-    | {"stop", "more_than_4_stops", "logprobs", "top_logprobs"}
+    | {"stop", "more_than_4_stops", "logprobs", "top_logprobs", "continue"}
 )
 
 
 class Transcript:
-    __slots__ = ("_has_reasoning", "_has_tool_call", "_request", "_text", "owed_space", "tokens")
+    __slots__ = (
+        "_has_reasoning",
+        "_has_tool_call",
+        "_request",
+        "_text",
+        "edits",
+        "owed_space",
+        "tokens",
+    )
 
     def __init__(self, request: Request) -> None:
         self._request = request
         self._text = bytearray()
         self._has_reasoning = self._has_tool_call = False
-        #: Tokens sent by backends that then failed.
+        #: Tokens sent by backends that then failed, which the present one was given as prompt.
         self.tokens = 0
         #: White space that the caller has, but that the continuing backend was not shown.
         self.owed_space = ""
+        #: Whether `pass_on` may change plain text. If not, `note_text` will do.
+        self.edits = False
 
-    def note(self, deltas: Sequence[Delta]) -> None:
+    def pass_on(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        """Returns what the caller is to be sent of a backend's output, and notes it."""
+        if self.owed_space:
+            deltas = self._without_owed_space(deltas)
+        self.edits = bool(self.owed_space)
         for delta in deltas:
             self._text += delta.text.encode()
             self._has_reasoning |= bool(delta.reasoning)
             self._has_tool_call |= bool(delta.tool_calls)
+        return deltas
 
     def note_text(self, text: str, is_reasoning: bool) -> None:
         if is_reasoning:
@@ -41,16 +56,21 @@ class Transcript:
         else:
             self._text += text.encode()
 
+    def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
+        """Returns what was held back until the reply had finished, for these reasons."""
+        return ()
+
     def obstacle(self) -> str:
         """Returns why no other backend could soundly go on with this reply. Empty if one could."""
-        request = self._request
-        if stateful := sorted(request.features - _STATELESS_FEATURES):
-            return f"it uses {stateful[0][:40]!r}"
-        if request.messages and request.messages[-1]["role"] == "assistant":
-            return "the conversation ends with an assistant's turn"
+        if obstacle := self._obstacle_in_request():
+            return obstacle
         if self._has_tool_call:
             return "it has a tool call"
         return "it has reasoning" if self._has_reasoning else ""
+
+    def carried(self, tokens: int) -> int:
+        """Returns how much of the reply `rest` has as prompt, if this attempt has sent `tokens`."""
+        return self.tokens + tokens
 
     def rest(self) -> Request:
         """Returns the request for the rest of the reply.
@@ -62,26 +82,15 @@ class Transcript:
         if isinstance(request.prompt, str):
             return replace(request, prompt=request.prompt + text, max_tokens=left)
         features = request.features | {"continue"} if text else request.features
-        return replace(request, reply_so_far=text, max_tokens=left, features=features)
+        so_far = request.reply_so_far + text
+        return replace(request, reply_so_far=so_far, max_tokens=left, features=features)
 
     def cut(self, tokens: int) -> None:
         """Notes that the backend failed after sending `tokens` more."""
         text = self._text.decode()
         self.tokens += tokens
         self.owed_space = text[len(text.rstrip()) :]
-
-    def without_owed_space(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
-        kept = []
-        for delta in deltas:
-            text = delta.text
-            while self.owed_space and text:
-                if text[0].isspace():
-                    text, self.owed_space = text[1:], self.owed_space[1:]
-                else:
-                    self.owed_space = ""
-            if text or delta.reasoning or delta.tool_calls or delta.logprobs:
-                kept.append(replace(delta, text=text))
-        return kept
+        self.edits = bool(self.owed_space)
 
     def whole_usage(self, last: Usage | None) -> Usage | None:
         """Returns the usage of the whole reply. The last backend took its start for prompt."""
@@ -94,3 +103,24 @@ class Transcript:
             min(last.cached_tokens, prompt_tokens),
             last.reasoning_tokens,
         )
+
+    def _obstacle_in_request(self) -> str:
+        request = self._request
+        if stateful := sorted(request.features - _STATELESS_FEATURES):
+            return f"it uses {stateful[0][:40]!r}"
+        if request.messages and request.messages[-1]["role"] == "assistant":
+            return "the conversation ends with an assistant's turn"
+        return ""
+
+    def _without_owed_space(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        kept = []
+        for delta in deltas:
+            text = delta.text
+            while self.owed_space and text:
+                if text[0].isspace():
+                    text, self.owed_space = text[1:], self.owed_space[1:]
+                else:
+                    self.owed_space = ""
+            if text or delta.reasoning or delta.tool_calls or delta.logprobs:
+                kept.append(replace(delta, text=text))
+        return kept

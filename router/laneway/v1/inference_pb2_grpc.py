@@ -28,8 +28,8 @@ if _version_not_supported:
 class InferenceServiceStub:
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -62,6 +62,11 @@ class InferenceServiceStub:
                 request_serializer=laneway_dot_v1_dot_inference__pb2.ExplainRequest.SerializeToString,
                 response_deserializer=laneway_dot_v1_dot_inference__pb2.ExplainResponse.FromString,
                 _registered_method=True)
+        self.CountTokens = channel.unary_unary(
+                '/laneway.v1.InferenceService/CountTokens',
+                request_serializer=laneway_dot_v1_dot_inference__pb2.CountTokensRequest.SerializeToString,
+                response_deserializer=laneway_dot_v1_dot_inference__pb2.CountTokensResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/laneway.v1.InferenceService/ListModels',
                 request_serializer=laneway_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -72,8 +77,8 @@ class InferenceServiceStub:
 class InferenceServiceServicer:
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -112,6 +117,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CountTokens(self, request, context):
+        """Counts a request's prompt, by an engine's tokenizer where there is one. Nothing is charged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Lists the models that can be asked for.
         """
@@ -142,6 +154,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=laneway_dot_v1_dot_inference__pb2.ExplainRequest.FromString,
                     response_serializer=laneway_dot_v1_dot_inference__pb2.ExplainResponse.SerializeToString,
             ),
+            'CountTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountTokens,
+                    request_deserializer=laneway_dot_v1_dot_inference__pb2.CountTokensRequest.FromString,
+                    response_serializer=laneway_dot_v1_dot_inference__pb2.CountTokensResponse.SerializeToString,
+            ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=laneway_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
@@ -158,8 +175,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 class InferenceService:
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -264,6 +281,33 @@ class InferenceService:
             '/laneway.v1.InferenceService/Explain',
             laneway_dot_v1_dot_inference__pb2.ExplainRequest.SerializeToString,
             laneway_dot_v1_dot_inference__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/laneway.v1.InferenceService/CountTokens',
+            laneway_dot_v1_dot_inference__pb2.CountTokensRequest.SerializeToString,
+            laneway_dot_v1_dot_inference__pb2.CountTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

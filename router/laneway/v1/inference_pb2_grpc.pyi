@@ -29,8 +29,8 @@ GRPC_VERSION: str
 class InferenceServiceStub:
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -55,6 +55,8 @@ class InferenceServiceStub:
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
     Explain: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
+    CountTokens: _grpc.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]
+    """Counts a request's prompt, by an engine's tokenizer where there is one. Nothing is charged."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
     """Lists the models that can be asked for."""
 
@@ -62,8 +64,8 @@ class InferenceServiceStub:
 class InferenceServiceAsyncStub(InferenceServiceStub):
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -85,14 +87,16 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
     Explain: _aio.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]  # type: ignore[assignment]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
+    CountTokens: _aio.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]  # type: ignore[assignment]
+    """Counts a request's prompt, by an engine's tokenizer where there is one. Nothing is charged."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists the models that can be asked for."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text on whichever backend suits the request's latency class.
 
-    Send the API key as `authorization: Bearer KEY`, and optionally your own `x-request-id`. A call's
-    deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
+    Send the API key as `authorization: Bearer KEY` or `x-api-key`, and optionally your own
+    `x-request-id`. A call's deadline and its cancellation both stop the engine. A failed call carries a google.rpc.Status with
     ErrorInfo (domain `laneway`) and RequestInfo, and BadRequest or RetryInfo where they apply.
 
     Words that operators or providers may add to (roles, classes, hardware, finish reasons) are
@@ -136,6 +140,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ExplainResponse, _abc.Awaitable[_inference_pb2.ExplainResponse]]:
         """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
+
+    @_abc_1.abstractmethod
+    def CountTokens(
+        self,
+        request: _inference_pb2.CountTokensRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.CountTokensResponse, _abc.Awaitable[_inference_pb2.CountTokensResponse]]:
+        """Counts a request's prompt, by an engine's tokenizer where there is one. Nothing is charged."""
 
     @_abc_1.abstractmethod
     def ListModels(

@@ -16,7 +16,7 @@ from laneway.doors.grpc.replies import (
     route_message,
 )
 from laneway.doors.grpc.requests import read_call, read_embedding_call
-from laneway.policy.tenants import Tenants
+from laneway.policy.tenants import Tenants, authorization_in
 from laneway.serving.caller import Caller, request_id, trace_context
 from laneway.v1 import inference_pb2 as pb
 
@@ -69,7 +69,7 @@ def read_metadata(context: Context) -> tuple[str, str, dict[str, str]]:
     """The call's `authorization`, its request id, and all of its metadata."""
     metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
     return (
-        metadata.get("authorization", ""),
+        authorization_in(metadata),
         request_id(metadata.get("x-request-id", "")),
         metadata,
     )

@@ -62,7 +62,16 @@ class InferenceService:
         # This call's own deadline says nothing about the request's.
         caller.timeout_s = seconds_of(request.timeout) if request.HasField("timeout") else None
         try:
-            return explain_response(self._dispatcher.explain(caller))
+            return explain_response(await self._dispatcher.explain(caller))
+        except GatewayError as error:
+            await abort(context, error, caller.request_id)
+
+    async def CountTokens(
+        self, request: pb.CountTokensRequest, context: Context
+    ) -> pb.CountTokensResponse:
+        caller = GrpcCaller(request.request, context, streaming=False)
+        try:
+            return pb.CountTokensResponse(prompt_tokens=await self._dispatcher.count_tokens(caller))
         except GatewayError as error:
             await abort(context, error, caller.request_id)
 

@@ -18,6 +18,7 @@ from laneway.core.request import (
     build_embedding_request,
     build_request,
 )
+from laneway.protocols.conversation import chat_content
 from laneway.v1 import inference_pb2 as pb
 
 _SCALARS = frozenset(
@@ -46,6 +47,8 @@ def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | N
         timeout_s=timeout_s,
         session=request.session_id,
         wanted_ttft_s=_wanted_ttft_s(request),
+        service_tier=request.service_tier,
+        agent_mode=request.agent_mode,
     )
 
 
@@ -121,7 +124,9 @@ def _with_integers(value: Any) -> Any:
 
 def _message(message: pb.Message, number: int) -> Message:
     fields: Message = {"role": message.role, "content": message.content}
-    if message.images:
+    if message.parts:
+        fields["content"] = _parts(message, f"messages[{number}].parts")
+    elif message.images:
         text = [{"type": "text", "text": message.content}] if message.content else []
         fields["content"] = [
             _image(image, f"messages[{number}].images[{position}]")
@@ -140,6 +145,15 @@ def _message(message: pb.Message, number: int) -> Message:
         if value := getattr(message, name):
             fields[name] = value
     return fields
+
+
+def _parts(message: pb.Message, field: str) -> str | list[dict[str, Any]]:
+    if message.content or message.images:
+        raise InvalidRequest(f"{field} takes the place of content and images", field=field)
+    return chat_content(
+        _image(part.image, f"{field}[{place}].image") if part.HasField("image") else part.text
+        for place, part in enumerate(message.parts)
+    )
 
 
 def _image(image: pb.Image, field: str) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Exchange:
         #: For a route that takes uploads, in place of `body`: the body as it arrives.
         self.upload: asyncio.StreamReader | None = None
         self.arrived_at = 0.0
+        #: Sent with whatever the reply is.
+        self.reply_headers: dict[str, str] = {}
         self.begun = False
         self.keep_alive = False
         self.chunked = True
@@ -32,7 +34,8 @@ class Exchange:
         self._unsent_head = b""
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
-        head = self._head(status, headers | {"content-length": str(len(body))})
+        length = {} if status == 204 else {"content-length": str(len(body))}
+        head = self._head(status, headers | length)
         if not self._transport.is_closing():
             self._transport.write(head if self.method == "HEAD" else head + body)
 
@@ -43,17 +46,17 @@ class Exchange:
 
     def write(self, data: bytes, tail: bytes = b"") -> int:
         """Sends part of a streamed reply, and returns how many bytes the caller has yet to take."""
-        if self.chunked:
+        if self.chunked and data:  # An empty chunk would be the end.
             data = b"%b%x\r\n%b\r\n%b" % (self._unsent_head, len(data), data, tail)
         else:
-            data = self._unsent_head + data
+            data = self._unsent_head + data + tail
         self._unsent_head = b""
         if not self._transport.is_closing():
             self._transport.write(data)
         return self._transport.get_write_buffer_size()
 
     def end(self, data: bytes) -> None:
-        self.write(data, b"0\r\n\r\n" if data else b"")  # An empty chunk is itself the end.
+        self.write(data, b"0\r\n\r\n" if self.chunked else b"")
 
     async def send(self, data: bytes) -> None:
         """Writes, and waits until the caller has taken most of it. Drops one that has stalled."""
@@ -72,6 +75,8 @@ class Exchange:
 
     def _head(self, status: int, headers: dict[str, str]) -> bytes:
         self.begun = True
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        lines = "".join(
+            [f"{name}: {value}\r\n" for name, value in (self.reply_headers | headers).items()]
+        )
         closing = "" if self.keep_alive else "connection: close\r\n"
         return f"{_STATUS_LINES[status]}{lines}{closing}\r\n".encode("latin-1")

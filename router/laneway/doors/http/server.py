@@ -15,7 +15,6 @@ import httptools
 from laneway.core.errors import GatewayError, InvalidRequest, Unavailable
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.http.exchange import Exchange
-from laneway.protocols.openai.statuses import describe_error
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
@@ -30,6 +29,8 @@ LINGER_S = 2.0
 UPLOAD_BUFFER_BYTES = 256 << 10
 
 Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
+#: Answers with a status and an error. The exchange has as much of its request as was read.
+Refuser = Callable[[Exchange, int, GatewayError], None]
 
 _ORIGIN = re.compile(r"^https?://[^/]*")
 
@@ -200,7 +201,10 @@ class _Connection(asyncio.Protocol):
         if self._upload:  # Its handler must not take what has come for the whole.
             self.transport.abort()
         elif not self._task:
-            _respond_with_error(Exchange(self.transport), refusal.status, refusal.message)
+            exchange = Exchange(self.transport)
+            if self._in_body:
+                exchange.path, exchange.headers = self._incoming.path, self._incoming.headers
+            self._respond_with_error(exchange, refusal.status, refusal.message)
             self.deadline = monotonic() + LINGER_S
 
     async def _answer_all(self) -> None:
@@ -213,7 +217,7 @@ class _Connection(asyncio.Protocol):
                 log.exception("an HTTP handler crashed")
                 exchange.keep_alive = False
                 if not exchange.begun:
-                    _respond_with_error(exchange, 500, "internal error")
+                    self._respond_with_error(exchange, 500, "internal error")
             keep_alive = exchange.keep_alive
             if exchange.upload:
                 self.transport.resume_reading()
@@ -225,23 +229,24 @@ class _Connection(asyncio.Protocol):
         elif self._refusal:
             self._refuse(self._refusal)
 
-
-def _respond_with_error(exchange: Exchange, status: int, message: str) -> None:
-    kind = {500: GatewayError, 503: Unavailable}.get(status, InvalidRequest)
-    _, headers, body = describe_error(kind(message, retry_after_s=2 if status == 503 else None))
-    exchange.respond(status, {"content-type": "application/json"} | headers, body)
+    def _respond_with_error(self, exchange: Exchange, status: int, message: str) -> None:
+        kind = {500: GatewayError, 503: Unavailable}.get(status, InvalidRequest)
+        error = kind(message, retry_after_s=2 if status == 503 else None)
+        self._server.refuser(exchange, status, error)
 
 
 class HttpServer:
     def __init__(
         self,
         handler: Handler,
+        refuser: Refuser,
         listener: socket.socket,
         upload_routes: Collection[tuple[str, str]] = (),
         tls: ssl.SSLContext | None = None,
     ) -> None:
         """Serves `listener`. The handler reads the body itself on `upload_routes`."""
         self.handler = handler
+        self.refuser = refuser
         self.upload_routes = upload_routes
         self._listener = listener
         self._tls = tls

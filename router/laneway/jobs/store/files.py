@@ -6,7 +6,7 @@ from sqlalchemy import Connection, insert, select, tuple_, update
 from laneway.core.errors import NotFound, Unavailable, quote
 from laneway.jobs.job import File
 from laneway.jobs.store.quota import Quota, check_file_count, check_room
-from laneway.jobs.store.tables import chunks, files, jobs
+from laneway.state.tables import chunks, files, jobs
 
 # An upload whose gateway has died is forgotten this long after its last chunk.
 ABANDONED_S = 600.0

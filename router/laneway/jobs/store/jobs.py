@@ -10,8 +10,8 @@ from laneway.core.errors import Conflict, NotFound, quote
 from laneway.jobs.job import File, Job, State
 from laneway.jobs.store import files
 from laneway.jobs.store.quota import Quota, check_job_count, check_room, check_tuned_name
-from laneway.jobs.store.tables import files as files_table
-from laneway.jobs.store.tables import jobs
+from laneway.state.tables import files as files_table
+from laneway.state.tables import jobs
 
 _AS_JSON = ("spec", "metadata", "tuning")
 _FOR_GOOD_S = 1e12

@@ -9,7 +9,7 @@ from itertools import accumulate
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from laneway.jobs.job import Line
-from laneway.jobs.store.tables import jobs, lines, workers
+from laneway.state.tables import jobs, lines, workers
 
 LEASE_S = 10.0
 PAGE_ROWS = 256

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, or_, select
 
 from laneway.core.errors import Conflict, OverQuota
-from laneway.jobs.store.tables import files, jobs
+from laneway.state.tables import files, jobs
 
 MAX_FILES = 10_000
 MAX_JOBS = 10_000

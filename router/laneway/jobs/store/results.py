@@ -9,7 +9,7 @@ from laneway.core.events import Usage
 from laneway.jobs.job import Job, Result, State
 from laneway.jobs.store import jobs
 from laneway.jobs.store.lines import rows_in_a_page
-from laneway.jobs.store.tables import lines, results
+from laneway.state.tables import lines, results
 
 PAGE_ROWS = 500
 

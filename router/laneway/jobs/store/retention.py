@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, delete, exists, select
 
 from laneway.jobs.job import State
-from laneway.jobs.store.tables import chunks, files, jobs, lines, results
+from laneway.state.tables import chunks, files, jobs, lines, results
 
 ROWS_A_STEP = 2000
 CHUNKS_A_STEP = 16

@@ -12,8 +12,8 @@ from laneway.core.tuned import TunedModel
 from laneway.jobs.job import ADAPTER_FOLDER, TUNING_PREFIX, Job, Stage, State, Tuning, TuningSpec
 from laneway.jobs.store import jobs
 from laneway.jobs.store.lines import PAGE_ROWS, rows_in_a_page
-from laneway.jobs.store.tables import jobs as table
-from laneway.jobs.store.tables import lines
+from laneway.state.tables import jobs as table
+from laneway.state.tables import lines
 
 
 def assign_trainer(

@@ -10,7 +10,7 @@ from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
 from laneway.jobs.job import ADAPTER_FOLDER, Job, Report
 from laneway.jobs.store import tuning
-from laneway.jobs.store.database import Database
+from laneway.state.database import Database
 
 _RECIPE = Path(__file__).with_name("recipe.py")
 

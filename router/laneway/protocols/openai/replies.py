@@ -1,36 +1,31 @@
 """Writes replies in the shapes of the OpenAI API, whole or as server-sent events."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import msgspec
-
+from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Finish, Reply, TokenLogprob, ToolCall, Usage
-
-Json = dict[str, Any]
-
-_encode = msgspec.json.Encoder().encode
-_LINE_SEPARATORS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
+from laneway.protocols.openai.statuses import error_body
+from laneway.protocols.writer import Json, Writer, encode, one_line
 
 
-class ReplyWriter(ABC):
-    """Encodes the reply to one request."""
-
+class ReplyWriter(Writer):
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
     _TEXT_EVENT: ClassVar[bytes]
     _REASONING_EVENT: ClassVar[bytes]
 
-    def __init__(self, request_id: str, model: str) -> None:
+    def __init__(self, request_id: str, model: str, include_usage: bool = False) -> None:
+        self._include_usage = include_usage
         self._head = {
             "id": self._ID_PREFIX + request_id,
             "created": int(time.time()),
             "model": model,
         }
-        self._event_start = b"data: " + _encode(self._head | {"object": self._CHUNK_OBJECT})[:-1]
+        self._event_start = b"data: " + encode(self._head | {"object": self._CHUNK_OBJECT})[:-1]
         self._begun: set[int] = set()
 
     def whole(self, reply: Reply) -> bytes:
@@ -39,33 +34,32 @@ class ReplyWriter(ABC):
             for choice, reason in zip(reply.choices, reply.finish.reasons, strict=True)
         ]
         body = {"object": self._WHOLE_OBJECT, "choices": choices}
-        return _encode(self._head | body | {"usage": _usage(reply.finish.usage)})
+        return encode(self._head | body | {"usage": _usage(reply.finish.usage)})
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         return b"".join([self._event(self._chunk_choice(delta, None)) for delta in deltas])
 
     def text_event(self, text: str, is_reasoning: bool) -> bytes:
-        """Encodes plain text of the first choice as `events` would, but faster."""
         if 0 not in self._begun:
             return self.events([Delta(reasoning=text) if is_reasoning else Delta(text)])
-        encoded = _encode(text)
-        if not encoded.isascii():
-            encoded = on_one_line(encoded)
         shape = self._REASONING_EVENT if is_reasoning else self._TEXT_EVENT
-        return shape % (self._event_start, encoded)
+        return shape % (self._event_start, one_line(text))
 
-    def last_events(self, finish: Finish, include_usage: bool) -> bytes:
+    def last_events(self, finish: Finish) -> bytes:
         events = [
             self._event(self._chunk_choice(Delta(index=index), reason))
             for index, reason in enumerate(finish.reasons)
         ]
-        if include_usage and finish.usage:
-            usage = _encode(_usage(finish.usage))
+        if self._include_usage and finish.usage:
+            usage = encode(_usage(finish.usage))
             events.append(b'%b,"choices":[],"usage":%b}\n\n' % (self._event_start, usage))
         return b"".join([*events, b"data: [DONE]\n\n"])
 
+    def error_events(self, error: GatewayError) -> bytes:
+        return b"data: %b\n\n" % error_body(error)
+
     def _event(self, choice: Json) -> bytes:
-        return b'%b,"choices":[%b]}\n\n' % (self._event_start, on_one_line(_encode(choice)))
+        return b'%b,"choices":[%b]}\n\n' % (self._event_start, one_line(choice))
 
     @abstractmethod
     def _whole_choice(self, choice: Delta) -> Json: ...
@@ -111,8 +105,8 @@ class TextWriter(ReplyWriter):
     _TEXT_EVENT = b'%b,"choices":[{"index":0,"text":%b,"logprobs":null,"finish_reason":null}]}\n\n'
     _REASONING_EVENT = _TEXT_EVENT.replace(b'"text":', b'"text":"","reasoning":')
 
-    def __init__(self, request_id: str, model: str) -> None:
-        super().__init__(request_id, model)
+    def __init__(self, request_id: str, model: str, include_usage: bool = False) -> None:
+        super().__init__(request_id, model, include_usage)
         self._offsets: dict[int, int] = {}
 
     def _whole_choice(self, choice: Delta) -> Json:
@@ -142,13 +136,6 @@ class TextWriter(ReplyWriter):
             ],
             "text_offset": offsets,
         }
-
-
-def on_one_line(json: bytes) -> bytes:
-    """Escapes Unicode line separators, at which clients that use `str.splitlines` would break."""
-    for separator, escape in _LINE_SEPARATORS:
-        json = json.replace(separator, escape)
-    return json
 
 
 def _whole_tool_call(call: ToolCall) -> Json:

@@ -33,6 +33,7 @@ class Envelope(msgspec.Struct):
     session_id: str | None = None
     ttft_target: str | None = None
     metadata: dict[str, str] | None = None
+    agent_mode: bool | None = None
 
     def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
         return Call(
@@ -44,6 +45,8 @@ class Envelope(msgspec.Struct):
             metadata=self.metadata or {},
             session=self.session_id or session_in(headers) or self.prompt_cache_key or "",
             wanted_ttft_s=_wanted_ttft_s(headers.get("x-laneway-ttft-target", self.ttft_target)),
+            agent_mode=bool(self.agent_mode),
+            agent_task=headers.get("x-claude-code-request-class", "").lower(),
         )
 
 

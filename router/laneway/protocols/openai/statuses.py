@@ -22,17 +22,28 @@ _STATUSES: dict[type, tuple[int, str]] = {
 }
 
 
-def error_body(message: str, kind: str, code: str, field: str = "") -> bytes:
-    error = {"message": message, "type": kind, "param": field or None, "code": code}
-    return msgspec.json.encode({"error": error})
+def status_and_headers(error: errors.GatewayError) -> tuple[int, dict[str, str]]:
+    status = _status_and_type(error)[0]
+    headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+    if isinstance(error, errors.Conflict | errors.OverQuota):
+        headers["x-should-retry"] = "false"  # OpenAI's SDKs would retry these statuses.
+    if error.retry_after_s is not None or status == 429:  # Codex gives up on a 429 without it.
+        headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s or 0)))
+    return status, headers
+
+
+def error_body(error: errors.GatewayError, field: str = "") -> bytes:
+    """Describes an error as OpenAI does. `field` replaces its own."""
+    fields = {"message": str(error), "type": _status_and_type(error)[1]}
+    return msgspec.json.encode(
+        {"error": fields | {"param": field or error.field or None, "code": error.code}}
+    )
 
 
 def describe_error(error: errors.GatewayError) -> tuple[int, dict[str, str], bytes]:
     """Returns an error's HTTP status, headers and body."""
-    status, kind = next(_STATUSES[cls] for cls in type(error).__mro__ if cls in _STATUSES)
-    headers = {"www-authenticate": "Bearer"} if status == 401 else {}
-    if isinstance(error, errors.Conflict | errors.OverQuota):
-        headers["x-should-retry"] = "false"  # OpenAI's SDKs would retry these statuses.
-    if error.retry_after_s is not None:
-        headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s)))
-    return status, headers, error_body(str(error), kind, error.code, error.field)
+    return *status_and_headers(error), error_body(error)
+
+
+def _status_and_type(error: errors.GatewayError) -> tuple[int, str]:
+    return next(_STATUSES[cls] for cls in type(error).__mro__ if cls in _STATUSES)

@@ -92,3 +92,16 @@ results = Table(
 )
 
 workers = Table("workers", schema, *_key(BigInteger, "id"), *_required(Double, "alive_until"))
+
+# Each has all the items before it in `history`, so that it outlives the responses that it follows.
+responses = Table(
+    "responses",
+    schema,
+    *_key(Text, "id"),
+    *_required(Text, "tenant"),
+    *_required(Double, "created_at"),
+    *_required(BigInteger, "bytes"),
+    *_required(LargeBinary, "output response history"),
+    Index("responses_by_tenant", "tenant", "created_at", "bytes"),
+    Index("responses_by_age", "created_at"),
+)

@@ -4,9 +4,9 @@ from contextlib import aclosing
 from typing import Any
 
 from laneway.core.errors import InvalidRequest
-from laneway.doors.openai.form import MAX_OTHER_BYTES, Form
-from laneway.doors.openai.pages import listing, read_query
-from laneway.doors.openai.responder import Responder
+from laneway.doors.api.form import MAX_OTHER_BYTES, Form
+from laneway.doors.api.pages import listing, read_query
+from laneway.doors.api.responder import Responder
 from laneway.jobs.job import File
 from laneway.jobs.service import Account
 
@@ -46,7 +46,7 @@ async def delete(account: Account, responder: Responder, file_id: str) -> None:
 
 async def content(account: Account, responder: Responder, file_id: str) -> None:
     exchange = responder.exchange
-    headers = {"content-type": "application/octet-stream", "x-request-id": responder.request_id}
+    headers = {"content-type": "application/octet-stream"}
     async with aclosing(account.content(await account.file(file_id))) as pieces:
         async for piece in pieces:
             if not exchange.begun:

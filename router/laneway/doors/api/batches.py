@@ -7,9 +7,9 @@ import msgspec
 from laneway.core.errors import InvalidRequest, NotFound, quote
 from laneway.core.parameters import checked
 from laneway.core.settings import parse_duration
-from laneway.doors.openai.files import keep_seconds
-from laneway.doors.openai.pages import listing, read_query
-from laneway.doors.openai.responder import Responder
+from laneway.doors.api.files import keep_seconds
+from laneway.doors.api.pages import listing, read_query
+from laneway.doors.api.responder import Responder
 from laneway.jobs.job import BATCH_PREFIX, CHAT, Job, State
 from laneway.jobs.order import batch_spec, build_order
 from laneway.jobs.service import Account

@@ -34,6 +34,8 @@ _SQLITE_PRAGMAS = (
     "synchronous = full",
     f"journal_size_limit = {64 << 20}",
 )
+# They stay where the first was released.
+_MIGRATIONS = Path(__file__).parent.parent / "jobs/store/migrations"
 _MIGRATION_LOCK = 0x6C616E65776179
 _migrating = threading.Lock()  # Alembic keeps its context in a global.
 
@@ -51,8 +53,8 @@ class Database:
         self._waiting = 0
 
     @property
-    def may_hold_jobs(self) -> bool:
-        """Whether the store exists. A gateway that is never given a job writes nothing."""
+    def exists(self) -> bool:
+        """Whether the store exists. A gateway that is given nothing to keep writes nothing."""
         try:
             return self._migrated or not self._file or self._file.exists()
         except OSError:
@@ -78,7 +80,7 @@ class Database:
             with self._begin(writes) as connection:
                 yield connection
         except (DBAPIError, TimeoutError, OSError, alembic.util.CommandError) as error:
-            raise Unavailable(f"job storage failed: {_cause(error)}", retry_after_s=2) from None
+            raise Unavailable(f"storage failed: {_cause(error)}", retry_after_s=2) from None
 
     async def close(self) -> None:
         for threads in (self._readers, self._writers):
@@ -91,7 +93,7 @@ class Database:
                 return work(connection)
 
         if self._waiting >= MAX_WAITING:
-            raise Overloaded("job storage has too many calls waiting", retry_after_s=2)
+            raise Overloaded("storage has too many calls waiting", retry_after_s=2)
         self._waiting += 1
         try:
             return await asyncio.wrap_future(
@@ -118,7 +120,7 @@ class Database:
                 if not self._file.exists():  # It will hold prompts.
                     self._file.touch(mode=0o600)
             config = alembic.config.Config()
-            scripts = str(Path(__file__).with_name("migrations"))
+            scripts = str(_MIGRATIONS)
             config.set_main_option("script_location", scripts.replace("%", "%%"))
             with self._begin(writes=True) as connection:
                 if not self._file:

@@ -1,0 +1,1 @@
+"""The routes of the HTTP door: OpenAI's APIs and Anthropic's."""

@@ -1,0 +1,176 @@
+"""A call for a completion, a message or embeddings, as the dispatcher's `Caller`."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from string import punctuation
+from time import monotonic
+from urllib.parse import quote
+
+from laneway.config.schema import Tenant
+from laneway.core.errors import GatewayError, SlowReader, shorten
+from laneway.core.events import Delta, Reply, Route
+from laneway.core.request import Call
+from laneway.doors.api.responder import Responder
+from laneway.policy.tenants import Tenants
+from laneway.protocols.agent_request import AgentCall
+from laneway.protocols.anthropic.replies import MessageWriter
+from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking
+from laneway.protocols.openai.embeddings import embeddings_body, read_embedding_call
+from laneway.protocols.openai.replies import ChatWriter, TextWriter
+from laneway.protocols.openai.requests import decode_body, read_call
+from laneway.protocols.writer import Writer
+from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD, Caller
+from laneway.serving.dispatcher import Dispatcher
+
+PING_EVERY_S = 5.0
+# A ping sends the status, so one before the first token waits out a queue's usual refusals.
+FIRST_PING_AFTER_S = 14.0
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx holds tokens back.
+}
+
+
+class HttpCaller(Responder, Caller):
+    """Nothing is sent before the first token or ping, so an error until then gets its status."""
+
+    _writer: Writer
+    _streaming = False
+    #: That of the latest attempt, and that of the output so far.
+    _started: Route | None = None
+    _route: Route | None = None
+    _pinger: asyncio.TimerHandle | None = None
+
+    async def answer(self, dispatcher: Dispatcher) -> None:
+        try:
+            await self._finish(await dispatcher.serve(self))
+        finally:
+            if self._pinger:
+                self._pinger.cancel()
+
+    def identify(self, tenants: Tenants) -> Tenant | None:
+        return tenants.authenticate(self.authorization)
+
+    def read(self) -> Call:
+        call = self._read()
+        self.exchange.body, self._streaming = b"", call.streaming
+        if call.streaming and call.agent_mode:
+            self._ping_later()
+        return call
+
+    def started(self, route: Route) -> None:
+        self._started = route
+
+    def route(self, route: Route) -> None:
+        if not self.exchange.begun:
+            self._begin(route)
+        elif route is not self._route:  # The headers have gone. Clients skip a comment.
+            comment = f": x-laneway-backend: {route.backend}\n\n".encode()
+            self.exchange.write(self._writer.moved() + comment)
+        self._route = route
+
+    def deltas(self, deltas: Sequence[Delta]) -> None:
+        if self.exchange.write(self._writer.events(deltas)) > MAX_UNREAD_BYTES:
+            raise SlowReader(TOO_MUCH_UNREAD)
+
+    def text(self, text: str, is_reasoning: bool) -> None:
+        if self.exchange.write(self._writer.text_event(text, is_reasoning)) > MAX_UNREAD_BYTES:
+            raise SlowReader(TOO_MUCH_UNREAD)
+
+    def fail(self, error: GatewayError, status: int = 0) -> None:
+        if self.exchange.begun and not isinstance(error, SlowReader):
+            self.exchange.end(self._writer.error_events(error))
+        else:
+            super().fail(error, status)
+
+    @abstractmethod
+    def _read(self) -> Call:
+        """Reads the body, and sets `_writer`."""
+
+    async def _finish(self, reply: Reply) -> None:
+        if self._streaming:
+            self.route(reply.route)
+            self.exchange.end(self._writer.last_events(reply.finish))
+        else:
+            self.respond(200, _route_headers(reply.route), self._whole(reply))
+
+    def _whole(self, reply: Reply) -> bytes:
+        return self._writer.whole(reply)
+
+    def _accept(self, read: AgentCall) -> Call:
+        if names := ", ".join(dict.fromkeys(read.omitted_tools)):
+            self.exchange.reply_headers["x-laneway-omitted-tools"] = _header_value(
+                shorten(names, 500)
+            )
+        return read.call
+
+    def _begin(self, route: Route | None) -> None:
+        self.exchange.begin(_STREAM_HEADERS | _route_headers(route) if route else _STREAM_HEADERS)
+        if first := self._writer.first_events():
+            self.exchange.write(first)
+
+    def _ping_later(self) -> None:
+        self._pinger = asyncio.get_running_loop().call_later(PING_EVERY_S, self._ping)
+
+    def _ping(self) -> None:
+        if not self.exchange.begun and monotonic() - self.arrived_at >= FIRST_PING_AFTER_S:
+            self._begin(self._started)
+        if self.exchange.begun:
+            self.exchange.write(self._writer.ping())
+        self._ping_later()
+
+
+class CompletionCaller(HttpCaller):
+    def _read(self) -> Call:
+        chat = self.exchange.path.startswith("/v1/chat/")
+        call, include_usage = read_call(self.exchange.body, self.exchange.headers, chat)
+        kind = ChatWriter if chat else TextWriter
+        self._writer = kind(self.request_id, call.request.model, include_usage)
+        return call
+
+
+class EmbeddingCaller(HttpCaller):
+    def _read(self) -> Call:
+        call, self._as_base64 = read_embedding_call(self.exchange.body, self.exchange.headers)
+        self._model = call.request.model
+        return call
+
+    def _whole(self, reply: Reply) -> bytes:
+        return embeddings_body(reply, self._model, self._as_base64)
+
+
+class MessageCaller(HttpCaller):
+    def _read(self) -> Call:
+        fields = decode_body(self.exchange.body, self.exchange.headers)
+        call = self._accept(read_messages_call(fields, self.exchange.headers))
+        stops = call.request.parameters.get("stop", ())
+        self._writer = MessageWriter(call.request.model, shows_thinking(fields), stops)
+        return call
+
+
+class CountCaller(HttpCaller):
+    async def answer(self, dispatcher: Dispatcher) -> None:
+        self.ok({"input_tokens": await dispatcher.count_tokens(self)})
+
+    def _read(self) -> Call:
+        fields = decode_body(self.exchange.body, self.exchange.headers) | {"stream": False}
+        return self._accept(read_messages_call(fields, self.exchange.headers, counting=True))
+
+
+@lru_cache(1024)
+def _header_value(name: str) -> str:
+    """Percent-encodes what a header cannot hold, since a model may be named anything."""
+    return quote(name, safe=punctuation.replace("%", " "), errors="replace")
+
+
+def _route_headers(route: Route) -> dict[str, str]:
+    return {
+        "x-laneway-backend": route.backend,
+        "x-laneway-model": _header_value(route.model),
+        "x-laneway-class": route.latency_class,
+        "x-laneway-reason": route.reason,
+    }

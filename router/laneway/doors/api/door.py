@@ -1,0 +1,130 @@
+"""Finds the route of each request at the HTTP door."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from urllib.parse import unquote
+
+from laneway.config.schema import Cors
+from laneway.core.errors import GatewayError, UnknownModel, UnknownRoute, quote
+from laneway.doors.api import batches, files, responses
+from laneway.doors.api.callers import (
+    CompletionCaller,
+    CountCaller,
+    EmbeddingCaller,
+    HttpCaller,
+    MessageCaller,
+)
+from laneway.doors.api.cors import allow_origin, answer_preflight
+from laneway.doors.api.responder import Responder, refuse
+from laneway.doors.http.exchange import Exchange
+from laneway.jobs.service import Jobs
+from laneway.protocols.writer import Json
+from laneway.serving.dispatcher import Dispatcher
+from laneway.state.responses import ResponseStore
+
+UPLOAD_ROUTES = {("POST", "/v1/files")}
+
+_Handler = Callable[..., Awaitable[None]]
+
+_JOB_ROUTES: dict[str, dict[str, _Handler]] = {
+    "/v1/files": {"GET": files.list_files, "POST": files.create},
+    "/v1/files/([^/]+)": {"GET": files.retrieve, "DELETE": files.delete},
+    "/v1/files/([^/]+)/content": {"GET": files.content},
+    "/v1/batches": {"GET": batches.list_batches, "POST": batches.create},
+    "/v1/batches/([^/]+)": {"GET": batches.retrieve},
+    "/v1/batches/([^/]+)/cancel": {"POST": batches.cancel},
+}
+
+
+class ApiDoor:
+    def __init__(self, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore) -> None:
+        self.cors = Cors()
+        #: By path, those that are posted to and go to the dispatcher.
+        self.callers: dict[str, Callable[[Exchange], HttpCaller]] = {
+            "/v1/chat/completions": CompletionCaller,
+            "/v1/responses": partial(responses.ResponseCaller, store),
+            "/v1/messages": MessageCaller,
+            "/v1/messages/count_tokens": CountCaller,
+            "/v1/completions": CompletionCaller,
+            "/v1/embeddings": EmbeddingCaller,
+        }
+        #: By pattern and method, all the others.
+        self.routes: dict[str, dict[str, _Handler]] = {
+            "/v1/models(?:/(.+))?": {"GET": self._models},
+            "/v1/responses/([^/]+)": {
+                "GET": partial(self._with_store, store, responses.retrieve),
+                "DELETE": partial(self._with_store, store, responses.delete),
+            },
+        }
+        for pattern, methods in _JOB_ROUTES.items():
+            self.routes[pattern] = {m: partial(_with_account, jobs, h) for m, h in methods.items()}
+        self._dispatcher = dispatcher
+
+    async def handle(self, exchange: Exchange) -> None:
+        if allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
+            return answer_preflight(exchange)
+        path = exchange.path.rstrip("/")
+        responder = self.callers.get(path, Responder)(exchange)
+        try:
+            if not isinstance(responder, HttpCaller):
+                await self._route(responder, path)
+            elif exchange.method == "POST":
+                await responder.answer(self._dispatcher)
+            else:
+                self._refuse_route(responder, "POST")
+        except GatewayError as error:
+            responder.fail(error)
+
+    def refuse(self, exchange: Exchange, status: int, error: GatewayError) -> None:
+        """Answers a request that the server would not hand over."""
+        allow_origin(exchange, self.cors)
+        refuse(exchange, status, error)
+
+    async def _route(self, responder: Responder, path: str) -> None:
+        for pattern, methods in self.routes.items():
+            if match := re.fullmatch(pattern, path):
+                if handler := methods.get(responder.exchange.method):
+                    return await handler(responder, *map(unquote, match.groups("")))
+                return self._refuse_route(responder, ", ".join(methods))
+        return self._refuse_route(responder, "")
+
+    async def _models(self, responder: Responder, wanted: str) -> None:
+        describe = _anthropic_model if responder.is_anthropic else _openai_model
+        listed = self._dispatcher.list_models(responder.authorization)
+        models = {name: describe(name, context_tokens) for name, context_tokens in listed.items()}
+        if wanted and wanted not in models:
+            raise UnknownModel(f"unknown model {quote(wanted)}; the models are {', '.join(models)}")
+        page: Json = {"object": "list", "data": [*models.values()]}
+        if responder.is_anthropic:
+            first, last = next(iter(models), None), next(reversed(models), None)
+            page = {"data": page["data"], "has_more": False, "first_id": first, "last_id": last}
+        responder.ok(models[wanted] if wanted else page)
+
+    async def _with_store(
+        self, store: ResponseStore, handler: _Handler, responder: Responder, name: str
+    ) -> None:
+        tenant = self._dispatcher.tenants.authenticate(responder.authorization)
+        await handler(store, tenant.name if tenant else "", responder, name)
+
+    def _refuse_route(self, responder: Responder, allowed: str) -> None:
+        posts = (f"POST {path}" for path in self.callers)
+        routes = ", ".join([*posts, "GET /v1/models", "/v1/files", "/v1/batches"])
+        asked = quote(f"{responder.exchange.method} {responder.exchange.path}")
+        if allowed:
+            responder.exchange.reply_headers["allow"] = allowed
+        responder.fail(UnknownRoute(f"no route {asked}; try {routes}"), 405 if allowed else 404)
+
+
+async def _with_account(jobs: Jobs, handler: _Handler, responder: Responder, *names: str) -> None:
+    await handler(jobs.of(responder.authorization), responder, *names)
+
+
+def _openai_model(name: str, context_tokens: int | None) -> Json:
+    context = {"max_model_len": context_tokens} if context_tokens else {}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "laneway"} | context
+
+
+def _anthropic_model(name: str, context_tokens: int | None) -> Json:
+    named = {"type": "model", "id": name, "display_name": name}
+    return named | {"created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context_tokens}

@@ -1,0 +1,106 @@
+"""The routes of `/v1/responses`, which join its codec to the store."""
+
+from typing import Any
+from urllib.parse import parse_qs
+
+import msgspec
+
+from laneway.core.errors import InvalidRequest, NotFound, Unsupported, quote
+from laneway.core.events import Reply
+from laneway.core.request import MAX_REQUEST_BYTES, Call
+from laneway.doors.api.callers import HttpCaller
+from laneway.doors.api.responder import Responder
+from laneway.doors.http.exchange import Exchange
+from laneway.protocols.openai.requests import decode_body
+from laneway.protocols.responses.replies import ResponseWriter, response_of_item
+from laneway.protocols.responses.requests import ResponseRequest
+from laneway.protocols.writer import encode
+from laneway.serving.dispatcher import Dispatcher
+from laneway.state.responses import ResponseStore, StoredResponse
+
+_decode_items = msgspec.json.Decoder(list[Any]).decode
+
+
+class ResponseCaller(HttpCaller):
+    _writer: ResponseWriter
+
+    def __init__(self, store: ResponseStore, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._store = store
+        self._earlier: list[Any] = []
+        self._referenced: dict[int, Any] = {}
+
+    async def answer(self, dispatcher: Dispatcher) -> None:
+        with dispatcher.open_calls.track():  # It is open until it has been stored.
+            await super().answer(dispatcher)
+
+    async def fetch(self, tenant: str) -> None:
+        self._tenant = tenant
+        self._request = ResponseRequest(decode_body(self.exchange.body, self.exchange.headers))
+        if previous_id := self._request.previous_id:
+            for part in ("history", "output"):
+                if not (found := await self._store.load(tenant, [previous_id], part)):
+                    raise _missing(self._store, "response", previous_id, "previous_response_id")
+                self._grow(len(found[previous_id]))
+                self._earlier += _decode_items(found[previous_id])
+        if references := self._request.references:
+            owners = set(map(response_of_item, references.values()))
+            outputs = await self._store.load(tenant, owners, "output")
+            items = {each["id"]: each for json in outputs.values() for each in _decode_items(json)}
+            for place, item_id in references.items():
+                if item_id not in items:
+                    raise _missing(self._store, "item", item_id, f"input[{place}].id")
+                self._grow(len(encode(items[item_id])))
+                self._referenced[place] = items[item_id]
+
+    def _read(self) -> Call:
+        request = self._request
+        call = self._accept(request.read(self.exchange.headers, self._earlier, self._referenced))
+        is_stored = request.asks_to_store and self._store.settings.store
+        self._writer = ResponseWriter(request.echo(), request.toolbox, is_stored)
+        self._history = encode(request.history) if is_stored else b""
+        del self._request, self._earlier, self._referenced
+        return call
+
+    async def _finish(self, reply: Reply) -> None:
+        """Stores the response before its last event, after which the next call may come at once."""
+        writer = self._writer
+        if self._streaming:
+            self.route(reply.route)
+        events = writer.conclude(reply)
+        if self._streaming:
+            self.exchange.write(events)
+        if writer.response["store"]:
+            stored = StoredResponse(encode(writer.output), encode(writer.response), self._history)
+            kept = await self._store.save(self._tenant, writer.response["id"], stored)
+            writer.response["store"] = kept
+        await super()._finish(reply)
+
+    def _grow(self, more_bytes: int) -> None:
+        self.size_bytes += more_bytes
+        if self.size_bytes > MAX_REQUEST_BYTES:
+            cause = (
+                f"with what it refers to, a request may be at most {MAX_REQUEST_BYTES >> 20} MiB"
+            )
+            raise InvalidRequest(cause, field="input")
+
+
+async def retrieve(store: ResponseStore, tenant: str, responder: Responder, name: str) -> None:
+    if parse_qs(responder.exchange.query.lower()).get("stream") == ["true"]:
+        raise Unsupported("stream is not served for a stored response", field="stream")
+    if not (found := await store.load(tenant, [name], "response")):
+        raise _missing(store, "response", name)
+    responder.respond(200, {}, found[name])
+
+
+async def delete(store: ResponseStore, tenant: str, responder: Responder, name: str) -> None:
+    if not await store.delete(tenant, name):
+        raise _missing(store, "response", name)
+    responder.ok({"id": name, "object": "response.deleted", "deleted": True})
+
+
+def _missing(store: ResponseStore, kind: str, name: str, field: str = "") -> NotFound:
+    why = "it was not stored, or has expired or been deleted"
+    if not store.settings.store:
+        why = "this gateway stores none, so send the whole conversation with `store: false`"
+    return NotFound(f"there is no {kind} {quote(name)}: {why}", field=field)

@@ -1,0 +1,22 @@
+"""The stored responses of the Responses API."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "002"
+down_revision = "001"
+
+
+def upgrade() -> None:
+    op.create_table(
+        "responses",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("bytes", sa.BigInteger, nullable=False),
+        sa.Column("output", sa.LargeBinary, nullable=False),
+        sa.Column("response", sa.LargeBinary, nullable=False),
+        sa.Column("history", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("responses_by_tenant", "responses", ["tenant", "created_at", "bytes"])
+    op.create_index("responses_by_age", "responses", ["created_at"])

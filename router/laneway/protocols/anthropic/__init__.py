@@ -1,0 +1,1 @@
+"""The bodies, replies, events and errors of Anthropic's Messages API."""

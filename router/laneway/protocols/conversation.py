@@ -1,0 +1,127 @@
+"""Builds chat messages from an agent's history, in one form however its client wrapped it.
+
+The form suits strict chat templates, and a history that grows keeps its earlier bytes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from laneway.core.choices import json_object
+from laneway.core.request import Message
+from laneway.protocols.writer import encode
+
+#: Text, or a part of a chat message such as an image.
+Part = str | dict[str, Any]
+
+
+@dataclass(slots=True)
+class _Turn:
+    role: str
+    parts: list[Part] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    call_id: str = ""
+
+
+class Conversation:
+    """Neighbouring entries of one role become one message."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+
+    def say(self, role: str, parts: Iterable[Part]) -> None:
+        """Adds content. Instructions that come once the conversation has begun become the user's:
+        many templates refuse them there, and at the front each would spoil the cached prefix."""
+        if role in ("system", "developer"):
+            role = "user" if self._turns and self._turns[-1].role != "system" else "system"
+        if (parts := [part for part in parts if part]) or role == "user":
+            self._turn(role).parts += parts
+
+    def reason(self, text: str) -> None:
+        if text:
+            self._turn("assistant").reasoning.append(text)
+
+    def call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+        function = {"name": name, "arguments": encode(arguments).decode()}
+        self._turn("assistant").calls.append(
+            {"id": call_id, "type": "function", "function": function}
+        )
+
+    def result(self, call_id: str, parts: list[Part]) -> None:
+        """Adds a tool's result, straight after its call. Its images follow as the user's, since
+        most backends take only text from a tool."""
+        turns = self._turns
+        follows_call = len(turns) > 1 and (turns[-2].calls or turns[-2].role == "tool")
+        place = len(turns) - bool(follows_call and turns[-1].role == "user")
+        texts: list[Part] = [part for part in parts if part and isinstance(part, str)]
+        turns.insert(place, _Turn("tool", texts, call_id=call_id))
+        if others := [part for part in parts if not isinstance(part, str)]:
+            self.say("user", others)
+
+    def take_prefill(self) -> str:
+        """Removes and returns a final assistant's turn that is only text."""
+        if len(self._turns) < 2 or (last := self._turns[-1]).role != "assistant" or last.calls:
+            return ""
+        if isinstance(text := chat_content(last.parts), list):
+            return ""
+        self._turns.pop()
+        return text.rstrip()
+
+    def messages(self) -> list[Message]:
+        return [_message(turn) for turn in self._turns]
+
+    def _turn(self, role: str) -> _Turn:
+        if not self._turns or self._turns[-1].role != role:
+            self._turns.append(_Turn(role))
+        return self._turns[-1]
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """Decodes a call's arguments. What is not an object is wrapped in one, and so not lost."""
+    decoded = json_object(arguments)
+    return {"INVALID_JSON": arguments} if decoded is None else decoded
+
+
+def image_part(url: str, detail: str | None = None) -> Part:
+    hint = {"detail": detail} if detail in ("low", "high") else {}
+    return {"type": "image_url", "image_url": {"url": url} | hint}
+
+
+def file_part(data_url: str, name: str | None) -> Part:
+    return {"type": "file", "file": {"filename": name or "file", "file_data": data_url}}
+
+
+def function_tool(
+    name: str, description: str | None, schema: dict[str, Any] | None, strict: bool | None
+) -> dict[str, Any]:
+    function: dict[str, Any] = {"name": name}
+    if description:
+        function["description"] = description
+    function["parameters"] = schema or {"type": "object", "properties": {}}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def _message(turn: _Turn) -> Message:
+    message: Message = {"role": turn.role, "content": chat_content(turn.parts)}
+    if turn.reasoning:
+        message["reasoning"] = "".join(turn.reasoning)
+    if turn.calls:
+        message["tool_calls"] = turn.calls
+    if turn.role == "tool":
+        message["tool_call_id"] = turn.call_id
+    return message
+
+
+def chat_content(parts: Iterable[Part]) -> str | list[Any]:
+    """Joins neighbouring texts. Content that is all text becomes one string."""
+    content: list[Any] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            content.append({"type": "text", "text": "\n".join(map(str, run))})
+        else:
+            content += run
+    if len(content) == 1 and content[0]["type"] == "text":
+        return str(content[0]["text"])
+    return content or ""

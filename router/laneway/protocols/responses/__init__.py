@@ -1,0 +1,1 @@
+"""The bodies, replies and events of OpenAI's Responses API."""

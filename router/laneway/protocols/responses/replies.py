@@ -1,0 +1,192 @@
+"""Writes a reply of the Responses API, whole or as server-sent events."""
+
+import os
+import re
+import time
+
+from laneway.core.choices import json_object
+from laneway.core.errors import GatewayError, InvalidRequest, Overloaded
+from laneway.core.events import Finish, Reply, ToolCall, Usage
+from laneway.protocols.openai.statuses import status_and_headers
+from laneway.protocols.responses.tools import Toolbox
+from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# Reasoning is streamed as a summary, which is the one form whose events every client knows.
+_NAMES = {
+    False: ("content_part", "output_text"),
+    True: ("reasoning_summary_part", "reasoning_summary_text"),
+}
+# Codex's idle timeout of five minutes counts no comments, so some pings are events.
+_PINGS_AN_EVENT = 12
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+", re.ASCII)
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, echoed: Json, toolbox: Toolbox, is_stored: bool) -> None:
+        super().__init__()
+        self._unique = os.urandom(16).hex()
+        #: The response as it stands, and its finished items.
+        self.output: list[Json] = []
+        self.response: Json = {
+            "id": f"resp_{self._unique}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "store": is_stored,
+            **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
+            **echoed,
+            "output": self.output,
+        }
+        self._toolbox = toolbox
+        self._sequence = -1
+        self._pings = 0
+        self._status = "completed"
+        # Of the open block: its text, the fields that place an event in it, and a delta's start.
+        self._text: list[str] = []
+        self._place: Json = {}
+        self._delta_start = b""
+
+    def whole(self, reply: Reply) -> bytes:
+        self.conclude(reply)
+        return encode(self.response)
+
+    def conclude(self, reply: Reply) -> bytes:
+        """Completes `response`, once. Returns the events of a stream up to its last."""
+        if self.response["status"] != "in_progress":
+            return b""
+        if reply.choices:
+            self.events([only_choice(reply)])
+        if cause := _INCOMPLETE.get(reply.finish.reasons[0]):
+            self._status, self.response["incomplete_details"] = "incomplete", {"reason": cause}
+        else:
+            self.response["completed_at"] = int(time.time())
+        self.response |= {"status": self._status, "usage": _usage(reply.finish.usage)}
+        return self._close()
+
+    def first_events(self) -> bytes:
+        return self._response_event("created") + self._response_event("in_progress")
+
+    def text_event(self, text: str, is_reasoning: bool) -> bytes:
+        if is_reasoning is not self._is_reasoning:
+            return self._open(is_reasoning) + self.text_event(text, is_reasoning)
+        self._text.append(text)
+        self._sequence += 1
+        return b'%b%d,"delta":%b}\n\n' % (self._delta_start, self._sequence, one_line(text))
+
+    def ping(self) -> bytes:
+        self._pings += 1
+        if self._pings % _PINGS_AN_EVENT:
+            return super().ping()
+        return self._response_event("in_progress")
+
+    def last_events(self, finish: Finish) -> bytes:
+        """Call `conclude` first."""
+        return self._response_event(self._status)
+
+    def error_events(self, error: GatewayError) -> bytes:
+        """Uses the codes on which Codex stops or tries again, and the words for how soon."""
+        code, message = "server_error", str(error)
+        if isinstance(error, Overloaded):
+            wait_s = status_and_headers(error)[1]["retry-after"]
+            code, message = "rate_limit_exceeded", f"{message}; try again in {wait_s}s"
+        elif isinstance(error, InvalidRequest):
+            code = error.code if error.code == "context_length_exceeded" else "invalid_prompt"
+        failure = {"code": code, "message": message}
+        self.response |= {"status": "failed", "error": failure, "store": False}
+        return self._response_event("failed")
+
+    def _block_opened(self, is_reasoning: bool) -> bytes:
+        part_name, text_name = _NAMES[is_reasoning]
+        item = self._item(is_reasoning, None)
+        self._place = {"item_id": item["id"], "output_index": len(self.output)}
+        self._place["summary_index" if is_reasoning else "content_index"] = 0
+        fields = self._place if is_reasoning else self._place | {"logprobs": []}
+        event = named_event(f"response.{text_name}.delta", fields)
+        self._delta_start = event.removesuffix(b"}\n\n") + b',"sequence_number":'
+        part = self._place | {"part": _part(is_reasoning, "")}
+        return self._item_event("added", item) + self._event(f"{part_name}.added", part)
+
+    def _block_closed(self, is_reasoning: bool) -> bytes:
+        part_name, text_name = _NAMES[is_reasoning]
+        text, self._text = "".join(self._text), []
+        done: Json = self._place | {"text": text} | ({} if is_reasoning else {"logprobs": []})
+        return (
+            self._event(f"{text_name}.done", done)
+            + self._event(f"{part_name}.done", self._place | {"part": _part(is_reasoning, text)})
+            + self._item_event("done", self._item(is_reasoning, text))
+        )
+
+    def _call_block(self, call: ToolCall) -> bytes:
+        tool = self._toolbox.called(call.name)
+        if tool.is_custom:
+            kind, prefix, key, value = "custom_tool_call", "ctc", "input", _custom_input(call)
+        else:
+            kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
+        item = {"type": kind, "id": self._item_id(prefix), "call_id": call.id, "name": tool.name}
+        item |= {"namespace": tool.namespace} if tool.namespace else {}
+        place = {"item_id": item["id"], "output_index": len(self.output)}
+        return (
+            self._item_event("added", item | {key: "", "status": "in_progress"})
+            + self._event(f"{kind}_{key}.delta", place | {"delta": value})
+            + self._event(f"{kind}_{key}.done", place | {key: value, "name": tool.name})
+            + self._item_event("done", item | {key: value, "status": "completed"})
+        )
+
+    def _item(self, is_reasoning: bool, text: str | None) -> Json:
+        """Builds the open block's item: as it starts, or with its whole text."""
+        parts = [] if text is None else [_part(is_reasoning, text)]
+        if is_reasoning:
+            raw = [part | {"type": "reasoning_text"} for part in parts]
+            return {
+                "type": "reasoning",
+                "id": self._item_id("rs"),
+                "summary": parts,
+                "content": raw,
+            }
+        status = "in_progress" if text is None else self._status
+        message = {"type": "message", "id": self._item_id("msg"), "role": "assistant"}
+        return message | {"status": status, "content": parts}
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._unique}_{len(self.output)}"
+
+    def _item_event(self, step: str, item: Json) -> bytes:
+        event = self._event(f"output_item.{step}", {"output_index": len(self.output), "item": item})
+        if step == "done":
+            self.output.append(item)
+        return event
+
+    def _response_event(self, name: str) -> bytes:
+        return self._event(name, {"response": self.response})
+
+    def _event(self, name: str, fields: Json) -> bytes:
+        self._sequence += 1
+        return named_event(f"response.{name}", fields | {"sequence_number": self._sequence})
+
+
+def response_of_item(item_id: str) -> str:
+    """Returns the id of the response that has an output item, or nothing for a foreign id."""
+    return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item_id)) else ""
+
+
+def _part(is_reasoning: bool, text: str) -> Json:
+    if is_reasoning:
+        return {"type": "summary_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _custom_input(call: ToolCall) -> str:
+    text = (json_object(call.arguments) or {}).get("input")
+    return text if isinstance(text, str) else call.arguments
+
+
+def _usage(usage: Usage | None) -> Json:
+    usage = usage or Usage(0, 0)
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

@@ -1,0 +1,140 @@
+"""The tools of one request of the Responses API, as the plain functions that a backend knows."""
+
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from laneway.core.errors import InvalidRequest, quote
+from laneway.core.parameters import Name, checked
+from laneway.protocols.agent_request import forced_hosted_tool
+from laneway.protocols.conversation import function_tool
+from laneway.protocols.writer import Json
+
+_MAX_NAME_CHARS = 64  # The limit of most providers.
+_KINDS = ("function", "custom")
+
+
+class Tool(NamedTuple):
+    name: str
+    namespace: str | None = None
+    #: Its input is free text, which a backend writes as the argument `input`.
+    is_custom: bool = False
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _Format(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Declared(Struct):
+    type: str
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: _Format | None = None
+
+
+class _Namespace(Struct):
+    name: Name
+    tools: list[Any]
+
+
+class _Named(Struct):
+    name: Name
+    namespace: str | None = None
+
+
+class _Allowed(Struct):
+    tools: list[Any]
+    mode: Literal["auto", "required", "none"] = "auto"
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        #: The types of the hosted tools, and all the other tools as a response repeats them.
+        self.omitted: list[str] = []
+        self.echoed: list[Json] = []
+        self._tools: dict[str, Tool] = {}
+        self._functions: dict[str, Json] = {}
+
+    def declare(self, tools: list[Any], field: str) -> None:
+        """Adds tools. One that is declared again replaces the earlier."""
+        for number, given in enumerate(tools):
+            at = f"{field}[{number}]"
+            if checked(given, _Typed, at).type == "namespace":
+                namespace: _Namespace = checked(given, _Namespace, at)
+                for place, member in enumerate(namespace.tools):
+                    self._add(member, namespace.name, f"{at}.tools[{place}]")
+                self.echoed.append({"description": ""} | given)
+            elif self._add(given, None, at):
+                unset = {"description": None, "parameters": None, "strict": False}
+                self.echoed.append(unset | given if given["type"] == "function" else given)
+
+    def called(self, name: str) -> Tool:
+        """Returns the tool that a backend's name stands for."""
+        return self._tools.get(name) or Tool(name)
+
+    def parameters(self, choice: str | Json | None) -> Json:
+        """Returns the chat parameters for these tools and a `tool_choice`."""
+        functions = self._functions
+        if isinstance(choice, dict):
+            if checked(choice, _Typed, "tool_choice").type != "allowed_tools":
+                name = self._chosen(choice, "tool_choice")
+                if name is None:
+                    raise forced_hosted_tool(choice["type"])
+                choice = {"type": "function", "function": {"name": name}}
+            else:
+                allowed: _Allowed = checked(choice, _Allowed, "tool_choice")
+                names = {self._chosen(each, "tool_choice.tools") for each in allowed.tools}
+                functions = {name: each for name, each in functions.items() if name in names}
+                choice = allowed.mode
+        if choice == "required" and self.omitted and not functions:
+            raise forced_hosted_tool(self.omitted[0])
+        return {"tools": list(functions.values()), "tool_choice": choice}
+
+    def _add(self, given: Any, namespace: str | None, field: str) -> bool:
+        """Adds one tool, and returns whether it can be served."""
+        if (kind := checked(given, _Typed, field).type) not in _KINDS:
+            self.omitted.append(kind)
+            return False
+        declared: _Declared = checked(given, _Declared, field)
+        tool = Tool(declared.name, namespace, kind == "custom")
+        name = function_name(tool.name, namespace)
+        if self._tools.setdefault(name, tool) != tool:
+            raise InvalidRequest(f"{field}: two tools would be named {quote(name)}", field=field)
+        schema = _text_schema(declared.format) if tool.is_custom else declared.parameters
+        self._functions[name] = function_tool(name, declared.description, schema, declared.strict)
+        return True
+
+    def _chosen(self, choice: Any, field: str) -> str | None:
+        """Returns the backend's name for the tool that a choice names, or None for a hosted one."""
+        if checked(choice, _Typed, field).type not in _KINDS:
+            return None
+        named: _Named = checked(choice, _Named, field)
+        if (name := function_name(named.name, named.namespace)) in self._tools:
+            return name
+        return next((k for k, tool in self._tools.items() if tool.name == named.name), name)
+
+
+def function_name(name: str, namespace: str | None) -> str:
+    """Returns a backend's name for a tool, which is the same on every turn."""
+    if not namespace:
+        return name
+    joined = f"{namespace}__{name}"
+    if len(joined) <= _MAX_NAME_CHARS:
+        return joined
+    return f"{joined[9 - _MAX_NAME_CHARS :]}_{xxh3_64_hexdigest(joined.encode())[:8]}"
+
+
+def _text_schema(wanted: _Format | None) -> Json:
+    description = "The tool's whole input, as plain text."
+    if wanted and wanted.definition:
+        description += f" It must follow this {wanted.syntax} grammar:\n{wanted.definition}"
+    text = {"type": "string", "description": description}
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}

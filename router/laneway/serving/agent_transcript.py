@@ -1,0 +1,125 @@
+"""The transcript of an agent's turn, which can go on after a crash in reasoning or a tool call."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from laneway.core.choices import whole_choices, whole_tool_calls
+from laneway.core.events import Delta, Usage
+from laneway.core.request import Request
+from laneway.serving.transcript import Transcript
+
+
+class AgentTranscript(Transcript):
+    """Holds tool calls back until the reply is whole, so that none is sent in part or twice.
+
+    After a crash in the text, the next backend continues that text. After one before the text or
+    after its end, the next backend starts again, and what the caller already has is left out.
+    """
+
+    __slots__ = (
+        "_calls",
+        "_earlier_reasoning_tokens",
+        "_new_text",
+        "_reasoning",
+        "_reasoning_at_cut",
+        "_repeated",
+        "_text_at_cut",
+        "_text_is_whole",
+    )
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._calls: list[Delta] = []
+        self._reasoning = bytearray()
+        self._text_at_cut = self._reasoning_at_cut = self._earlier_reasoning_tokens = 0
+        #: How many bytes of the caller's reasoning this attempt has repeated, until it differs.
+        self._repeated: int | None = None
+        #: Set once an attempt has failed in a tool call. Later text is then held in `_new_text`.
+        self._text_is_whole = False
+        self._new_text: list[str] = []
+
+    def pass_on(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        kept = []
+        for delta in deltas:
+            if delta.tool_calls:
+                self._calls.append(Delta(tool_calls=delta.tool_calls, index=delta.index))
+            text, reasoning = delta.text, self._new_reasoning(delta.reasoning)
+            self._reasoning += reasoning.encode()
+            if self._text_is_whole:
+                self._new_text.append(text)
+                text = ""
+            if text or reasoning or delta.logprobs:
+                kept.append(Delta(text, reasoning, (), delta.logprobs, delta.index))
+        passed = super().pass_on(kept)
+        self.edits |= self._text_is_whole or self._repeated is not None
+        return passed
+
+    def note_text(self, text: str, is_reasoning: bool) -> None:
+        (self._reasoning if is_reasoning else self._text).extend(text.encode())
+
+    def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
+        if self._calls:
+            choices = zip(whole_choices(self._calls, len(reasons)), reasons, strict=True)
+            whole = (replace(c, tool_calls=whole_tool_calls(c, reason)) for c, reason in choices)
+            return [choice for choice in whole if choice.tool_calls]
+        # The last attempt chose to answer in words, where the one that failed had called a tool.
+        sent, text = self._text.decode(), "".join(self._new_text)
+        if sent.startswith(text):
+            return ()
+        return [Delta(text[len(sent) :] if text.startswith(sent) else f"\n\n{text}")]
+
+    def obstacle(self) -> str:
+        return "" if self._starts_again() else self._obstacle_in_request()
+
+    def carried(self, tokens: int) -> int:
+        return 0 if self._starts_again() else self.tokens + self._text_tokens(tokens)
+
+    def rest(self) -> Request:
+        return self._request if self._starts_again() else super().rest()
+
+    def cut(self, tokens: int) -> None:
+        if self._starts_again():
+            self.tokens = self._earlier_reasoning_tokens = 0
+            self.owed_space = ""
+            self._text_is_whole |= bool(self._calls and self._text.strip())
+        else:
+            self._earlier_reasoning_tokens += tokens - self._text_tokens(tokens)
+            super().cut(self._text_tokens(tokens))
+        self._calls, self._new_text = [], []
+        self._text_at_cut, self._reasoning_at_cut = len(self._text), len(self._reasoning)
+        self._repeated, self.edits = 0 if self._reasoning else None, True
+
+    def whole_usage(self, last: Usage | None) -> Usage | None:
+        if (usage := super().whole_usage(last)) and (more := self._earlier_reasoning_tokens):
+            return replace(
+                usage,
+                completion_tokens=usage.completion_tokens + more,
+                reasoning_tokens=usage.reasoning_tokens + more,
+            )
+        return usage
+
+    def _starts_again(self) -> bool:
+        """Whether the next attempt would be asked for the whole reply."""
+        if self._request.choice_count > 1 or "logprobs" in self._request.features:
+            return False
+        return self._text_is_whole or bool(self._calls) or not self._text.strip()
+
+    def _text_tokens(self, tokens: int) -> int:
+        """Returns how many of this attempt's tokens were text, going by their bytes."""
+        text = len(self._text) - self._text_at_cut
+        return round(tokens * text / max(1, text + len(self._reasoning) - self._reasoning_at_cut))
+
+    def _new_reasoning(self, reasoning: str) -> str:
+        """Returns what is new. Reasoning that differs from the caller's is sent from its start."""
+        if self._repeated is None or not reasoning:
+            return reasoning
+        encoded, start = reasoning.encode(), self._repeated
+        expected = self._reasoning[start : start + len(encoded)]
+        if not encoded.startswith(expected):
+            self._repeated = None
+            return self._reasoning[:start].decode() + reasoning
+        self._repeated = start + len(encoded)
+        if self._repeated >= len(self._reasoning):
+            self._repeated = None
+        return encoded[len(expected) :].decode()

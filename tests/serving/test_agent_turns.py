@@ -1,0 +1,194 @@
+"""An agent's turn: its class, its `max_tokens`, and what becomes of it when its backend dies."""
+
+import asyncio
+
+import pytest
+
+from laneway.client import GenerateRequest
+from laneway.config.schema import Config
+from tests.support.agent_apis import ask
+from tests.support.backend import DROP, Answer, delta, ending, failure, tool_piece, words
+from tests.support.rig import HI, until
+
+FIRST_TURN = [{"role": "user", "content": "word " * 9600}]
+THINK, SAY = delta(reasoning="Hm."), delta(content="Looking.")
+CALL = [tool_piece(0, '{"path"', "read"), tool_piece(0, ': "a"}')]
+END = ending("tool_calls")
+THOUGHT, SAID, CALLED = ("reasoning", "Hm."), ("text", "Looking."), ("call", "read", {"path": "a"})
+
+
+def groq(backend, **keys):
+    entry = {"name": "groq", "adapter": "groq", "url": backend.url, "api_key_env": None}
+    return entry | {"models": {"m": "llama-3"}} | keys
+
+
+@pytest.fixture
+async def pair(serve, fake):
+    """Starts a gateway whose first attempt gets one script, and whose second the other."""
+
+    async def start(*scripts, adapter="vllm"):
+        backends, left = [await fake(), await fake()], list(scripts)
+        for each in backends:
+            each.default = lambda body: seen.append(body) or left.pop(0)
+        entries = (
+            {"name": f"b{n}", "url": b.url, "adapter": adapter} for n, b in enumerate(backends)
+        )
+        return await serve(*entries), seen
+
+    seen = []
+    return start
+
+
+@pytest.mark.parametrize("adapter", ["vllm", "openai"])
+@pytest.mark.parametrize(
+    ("first", "second", "blocks"),
+    [
+        ([THINK, SAY, CALL[0]], [THINK, SAY, *CALL], [THOUGHT, SAID, CALLED]),
+        ([SAY, *CALL], [delta(content="Let me see."), *CALL], [SAID, CALLED]),
+        ([SAY, CALL[0]], [delta(content="No need.")], [("text", "Looking.\n\nNo need.")]),
+        ([THINK], [delta(reasoning="Hm. So"), *CALL], [THOUGHT, ("reasoning", " So"), CALLED]),
+        ([THINK], [delta(reasoning="H"), delta(reasoning="a!")], [THOUGHT, ("reasoning", "Ha!")]),
+    ],
+    ids=["same again", "other words", "no call", "reasoning goes on", "new reasoning"],
+)
+async def test_a_crash_in_a_call_or_in_reasoning_is_made_good(
+    pair, api, adapter, first, second, blocks
+):
+    rig, seen = await pair([*first, DROP], [*second, *END], adapter=adapter)
+    turn = await ask(rig, api)
+    assert (turn.error, turn.blocks) == (None, blocks)
+    assert seen[1] == seen[0]
+    assert turn.body["usage"]["input_tokens"] == 7
+
+
+async def test_text_that_follows_reasoning_is_continued(pair, api):
+    rig, seen = await pair(
+        [THINK, delta(content="Loo"), DROP], [delta(content="king."), *CALL, *END]
+    )
+    turn = await ask(rig, api)
+    assert turn.blocks == [THOUGHT, SAID, CALLED]
+    assert seen[1]["messages"][-1] == {"role": "assistant", "content": "Loo"}
+    assert (turn.body["usage"]["input_tokens"], turn.body["usage"]["output_tokens"]) == (6, 5)
+
+
+async def test_half_a_text_that_nobody_can_continue_is_an_error_and_is_not_repeated(pair, api):
+    rig, seen = await pair([SAY, DROP], adapter="openai")
+    assert "cannot go on elsewhere" in (await ask(rig, api)).error["message"]
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("agent_mode", [True, False])
+async def test_the_older_doors_survive_a_crash_in_a_call_if_they_opt_in(pair, door, agent_mode):
+    rig, _ = await pair([SAY, CALL[0], DROP], [SAY, *CALL, *END])
+    result = await rig.ask(door, agent_mode=agent_mode)
+    assert (result.text, result.error) == ("Looking.", "" if agent_mode else "backend_failed")
+
+
+async def test_a_call_comes_in_one_piece_over_grpc(rig, backend):
+    backend.answer([CALL[0], 0.02, CALL[1], *END])
+    replies = rig.grpc.generate(GenerateRequest(model="m", messages=HI, agent_mode=True))
+    calls = [call async for reply in replies for call in reply.delta.tool_calls]
+    assert [(call.name, call.arguments_json) for call in calls] == [("read", '{"path": "a"}')]
+
+
+@pytest.mark.parametrize("before", [[], CALL[:1]], ids=["before the first token", "in a call"])
+async def test_pings_cover_a_wait(rig, backend, api, monkeypatch, before):
+    monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.005)
+    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0.05)
+    backend.answer([*before, 0.3, *CALL[len(before) :], *END])
+    turn = await ask(rig, api)
+    assert turn.blocks == [CALLED]
+    assert turn.pings
+
+
+async def test_a_first_turn_stays_on_owned_hardware_unless_it_asks_for_speed(
+    serve, fake, api, monkeypatch
+):
+    monkeypatch.setenv("KEY", "k")
+    gpu, lpu = await fake(), await fake()
+    limits = {"tokens_per_minute": 30_000}
+    tenants, key = [{"name": "t", "api_key_env": "KEY", "limits": limits}], {"x-api-key": "k"}
+    rig = await serve({"name": "gpu", "url": gpu.url}, groq(lpu), tenants=tenants)
+    fast = {"speed": "fast"} if api == "messages" else {"service_tier": "ultrafast"}
+    another = [{"role": "user", "content": "more " * 9600}]
+    turn = await ask(rig, api, another, headers=key, limit=32_000, **fast)
+    assert turn.headers["x-laneway-backend"] == "groq"
+    turn = await ask(rig, api, FIRST_TURN, headers=key, limit=32_000)
+    assert (turn.headers["x-laneway-class"], turn.headers["x-laneway-backend"]) == ("agent", "gpu")
+    assert gpu.seen[0].body["max_tokens"] == 32_000
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"limits": {"tokens_per_minute": 30_000}},
+        {"limits": {"tokens_per_day": 30_000}},
+        {"limits": {"dollars_per_day": 0.02}, "price": {"output_per_mtok": 1}},
+    ],
+    ids=["rate limit", "token cap", "dollar cap"],
+)
+async def test_max_tokens_is_lowered_to_what_the_limits_hold(serve, backend, keys):
+    turn = await ask(await serve(groq(backend, **keys)), "messages", FIRST_TURN, limit=32_000)
+    assert turn.status == 200
+    assert 12_000 < backend.seen[0].body["max_completion_tokens"] < 18_000
+
+
+async def test_max_tokens_is_left_out_where_the_context_cannot_hold_it(serve, backend, api):
+    backend.context_tokens = 32_768
+    await ask(await serve({"name": "only", "url": backend.url}), api, FIRST_TURN, limit=32_000)
+    assert ["max_tokens" in seen.body for seen in backend.seen] == [False]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "hint"),
+    [
+        (failure(400, "This model's maximum context length is 9000 tokens."), "max_tokens"),
+        (failure(400, "`max_tokens` must be at most 8192"), "max_tokens"),
+        (failure(413, code="rate_limit_exceeded"), "max_tokens"),
+        (failure(400, "Unsupported parameter", param="reasoning_effort"), "reasoning_effort"),
+    ],
+)
+async def test_a_hint_that_is_refused_is_left_out(rig, backend, refusal, hint):
+    backend.answer(refusal)
+    turn = await ask(rig, "messages", limit=32_000, output_config={"effort": "high"})
+    refused, served = (seen.body for seen in backend.seen)
+    assert (turn.status, refused.keys() - served.keys()) == (200, {hint})
+
+
+async def test_an_effort_does_not_keep_a_turn_from_a_model_that_cannot_reason(serve, backend):
+    turn = await ask(await serve(groq(backend)), "messages", output_config={"effort": "high"})
+    assert (turn.status, "reasoning_effort" in backend.seen[0].body) == (200, False)
+
+
+async def test_a_side_call_waits_behind_a_main_turn_that_came_later(serve, backend):
+    backend.answer([held := asyncio.Event(), *words("first")])
+    backend.pages["/props"] = Answer([b'{"total_slots": 1}'])
+    rig = await serve({"name": "only", "adapter": "llamacpp", "url": backend.url})
+    calls = [asyncio.create_task(ask(rig, "messages"))]
+    await until(lambda: backend.seen)
+    for waiting, task in enumerate(("auxiliary", "main"), start=1):
+        history, hint = [{"role": "user", "content": task}], {"x-claude-code-request-class": task}
+        calls.append(asyncio.create_task(ask(rig, "messages", history, headers=hint)))
+        await rig.until_metric("queued_requests", waiting)
+    held.set()
+    await asyncio.gather(*calls)
+    assert [seen.body["messages"][0]["content"] for seen in backend.seen] == [
+        "hi",
+        "main",
+        "auxiliary",
+    ]
+
+
+def classes_of(**given):
+    return Config(backends=[{"name": "a", "adapter": "vllm", "url": "a"}], classes=given).classes
+
+
+def test_the_agent_class_follows_the_files_own_classes():
+    interactive, standard = {"priority": 10, "require": "eu"}, {"priority": 4, "spill": []}
+    agent = classes_of(interactive=interactive, standard=standard)["agent"]
+    assert (agent.priority, agent.require, agent.spill) == (7, ("eu",), ())
+
+
+def test_a_files_own_agent_class_takes_no_defaults():
+    classes = classes_of(agent={"prefer": "gpu"}, other={"prefer": "gpu"})
+    assert classes["agent"] == classes["other"]
