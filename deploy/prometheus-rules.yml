@@ -172,6 +172,13 @@ groups:
         annotations:
           summary: Jobs are waiting for their storage while their windows run out.
           runbook: docs/runbook.md#lanewayjobstoragedown
+      - alert: LanewaySpendingNotStored
+        expr: min by (job) (laneway_spending_storage_up) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Spending is not being stored, so a restart would refill the caps.
+          runbook: docs/runbook.md#lanewayspendingnotstored
       - alert: LanewayJobsAtRisk
         expr: max by (job) (laneway_jobs_at_risk) > 0
         for: 30m

@@ -68,9 +68,11 @@ async def serve(tmp_path):
 
         async def start(*backends, **keys):
             gateway = Gateway(configure(*backends, **keys))
-            await stack.enter_async_context(gateway.running())
+            running = await stack.enter_async_context(contextlib.AsyncExitStack())
+            await running.enter_async_context(gateway.running())
             await gateway.probed()
             rig = Rig(gateway, session, configure)
+            rig.stop = running.aclose
             stack.push_async_callback(rig.close)
             return rig
 

@@ -15,7 +15,7 @@ from laneway.adapter import (
     Status,
 )
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.engine import EngineAdapter
+from laneway_backends.wire.engine import EngineAdapter, with_reasoning_content
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics
 
@@ -31,7 +31,6 @@ _HONOURS = frozenset(
     | {"repeat_penalty", "repeat_last_n", "mirostat", "mirostat_tau", "mirostat_eta"}
     | {"dry_multiplier", "dry_base", "dry_allowed_length", "xtc_probability", "xtc_threshold"}
 )
-_RENAMED = {"reasoning": "reasoning_content"}
 
 
 class _Prompt(msgspec.Struct):
@@ -105,8 +104,7 @@ class LlamaCppAdapter(EngineAdapter):
         return len(tokenized.tokens) if tokenized else None
 
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Renames earlier reasoning, which it reads only as `reasoning_content`."""
-        return [{_RENAMED.get(key, key): value for key, value in m.items()} for m in messages]
+        return with_reasoning_content(messages)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)

@@ -1,10 +1,16 @@
 """An SGLang server that is already running."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from laneway.adapter import Capabilities, Overloaded, Request
+from laneway.adapter import Capabilities, Message, Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.engine import EngineAdapter, PrioritySettings
+from laneway_backends.wire.engine import (
+    EngineAdapter,
+    PrioritySettings,
+    can_continue,
+    with_reasoning_content,
+)
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.load import LoadMetrics
 
@@ -43,7 +49,10 @@ class SglangAdapter(EngineAdapter):
         self._send_priority = settings.send_priority
 
     def capabilities(self, model: str) -> Capabilities:
-        return Capabilities(only=_HONOURS, continues=True)
+        return Capabilities(only=_HONOURS, continues=can_continue(model))
+
+    def history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return with_reasoning_content(messages)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)

@@ -13,7 +13,7 @@ from laneway.adapter import BackendError, Capabilities, Overloaded, Request, Sec
 from laneway_backends.processes.supervisor import Supervisor
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.endpoint import BufferedReply
-from laneway_backends.wire.engine import EngineAdapter, PrioritySettings
+from laneway_backends.wire.engine import EngineAdapter, PrioritySettings, can_continue
 from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.load import LoadMetrics
 
@@ -70,9 +70,7 @@ class VllmAdapter(EngineAdapter):
     )
 
     def __init__(self, settings: VllmSettings) -> None:
-        self._capabilities = Capabilities(
-            lacks=_TPU_LACKS if settings.hardware == "tpu" else _LACKS, continues=True
-        )
+        self._lacks = _TPU_LACKS if settings.hardware == "tpu" else _LACKS
         self._send_priority = settings.send_priority
         self._supervisor: Supervisor | None = None
         url = settings.url or ""
@@ -83,7 +81,7 @@ class VllmAdapter(EngineAdapter):
         super().__init__(settings, url)
 
     def capabilities(self, model: str) -> Capabilities:
-        return self._capabilities
+        return Capabilities(lacks=self._lacks, continues=can_continue(model))
 
     async def start(self) -> None:
         if self._supervisor:

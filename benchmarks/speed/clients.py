@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -9,6 +10,8 @@ import httptools
 
 from benchmarks.speed.engine import MARK, MODEL
 from laneway.client import AsyncClient, GenerateRequest, LanewayError
+
+_KEY = f"x-api-key: {key}\r\n" if (key := os.environ.get("LANEWAY_API_KEY")) else ""
 
 
 @dataclass
@@ -93,7 +96,7 @@ class HttpClient:
         body = json.dumps(fields).encode()
         head = (
             f"POST {self._route} HTTP/1.1\r\nhost: gateway\r\n"
-            f"x-laneway-class: {latency_class}\r\n"
+            f"x-laneway-class: {latency_class}\r\n{_KEY}"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         connection.tally, connection.done = tally, loop.create_future()

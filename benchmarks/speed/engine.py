@@ -2,13 +2,14 @@
 
 A prompt that ends with `TOKENS@RATE@TIME` gets that many tokens: the first at once, and from that
 time on the rest at that rate a second. Each is an event in vLLM's shape, and has a write of its own
-unless the engine is late.
+unless the engine is late. `FIRST_TOKEN_S` delays the first. A request with `"seed":500` fails.
 """
 
 import asyncio
 import heapq
 import itertools
 import json
+import os
 import re
 import sys
 from time import monotonic
@@ -21,6 +22,8 @@ MARK = b"~"  # Once in each token and nowhere else, so that a client can count w
 
 _ORDER = re.compile(rb'(\d+)@([\d.]+)@([\d.]+)"')
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_FAILURE = b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n"
+_FIRST_TOKEN_S = float(os.environ.get("FIRST_TOKEN_S", 0))
 _MODELS = json.dumps({"object": "list", "data": [{"id": MODEL}]}).encode()
 
 
@@ -58,9 +61,19 @@ class Caller(asyncio.Protocol):
             head = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % len(_MODELS)
             self.transport.write(head + _MODELS)
             return
+        if b'"seed":500' in self.tail:
+            self.tail, self.size = b"", 0
+            self.transport.write(_FAILURE)
+            return
         order = _ORDER.search(self.tail)
         self.total, self.rate, rest_at = map(float, order.groups()) if order else (1, 1, 0)
         self.prompt_tokens, self.tail, self.size = self.size // 4, b"", 0
+        if _FIRST_TOKEN_S:
+            asyncio.get_running_loop().call_later(_FIRST_TOKEN_S, self.begin, rest_at)
+        else:
+            self.begin(rest_at)
+
+    def begin(self, rest_at: float) -> None:
         self.began, self.sent = max(monotonic(), rest_at), 0
         self.send(self.began, _OPENING)
 

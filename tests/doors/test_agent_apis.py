@@ -90,7 +90,7 @@ async def test_thinking_can_be_turned_off_and_a_stop_sequence_is_named(rig, back
     backend.answer([CALL[0], 0.02, CALL[0], 0.02, CALL[0], 0.02, CALL[1], stopped, DONE])
     fields = {"thinking": {"type": "disabled"}, "stop_sequences": ["END"]}
     turn = await ask(rig, "messages", stream=stream, **fields)
-    assert turn.blocks == BLOCKS[1:2]
+    assert (turn.blocks, backend.seen[0].body["reasoning_effort"]) == (BLOCKS[1:2], "none")
     assert (turn.body["stop_reason"], turn.body["stop_sequence"]) == ("stop_sequence", "END")
 
 
@@ -166,8 +166,9 @@ async def test_a_count_is_estimated_where_no_engine_gives_one(serve, backend, ad
     [
         ("vllm", "m", "reasoning"),
         ("llamacpp", "m", "reasoning_content"),
+        ("sglang", "m", "reasoning_content"),
         ("groq", "gpt-oss", "reasoning"),
-        ("groq", "llama-3", None),
+        ("groq", "allam-2", None),
     ],
 )
 async def test_reasoning_goes_back_under_the_name_that_a_backend_reads(

@@ -10,7 +10,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from laneway.client import Client, GenerateRequest, LanewayError
-from laneway.core.errors import SlowReader
 from laneway.core.events import Delta
 from laneway.doors.grpc.outbox import Outbox
 from laneway.v1 import inference_pb2 as pb
@@ -201,11 +200,6 @@ async def test_deltas_that_wait_together_leave_as_one_message_a_choice():
     outbox.close(pb.Finish(reason="stop"))
     await outbox.write_all(write)
     assert sent == [("a", "xy", ""), ("", "1", "stop")]
-
-
-def test_output_that_nobody_takes_is_bounded():
-    with pytest.raises(SlowReader):
-        Outbox().put_deltas([Delta("x" * 1000)] * 5000)
 
 
 async def test_an_old_connection_is_replaced_while_its_stream_goes_on(serve, backend, door):

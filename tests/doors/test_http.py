@@ -5,23 +5,31 @@ import socket
 
 import pytest
 
-from laneway.doors.api.responder import refuse
+from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.http import server as http
 
 POST = b"POST /echo HTTP/1.1\r\nhost: x\r\n"
 CLOSE = b"connection: close\r\n"
 
 
-async def handle(exchange):
-    if exchange.path == "/crash":
-        raise RuntimeError
-    if exchange.path == "/stream":
-        exchange.begin({})
-        exchange.write(b"a")
-        exchange.end(b"b")
-    else:
-        await asyncio.sleep(0)
-        exchange.respond(200, {}, b"<%b>" % exchange.body)
+class Door:
+    upload_routes, max_body_bytes = (), MAX_REQUEST_BYTES
+
+    def screen(self, exchange, body_bytes):
+        pass
+
+    async def handle(self, exchange):
+        if exchange.refusal:
+            exchange.respond(exchange.refusal_status or 500, {}, b"")
+        elif exchange.path == "/crash":
+            raise RuntimeError
+        elif exchange.path == "/stream":
+            exchange.begin({})
+            exchange.write(b"a")
+            exchange.end(b"b")
+        else:
+            await asyncio.sleep(0)
+            exchange.respond(200, {}, b"<%b>" % exchange.body)
 
 
 @pytest.fixture
@@ -33,7 +41,7 @@ async def connect():
         writers.append(writer)
         return reader, writer
 
-    async with http.HttpServer(handle, refuse, listener):
+    async with http.HttpServer(Door(), listener, max_connections=8):
         yield connect
         for writer in writers:
             writer.close()
@@ -97,6 +105,8 @@ async def test_a_stream_is_chunked_except_for_http_1_0(send):
         ([POST + b"x: " + b"y" * 70_000], 431),
         ([POST + b"x: " + b"y" * 70_000 + b"\r\n\r\n"], 431),
         ([POST + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * 2_000_000], 431),
+        ([POST + b"".join(b"x%d: y\r\n" % n for n in range(300))], 431),
+        ([POST + b"transfer-encoding: chunked\r\n\r\n" + b"1\r\nx\r\n" * 5000], 400),
         ([b"CONNECT example:443 HTTP/1.1\r\n\r\n"], 405),
         ([b"GET /crash HTTP/1.1\r\n\r\n"], 500),
     ],
@@ -107,25 +117,23 @@ async def test_what_cannot_be_served_gets_a_status(connect, pieces, status):
     assert (await reader.readline()).split()[1] == b"%d" % status
 
 
-async def test_large_bodies_share_a_bound_and_small_ones_still_pass(connect, send, monkeypatch):
-    monkeypatch.setattr(http, "MAX_ARRIVING_BYTES", 100_000)
-    large = POST + CLOSE + b"content-length: 90000\r\n\r\n" + b"x" * 89_999
+async def test_large_headers_share_a_bound_and_small_ones_still_pass(connect, send, monkeypatch):
+    monkeypatch.setattr(http, "MAX_ARRIVING_HEAD_BYTES", 100_000)
+    large = POST + CLOSE + b"x: " + b"y" * 60_000
     reader, slow = await connect()
     slow.write(large)
     await asyncio.sleep(0.05)
     refused, writer = await connect()
     writer.write(large)
     assert b" 503 " in await refused.readline()
-    assert (await send(POST + CLOSE + b"content-length: 16000\r\n\r\n" + b"y" * 16_000)).endswith(
-        b"y>"
-    )
-    slow.write(b"x")
-    assert (await reader.read()).endswith(b"x>")
-    assert (await send(large, b"x")).endswith(b"x>")
+    assert (await send(POST, CLOSE, b"\r\n")).endswith(b"<>")
+    slow.write(b"\r\n\r\n")
+    assert (await reader.read()).endswith(b"<>")
+    assert (await send(large, b"\r\n\r\n")).endswith(b"<>")
 
 
 async def test_a_sender_that_stalls_is_dropped(connect, monkeypatch):
-    monkeypatch.setattr(http, "SEND_TIMEOUT_S", 0.01)
+    monkeypatch.setattr("laneway.doors.http.connection.SEND_TIMEOUT_S", 0.01)
     reader, writer = await connect()
     writer.write(POST)
     assert await reader.read() == b""

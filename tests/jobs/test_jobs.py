@@ -5,7 +5,9 @@ import json
 import time
 from collections import Counter
 from datetime import timedelta
+from types import SimpleNamespace
 
+import aiohttp
 import grpc
 import pytest
 
@@ -169,7 +171,9 @@ async def test_losing_a_paced_job_while_leaving_crashes_nothing(rig, tmp_path, m
     await rig.until_metric("job_lines_total", 1)
     jobs = rig.gateway.jobs
     jobs.worker.leave()
-    await jobs.database.write(store.change, await jobs.of("").job(job.id), owner=1)
+    await jobs.database.write(
+        store.change, await jobs.of(jobs.dispatcher.gate.hold_for("")).job(job.id), owner=1
+    )
     await asyncio.sleep(0.3)
     assert not (await rig.ask("http")).error
 
@@ -306,3 +310,26 @@ async def test_reading_a_failed_jobs_results_gives_its_cause(rig, tmp_path):
 async def test_calls_that_race_with_one_key_make_one_job(rig, tmp_path):
     calls = (submit(rig.grpc, tmp_path, numbered(1), f"{n}.jsonl", key="k") for n in range(12))
     assert len({job.id for job in await asyncio.gather(*calls)}) == 1
+
+
+async def test_an_upload_cannot_fill_the_disk_and_its_space_comes_back(rig, tmp_path, monkeypatch):
+    def disk_usage(folder):
+        used = sum(file.stat().st_size for file in folder.iterdir())
+        return SimpleNamespace(free=(40 << 20) - used)
+
+    async def pieces(count):
+        for _ in range(count):
+            yield b"x" * (1 << 20)
+
+    async def upload(mebibytes):
+        form = aiohttp.FormData({"purpose": "batch"})
+        form.add_field("file", pieces(mebibytes), filename="a.jsonl")
+        async with rig.session.post(f"{rig.url}/v1/files", data=form) as reply:
+            return (await reply.json()).get("error", {}).get("code")
+
+    async def has_room_again():
+        return await upload(10) is None
+
+    monkeypatch.setattr("laneway.state.disk.shutil.disk_usage", disk_usage)
+    assert await upload(60) == "insufficient_quota"
+    await until(has_room_again)

@@ -37,8 +37,9 @@ def test_the_migrations_give_the_tables_that_the_code_expects(state):
 def test_a_store_of_a_later_version_is_left_alone(state):
     with Database(state).transaction(writes=True) as db:
         db.execute(text("UPDATE alembic_version SET version_num = '999'"))
-    with pytest.raises(Unavailable, match="later version"), Database(state).transaction(False):
+    with pytest.raises(Unavailable) as failure, Database(state).transaction(False):
         pass
+    assert "later version" in failure.value.cause
 
 
 async def test_a_line_that_two_workers_answer_gets_one_result(rig, backend, tmp_path):

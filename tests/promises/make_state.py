@@ -7,11 +7,13 @@ import asyncio
 import sqlite3
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import openai
 
 from laneway.client import AsyncClient, JobSpec, TuningSpec
+from laneway.scheduling.tuning import CAP_SLICES
 from tests.support.backend import HANG, FakeBackend
 from tests.support.fake_ray import FakeRay
 from tests.support.jobs import echo, ended, numbered, prompt_of, submit
@@ -46,6 +48,7 @@ async def fill(folder, listen, ray):
             return (await client.get_job(job.id)).batch.succeeded == 10
 
         await until(is_half_done, 30)
+        await asyncio.sleep(2)  # Its spending is stored each second.
 
 
 async def main(out):
@@ -54,6 +57,7 @@ async def main(out):
     with tempfile.TemporaryDirectory() as name:
         async with FakeRay() as ray:
             folder, entry = Path(name), {"name": "old", "adapter": "vllm", "url": backend.url}
+            entry["limits"] = {"tokens_per_day": 1e9}
             trainer = {"name": "ray", "url": ray.url, "models": "m", "folder": name}
             running = serving(folder, entry, state=name, trainers=[trainer])
             process, listen = await asyncio.to_thread(running.__enter__)
@@ -70,6 +74,10 @@ async def main(out):
         db.execute(f"UPDATE jobs SET keep_results_s = {CENTURY_S} WHERE keep_results_s > 0")
         db.execute("UPDATE jobs SET folder = '/mnt/tuning/' || id WHERE folder IS NOT NULL")
         db.execute(f"UPDATE responses SET created_at = created_at + {CENTURY_S}")
+        # The entries of a cap are named for their slice of its window.
+        far = f"old:{int((time.time() + CENTURY_S) * CAP_SLICES / 86_400)}"
+        db.execute("DELETE FROM spending WHERE rowid > (SELECT min(rowid) FROM spending)")
+        db.execute(f"UPDATE spending SET entry = ?, expires_at = expires_at + {CENTURY_S}", [far])
         db.execute("UPDATE workers SET alive_until = 0")
         db.execute("VACUUM INTO ?", [out])
 

@@ -77,6 +77,12 @@ async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
         assert said == ["kept", "re: kept", "next"]
 
 
+@stored("state-00[2-9].db")
+async def test_spending_still_counts(rig, backend):
+    await rig.reload({"name": "old", "url": backend.url, "limits": {"tokens_per_day": 100}})
+    assert await rig.metric("backend_budget_left_ratio", backend="old") == 0
+
+
 @stored("request-log-*.jsonl")
 def test_a_request_log_is_still_a_trace(path):
     arrivals = [(a.latency_class, a.prompt_tokens, a.reply_tokens) for a in read_trace(path)]

@@ -133,6 +133,18 @@ def test_a_schema_and_an_effort_reach_the_backend_but_only_the_schema_binds(api)
     assert request.features == {"response_format", "json_schema"}
 
 
+def test_other_kinds_of_text_are_read_as_text():
+    found = {"type": "search_result", "title": "T", "source": "S", "content": [text("a")]}
+    document = {"type": "document", "source": {"type": "content", "content": [text("b")]}}
+    (turn,) = read("messages", **said(found, document)).call.request.messages
+    assert turn["content"] == "T\nS\na\nb"
+    parts = [text("Do:", "input_text"), {"type": "encrypted_content", "encrypted_content": "it"}]
+    (turn,) = read(
+        "responses", input=[{"type": "agent_message", "content": parts}]
+    ).call.request.messages
+    assert turn == {"role": "user", "content": "Do:\nit"}
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
@@ -186,6 +198,11 @@ USE = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
         ("responses", {"tools": [{"type": "mcp"}], "tool_choice": "required"}, "tool_choice"),
         ("responses", {"tools": [{"type": "mcp"}], "tool_choice": {"type": "mcp"}}, "tool_choice"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (
+            "responses",
+            {"tool_choice": {"type": "allowed_tools", "tools": [tool_for("", "x")]}},
+            "tool_choice.tools",
+        ),
         ("responses", {"background": True}, "background"),
         ("responses", {"conversation": "conv_1"}, "conversation"),
     ],

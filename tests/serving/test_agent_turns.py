@@ -6,6 +6,8 @@ import pytest
 
 from laneway.client import GenerateRequest
 from laneway.config.schema import Config
+from laneway.core.request import Call, Request
+from laneway.policy.classify import Classifier
 from tests.support.agent_apis import ask
 from tests.support.backend import DROP, Answer, delta, ending, failure, tool_piece, words
 from tests.support.rig import HI, until
@@ -33,7 +35,7 @@ async def pair(serve, fake):
         entries = (
             {"name": f"b{n}", "url": b.url, "adapter": adapter} for n, b in enumerate(backends)
         )
-        return await serve(*entries), seen
+        return await serve(*entries, failover={"hedge_share": 0}), seen
 
     seen = []
     return start
@@ -46,10 +48,22 @@ async def pair(serve, fake):
         ([THINK, SAY, CALL[0]], [THINK, SAY, *CALL], [THOUGHT, SAID, CALLED]),
         ([SAY, *CALL], [delta(content="Let me see."), *CALL], [SAID, CALLED]),
         ([SAY, CALL[0]], [delta(content="No need.")], [("text", "Looking.\n\nNo need.")]),
+        (
+            [delta(content="Looking.\n\n"), CALL[0]],
+            [delta(content="Looking. It is empty.")],
+            [("text", "Looking.\n\nIt is empty.")],
+        ),
         ([THINK], [delta(reasoning="Hm. So"), *CALL], [THOUGHT, ("reasoning", " So"), CALLED]),
         ([THINK], [delta(reasoning="H"), delta(reasoning="a!")], [THOUGHT, ("reasoning", "Ha!")]),
     ],
-    ids=["same again", "other words", "no call", "reasoning goes on", "new reasoning"],
+    ids=[
+        "same again",
+        "other words",
+        "no call",
+        "no call, same start",
+        "reasoning goes on",
+        "new reasoning",
+    ],
 )
 async def test_a_crash_in_a_call_or_in_reasoning_is_made_good(
     pair, api, adapter, first, second, blocks
@@ -177,6 +191,44 @@ async def test_a_side_call_waits_behind_a_main_turn_that_came_later(serve, backe
         "main",
         "auxiliary",
     ]
+
+
+async def test_a_limit_that_one_backend_refused_is_still_sent_to_the_next(serve, fake):
+    small, large = await fake(), await fake()
+    small.context_tokens, small.default = 9000, failure(400, "The prompt is too long.")
+    rig = await serve(
+        {"name": "s", "url": small.url, "hardware": "tpu"}, {"name": "l", "url": large.url}
+    )
+    await ask(rig, "messages", limit=5000)
+    assert [seen.body.get("max_tokens") for seen in small.seen + large.seen] == [5000, None, 5000]
+
+
+async def test_gpt_oss_is_not_asked_to_continue_since_it_would_start_again(serve, fake):
+    backends = [await fake(), await fake()]
+    for each in backends:
+        each.default = [THINK, SAY, DROP]
+    entries = (
+        {"name": f"b{b.port}", "url": b.url, "models": {"m": "gpt-oss-20b"}} for b in backends
+    )
+    turn = await ask(await serve(*entries, failover={"hedge_share": 0}), "responses")
+    assert (turn.error["code"], sum(len(each.seen) for each in backends)) == ("server_error", 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "classes", "name"),
+    [
+        ({"streaming": False}, {}, "standard"),
+        ({"agent_task": "compaction"}, {}, "standard"),
+        ({"service_tier": "priority"}, {}, "interactive"),
+        ({"agent_task": "main"}, {"agent": {"priority": 5}}, "standard"),
+    ],
+)
+def test_a_long_turn_has_time_for_its_prompt_in_any_class(fields, classes, name):
+    config = Config(backends=[{"name": "a", "adapter": "vllm", "url": "a"}], classes=classes)
+    request = Request(model="m", messages=FIRST_TURN)
+    call = Call(**{"request": request, "streaming": True, "agent_mode": True} | fields)
+    verdict = Classifier(config).classify(call, None, 0)
+    assert (verdict.latency_class, verdict.target.ttft_for(100_000)) == (name, 15)
 
 
 def classes_of(**given):

@@ -281,7 +281,10 @@ async def test_a_failure_while_closing_upstream_leaks_no_count(rig, door, monkey
     await rig.until_metric("requests_total", 1, outcome="cancelled")
 
 
-async def test_a_reader_that_stalls_is_cut_off_and_slows_nobody_else(rig, backend, door):
+async def test_a_reader_that_stalls_is_cut_off_and_slows_nobody_else(
+    rig, backend, door, monkeypatch
+):
+    monkeypatch.setattr("laneway.serving.caller.STALL_TIMEOUT_S", 0.5)
     backend.answer([delta(content="x" * 100_000)] * 600)
     if door == "http":
         stalled = await rig.post(stream=True)
@@ -336,7 +339,7 @@ async def test_stalls_count_against_a_backend(quick_watchdog, pair):
     rig, first, _ = await pair(failover={"stall_timeout": "100ms"})
     first.default = [*BEGUN, HANG]
     await rig.ask("grpc")
-    assert rig.gateway.fleet.backends["first"].breaker._failures == 1
+    assert rig.gateway.fleet.backends["first"].breaker._failures.total() == 1
 
 
 async def test_a_reply_that_has_finished_is_not_continued_when_its_usage_never_comes(pair, door):

@@ -7,8 +7,11 @@ import time
 import pytest
 
 from laneway.config.schema import Config
-from laneway.core.errors import Overloaded
+from laneway.core.errors import GatewayFull
+from laneway.policy.tenants import Tenants
+from laneway.serving.gate import Gate
 from laneway.serving.shedding import LoadShedder
+from laneway.serving.tenant_budgets import TenantBudgets
 from laneway_backends.wire.endpoint import Endpoint
 from tests.support.backend import HANG, delta
 from tests.support.rig import Result, until
@@ -16,18 +19,22 @@ from tests.support.rig import Result, until
 CLASSES = Config.model_validate({"backends": [{"name": "a", "adapter": "local"}]}).classes
 
 
+def gate_of():
+    return Gate(Tenants([]), TenantBudgets(), 1 << 30, 1000)
+
+
 def admitted(lags):
     """The classes let in after the loop has run this late, tick by tick, up to now."""
-    shedder, now = LoadShedder(CLASSES), time.monotonic() - sum(lags) - 0.05 * len(lags)
+    shedder, now = LoadShedder(CLASSES, gate_of()), time.monotonic() - sum(lags) - 0.05 * len(lags)
     shedder.note(0, now)
     for lag_s in lags:
         shedder.note(lag_s, now := now + 0.05 + lag_s)
     names = []
     for name in ("interactive", "standard", "batch"):
         try:
-            with shedder.admit(CLASSES[name], 0):
-                names.append(name)
-        except Overloaded:
+            shedder.check(CLASSES[name], "")
+            names.append(name)
+        except GatewayFull:
             continue
     return names
 
@@ -51,8 +58,28 @@ def test_a_loop_that_stays_behind_refuses_the_least_urgent_first(lags, expected)
     assert admitted(lags) == expected
 
 
+def test_only_the_tenant_that_saturates_it_is_refused():
+    shedder = LoadShedder(CLASSES, gate := gate_of())
+    for _ in range(100):
+        gate.slots.add("heavy", 1)
+        shedder.check(CLASSES["interactive"], "heavy")
+    for ago_s in range(9, -1, -1):
+        shedder.note(0.3, time.monotonic() + 9 - ago_s)
+    shedder.check(CLASSES["batch"], "light")
+    with pytest.raises(GatewayFull):
+        shedder.check(CLASSES["interactive"], "heavy")
+
+
+async def test_a_process_that_is_only_stopped_refuses_nothing(serve, backend, monkeypatch):
+    monkeypatch.setattr("laneway.serving.shedding.BEHIND_S", 0.1)
+    rig = await serve({"name": "only", "url": backend.url})
+    for _ in range(12):
+        time.sleep(0.1)
+        assert not (await rig.ask("http", latency_class="batch")).error
+
+
 async def test_a_full_gateway_refuses_bulk_work_first(serve, backend, door, monkeypatch):
-    monkeypatch.setattr("laneway.serving.shedding.MAX_OPEN_REQUESTS", 2)
+    monkeypatch.setattr("laneway.serving.gate.MAX_OPEN_CALLS", 2)
     rig = await serve({"name": "only", "url": backend.url})
     backend.answer([delta(content="a"), HANG])
     held = asyncio.create_task(rig.ask(door, result=(result := Result())))

@@ -197,6 +197,7 @@ tests:
       - {series: 'laneway_config_current{job="j", instance="a"}', values: 0x15 1x4}
       - {series: 'laneway_config_current{job="j", instance="b"}', values: 1x20}
       - {series: 'laneway_job_storage_up{job="j", instance="a"}', values: 0x20}
+      - {series: 'laneway_spending_storage_up{job="j", instance="a"}', values: 0x20}
       - {series: 'laneway_job_storage_up{job="j", instance="b"}', values: 1x20}
     alert_rule_test:
       - alertname: LanewaySaturated
@@ -214,6 +215,13 @@ tests:
               summary: A change of the configuration was rejected, and a restart may fail on it.
               runbook: docs/runbook.md#lanewayconfigrejected
       - {alertname: LanewayConfigRejected, eval_time: 17m}
+      - alertname: LanewaySpendingNotStored
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: j, severity: warning}
+            exp_annotations:
+              summary: Spending is not being stored, so a restart would refill the caps.
+              runbook: docs/runbook.md#lanewayspendingnotstored
       - alertname: LanewayJobStorageDown
         eval_time: 15m
         exp_alerts:

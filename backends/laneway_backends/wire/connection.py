@@ -28,6 +28,9 @@ class ReadState(Enum):
 
 
 class Reader(Protocol):
+    def can_pause(self, pause: Callable[[bool], None]) -> None:
+        return
+
     def head(self, status: int, headers: dict[str, str]) -> None: ...
 
     def body(self, data: bytes) -> ReadState | None:
@@ -48,7 +51,7 @@ class Connection(asyncio.Protocol):
         self._reader: Reader | None = None
         self._done: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._reusable = False
+        self._reusable = self._is_held_back = False
         self._reset()
 
     @property
@@ -64,6 +67,8 @@ class Connection(asyncio.Protocol):
             self.transport.writelines(request)
             self._reset()
             self._reader, self._done = reader, self._loop.create_future()
+            if not self._is_tls:
+                reader.can_pause(self._hold_back)
             await self._done
         except BaseException:
             self._reader = None
@@ -72,6 +77,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._is_tls = bool(transport.get_extra_info("sslcontext"))
 
     def data_received(self, data: bytes) -> None:
         # Unasked-for bytes, such as a 408 before closing; or the exchange was just cancelled.
@@ -99,7 +105,7 @@ class Connection(asyncio.Protocol):
                 self._on_idle(self)
             else:
                 self.transport.abort()
-        elif len(data) >= TURN_BYTES and self._may_pause():
+        elif len(data) >= TURN_BYTES and not (self.closed or self._is_tls):
             self.transport.pause_reading()
             self._loop.call_soon(self._read_again)
 
@@ -127,11 +133,15 @@ class Connection(asyncio.Protocol):
         self._complete = bool(self._status)
         self._reusable = self._parser.should_keep_alive()
 
-    def _may_pause(self) -> bool:
-        return not (self.closed or self.transport.get_extra_info("sslcontext"))
+    def _hold_back(self, is_held: bool) -> None:
+        self._is_held_back = is_held and bool(self._reader)
+        if not self._is_held_back:
+            self._read_again()
+        elif not self.closed:
+            self.transport.pause_reading()
 
     def _read_again(self) -> None:
-        if not self.closed:
+        if not (self.closed or self._is_held_back):
             self.transport.resume_reading()
 
     def _read_head(self, more_bytes: int) -> None:
@@ -160,6 +170,8 @@ class Connection(asyncio.Protocol):
 
     def _settle(self, error: Exception | None) -> None:
         self._reader = None
+        if self._is_held_back:
+            self._hold_back(False)
         if self._done and not self._done.done():
             if error:
                 self._done.set_exception(error)

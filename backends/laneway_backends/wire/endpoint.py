@@ -22,7 +22,7 @@ MAX_BUFFERED_BYTES = 16 << 20
 _ROUND_TRIP_S = 0.5
 
 
-class BufferedReply:
+class BufferedReply(Reader):
     """A `Reader` that keeps the whole reply."""
 
     def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from laneway.adapter import BackendError, BackendSettings, InvalidRequest, Request, Status
+from laneway.adapter import BackendError, BackendSettings, InvalidRequest, Message, Request, Status
 from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.failures import StatusOverride
@@ -13,6 +13,7 @@ from laneway_backends.wire.load import LoadMetrics, read_load
 
 T = TypeVar("T")
 
+_RENAMED = {"reasoning": "reasoning_content"}
 _PROMPT_FIELDS = frozenset(
     {"model", "messages", "tools", "chat_template_kwargs"}
     | {"continue_final_message", "add_generation_prompt"}
@@ -21,6 +22,16 @@ _PROMPT_FIELDS = frozenset(
 
 class _Count(msgspec.Struct):
     count: int
+
+
+def can_continue(model: str) -> bool:
+    """An engine closes gpt-oss's last message whatever it is asked, and so answers afresh."""
+    return "gpt-oss" not in model.lower()
+
+
+def with_reasoning_content(messages: Sequence[Message]) -> list[Message]:
+    """Renames earlier reasoning, for an engine that reads it only as `reasoning_content`."""
+    return [{_RENAMED.get(key, key): value for key, value in m.items()} for m in messages]
 
 
 class PrioritySettings(BackendSettings):

@@ -11,7 +11,6 @@ from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidReque
 
 _CALLERS_FAULT = frozenset({400, 413, 422})
 _OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
-_KEY_REFUSED = frozenset({401, 403})
 # Most servers give no code for it.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
@@ -65,8 +64,11 @@ def _failure(
     detail, code = str(error.get("message") or ""), error.get("code")
     matching = (o.means for o in overrides if o.status == status and re.search(o.words, detail))
     means = next(matching, None)
-    if status in _KEY_REFUSED:  # The message may quote part of the key.
-        return BackendError(f"it refused the gateway's API key (status {status})")
+    if status == 401:  # The message may quote part of the key.
+        return BackendError("it refused the gateway's API key (status 401)")
+    if status == 403:
+        cause = "it refused the gateway's API key, or this use of it (status 403)"
+        return BackendError(cause, detail=detail)
     # A provider's message about its limits names the operator's account, so it is left out.
     if status == 402:
         return BackendError("its account needs payment (status 402)")

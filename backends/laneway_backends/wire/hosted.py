@@ -11,6 +11,8 @@ _EVERYWHERE = frozenset(
     {"temperature", "top_p", "seed", "stop", "response_format", "json_schema"}
     | {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
 )
+# Providers refuse earlier reasoning for other models.
+_READS_REASONING = re.compile(r"gpt-oss|glm|qwen-?3|deepseek|minimax", re.IGNORECASE)
 
 
 class HostedSettings(BackendSettings):
@@ -39,8 +41,8 @@ class HostedAdapter(CompatibleAdapter):
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
-        if "reasoning_effort" in _matching(self.not_on, request.model):
-            for message in body.get("messages", ()):  # It would refuse another model's reasoning.
+        if not _READS_REASONING.search(request.model):
+            for message in body.get("messages", ()):
                 message.pop("reasoning", None)
         return body
 

@@ -1,7 +1,7 @@
 """Turns the bytes of a streamed reply into deltas and a finish. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from laneway.adapter import BackendError, Delta, Finish, Receiver, Usage
 from laneway_backends.wire.chunk_template import ChunkTemplate, find_template
 from laneway_backends.wire.chunks import Choice, Chunk
-from laneway_backends.wire.connection import ReadState
+from laneway_backends.wire.connection import Reader, ReadState
 from laneway_backends.wire.failures import StatusOverride, http_failure, stream_failure
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
 from laneway_backends.wire.sse import MAX_EVENT_BYTES, EventParser
@@ -17,14 +17,16 @@ from laneway_backends.wire.tool_calls import ToolCallNumbering
 
 # Some servers put a time or random padding in their events, so that no template lasts.
 MAX_TEMPLATES = 32
+MAX_EARLY_DELTAS = 65_536
 # From this size, parsing only a read's ends saves more than passing it on in three parts costs.
 LONG_READ_BYTES = 8 << 10
+MAX_REASON_CHARS = 100
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
 
-class ReplyReader:
+class ReplyReader(Reader):
     """Reads one reply. It is whole once every choice has finished; `[DONE]` proves nothing."""
 
     def __init__(
@@ -55,6 +57,10 @@ class ReplyReader:
     @property
     def whole(self) -> bool:
         return all(self._reasons)
+
+    def can_pause(self, pause: Callable[[bool], None]) -> None:
+        # A receiver that was written before this method was may not have it.
+        getattr(self._receiver, "can_pause", lambda _: None)(pause)
 
     def head(self, status: int, headers: dict[str, str]) -> None:
         self._status, self._headers = status, headers
@@ -168,10 +174,12 @@ class ReplyReader:
                 deltas.append(delta)
             elif delta.logprobs:
                 (deltas if self._early is None else self._early).append(delta)
+                if len(self._early or ()) > MAX_EARLY_DELTAS:
+                    raise BackendError("it sent only log probabilities")
             if reason := choice.finish_reason:
                 if reason in ("abort", "error"):
                     raise BackendError("it aborted the reply")
-                self._reasons[index] = reason
+                self._reasons[index] = reason[:MAX_REASON_CHARS]
                 if not index and isinstance(stop := choice.stop_reason or choice.matched_stop, str):
                     self._stop_sequence = stop
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from laneway.adapter import ToolCall
+from laneway.adapter import BadReply, ToolCall
 from laneway_backends.wire.chunks import Function, ToolCallPiece
+
+MAX_CALLS = 1024
 
 
 @dataclass
@@ -37,5 +39,7 @@ class ToolCallNumbering:
             same_id = not (piece.id and call.id) or piece.id == call.id
             if same_id and piece.index in (None, call.their_index):
                 return index
+        if len(self._calls) == MAX_CALLS:
+            raise BadReply(f"it made over {MAX_CALLS:,} tool calls")
         self._calls.append(_Call(piece.index))
         return len(self._calls) - 1

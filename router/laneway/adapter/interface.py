@@ -1,7 +1,7 @@
 """The contract between the gateway and one backend. It knows nothing of classes or of doors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Protocol
 
 from msgspec import Struct
@@ -68,6 +68,13 @@ class Receiver(Protocol):
         """Tells that the reply will come whole, so that its time is not taken for a first token's.
 
         Call it as soon as that is known.
+        """
+        return
+
+    def can_pause(self, pause: Callable[[bool], None], /) -> None:
+        """Takes a function that stops the reading of the reply, or with false, starts it again.
+
+        Without one, what a slow caller has not read is kept in memory, as far as there is room.
         """
         return
 

@@ -16,6 +16,7 @@ import typer
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
+from laneway.cli.result_file import result_writer
 from laneway.cli.text import duration, one_line
 from laneway.client import Client, JobSpec, LanewayError
 from laneway.core.errors import SetupError
@@ -135,8 +136,9 @@ def _download(client: Client, job: Job, out: Path) -> list[str]:
     part = out.resolve().with_name(f"{out.name}.part")
     try:
         with part.open("w", encoding="utf-8", newline="\n") as file:
+            write = result_writer(file, out.suffix)
             for result in reconnecting(lambda had: client.read_results(job.id, skip=had)):
-                print(result.output_json, file=file)
+                write(result.output_json)
                 if not result.succeeded and len(errors) < ERRORS_SHOWN:
                     errors.append(json.loads(result.output_json)["error"]["message"])
             file.flush()

@@ -39,7 +39,7 @@ async def _serve(config: Config, reloader: Reloader | None) -> None:
     )
     async with gateway.running():
         announce(config)
-        collect = partial(collect_when_needed, lambda: gateway.shedder.open_requests)
+        collect = partial(collect_when_needed, lambda: gateway.gate.slots.used)
         tasks = [asyncio.create_task(supervise("garbage collection", collect))]
         if reloader:
             tasks.append(asyncio.create_task(supervise("reloads", partial(reloader.run, gateway))))

@@ -1,10 +1,18 @@
 """Every way in which a request can fail. Each door maps these to its own statuses in one table."""
 
+import re
 from typing import ClassVar
 
 # gRPC carries an error in its trailers, twice and percent-encoded. Past 8 KiB of trailers, clients
 # start to report RESOURCE_EXHAUSTED in place of the real code.
 MAX_MESSAGE_BYTES = 1000
+# URLs, addresses, quoted host names, file paths, and what may be a key or an account's id.
+_INTERNAL = re.compile(
+    r"\b\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|\[[\da-f:]{3,}\](:\d+)?"
+    r"|\b[a-z][\w.-]*:\d{2,5}\b|'[\w-]+(\.[\w-]+)+'|(?<![\w/])/(?!v\d)[\w.-]+(/[\w.-]+)+"
+    r"|\b(sk|gsk|csk|org|proj)[-_][\w*.-]{6,}|\b(?=[a-z]*\d)\w{24,}",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def shorten(text: str, limit_bytes: int) -> str:
@@ -29,6 +37,8 @@ class GatewayError(Exception):
 
     code: ClassVar[str] = "internal"
     outcome: ClassVar[str] = "failed"
+    #: Whether its words may come from inside the operator's network, and so are masked for callers.
+    _is_masked: ClassVar[bool] = False
 
     def __init__(
         self, cause: str, *, detail: str = "", field: str = "", retry_after_s: float | None = None
@@ -41,7 +51,10 @@ class GatewayError(Exception):
 
     def __str__(self) -> str:
         text = f"{self.cause}: {self.detail}" if self.detail else self.cause
-        return shorten(text, MAX_MESSAGE_BYTES)
+        text = shorten(text, MAX_MESSAGE_BYTES)
+        return (
+            shorten(_INTERNAL.sub("[hidden]", text), MAX_MESSAGE_BYTES) if self._is_masked else text
+        )
 
 
 class InternalError(GatewayError):
@@ -116,6 +129,16 @@ class OverBudget(Overloaded):
     code = "rate_limit_exceeded"
 
 
+class GatewayFull(GatewayError):
+    """The gateway, or the tenant's share of it, has no room. No backend is concerned."""
+
+    code = "overloaded"
+    outcome = "refused"
+
+    def __init__(self, cause: str, retry_after_s: float = 2) -> None:
+        super().__init__(cause, retry_after_s=retry_after_s)
+
+
 class OverQuota(GatewayError):
     """The tenant keeps too much. Waiting will not help."""
 
@@ -127,12 +150,21 @@ class Unavailable(GatewayError):
     """Every backend open to the request is down, or the gateway is stopping."""
 
     code = "unavailable"
+    _is_masked = True
+
+
+class StorageError(Unavailable):
+    """The state cannot be read or written. Its cause is for the log alone."""
+
+    def __str__(self) -> str:
+        return "storage failed; the gateway's log has the cause"
 
 
 class BackendError(GatewayError):
     """The backend's fault: another may do better."""
 
     code = "backend_failed"
+    _is_masked = True
 
 
 class Unreachable(BackendError):
@@ -143,8 +175,12 @@ class BadReply(BackendError):
     """This one reply went wrong, which says nothing about the backend's health."""
 
 
+class RunawayReply(BadReply):
+    """The reply passed every bound. It is not asked for again."""
+
+
 class SlowReader(GatewayError):
-    """The caller fell too far behind its stream."""
+    """The caller has stopped reading its stream."""
 
     code = "slow_reader"
     outcome = "cancelled"

@@ -15,6 +15,7 @@ from laneway.core.tuned import TunedModel
 MAX_REQUEST_BYTES = 32 << 20
 MAX_MESSAGES = 10_000
 MAX_INPUTS = 2048
+MAX_VALUES = 2_000_000
 #: For an estimate made before a deployment, and so a tokenizer, has been chosen.
 BYTES_A_TOKEN = 4
 #: The `service_tier` that asks for the fastest backend.
@@ -32,6 +33,10 @@ SHAPE_FEATURES = frozenset(
 )
 _PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 _MEDIA_BYTES = 4000
+# About what a small value takes as a Python object. Prose has a comma in fewer bytes than this.
+_VALUE_BYTES, _BYTES_A_COMMA = 100, 32
+_UNBILLED = frozenset({"stop", "logit_bias", "reasoning_effort", "tool_choice"})
+_SPOKEN_KEYS = frozenset({"role", "content"})
 _encode = msgspec.json.Encoder().encode
 _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
 _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
@@ -199,6 +204,14 @@ def _check_prompt(prompt: Any) -> Prompt:
     return valid
 
 
+def parsed_size(body: bytes, values: int) -> int:
+    """Estimates the memory that a body of so many values takes until its request ends."""
+    # One emoji makes each character of its string take four bytes.
+    is_wide = b"\xf0" in body or b"\\ud8" in body or b"\\uD8" in body
+    dense_values = max(0, values - len(body) // _BYTES_A_COMMA)
+    return (6 if is_wide else 3) * len(body) + _VALUE_BYTES * dense_values
+
+
 def message_text(message: Message) -> str:
     """A message's text, whether its content is a string or a list of parts."""
     content = message.get("content") or ""
@@ -211,20 +224,29 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
     """The prompt in the order in which an engine reads it, and its size.
 
     UTF-8 bytes follow tokens across languages better than characters do. An image or the like
-    counts as `_MEDIA_BYTES`, whatever its own size.
+    counts as `_MEDIA_BYTES`, whatever its own size. The size counts all else that can be billed.
     """
-    if isinstance(request.prompt, str):
-        text = request.prompt.encode()
-        return text, len(text)
-    pieces = [_encode(part) for part in (request.prompt, request.parameters.get("tools")) if part]
-    media = 0
+    parameters, other_bytes = request.parameters, len(request.reply_so_far)
+    for name, value in parameters.items():
+        if name != "tools" and isinstance(value, str | list | dict) and name not in _UNBILLED:
+            other_bytes += len(_encode(value))
+    if isinstance(prompt := request.prompt, str):
+        text = prompt.encode()
+        return text, len(text) + other_bytes
+    pieces = [_encode(part) for part in (prompt, parameters.get("tools")) if part]
+    if prompt and not isinstance(prompt[0], str):  # A token's number may take only two bytes.
+        tokens = sum(len(each) if isinstance(each, list) else 1 for each in prompt)
+        other_bytes += max(0, BYTES_A_TOKEN * tokens - len(pieces[0]))
     for message in request.messages:
         pieces.append(f"<{message['role']}>{message_text(message)}".encode())
-        if calls := message.get("tool_calls"):
-            pieces.append(_encode(calls))
+        if len(message) > len(_SPOKEN_KEYS) or "content" not in message:
+            pieces += [
+                _encode(v) for k, v in sorted(message.items()) if v and k not in _SPOKEN_KEYS
+            ]
         if isinstance(content := message.get("content"), list):
-            others = [part for part in content if part["type"] != "text"]
-            pieces += [b"%x" % xxh3_64_intdigest(_encode(part)) for part in others]
-            media += len(others)
+            for part in (part for part in content if part["type"] != "text"):
+                pieces.append(b"%x" % xxh3_64_intdigest(encoded := _encode(part)))
+                is_media = part["type"] in _PART_FEATURES
+                other_bytes += _MEDIA_BYTES if is_media else max(_MEDIA_BYTES, len(encoded))
     text = b"".join(pieces)
-    return text, len(text) + media * _MEDIA_BYTES
+    return text, len(text) + other_bytes

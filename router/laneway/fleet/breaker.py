@@ -8,11 +8,12 @@ further canaries are the half-open probes that close it.
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-# This many requests that fail with no success between them open it, even if canaries pass.
-# From then on one is enough, until a request succeeds.
+# This many requests that fail with no success between them open it, even if canaries pass. One
+# tenant's count for only half of that, since its requests may be to blame.
 FAILURES_TO_OPEN = 10
 MIN_CANARY_GAP_S = 1.0
 FIRST_PAUSE_S = 0.5
@@ -29,24 +30,31 @@ class Breaker:
         self.down_reason = ""
         self._canary = canary
         self._on_change = on_change
-        self._failures, self._tolerated = 0, FAILURES_TO_OPEN
+        #: By tenant: the failures since any request succeeded, and since one of its own did.
+        self._failures: Counter[str] = Counter()
+        self._own_failures: Counter[str] = Counter()
         self._passed_at = -math.inf
         self._pause_s = FIRST_PAUSE_S
         self._task: asyncio.Task[None] | None = None
         self._judged = asyncio.Event()
         self._judged.set()
 
-    def succeeded(self) -> None:
-        self._failures, self._tolerated, self._pause_s = 0, FAILURES_TO_OPEN, FIRST_PAUSE_S
+    def succeeded(self, tenant: str) -> None:
+        self._pause_s = FIRST_PAUSE_S
+        self._failures.clear()
+        self._own_failures.pop(tenant, None)
 
-    def failed(self, cause: str, counts: bool) -> None:
-        self._failures += counts and not self.down_reason
-        if self._failures >= self._tolerated:
-            self._tolerated = 1
+    def failed(self, cause: str, tenant: str, counts: bool) -> bool:
+        """Notes a failure, and returns whether the tenant's own requests keep failing here."""
+        if counts and not self.down_reason:
+            self._failures[tenant] = min(self._failures[tenant] + 1, FAILURES_TO_OPEN // 2)
+            self._own_failures[tenant] += 1
+        if self._failures.total() >= FAILURES_TO_OPEN:
             self._set(f"its requests keep failing: {cause}")
             self._run(self._recover())
         else:
             self.check(CANARY_TIMEOUT_S)
+        return self._own_failures[tenant] >= FAILURES_TO_OPEN
 
     def check(self, timeout_s: float) -> None:
         """Sends a canary, unless one is under way."""
@@ -55,7 +63,8 @@ class Breaker:
 
     async def warm_up(self) -> None:
         """Holds traffic back until a canary has passed. Returns at the first verdict."""
-        self.down_reason, self._failures = "it is warming up", 0
+        self.down_reason = "it is warming up"
+        self._failures.clear()
         self._passed_at = -math.inf
         self._run(self._judge(CANARY_TIMEOUT_S), judging=True)
         await self.verdict()
@@ -97,5 +106,8 @@ class Breaker:
 
     def _set(self, down_reason: str) -> None:
         if down_reason != self.down_reason:
-            self.down_reason, self._failures = down_reason, 0
+            self.down_reason = down_reason
+            self._failures.clear()
+            if down_reason:  # So it was the backend.
+                self._own_failures.clear()
             self._on_change()

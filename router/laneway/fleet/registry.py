@@ -7,7 +7,14 @@ from time import monotonic
 
 from laneway.adapter import Adapter
 from laneway.config.schema import Config
-from laneway.core.errors import Forbidden, Unavailable, UnknownModel, Unsupported, quote
+from laneway.core.errors import (
+    Forbidden,
+    GatewayError,
+    Unavailable,
+    UnknownModel,
+    Unsupported,
+    quote,
+)
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import Backend
@@ -16,9 +23,11 @@ from laneway.policy.lanes import find_tiers
 from laneway.scheduling.deployment import Deployment, Listing
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.ticket import Lease, Ticket
 from laneway.telemetry.observers import observe
 
 MAX_CACHED_LANES = 1000
+AVOID_S = 10.0
 # Each index goes over every backend and waiting request, so a large fleet's changes are gathered.
 INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 
@@ -52,6 +61,8 @@ class Fleet:
         self._deployed: dict[Backend, tuple[object, dict[str, Deployment]]] = {}
         self._by_model: dict[str, list[Deployment]] = {}
         self._lanes: dict[tuple[object, ...], Lane] = {}
+        #: By tenant and backend, until when.
+        self._avoided: dict[str, dict[str, float]] = {}
         self._indexing: asyncio.TimerHandle | None = None
 
     def __iter__(self) -> Iterator[Backend]:
@@ -115,8 +126,8 @@ class Fleet:
             return
         known = f"the models are {', '.join(names)}" if (names := self.models(allowed)) else ""
         if may_use and (unlisted := self._unlisted()):
-            cause = f"{down_reasons(unlisted)}, so the model {quote(model)} is not known yet"
-            raise Unavailable(f"{cause}; {known}" if known else cause, retry_after_s=2)
+            detail = "; ".join(filter(None, (f"the model {quote(model)} is not known yet", known)))
+            raise Unavailable(down_reasons(unlisted), detail=detail, retry_after_s=2)
         cause = f"unknown model {quote(model)}; {known or 'no backend lists any'}"
         raise UnknownModel(cause, field="model")
 
@@ -141,6 +152,24 @@ class Fleet:
             f"{' with '.join(map(quote, missing))} for the model {request.model}",
             field=_FIELDS.get(missing[0], missing[0].removeprefix("parameter ")),
         )
+
+    def report(self, lease: Lease, error: GatewayError | None, counts: bool) -> None:
+        """Tells a breaker of a finished attempt, or of one that failed by its backend's fault."""
+        breaker, tenant = self.backends[lease.backend].breaker, lease.ticket.tenant
+        if not error:
+            breaker.succeeded(tenant)
+        elif breaker.failed(error.cause, tenant, counts):
+            self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
+
+    def steer_from_failures(self, ticket: Ticket) -> None:
+        """Keeps a ticket off the backends that keep failing its tenant, if it has others."""
+        if not (avoided := self._avoided.get(ticket.tenant)):
+            return
+        now = monotonic()
+        avoided = self._avoided[ticket.tenant] = {k: at for k, at in avoided.items() if at > now}
+        others = ticket.lane.only(lambda each: each.backend.name not in avoided)
+        if others != ticket.lane and others.any_up():
+            ticket.lane, ticket.fallback_lane = others, ticket.lane
 
     def why_closed(
         self, deployment: Deployment, request: Request, verdict: Verdict, tuned: TunedModel | None

@@ -19,14 +19,18 @@ from laneway.fleet.backend import Backend
 from laneway.fleet.reconciler import Reconciler
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
+from laneway.gateway.host import memory_limit_bytes, open_file_limit
 from laneway.gateway.listening import open_doors
 from laneway.gateway.sizer import Sizer
+from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import Tenants
+from laneway.replicas.budget_sync import BudgetSync
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.admission import Admission
 from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.gate import Gate
 from laneway.serving.resolver import Resolver
 from laneway.serving.retry import RetryLimits
 from laneway.serving.shedding import LoadShedder
@@ -56,11 +60,13 @@ class Gateway:
         self.addresses: dict[str, Address] = {}
         self.config, self.config_is_current = config, True
         self.scheduler, self.metrics, self.observers = Scheduler(), Metrics(), Observers()
-        self.shedder = LoadShedder(config.classes)
         admission, budgets = Admission(self.scheduler), TenantBudgets()
+        self.gate = Gate(Tenants(config.tenants), budgets, memory_limit_bytes(), open_file_limit())
+        self.shedder = LoadShedder(config.classes, self.gate)
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
-            Resolver(config, self.fleet),
+            self.gate,
+            Resolver(config, self.fleet, self.gate),
             self.shedder,
             budgets,
             RetryLimits(config.failover),
@@ -82,8 +88,19 @@ class Gateway:
         self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log])
         self.observers.add([self._tracer, self._history, self._sizer])
         self._link = self._join(config.coordination) if config.coordination else None
+        shared = (
+            self._link.member.budget_sync if self._link else BudgetSync(self.scheduler, budgets)
+        )
+        self._spending = SpendingKeeper(shared, self._database)
         self._status = StatusReader(
-            self.fleet, self._thermal, budgets, self.jobs.worker, self._sizer, self._link
+            self.fleet,
+            self._thermal,
+            budgets,
+            self.jobs.worker,
+            self._sizer,
+            self._link,
+            self.gate,
+            self._spending,
         )
         self._draining = False
         self._health_changed = asyncio.Event()
@@ -106,6 +123,8 @@ class Gateway:
                 stack.push_async_callback(self._reconciler.close)
                 stack.push_async_callback(self._database.close)
                 stack.push_async_callback(self._responses.flush)
+                await self._spending.sync()
+                stack.push_async_callback(self._spending.sync)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
                     stack.callback(
@@ -141,6 +160,7 @@ class Gateway:
         tenants = Tenants(config.tenants)
         certificates = Certificates.read(config.tls) if config.tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
+        await self._spending.sync()
 
     async def probed(self) -> None:
         """Returns when every backend has started and been checked once, up or not."""
@@ -176,6 +196,7 @@ class Gateway:
             "load shedding": partial(self.shedder.run, self.metrics.loop_lag.observe),
             "job worker": self.jobs.worker.run,
             "LoRA loader": self.jobs.loader.run,
+            "spending": self._spending.run,
             "response retention": self._responses.keep_purging,
         }
 
@@ -187,7 +208,8 @@ class Gateway:
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
         self.api.cors = config.cors
         self.jobs.worker.tuner.configure(config.trainers)
-        dispatcher.resolver.configure(config, tenants)
+        self.gate.configure(tenants)
+        dispatcher.resolver.classifier.configure(config)
         dispatcher.budgets.configure(config.tenants)
         dispatcher.retry_limits.configure(config.failover)
         if self._certificates and certificates:

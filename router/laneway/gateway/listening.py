@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from laneway.config.schema import Address, Config
 from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
-from laneway.doors.api.door import UPLOAD_ROUTES, ApiDoor
-from laneway.doors.api.responder import refuse
+from laneway.doors.api.door import ApiDoor
 from laneway.doors.grpc.server import GrpcServer
-from laneway.doors.http.server import HttpServer
+from laneway.doors.http.server import Door, HttpServer
 from laneway.doors.tls import CertificateStore
 from laneway.jobs.service import Jobs
 from laneway.serving.dispatcher import Dispatcher
+
+MAX_ADMIN_CONNECTIONS = 256
 
 
 @dataclass(slots=True)
@@ -46,15 +47,16 @@ async def open_doors(
 ) -> Doors:
     listen, addresses, servers = config.listen, {}, {}
     secured = config.tls.doors if config.tls else frozenset()
-    for door, handler, refuser, uploads in (
-        ("admin", admin.handle, refuse, set()),
-        ("http", api.handle, api.refuse, UPLOAD_ROUTES),
-    ):
+    doors: dict[str, tuple[Door, int]] = {
+        "admin": (admin, MAX_ADMIN_CONNECTIONS),
+        "http": (api, dispatcher.gate.max_connections),
+    }
+    for door, (routes, max_connections) in doors.items():
         address = getattr(listen, door)
         listener = stack.enter_context(_bind(door, address))
         addresses[door] = address._replace(port=listener.getsockname()[1])
         context = certificates.http if certificates and door in secured else None
-        servers[door] = HttpServer(handler, refuser, listener, uploads, context)
+        servers[door] = HttpServer(routes, listener, max_connections, context)
         await stack.enter_async_context(servers[door])
     servers["http"].max_age_s = config.connection_age_s
     _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.

@@ -12,8 +12,10 @@ from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
+from laneway.gateway.spending import SpendingKeeper
 from laneway.jobs.worker import Worker
 from laneway.scheduling import tuning
+from laneway.serving.gate import Gate
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 
@@ -31,6 +33,8 @@ class StatusReader:
     worker: Worker
     sizer: Sizer
     link: "Link | None"
+    gate: Gate
+    spending: SpendingKeeper
 
     def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
         scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
@@ -58,6 +62,8 @@ class StatusReader:
                 for name, budget in self.tenant_budgets.budgets.items()
             },
             config_is_current=config_is_current,
+            memory_share=self.gate.memory.used / self.gate.memory.size,
+            spending_is_stored=self.spending.is_up,
             backends_wanted=self.sizer.wanted(),
             replicas=(0 if link.error_message else len(link.member.peers) + 1) if link else None,
         )

@@ -15,7 +15,14 @@ from functools import partial
 
 from asyncio_throttle.throttler import Throttler
 
-from laneway.core.errors import BackendError, GatewayError, InvalidRequest, Overloaded, Unavailable
+from laneway.core.errors import (
+    BackendError,
+    GatewayError,
+    GatewayFull,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+)
 from laneway.jobs.caller import LineCaller
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, JobBacklog, Line, State
@@ -128,18 +135,28 @@ class BatchRun:
 
     async def _feed(self) -> None:
         while not self._leaving:
-            claimed = deque(await self._context.backoff.retry(self._claim))
-            if not claimed:
-                await asyncio.sleep(IDLE_POLL_S)
-            while claimed and not self._leaving:
-                while not self._has_room():
-                    self._room.clear()
-                    await self._room.wait()
-                async with self._context.start_lock:
-                    for _ in range(STARTS_A_TURN):
-                        if claimed and self._has_room() and not self._leaving:
-                            self._begin(claimed.popleft())
-                    await asyncio.sleep(0)
+            try:
+                with self._context.dispatcher.gate.hold_for(self.job.tenant) as entry:
+                    entry.hold("page", lines.PAGE_MEMORY_BYTES)
+                    claimed = deque(await self._context.backoff.retry(self._claim))
+                    entry.hold("page", sum(len(line.body) for line in claimed), must=True)
+                    if claimed:
+                        await self._begin_all(claimed)
+                        continue
+            except GatewayFull:
+                pass
+            await asyncio.sleep(IDLE_POLL_S)
+
+    async def _begin_all(self, claimed: deque[Line]) -> None:
+        while claimed and not self._leaving:
+            while not self._has_room():
+                self._room.clear()
+                await self._room.wait()
+            async with self._context.starts.take(self.job.tenant):
+                for _ in range(STARTS_A_TURN):
+                    if claimed and self._has_room() and not self._leaving:
+                        self._begin(claimed.popleft())
+                await asyncio.sleep(0)
 
     async def _claim(self) -> list[Line]:
         database, key, worker = self._context.database, self.job.key, self._context.worker_id
@@ -185,8 +202,8 @@ class BatchRun:
                 await self._throttle.acquire()  # type: ignore[no-untyped-call]
             caller.arrived_at = time.monotonic()
             try:
-                return self._keep(caller.succeeded(await self._context.dispatcher.serve(caller)))
-            except (Overloaded, Unavailable) as error:
+                return self._keep(caller.succeeded(await caller.send(self._context.dispatcher)))
+            except (Overloaded, GatewayFull, Unavailable) as error:
                 pause_s = min(error.retry_after_s or 1, LONGEST_PAUSE_S)
             except GatewayError as error:
                 pause_s = failures = failures + 1

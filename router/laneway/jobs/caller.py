@@ -6,19 +6,20 @@ from typing import Any
 
 import msgspec
 
-from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Reply, Route
-from laneway.core.request import Call
+from laneway.core.request import Call, parsed_size
 from laneway.jobs.job import CHAT, EMBEDDINGS, Job, Line, Result
 from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
-from laneway.policy.tenants import Tenants
 from laneway.protocols.openai.embeddings import embeddings_body
 from laneway.protocols.openai.replies import ChatWriter, TextWriter
+from laneway.protocols.openai.requests import count_values
 from laneway.protocols.openai.statuses import describe_error
 from laneway.protocols.writer import one_line
 from laneway.serving.caller import Caller
+from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.gate import SMALL_BODY_BYTES, Entry
 
 
 class LineCaller(Caller):
@@ -31,15 +32,22 @@ class LineCaller(Caller):
         self.request_id = f"{job.id}-{line.number}"
         self.arrived_at = monotonic()
         self._body = with_parameters(line.body, job.batch)
-        self.size_bytes = len(self._body)
         self._tenant = job.tenant
         self._line = line
         self._on_start = on_start
         self._backend = ""
         self._dollars = 0.0
 
-    def identify(self, tenants: Tenants) -> Tenant | None:
-        return tenants.named(self._tenant)
+    async def send(self, dispatcher: Dispatcher) -> Reply:
+        gate, body = dispatcher.gate, self._body
+        with gate.enter(gate.tenants.named(self._tenant), len(body), True) as self._entry:
+            if len(body) > SMALL_BODY_BYTES:
+                await self._entry.before_parsing(parsed_size(body, count_values(body)))
+            return await dispatcher.serve(self)
+
+    @property
+    def entry(self) -> Entry:
+        return self._entry
 
     def read(self) -> Call:
         call, self._as_base64 = read_line_call(self._line.endpoint, self._body)
@@ -56,10 +64,10 @@ class LineCaller(Caller):
     def route(self, route: Route) -> None:
         raise NotImplementedError
 
-    def deltas(self, deltas: Sequence[Delta]) -> None:
+    def deltas(self, deltas: Sequence[Delta]) -> int:
         raise NotImplementedError
 
-    def text(self, text: str, is_reasoning: bool) -> None:
+    def text(self, text: str, is_reasoning: bool) -> int:
         raise NotImplementedError
 
     def succeeded(self, reply: Reply) -> Answer:

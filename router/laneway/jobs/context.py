@@ -1,8 +1,8 @@
 """What all the jobs of one worker share, batch and fine-tuning alike."""
 
-import asyncio
 from dataclasses import dataclass, field
 
+from laneway.core.turns import Turns
 from laneway.jobs.backoff import Backoff
 from laneway.serving.dispatcher import Dispatcher
 from laneway.state.database import Database
@@ -17,5 +17,5 @@ class WorkerContext:
     dispatcher: Dispatcher
     metrics: Metrics
     backoff: Backoff = field(default_factory=Backoff)
-    #: Batch jobs start their lines in turns, a few to each pass of the event loop.
-    start_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    #: Batch jobs start their lines in turns by tenant, a few to each pass of the event loop.
+    starts: Turns = field(default_factory=lambda: Turns(1, 1))

@@ -27,12 +27,14 @@ from laneway.jobs.job import BATCH_PREFIX, TUNING_PREFIX, File, Job, Result, Sta
 from laneway.jobs.order import Order
 from laneway.jobs.readers.requests import MAX_LINES
 from laneway.jobs.store import files, jobs, results
+from laneway.jobs.store.lines import PAGE_MEMORY_BYTES
 from laneway.jobs.store.quota import Quota, check_room
 from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.upload import Upload, check_size
 from laneway.jobs.worker import Worker
 from laneway.serving.dispatcher import Dispatcher
-from laneway.state.database import Database
+from laneway.serving.gate import Entry
+from laneway.state.database import Database, TenantDatabase
 from laneway.telemetry.metrics import Metrics
 
 MAX_STREAMS = 256
@@ -53,11 +55,12 @@ class Jobs:
         self.loader = Loader(dispatcher.fleet)
         self._open: dict[str, Counter[str]] = defaultdict(Counter)
 
-    def of(self, authorization: str) -> "Account":
-        tenant, settings = self.dispatcher.tenants.authenticate(authorization), self.settings
+    def of(self, entry: Entry) -> "Account":
+        tenant, settings = entry.tenant, self.settings
         size = settings.storage if tenant is None or tenant.storage is None else tenant.storage
         return Account(
             self,
+            entry,
             Quota(tenant.name if tenant else "", size, settings.max_active),
             tenant.models if tenant else None,
         )
@@ -80,6 +83,7 @@ class Account:
     """One tenant's access to its jobs and files. Another's job or file is not found."""
 
     _jobs: Jobs
+    _entry: Entry
     _quota: Quota
     _models: frozenset[str] | None
 
@@ -87,6 +91,7 @@ class Account:
     async def upload(self, announced_bytes: int) -> AsyncIterator[Upload]:
         """Opens a new file for writing. If the block raises, the file is dropped."""
         check_size(announced_bytes)
+        self._entry.hold("upload", PAGE_MEMORY_BYTES)
         await self._db.read(check_room, self._quota, announced_bytes, time.time())
         with self._jobs.counted("uploads", MAX_UPLOADS, self._tenant):
             upload = Upload(self._db, self._quota, self._jobs.settings.retention_s)
@@ -95,6 +100,7 @@ class Account:
             except BaseException:
                 with contextlib.suppress(GatewayError):  # Then it expires by itself.
                     await asyncio.shield(self._db.write(files.abandon, upload.file.id))
+                self._jobs.worker.purge_soon()
                 raise
 
     async def file(self, file_id: str) -> File:
@@ -107,9 +113,11 @@ class Account:
 
     async def delete_file(self, file_id: str) -> None:
         await self._db.write(files.delete, self._tenant, _checked(file_id), time.time())
+        self._jobs.worker.purge_soon()
 
     async def content(self, file: File) -> AsyncGenerator[bytes, None]:
         with self._jobs.counted("streams", MAX_STREAMS, self._tenant):
+            self._entry.hold("reply", PAGE_MEMORY_BYTES)
             sent = place = 0
             while sent < file.bytes:
                 if file.job_key is None:
@@ -215,6 +223,7 @@ class Account:
             raise InvalidRequest(f"skip must be from 0 to {MAX_LINES:,}", field="skip")
         if not (await self.job(job_id)).is_batch:
             raise InvalidRequest("a fine-tuning job has a model, not results", field="id")
+        self._entry.hold("reply", PAGE_MEMORY_BYTES)
         with self._jobs.counted("streams", MAX_STREAMS, self._tenant):
             while (job := await self.job(job_id)).ended_at is None or skip < job.answered:
                 if not results.are_kept(job, time.time()):
@@ -241,8 +250,8 @@ class Account:
         return replace(spec, model=model)
 
     @property
-    def _db(self) -> Database:
-        return self._jobs.database
+    def _db(self) -> TenantDatabase:
+        return self._jobs.database.of(self._tenant)
 
     @property
     def _tenant(self) -> str:

@@ -10,14 +10,14 @@ from laneway.jobs.job import File
 from laneway.jobs.order import printable
 from laneway.jobs.store import files
 from laneway.jobs.store.quota import Quota
-from laneway.state.database import Database
+from laneway.state.database import TenantDatabase
 
 MAX_FILE_BYTES = 1 << 30
 CHUNK_BYTES = 1 << 20
 
 
 class Upload:
-    def __init__(self, database: Database, quota: Quota, keep_s: float) -> None:
+    def __init__(self, database: TenantDatabase, quota: Quota, keep_s: float) -> None:
         now = time.time()
         self.file = File(
             id=f"file-{os.urandom(12).hex()}",

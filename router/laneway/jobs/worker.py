@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from laneway.core.errors import GatewayError
+from laneway.core.turns import Turns
 from laneway.jobs.batch import BatchRun
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
@@ -26,7 +27,8 @@ from laneway.telemetry.snapshot import JobsView
 POLL_S = 1.0
 BUSY_POLL_S = 0.25
 PURGE_EVERY_S = 30.0
-READERS = 2
+# Files that are read at once, in all and for one tenant.
+READERS, READERS_A_TENANT = 3, 2
 LAST_SAVE_S = 5.0
 
 # A file is read even past a short window, so that each of its lines can be told that it expired.
@@ -44,7 +46,8 @@ class Worker:
         self.tuner = Tuner(self.context)
         self._runs: dict[int, BatchRun] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._readers = asyncio.Semaphore(READERS)
+        self._readers = Turns(READERS, READERS_A_TENANT)
+        self._purge_due = asyncio.Event()
         self._woken = asyncio.Event()
         self._renewed_at = 0.0
         self._leaving = False
@@ -52,6 +55,9 @@ class Worker:
     def wake(self) -> None:
         """Polls the store at once, because a job has changed."""
         self._woken.set()
+
+    def purge_soon(self) -> None:
+        self._purge_due.set()
 
     def view(self) -> JobsView:
         counts = Counter(job.state for job in self.active)
@@ -139,7 +145,8 @@ class Worker:
 
     async def _read(self, job: Job) -> None:
         async def attempt() -> None:
-            async with self._readers:  # Not between tries: a file that keeps failing would keep it.
+            # Not between tries: a file that keeps failing would keep it.
+            async with self._readers.take(job.tenant):
                 await ingest(self.context.database, job, self.context.worker_id)
 
         await self.context.backoff.retry(attempt)
@@ -166,7 +173,10 @@ class Worker:
                     await asyncio.sleep(0.05)
                 if database.exists:
                     await self.tuner.remove_unused_folders()
-            await asyncio.sleep(PURGE_EVERY_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PURGE_EVERY_S):
+                    await self._purge_due.wait()
+            self._purge_due.clear()
 
     async def _stop_jobs(self) -> None:
         runs = list(self._runs.values())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from laneway.config.schema import Condition, Config, Rule, Tenant
+from laneway.config.schema import AGENT_TTFT_S_PER_1K_TOKENS, Condition, Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, Operation, prompt_bytes
 from laneway.core.settings import LatencyClass
@@ -39,6 +39,9 @@ class Classifier:
 
     def configure(self, config: Config) -> None:
         self._classes = config.classes
+        # A file's own class of that name may be meant for work that can wait.
+        suits_turns = self._classes["agent"].ttft_s and not self._is_below("agent", "standard")
+        self._agent = "agent" if suits_turns else "standard"
         self._rules = list(enumerate(config.rules, start=1))
         self._needs_size = any(rule.when.prompt_tokens for rule in config.rules)
         self._retargeted: dict[tuple[int, str], LatencyClass] = {}
@@ -63,11 +66,16 @@ class Classifier:
             reason = "its user keeps so many calls open that it is taken for a script"
         else:
             name, reason = declared or self._by_signs(call)
+        # In a class that nobody named, a long turn has the time that an agent's would.
+        is_named = bool(ruled or call.declared_class)
         if tenant and tenant.max_class and self._is_below(tenant.max_class, name):
+            is_named = True
             reason = f"the tenant's ceiling, though {name} otherwise ({reason})"
             name = tenant.max_class
 
         target = self._classes[name]
+        if name != "agent" and target.ttft_s and not is_named and _is_long_turn(call):
+            target = self._for_long_turn(target)
         for number, rule in rules if target.ttft_s else ():
             if (rule.ttft_s or rule.tpot_s) and rule.latency_class in (None, name):
                 if (number, name) not in self._retargeted:
@@ -76,7 +84,7 @@ class Classifier:
                 reason += f", with rule {number}'s target"
                 break
         if call.service_tier == FASTEST_TIER and name == "interactive":
-            target, reason = self._fastest(target, call), f"{reason}, on the fastest backend"
+            target, reason = _fastest(target), f"{reason}, on the fastest backend"
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
 
     def requirement(self, call: Call, tenant: Tenant | None, class_name: str) -> frozenset[str]:
@@ -133,11 +141,11 @@ class Classifier:
 
     def _by_signs(self, call: Call) -> tuple[str, str]:
         if call.agent_task == "main":
-            return "agent", "it is an agent's main turn"
+            return self._agent, "it is an agent's main turn"
         if call.agent_task:
             return "standard", "it is an agent's side call"
         if call.streaming and _is_long_turn(call):
-            return "agent", "it is a long turn of an agent"
+            return self._agent, "it is a long turn of an agent"
         if call.streaming:
             return "interactive", "the reply is streamed"
         hurried = call.timeout_s is not None and call.timeout_s <= SHORT_DEADLINE_S
@@ -145,19 +153,20 @@ class Classifier:
             return "interactive", "the deadline is short"
         return "standard", "no sign of urgency"
 
-    def _fastest(self, target: LatencyClass, call: Call) -> LatencyClass:
-        """Has all of a class's backends compete on speed. A long turn keeps an agent's target."""
-        times = self._classes["agent"] if _is_long_turn(call) else target
+    def _for_long_turn(self, target: LatencyClass) -> LatencyClass:
+        standard = self._classes["standard"]
         return target.changed(
-            pick="fastest",
-            prefer=target.prefer + target.spill,
-            spill=(),
-            ttft_s=times.ttft_s or target.ttft_s,
-            ttft_s_per_1k_tokens=times.ttft_s_per_1k_tokens,
+            ttft_s=max(target.ttft_s or 0, standard.ttft_s or 0),
+            ttft_s_per_1k_tokens=max(target.ttft_s_per_1k_tokens, AGENT_TTFT_S_PER_1K_TOKENS),
         )
 
     def _is_below(self, name: str, other: str) -> bool:
         return self._classes[name].priority < self._classes[other].priority
+
+
+def _fastest(target: LatencyClass) -> LatencyClass:
+    """Has all of a class's backends compete on speed."""
+    return target.changed(pick="fastest", prefer=target.prefer + target.spill, spill=())
 
 
 def _is_long_turn(call: Call) -> bool:

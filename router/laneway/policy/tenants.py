@@ -51,6 +51,10 @@ class Tenants:
         salt = self._salts.get(name)
         return _cache_salt(_SECRET, name) if salt is None else salt
 
+    @property
+    def are_several(self) -> bool:
+        return len(self._by_name) > 1
+
     def get(self, name: str) -> Tenant | None:
         return self._by_name.get(name)
 

@@ -56,7 +56,7 @@ def check_length(entries: Sequence[object], field: str) -> None:
 
 
 def forced_hosted_tool(name: str) -> Unsupported:
-    cause = f"tool_choice forces the hosted tool {quote(name)}, which this gateway cannot run"
+    cause = f"tool_choice forces {quote(name)}, which only its vendor's own API can offer"
     return Unsupported(cause, field="tool_choice")
 
 

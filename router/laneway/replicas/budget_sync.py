@@ -119,6 +119,21 @@ class BudgetSync:
         ledger.compared_at = now
         return [name for name in stored if _expiry(name, cap) <= unix_now]
 
+    def caps(self) -> dict[str, Cap]:
+        return {
+            cap_key(owner, *kind): cap
+            for owner, budget in self._budgets()
+            for kind, cap in budget.caps.items()
+        }
+
+    def own_entries(self, cap: Cap, unix_now: float) -> list[tuple[str, float, float]]:
+        """Returns what this process has spent that still counts: name, amount and expiry."""
+        self._enter_own(cap, unix_now)
+        ledger = self._ledger(cap)
+        ledger.spent = {k: v for k, v in ledger.spent.items() if _expiry(k, cap) > unix_now}
+        own = (each for each in ledger.spent.items() if each[0].startswith(ledger.author))
+        return [(name, amount, _expiry(name, cap)) for name, amount in own]
+
     def drop(self, peer: str) -> None:
         for last_told in self._last_told.values():
             last_told.pop(peer, None)

@@ -123,7 +123,9 @@ class BackendState:
                 usage.completion_tokens / ticket.choice_count, ticket.max_tokens
             )
         elif deltas or (lease.sent and outcome is not AttemptOutcome.FAILED):
-            usage = Usage(lease.prompt_tokens, deployment.tokens.in_deltas(deltas))
+            # A reply that is not streamed is written to its end, whether or not it is awaited.
+            unseen = 0 if lease.streamed else round(deployment.reply_tokens(ticket))
+            usage = Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))
         else:
             usage = Usage(0, 0)
         tokens = usage.prompt_tokens + usage.completion_tokens

@@ -64,7 +64,8 @@ class Occupancy:
         The newest is best: a spell with no prefill begins exactly at its first token.
         """
         for lease in reversed(self.decoding):
-            if lease.ticket.choice_count == 1 and lease.streamed and lease.arrivals[0] <= moment:
+            shows_steps = lease.ticket.choice_count == 1 and lease.streamed
+            if shows_steps and lease.arrivals[0] <= moment and lease.held_back_until < 0:
                 return lease
         return None
 

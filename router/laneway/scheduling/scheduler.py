@@ -126,6 +126,12 @@ class Scheduler:
         if not lease.result:
             self._changing(lease).not_streamed(lease, now)
 
+    def hold_back(self, lease: Lease, is_held: bool, now: float) -> None:
+        """Notes that a stream is not being read, or is again. Its pace then says nothing."""
+        lease.held_back_until = math.inf if is_held else now
+        if not lease.result:
+            self._changing(lease).deadlines.remove(lease)
+
     def rate_limits(self, lease: Lease, limits: Sequence[RateLimit], now: float) -> None:
         if reservation := self._changing(lease).leases.get(lease):
             for limit in limits:

@@ -112,6 +112,10 @@ class Lease:
     sent: bool = False
     #: False once the backend is known to send this reply whole.
     streamed: bool = True
+    #: Its holder adds the length of each delta's text.
+    reply_bytes: int = 0
+    #: Until when its reading was last held back for a slow caller. Infinite meanwhile.
+    held_back_until: float = -math.inf
     #: Set when it ends. From then on none of its tokens may reach the caller.
     result: AttemptResult | None = None
     #: Names it to other replicas.
@@ -120,6 +124,18 @@ class Lease:
     @property
     def backend(self) -> str:
         return self.deployment.backend.name
+
+    @property
+    def reply_tokens(self) -> int:
+        """Estimates what has come: by its deltas, or by its length if they were plainly merged."""
+        tokens = self.deployment.tokens.in_deltas(len(self.arrivals))
+        is_merged = self.reply_bytes > tuning.MERGED_BYTES_A_TOKEN * tokens
+        return self.reply_bytes // BYTES_A_TOKEN if is_merged else tokens
+
+    @property
+    def heard_at(self) -> float:
+        """When its backend was last heard, or could last not have been. It needs a first token."""
+        return max(self.arrivals[-1], self.held_back_until)
 
 
 @dataclass(eq=False, slots=True)

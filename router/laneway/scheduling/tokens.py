@@ -21,10 +21,11 @@ class TokenCounts:
         return round(deltas * self.per_delta) if self.per_delta > tuning.MERGED_DELTAS else deltas
 
     def learn(self, prompt_bytes: int, deltas: int, usage: Usage) -> None:
-        if tokens := usage.prompt_tokens:
+        most = tuning.MAX_TOKENS_A_BYTE * prompt_bytes + tuning.MAX_TEMPLATE_TOKENS
+        if 0 < (tokens := usage.prompt_tokens) <= most:
             self._prompt.learn((1.0, prompt_bytes), tokens, tuning.PROMPT_SIZE_NOISE * tokens)
         if deltas >= tuning.MIN_DELTAS_SAMPLED and usage.completion_tokens:
-            ratio = usage.completion_tokens / deltas
+            ratio = min(usage.completion_tokens / deltas, tuning.MAX_TOKENS_A_DELTA)
             self.per_delta += tuning.DELTA_SMOOTHING * (ratio - self.per_delta)
 
 
@@ -37,4 +38,4 @@ class ReplyLength:
     def learn(self, tokens: float, max_tokens: int | None) -> None:
         if tokens == max_tokens and tokens < self.tokens:  # It was cut short.
             return
-        self.tokens += tuning.SMOOTHING * (tokens - self.tokens)
+        self.tokens += tuning.SMOOTHING * (min(tokens, max_tokens or tokens) - self.tokens)

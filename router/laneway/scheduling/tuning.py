@@ -167,6 +167,10 @@ LONG_WINDOW_RESERVE = 0.25
 NEARLY_UNUSED = 0.98
 # With no `max_tokens`, this many are set aside under a cap until the true count is known.
 ASSUMED_MAX_TOKENS = 4096
+# No text has tokens this long on average, so such deltas hold several each.
+MERGED_BYTES_A_TOKEN = 12
+# Usage past these teaches nothing: tokens for each byte of a prompt, and in a delta.
+MAX_TOKENS_A_BYTE, MAX_TEMPLATE_TOKENS, MAX_TOKENS_A_DELTA = 2, 4096, 256
 # A cap's window is counted in this many slices. Replicas of every version must agree on it.
 CAP_SLICES = 120
 # A cap that only reservations fill is tried again after this long, since most use less.

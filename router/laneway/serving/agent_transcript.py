@@ -1,5 +1,7 @@
 """The transcript of an agent's turn, which can go on after a crash in reasoning or a tool call."""
 
+import os
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -65,9 +67,12 @@ class AgentTranscript(Transcript):
             return [choice for choice in whole if choice.tool_calls]
         # The last attempt chose to answer in words, where the one that failed had called a tool.
         sent, text = self._text.decode(), "".join(self._new_text)
-        if sent.startswith(text):
-            return ()
-        return [Delta(text[len(sent) :] if text.startswith(sent) else f"\n\n{text}")]
+        if text.startswith(sent):
+            rest = text[len(sent) :]
+        else:
+            rest = _after_shared_sentences(sent, text)
+            rest = rest if sent[-1:].isspace() or not rest else f"\n\n{rest}"
+        return [Delta(rest)] if rest else ()
 
     def obstacle(self) -> str:
         return "" if self._starts_again() else self._obstacle_in_request()
@@ -123,3 +128,13 @@ class AgentTranscript(Transcript):
         if self._repeated >= len(self._reasoning):
             self._repeated = None
         return encoded[len(expected) :].decode()
+
+
+def _after_shared_sentences(sent: str, text: str) -> str:
+    sent, text = sent.strip(), text.strip()
+    shared = os.path.commonprefix([sent, text])  # noqa: RUF071
+    if shared not in (sent, text):
+        shared = shared[
+            : max((end.end() for end in re.finditer(r"[.!?:]\s|\n", shared)), default=0)
+        ]
+    return text[len(shared) :].lstrip()

@@ -10,14 +10,15 @@ from laneway.core.attempt import AttemptOutcome
 from laneway.core.choices import whole_choices
 from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Reply, Route
-from laneway.core.request import Call
+from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.serving.admission import Admission, Claim
 from laneway.serving.caller import Caller
 from laneway.serving.relay import Relay
+from laneway.serving.reply_guard import CapReached, is_credible
 from laneway.serving.retry import CheckHealth, RetryPolicy
-from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.serving.tenant_budgets import AttemptHold, TenantBudgets
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
@@ -69,15 +70,15 @@ class AttemptLoop:
 
         relay, claim = None, Claim(self.admission, ticket, self.policy, granted)
         try:
-            with self.budgets.hold_dollars(ticket) as hold, claim:
+            with self.budgets.hold(ticket) as hold, claim:
                 if (lease := await claim.wait()) and not lease.result:
-                    await self._send(relay := self._relay(lease))
+                    await self._send(relay := self._relay(lease, hold))
         finally:
             if claim.lease:
                 self._report(claim.lease)
         return relay
 
-    def _relay(self, lease: Lease) -> Relay:
+    def _relay(self, lease: Lease, hold: AttemptHold) -> Relay:
         ticket, tuned = lease.ticket, self.call.tuned
         reason = "hedged" if ticket.hedge else self.policy.reason or lease.reason
         route = Route(
@@ -91,7 +92,7 @@ class AttemptLoop:
             self.record.started(route, lease)
             self.caller.started(route)
         transcript = self.policy.transcript
-        return Relay(lease, route, self.caller, transcript, self.admission, self._take_lead)
+        return Relay(lease, route, self.caller, transcript, self.admission, hold, self._take_lead)
 
     async def _send(self, relay: Relay) -> None:
         lease, tuned, scheduler = relay.lease, self.call.tuned, self.admission.scheduler
@@ -107,9 +108,7 @@ class AttemptLoop:
         if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
             timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
         try:
-            output = await self.fleet.backends[lease.backend].answer(request, relay)
-            if isinstance(output, Embeddings):
-                relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
+            output = await self._answer(request, relay)
         except GatewayError as error:
             scheduler.release(lease, AttemptOutcome.FAILED, monotonic(), error=error)
         else:
@@ -119,15 +118,28 @@ class AttemptLoop:
         finally:
             if timer:
                 timer.cancel()
+            relay.stop()
+
+    async def _answer(self, request: Request, relay: Relay) -> Finish | Embeddings:
+        try:
+            output = await self.fleet.backends[relay.lease.backend].answer(request, relay)
+        except CapReached:
+            return Finish(["length"] * request.choice_count)
+        if isinstance(output, Embeddings):
+            relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
+        return (
+            replace(output, usage=None)
+            if output.usage and not is_credible(output.usage)
+            else output
+        )
 
     def _report(self, lease: Lease) -> None:
         """Tells the breaker and the observers. A request counts against a backend only once."""
         assert lease.result
-        error, breaker = lease.result.error, self.fleet.backends[lease.backend].breaker
-        if lease.result.outcome is AttemptOutcome.FINISHED:
-            breaker.succeeded()
-        elif isinstance(error, BackendError) and not isinstance(error, BadReply):
-            breaker.failed(error.cause, counts=not self.policy.has_failed_on(lease.deployment))
+        error = lease.result.error
+        is_at_fault = isinstance(error, BackendError) and not isinstance(error, BadReply)
+        if is_at_fault or lease.result.outcome is AttemptOutcome.FINISHED:
+            self.fleet.report(lease, error, counts=not self.policy.has_failed_on(lease.deployment))
         self.observers.attempt_ended(self.record, lease, lease.result)
 
     async def _recover(self, lease: Lease) -> Finish | None:

@@ -1,17 +1,19 @@
 """What a door gives the dispatcher: one caller, whatever protocol it speaks."""
 
+import asyncio
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Protocol
 
-from laneway.config.schema import Tenant
+from laneway.core.errors import SlowReader
 from laneway.core.events import Delta, Route
 from laneway.core.request import Call
-from laneway.policy.tenants import Tenants
+from laneway.serving.gate import Entry
 
-MAX_UNREAD_BYTES = 4 << 20
-TOO_MUCH_UNREAD = f"the caller left over {MAX_UNREAD_BYTES >> 20} MiB unread"
+STALL_TIMEOUT_S = 60.0
+FIRST_POLL_S, LAST_POLL_S = 0.002, 0.25
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -21,16 +23,16 @@ class Caller(Protocol):
     request_id: str
     #: On the `time.monotonic` clock.
     arrived_at: float
-    size_bytes: int
     #: From `trace_context`.
     traceparent: str
     #: False for a line of a job, whose stored result says all that a log line would.
     logs_success: bool = True
 
-    def identify(self, tenants: Tenants) -> Tenant | None:
-        """Returns whose call it is, or raises `Unauthenticated`."""
+    @property
+    def entry(self) -> Entry:
+        """Its tenant, and what it holds of the gateway."""
 
-    async def fetch(self, tenant: str) -> None:
+    async def fetch(self) -> None:
         """Fetches what the request refers to and does not hold, for `read`."""
         return
 
@@ -48,11 +50,27 @@ class Caller(Protocol):
     def route(self, route: Route) -> None:
         """Tells where the deltas that follow come from. For streaming calls only."""
 
-    def deltas(self, deltas: Sequence[Delta]) -> None:
-        """Sends output without waiting. Raises `SlowReader` past `MAX_UNREAD_BYTES`."""
+    def deltas(self, deltas: Sequence[Delta]) -> int:
+        """Sends output without waiting, and returns how many bytes the caller has yet to take."""
 
-    def text(self, text: str, is_reasoning: bool) -> None:
+    def text(self, text: str, is_reasoning: bool) -> int:
         """A cheaper `deltas` for plain text of the first choice. It is never the first output."""
+
+    async def drained(self) -> None:
+        """Waits until the caller has taken what was sent, or raises `SlowReader`."""
+        return
+
+
+async def until_read(unread: Callable[[], int]) -> None:
+    """Waits until nothing is unread. Raises `SlowReader` if that stops falling for too long."""
+    last, moved_at, poll_s = 0, monotonic(), FIRST_POLL_S
+    while left := unread():
+        if left < last:
+            moved_at = monotonic()
+        elif monotonic() - moved_at > STALL_TIMEOUT_S:
+            raise SlowReader(f"the caller has read nothing for {STALL_TIMEOUT_S:g} s")
+        await asyncio.sleep(poll_s)
+        last, poll_s = left, min(1.5 * poll_s, LAST_POLL_S)
 
 
 def request_id(offered: str) -> str:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
+from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Explanation, Reply
 from laneway.core.request import Call, Request
@@ -16,6 +17,7 @@ from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
 from laneway.serving.drain import OpenCalls
 from laneway.serving.explain import explain
+from laneway.serving.gate import Gate
 from laneway.serving.resolver import Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
@@ -24,12 +26,13 @@ from laneway.serving.token_counter import TokenCounter
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
-# Each pass over a prompt of this size takes a while, so other streams get a turn between passes.
-LARGE_BYTES = 256 << 10
+# Each pass over a prompt that takes this much memory is slow, so other streams get a turn between.
+LARGE_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
 class Dispatcher:
+    gate: Gate
     resolver: Resolver
     shedder: LoadShedder
     budgets: TenantBudgets
@@ -45,14 +48,13 @@ class Dispatcher:
         resolver, budgets = self.resolver, self.budgets
         with self._recording(caller) as record, self.open_calls.track():
             call, verdict = await resolver.classify(caller, record)
-            with (
-                self.shedder.admit(verdict.target, caller.size_bytes),
-                resolver.classifier.counting(verdict, monotonic),
-            ):
-                if caller.size_bytes > LARGE_BYTES:
+            self.shedder.check(verdict.target, record.tenant)
+            with resolver.classifier.counting(verdict, monotonic):
+                if caller.entry.held_bytes > LARGE_BYTES:
                     await asyncio.sleep(0)
                 ticket, find_lane = resolver.ticket(call, verdict, record)
                 ticket.lane = budgets.affordable(ticket)
+                self.fleet.steer_from_failures(ticket)
                 with budgets.reserve_tokens(ticket, record):
                     request = resolver.upstream_request(call, ticket)
                     policy = RetryPolicy(
@@ -78,16 +80,23 @@ class Dispatcher:
         """Counts a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
         call, verdict = await self.resolver.classify(caller, record)
-        with self.shedder.admit(verdict.target, caller.size_bytes):
-            ticket, _ = self.resolver.ticket(call, verdict, record)
-            return await self._counter.count(call.request, ticket, self.fleet)
+        self.shedder.check(verdict.target, record.tenant)
+        ticket, _ = self.resolver.ticket(call, verdict, record)
+        return await self._counter.count(call.request, ticket, self.fleet)
+
+    def refused(self, request_id: str, tenant: Tenant | None, error: GatewayError) -> None:
+        """Reports a request that its door turned away before it was read."""
+        record = RequestRecord(request_id, monotonic())
+        record.identified(tenant.name if tenant else "")
+        self.observers.request_started(record)
+        record.failed(error)
+        self.observers.request_ended(record)
 
     @property
     def tenants(self) -> Tenants:
-        return self.resolver.tenants
+        return self.gate.tenants
 
-    def list_models(self, authorization: str) -> dict[str, int | None]:
-        tenant = self.tenants.authenticate(authorization)
+    def list_models(self, tenant: Tenant | None) -> dict[str, int | None]:
         models, name = self.fleet.models(tenant.models if tenant else None), tenant and tenant.name
         tuned = (each for each in self.fleet.tuned.values() if each.tenant == (name or ""))
         return models | {each.name: models[each.base] for each in tuned if each.base in models}

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from laneway.core.errors import ContextTooLong, GatewayError, InvalidRequest, Overloaded
 from laneway.core.request import Request
+from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.ticket import Lease
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS
 
@@ -21,13 +22,14 @@ class Hints:
 
     def __init__(self) -> None:
         self._sent: set[str] = set()
-        self._refused: set[str] = set()
+        self._refused: dict[Deployment, set[str]] = {}
 
     def fit(self, request: Request, lease: Lease, spare_tokens: float) -> Request:
         """Returns the request for one attempt. `spare_tokens` is the reply that budgets allow."""
         self._sent.clear()
+        refused = self._refused.get(lease.deployment, ())
         if _EFFORT in request.parameters and _EFFORT not in request.features:
-            if _EFFORT in self._refused:
+            if _EFFORT in refused:
                 others = {k: v for k, v in request.parameters.items() if k != _EFFORT}
                 request = replace(request, parameters=others)
             else:
@@ -36,13 +38,13 @@ class Hints:
             return request
         limit = int(min(request.max_tokens, max(ASSUMED_MAX_TOKENS, spare_tokens)))
         context_left = (lease.deployment.context_tokens or math.inf) - lease.prompt_tokens
-        if limit > context_left or _LIMIT in self._refused:
+        if limit > context_left or _LIMIT in refused:
             return replace(request, max_tokens=None)  # The backend knows exactly what is left.
         self._sent.add(_LIMIT)
         return replace(request, max_tokens=limit)
 
-    def withdraw(self, error: GatewayError) -> bool:
-        """Leaves out from now on the hints that a refusal may be about. Returns whether any are."""
+    def withdraw(self, lease: Lease, error: GatewayError) -> bool:
+        """Keeps from a deployment the hints that its refusal may be about. True if any are."""
         blamed, words = set(), f"{error.field} {error.detail}".lower()
         is_too_large = isinstance(error, Overloaded) and not error.retry_after_s
         if isinstance(error, InvalidRequest) and ("reasoning" in words or "effort" in words):
@@ -51,5 +53,5 @@ class Hints:
             blamed.add(_LIMIT)
         if is_too_large or isinstance(error, ContextTooLong):
             blamed.add(_LIMIT)
-        self._refused |= blamed & self._sent
+        self._refused.setdefault(lease.deployment, set()).update(blamed & self._sent)
         return bool(blamed & self._sent)

@@ -7,7 +7,10 @@ from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Delta, Embeddings, Finish, RateLimit, Route
 from laneway.scheduling.ticket import Lease
 from laneway.serving.admission import Admission
+from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
 from laneway.serving.caller import Caller
+from laneway.serving.reply_guard import DELTA_BYTES, FIRST_CHECK_BYTES, LOGPROB_BYTES, check_reply
+from laneway.serving.tenant_budgets import AttemptHold
 from laneway.serving.transcript import Transcript
 
 
@@ -22,6 +25,7 @@ class Relay:
         caller: Caller,
         transcript: Transcript | None,
         admission: Admission,
+        hold: AttemptHold,
         on_lead: Callable[["Relay"], None],
     ) -> None:
         self.lease = lease
@@ -32,15 +36,22 @@ class Relay:
         self._caller = caller
         self._transcript = transcript
         self._admission = admission
+        self._hold = hold
         self._on_lead = on_lead
+        # How much more may come before the reply is checked, and be unread before that is counted.
+        self._unchecked, self._unread_limit = FIRST_CHECK_BYTES, UNCOUNTED_BYTES
+        self._logprob_bytes = 0
+        self._pause: Callable[[bool], None] | None = None
+        self._back_pressure: BackPressure | None = None
 
     def deltas(self, deltas: Sequence[Delta]) -> None:
         lease, transcript, now = self.lease, self._transcript, monotonic()
         if lease.result:  # Its cancellation is on the way.
             raise GatewayError("the attempt has ended")
         is_first = not lease.arrivals
-        for _ in deltas:
+        for delta in deltas:
             lease.arrivals.append(now)
+            self._weigh(delta)
         try:
             if transcript is None:
                 self.kept += deltas
@@ -48,7 +59,7 @@ class Relay:
                 if is_first:
                     self._caller.route(self.route)
                 if deltas := transcript.pass_on(deltas):
-                    self._caller.deltas(deltas)
+                    self._note_unread(self._caller.deltas(deltas))
             if is_first:
                 self._admission.scheduler.first_token(lease, now)
                 self._on_lead(self)
@@ -57,6 +68,8 @@ class Relay:
             raise
         except Exception as error:
             raise InternalError(self._caller.request_id) from error
+        if self._unchecked <= 0:
+            self._check()
 
     def text(self, text: str, tokens: int, is_reasoning: bool) -> None:
         lease, transcript = self.lease, self._transcript
@@ -64,16 +77,26 @@ class Relay:
         if transcript and arrivals and not (lease.result or transcript.edits):
             arrivals.append(monotonic())
             try:
-                self._caller.text(text, is_reasoning)
+                unread_bytes = self._caller.text(text, is_reasoning)
             except GatewayError:
                 raise
             except Exception as error:
                 raise InternalError(self._caller.request_id) from error
             transcript.note_text(text, is_reasoning)
+            lease.reply_bytes += len(text)
+            self._unchecked -= len(text) + DELTA_BYTES
+            if unread_bytes > self._unread_limit:
+                self._note_unread(unread_bytes)
         else:
             self.deltas([Delta("", text) if is_reasoning else Delta(text)])
         if tokens > 1:
             arrivals.extend([arrivals[-1]] * (tokens - 1))
+            self._unchecked -= DELTA_BYTES * (tokens - 1)
+        if self._unchecked <= 0:
+            self._check()
+
+    def can_pause(self, pause: Callable[[bool], None]) -> None:
+        self._pause = pause
 
     def not_streamed(self) -> None:
         self._admission.scheduler.not_streamed(self.lease, monotonic())
@@ -81,7 +104,35 @@ class Relay:
     def rate_limits(self, limits: Sequence[RateLimit]) -> None:
         self._admission.scheduler.rate_limits(self.lease, limits, monotonic())
 
+    def stop(self) -> None:
+        if self._back_pressure:
+            self._back_pressure.stop()
+        self._pause = self._back_pressure = None
+
     def finished(self, output: Finish | Embeddings) -> None:
         self.output = output
         if not self.lease.arrivals:
             self._on_lead(self)
+
+    def _weigh(self, delta: Delta) -> None:
+        size = len(delta.text) + len(delta.reasoning)
+        for call in delta.tool_calls:
+            size += len(call.id) + len(call.name) + len(call.arguments)
+        self.lease.reply_bytes += size
+        self._unchecked -= size + DELTA_BYTES
+        if delta.logprobs and not self._transcript:
+            kept_bytes = LOGPROB_BYTES * sum(1 + len(each.top_logprobs) for each in delta.logprobs)
+            self._logprob_bytes += kept_bytes
+            self._unchecked -= kept_bytes
+
+    def _check(self) -> None:
+        entry = self._caller.entry
+        self._unchecked = check_reply(self.lease, entry, self._hold, self._logprob_bytes)
+
+    def _note_unread(self, unread_bytes: int) -> None:
+        if unread_bytes > self._unread_limit:
+            if not self._back_pressure:
+                self._back_pressure = BackPressure(
+                    self.lease, self._caller, self._admission, self._pause
+                )
+            self._unread_limit = self._back_pressure.fell_behind(unread_bytes)

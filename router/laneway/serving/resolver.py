@@ -1,4 +1,4 @@
-"""Works out from policy who a call is from, how urgent it is, and where it may go."""
+"""Works out from policy how urgent a call is, and where it may go."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,40 +9,40 @@ from laneway.config.schema import Config
 from laneway.core.request import BYTES_A_TOKEN, Call, Operation, Request, prompt_bytes
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Classifier, Verdict
-from laneway.policy.tenants import Tenants
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_name, hash_prefixes
 from laneway.scheduling.ticket import Ticket
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
+from laneway.serving.gate import Gate
 from laneway.telemetry.record import RequestRecord
+
+# What a usual vector takes as it is read, decoded and written.
+VECTOR_BYTES = 32 << 10
 
 _NOWHERE = Lane()
 
 
 class Resolver:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, config: Config, fleet: Fleet, gate: Gate) -> None:
         self.classifier = Classifier(config)
-        self.tenants = Tenants(config.tenants)
-        self._fleet = fleet
-
-    def configure(self, config: Config, tenants: Tenants) -> None:
-        self.tenants = tenants
-        self.classifier.configure(config)
+        self._fleet, self._gate = fleet, gate
 
     async def classify(self, caller: Caller, record: RequestRecord) -> tuple[Call, Verdict]:
-        """Authenticates a caller, reads its call and gives it a class.
+        """Reads a call and gives it a class.
 
         Each fact goes into `record` once it is known, so that a refusal is counted under it.
         """
-        tenant = caller.identify(self.tenants)
-        record.identified(tenant.name if tenant else "")
-        await caller.fetch(record.tenant)
+        tenant = caller.entry.tenant
+        record.identified(caller.entry.name)
+        await caller.fetch()
         call = caller.read()
         if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
         record.classified(verdict.latency_class, verdict.reason)
+        if call.request.operation is Operation.EMBEDDING:
+            caller.entry.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
         self._fleet.check_model(call.request.model, tenant.models if tenant else None)
         record.resolved(call.request.model)
         return call, verdict
@@ -57,7 +57,7 @@ class Resolver:
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         is_embedding = request.operation is Operation.EMBEDDING
         owner = (
-            self.tenants.cache_salt(record.tenant),
+            self._gate.tenants.cache_salt(record.tenant),
             call.tuned.engine_name if call.tuned else request.model,
         )
         max_tokens = request.max_tokens
@@ -72,7 +72,7 @@ class Resolver:
             tenant=record.tenant,
             model=request.model,
             max_tokens=1 if is_embedding else max_tokens,
-            choice_count=request.choice_count,
+            choice_count=_choices_billed(request),
             streaming=call.streaming,
             prefixes=() if is_embedding else hash_prefixes(text, owner),
             session=hash_name(*owner, session) if session else 0,
@@ -86,12 +86,18 @@ class Resolver:
 
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:
         """Adds to a request what only the gateway may set."""
-        salt, priority = self.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
+        salt, priority = self._gate.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
         return replace(call.request, cache_salt=salt, priority=priority)
 
     def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.
-            tenant = self.tenants.get(ticket.tenant)
+            tenant = self._gate.tenants.get(ticket.tenant)
             more = self.classifier.requirement(call, tenant, verdict.latency_class)
             verdict = replace(verdict, require=verdict.require | more)
         return self._fleet.lane(call.request, verdict, call.tuned)
+
+
+def _choices_billed(request: Request) -> int:
+    """With `best_of`, a backend writes more choices than it returns."""
+    returned, written = request.parameters.get("n", 1), request.parameters.get("best_of", 1)
+    return int(request.choice_count // returned * max(returned, written))

@@ -12,6 +12,7 @@ from laneway.core.errors import (
     GatewayError,
     InvalidRequest,
     Overloaded,
+    RunawayReply,
     Unavailable,
     Unreachable,
 )
@@ -55,17 +56,25 @@ class RetryBudget:
 
 
 class RetryLimits:
-    """The `failover` settings, and the budgets that all requests draw on."""
+    """The `failover` settings, and the budgets that each tenant's requests draw on."""
 
     def __init__(self, settings: Failover, jitter: random.Random | None = None) -> None:
-        self.retries, self.hedges = RetryBudget(RETRIES_IN_RESERVE), RetryBudget(HEDGES_IN_RESERVE)
+        self._budgets: dict[str, tuple[RetryBudget, RetryBudget]] = {}
         self.jitter = jitter or random.Random()
         self.configure(settings)
 
     def configure(self, settings: Failover) -> None:
         self.settings = settings
-        self.retries.configure(settings.retry_share)
-        self.hedges.configure(settings.hedge_share)
+        for retries, hedges in self._budgets.values():
+            retries.configure(settings.retry_share)
+            hedges.configure(settings.hedge_share)
+
+    def of(self, tenant: str) -> tuple[RetryBudget, RetryBudget]:
+        """Returns a tenant's budgets for retries and for hedges."""
+        if tenant not in self._budgets:
+            self._budgets[tenant] = RetryBudget(RETRIES_IN_RESERVE), RetryBudget(HEDGES_IN_RESERVE)
+            self.configure(self.settings)
+        return self._budgets[tenant]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +120,8 @@ class RetryPolicy:
         #: Each with whether it said that the prompt was too long, rather than only refusing it.
         self._too_small: dict[Deployment, bool] = {}
         self._failures = 0.0
-        limits.retries.earn()
+        self._retries, self._hedges = limits.of(ticket.tenant)
+        self._retries.earn()
 
     def next_ticket(self) -> Ticket:
         """Returns the ticket for another attempt, or raises why there is nowhere to go."""
@@ -131,7 +141,7 @@ class RetryPolicy:
         ticket = lease.ticket
         if ticket.hedge or not ticket.latency_class.hedge or len(ticket.lane.deployments) < 2:
             return None
-        self._limits.hedges.earn()
+        self._hedges.earn()
         # Elsewhere its cached prefix is computed again, which is worth only as long a wait.
         latency, cached = lease.deployment.latency, lease.prompt_tokens - lease.new_tokens
         return latency.overdue_after_s(lease.predicted_ttft_s) + max(
@@ -140,14 +150,14 @@ class RetryPolicy:
 
     def hedge(self, slow: Lease, now: float) -> Ticket | None:
         """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
-        if slow.arrivals or slow.result or not (slow.streamed and self._limits.hedges.available()):
+        if slow.arrivals or slow.result or not (slow.streamed and self._hedges.available()):
             return None
         ticket = self.elsewhere(slow, now, hedge=True)
         return ticket if ticket.lane else None
 
     def started(self, lease: Lease) -> None:
         if lease.ticket.hedge:
-            self._limits.hedges.spend()
+            self._hedges.spend()
 
     def has_failed_on(self, deployment: Deployment) -> bool:
         return deployment in self._failed_on
@@ -162,7 +172,9 @@ class RetryPolicy:
         transcript = self.transcript
         if not isinstance(error, BackendError | Overloaded | InvalidRequest):
             raise error
-        if self.hints and not lease.arrivals and self.hints.withdraw(error):
+        if isinstance(error, RunawayReply):
+            raise RunawayReply(f"backend {lease.backend} failed: {error.cause}")
+        if self.hints and not lease.arrivals and self.hints.withdraw(lease, error):
             return Retry()
         if isinstance(error, InvalidRequest):
             if not (transcript and transcript.tokens):
@@ -184,7 +196,7 @@ class RetryPolicy:
         if lease.deployment.backend.down_reason:
             return Retry()
         if self.ticket.latency_class.ttft_s is None:
-            if self._limits.retries.spend():
+            if self._retries.spend():
                 return Retry()
         elif self.ticket.streaming:
             raise error
@@ -251,7 +263,7 @@ class RetryPolicy:
         if not (will_return or self.elsewhere(lease, now).lane.any_up()):
             raise error
         self.reason = f"retried after {lease.backend} failed"
-        return Retry() if not can_wait and self._limits.retries.spend() else CheckHealth()
+        return Retry() if not can_wait and self._retries.spend() else CheckHealth()
 
     def _try_larger_context(self, lease: Lease, error: InvalidRequest) -> Retry:
         """Moves on from a deployment that rejected the prompt, if its length may be the cause."""

@@ -2,20 +2,17 @@
 
 import asyncio
 import math
-import resource
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from time import monotonic, process_time
+from collections.abc import Callable, Mapping
+from time import monotonic, process_time, thread_time
 
-from laneway.core.errors import Overloaded
+from laneway.core.errors import GatewayFull
 from laneway.core.settings import LatencyClass
+from laneway.serving.gate import Gate
 from laneway.telemetry.observers import observe
 
-MAX_OPEN_REQUESTS = 50_000
-MAX_OPEN_BYTES = 1 << 30
+# Work with no target is refused once this share of the slots or the memory is in use.
 BULK_SHARE = 0.75
-SPARE_DESCRIPTORS = 100
 
 TICK_S = 0.05
 # The lag past which it refuses work with no target, other work, and the most urgent class.
@@ -26,20 +23,18 @@ WARY_S = 5.0
 # grpcio takes in one call for each pass of the loop, and queues the rest where no lag shows them.
 # So a processor that is this busy with this many of them a tick counts as behind.
 BUSY_SHARE, GRPC_CALLS_A_TICK = 0.9, 10
+# Each tick, the count of a tenant's recent calls shrinks by this factor.
+CALLS_DECAY = 0.95
 
 
 class LoadShedder:
-    """It counts the open requests, and measures how late the event loop runs."""
+    """It measures how late the event loop runs, and whether work is the reason."""
 
-    def __init__(self, classes: Mapping[str, LatencyClass]) -> None:
+    def __init__(self, classes: Mapping[str, LatencyClass], gate: Gate) -> None:
         self.configure(classes)
-        self.open_requests = 0
+        self._gate = gate
         self._grpc_calls = 0
-        self._open_bytes = 0
-        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._max_open = MAX_OPEN_REQUESTS
-        if descriptors != resource.RLIM_INFINITY:  # A request takes two.
-            self._max_open = min(self._max_open, max(1, descriptors - SPARE_DESCRIPTORS) // 2)
+        self._recent_calls: dict[str, float] = {}
         self._lags: deque[float] = deque([0.0], maxlen=BEHIND_TICKS)
         self._kept_up_at, self._due_at = monotonic(), math.inf
         self._wary_until = -math.inf
@@ -47,22 +42,14 @@ class LoadShedder:
     def configure(self, classes: Mapping[str, LatencyClass]) -> None:
         self._top_priority = max(each.priority for each in classes.values())
 
-    @contextmanager
-    def admit(self, latency_class: LatencyClass, size_bytes: int) -> Iterator[None]:
-        """Raises `Overloaded`, or counts the request as open."""
-        share = 1.0 if latency_class.ttft_s else BULK_SHARE
-        too_large = self._open_bytes + size_bytes > share * MAX_OPEN_BYTES
-        if too_large or self.open_requests + 1 > share * self._max_open:
-            raise Overloaded("the gateway has too many open requests", retry_after_s=2)
-        if (now := monotonic()) < self._wary_until and self._is_too_late_for(latency_class, now):
-            raise Overloaded("the gateway's processor is saturated", retry_after_s=2)
-        self.open_requests += 1
-        self._open_bytes += size_bytes
-        try:
-            yield
-        finally:
-            self.open_requests -= 1
-            self._open_bytes -= size_bytes
+    def check(self, latency_class: LatencyClass, tenant: str) -> None:
+        """Raises `GatewayFull` if a request that has entered should go no further."""
+        self._recent_calls[tenant] = self._recent_calls.get(tenant, 0.0) + 1
+        for shares in () if latency_class.ttft_s else (self._gate.slots, self._gate.memory):
+            if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
+                raise GatewayFull("the gateway has too many open requests")
+        if (now := monotonic()) < self._wary_until and self._sheds(latency_class, tenant, now):
+            raise GatewayFull("the gateway's processor is saturated")
 
     def count_grpc_call(self) -> None:
         self._grpc_calls += 1
@@ -71,11 +58,14 @@ class LoadShedder:
         while True:
             self._due_at, used_s, self._grpc_calls = monotonic() + TICK_S, process_time(), 0
             await asyncio.sleep(TICK_S)
-            now = monotonic()
-            observe(on_lag, lag_s := max(0.0, now - self._due_at))
-            busy = process_time() - used_s > BUSY_SHARE * (TICK_S + lag_s)
-            backlogged = busy and self._grpc_calls >= GRPC_CALLS_A_TICK
-            self.note(max(lag_s, 2 * BULK_LAG_S) if backlogged else lag_s, now)
+            observe(on_lag, lag_s := max(0.0, monotonic() - self._due_at))
+            if process_time() - used_s > BUSY_SHARE * (TICK_S + lag_s):
+                lag_s = max(lag_s, 2 * BULK_LAG_S * (self._grpc_calls >= GRPC_CALLS_A_TICK))
+            elif lag_s > BULK_LAG_S and not await _has_backlog():
+                lag_s = 0.0
+            self.note(lag_s, monotonic())
+            calls = self._recent_calls.items()
+            self._recent_calls = {name: n * CALLS_DECAY for name, n in calls if n > 0.01}
 
     def note(self, lag_s: float, now: float) -> None:
         self._lags.append(lag_s)
@@ -86,9 +76,31 @@ class LoadShedder:
         ):
             self._wary_until = now + WARY_S
 
-    def _is_too_late_for(self, latency_class: LatencyClass, now: float) -> bool:
-        """Whether to shed a class. Bulk work goes by this moment's lag, or it would rush in."""
-        if not latency_class.ttft_s:
-            return max(self._lags[-1], now - self._due_at) > BULK_LAG_S
+    def _sheds(self, latency_class: LatencyClass, tenant: str, now: float) -> bool:
+        """Whether to refuse a request. Bulk work goes by this moment's lag, or it would rush in."""
+        is_behind = max(self._lags[-1], now - self._due_at) > BULK_LAG_S
+        if not (
+            _is_heavy(self._recent_calls, tenant) or _is_heavy(self._gate.slots.by_tenant, tenant)
+        ):
+            return False
+        if not latency_class.ttft_s or self._gate.has_company(tenant):
+            return is_behind
         urgent = latency_class.priority >= self._top_priority
         return min(self._lags) > (URGENT_LAG_S if urgent else LESSER_LAG_S)
+
+
+def _is_heavy(by_tenant: Mapping[str, float], tenant: str) -> bool:
+    """Whether a tenant has an equal share of something, or more."""
+    return by_tenant.get(tenant, 0) * len(by_tenant) >= sum(by_tenant.values())
+
+
+async def _has_backlog() -> bool:
+    """Whether the loop is still behind once it has done what gathered while it was late.
+
+    A process that was only stopped, as by a CPU limit or a busy host, catches up at once.
+    """
+    await asyncio.sleep(0)
+    used_s = thread_time()
+    for _ in range(2):
+        await asyncio.sleep(0)
+    return thread_time() - used_s > BULK_LAG_S

@@ -21,6 +21,8 @@ from laneway.scheduling.lane import Lane
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.telemetry.record import RequestRecord
 
+_LEAST = Amount(requests=1, declared_tokens=1, most_tokens=1)
+
 
 class TenantBudgets:
     def __init__(self) -> None:
@@ -63,6 +65,13 @@ class TenantBudgets:
         if budget and (wait_s := budget.wait_s(_tokens(ticket), monotonic())):
             raise _refusal(ticket, wait_s)
 
+    def check_not_spent(self, tenant: str) -> None:
+        """Raises if a tenant's limits would not let in even the smallest request now."""
+        if (budget := self.budgets.get(tenant)) and 0 < (
+            wait_s := budget.wait_s(_LEAST, monotonic())
+        ) < math.inf:
+            raise OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
+
     @contextmanager
     def reserve_tokens(self, ticket: Ticket, record: RequestRecord) -> Iterator[None]:
         """Sets a request's tokens aside, and at its end charges those that it used."""
@@ -91,8 +100,8 @@ class TenantBudgets:
             / lease.ticket.choice_count
         )
 
-    def hold_dollars(self, ticket: Ticket) -> "DollarHold":
-        return DollarHold(self, ticket)
+    def hold(self, ticket: Ticket) -> "AttemptHold":
+        return AttemptHold(self, ticket)
 
     def touch(self, tenant: str) -> None:
         self._touched.add(tenant)
@@ -103,15 +112,18 @@ class TenantBudgets:
         return touched
 
 
-class DollarHold:
+class AttemptHold:
     """Holds the most that one attempt can cost, as a `with`, and then charges its result."""
 
-    __slots__ = ("_budgets", "_lease", "_reservation", "_ticket")
+    __slots__ = ("_budgets", "_covered", "_extensions", "_lease", "_reservation", "_ticket")
 
     def __init__(self, budgets: TenantBudgets, ticket: Ticket) -> None:
         self._budgets, self._ticket = budgets, ticket
         self._lease: Lease | None = None
         self._reservation: Reservation | None = None
+        #: For a reply with no `max_tokens`: the tokens reserved so far, and the additions.
+        self._covered = tuning.ASSUMED_MAX_TOKENS * ticket.choice_count
+        self._extensions: list[Reservation] = []
 
     def __enter__(self) -> Self:
         self._hold((self._ticket.fallback_lane or self._ticket.lane).deployments)
@@ -123,7 +135,29 @@ class DollarHold:
         self._settle(0.0)
         self._hold((lease.deployment,))
 
+    def cover(self, lease: Lease, tokens: int) -> float:
+        """Reserves more under every cap as a reply grows, and returns how many may still come."""
+        if self._ticket.max_tokens:
+            return math.inf
+        if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:
+            now, price = monotonic(), lease.deployment.price.dollars(0, 1)
+            budgets = [
+                *filter(
+                    None, (lease.deployment.budget, self._budgets.budgets.get(self._ticket.tenant))
+                )
+            ]
+            if (free := min(each.tokens_within_caps(price, now) for each in budgets)) == math.inf:
+                return math.inf
+            if (more := int(min(wanted, free))) > 0:
+                amount = Amount(most_tokens=more, most_dollars=more * price)
+                self._extensions += [each.reserve(amount, now) for each in budgets]
+                self._covered += more
+                self._budgets.touch(self._ticket.tenant)
+        return self._covered - tokens
+
     def __exit__(self, *_: object) -> None:
+        for extension in self._extensions:
+            extension.settle(0, 0.0, monotonic())
         self._settle(self._lease.result.dollars if self._lease and self._lease.result else 0.0)
 
     def _hold(self, deployments: Sequence[Deployment]) -> None:

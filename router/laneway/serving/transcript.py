@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from laneway.core.events import Delta, Usage
-from laneway.core.request import Request
+from laneway.core.parameters import KNOWN_PARAMETERS
+from laneway.core.request import SHAPE_FEATURES, Request
 
 # With any other feature, such as a schema or a parameter that Laneway does not know, the engine may
 # hold some state that the text alone cannot restore.
@@ -107,7 +108,9 @@ class Transcript:
     def _obstacle_in_request(self) -> str:
         request = self._request
         if stateful := sorted(request.features - _STATELESS_FEATURES):
-            return f"it uses {stateful[0][:40]!r}"
+            # This goes to the log, and a caller may name a parameter anything.
+            known = [name for name in stateful if name in KNOWN_PARAMETERS | SHAPE_FEATURES]
+            return f"it uses {known[0]!r}" if known else "it uses a parameter of the engine's own"
         if request.messages and request.messages[-1]["role"] == "assistant":
             return "the conversation ends with an assistant's turn"
         return ""

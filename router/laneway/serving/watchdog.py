@@ -65,7 +65,7 @@ class Watchdog:
         backend = self._fleet.backends[state.name]
         for lease in state.leases:
             if lease.arrivals:
-                backend.note_alive(lease.arrivals[-1])
+                backend.note_alive(min(now, lease.heard_at))
                 if now - backend.alive_at < TICK_S:
                     return
         since = max(backend.alive_at, next(iter(state.leases)).started_at)
@@ -89,7 +89,7 @@ class Watchdog:
                 if now - lease.started_at > settings.first_token_timeout_s:
                     cause = f"no first token in {settings.first_token_timeout_s:g} s"
                     self._give_up(lease, BackendError(cause))
-            elif now - lease.arrivals[-1] > settings.stall_timeout_s:
+            elif now - lease.heard_at > settings.stall_timeout_s:
                 cause = f"no further token in {settings.stall_timeout_s:g} s"
                 self._give_up(lease, BackendError(cause))
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
@@ -127,6 +127,8 @@ def _crawls(lease: Lease, now: float) -> bool:
         lease.deployment,
     )
     if not (tpot_s and lease.ticket.streaming) or len(arrivals) < CRAWL_DELTAS:
+        return False
+    if lease.held_back_until > 0:
         return False
     gap_s = (now - arrivals[-CRAWL_DELTAS]) / CRAWL_DELTAS / deployment.tokens.per_delta
     return min(gap_s, deployment.step_s()) > CRAWL_FACTOR * tpot_s

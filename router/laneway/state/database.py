@@ -1,12 +1,17 @@
 """Opens and migrates the database, and runs each transaction off the event loop."""
 
 import asyncio
+import logging
+import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import alembic.command
@@ -15,13 +20,15 @@ import alembic.util
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, TimeoutError
 
-from laneway.core.errors import Overloaded, SetupError, Unavailable
+from laneway.core.errors import Overloaded, SetupError, StorageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_WAITING = 1000
 LOCK_TIMEOUT_S = 20
+CALLS_A_TENANT = 2
+WARN_EVERY_S = 30.0
 
 _POSTGRES_OPTIONS = {"connect_timeout": "5", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
 # Or a replica that froze or vanished in mid-transaction would hold up all the others for hours.
@@ -39,6 +46,8 @@ _MIGRATIONS = Path(__file__).parent.parent / "jobs/store/migrations"
 _MIGRATION_LOCK = 0x6C616E65776179
 _migrating = threading.Lock()  # Alembic keeps its context in a global.
 
+log = logging.getLogger(__name__)
+
 
 class Database:
     """The store at `state`, a folder or a PostgreSQL URL. Its faults all raise `Unavailable`."""
@@ -51,6 +60,13 @@ class Database:
         self._readers = ThreadPoolExecutor(2, "store-read")
         self._writers = ThreadPoolExecutor(1 if self._file else 3, "store-write")
         self._waiting = 0
+        self._warned_at = -math.inf
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(CALLS_A_TENANT)
+        )
+
+    def of(self, tenant: str) -> "TenantDatabase":
+        return TenantDatabase(self, self._turns[tenant])
 
     @property
     def exists(self) -> bool:
@@ -80,7 +96,10 @@ class Database:
             with self._begin(writes) as connection:
                 yield connection
         except (DBAPIError, TimeoutError, OSError, alembic.util.CommandError) as error:
-            raise Unavailable(f"storage failed: {_cause(error)}", retry_after_s=2) from None
+            if (now := monotonic()) > self._warned_at + WARN_EVERY_S:
+                self._warned_at = now
+                log.warning("storage failed", extra={"cause": _cause(error)})
+            raise StorageError(f"storage failed: {_cause(error)}", retry_after_s=2) from None
 
     async def close(self) -> None:
         for threads in (self._readers, self._writers):
@@ -128,6 +147,26 @@ class Database:
                 config.attributes["connection"] = connection
                 alembic.command.upgrade(config, "head")
             self._migrated = True
+
+
+@dataclass(slots=True)
+class TenantDatabase:
+    """Makes only a few of a tenant's calls at once, so that others' are not queued behind all."""
+
+    _database: Database
+    _turns: asyncio.Semaphore
+
+    async def read(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        async with self._turns:
+            return await self._database.read(work, *args, **kwargs)
+
+    async def write(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        async with self._turns:
+            return await self._database.write(work, *args, **kwargs)
 
 
 def _sqlite(file: Path) -> Engine:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
 from laneway.config.schema import ResponseSettings
-from laneway.core.errors import GatewayError, InvalidRequest
+from laneway.core.errors import GatewayError, InvalidRequest, OverQuota
 from laneway.core.request import MAX_REQUEST_BYTES
+from laneway.core.shares import FairShares
 from laneway.state.database import Database
+from laneway.state.disk import free_bytes
 from laneway.state.tables import responses
 
 # A reply's last event waits this long at most for its write, which then goes on behind it.
@@ -43,18 +45,18 @@ class ResponseStore:
         self._database = database
         #: By tenant and id: what is still being written, and its write.
         self._unwritten: dict[tuple[str, str], tuple[StoredResponse, asyncio.Task[bool]]] = {}
-        self._unwritten_bytes = 0
+        self._unwritten_bytes = FairShares(MAX_UNWRITTEN_BYTES)
         self._written_since_trim: Counter[str] = Counter()
 
     async def save(self, tenant: str, response_id: str, stored: StoredResponse) -> bool:
         """Stores a response, and returns false if it is known not to have been."""
         size = sum(map(len, stored))
-        if size > min(self.settings.storage, MAX_UNWRITTEN_BYTES - self._unwritten_bytes):
+        if size > self.settings.storage or not self._unwritten_bytes.fits(tenant, size):
             log.warning("a response was not stored", extra={"cause": "there is no room for it"})
             return False
         write = asyncio.create_task(self._write(tenant, response_id, stored, size))
         self._unwritten[tenant, response_id] = stored, write
-        self._unwritten_bytes += size
+        self._unwritten_bytes.add(tenant, size)
         await asyncio.wait([write], timeout=WAIT_FOR_WRITE_S)
         return not write.done() or write.result()
 
@@ -64,7 +66,7 @@ class ResponseStore:
         found = {each: getattr(entry[0], part) for each, entry in held.items() if entry}
         wanted = [each for each in ids if each not in found and _ID.fullmatch(each)]
         if wanted and self._database.exists:
-            found |= await self._database.read(_load, self._kept(tenant), wanted, part)
+            found |= await self._database.of(tenant).read(_load, self._kept(tenant), wanted, part)
         return found
 
     async def delete(self, tenant: str, response_id: str) -> bool:
@@ -74,7 +76,7 @@ class ResponseStore:
         if not (_ID.fullmatch(response_id) and self._database.exists):
             return False
         removal = delete(responses).where(self._kept(tenant), responses.c.id == response_id)
-        return await self._database.write(lambda db: db.execute(removal).rowcount > 0)
+        return await self._database.of(tenant).write(lambda db: db.execute(removal).rowcount > 0)
 
     async def keep_purging(self) -> None:
         database = self._database
@@ -93,20 +95,29 @@ class ResponseStore:
     async def _write(
         self, tenant: str, response_id: str, stored: StoredResponse, size: int
     ) -> bool:
-        storage, written = self.settings.storage, self._written_since_trim
-        # The first write trims too, or a gateway that often restarts never would.
-        trims = tenant not in written or written[tenant] + size >= storage * TRIM_SHARE
-        written[tenant] = 0 if trims else written[tenant] + size
         row = {"id": response_id, "tenant": tenant, "created_at": time.time(), "bytes": size}
         try:
-            await self._database.write(_save, row | stored._asdict(), storage if trims else None)
+            await self._database.of(tenant).write(self._save, tenant, size, row | stored._asdict())
         except GatewayError as error:
             log.warning("a response was not stored", extra={"cause": error.cause})
             return False
         finally:
             del self._unwritten[tenant, response_id]
-            self._unwritten_bytes -= size
+            self._unwritten_bytes.add(tenant, -size)
         return True
+
+    def _save(self, db: Connection, tenant: str, size: int, row: dict[str, object]) -> None:
+        # A tenant may keep no more than the disk has free.
+        storage, written = min(self.settings.storage, free_bytes(db)), self._written_since_trim
+        if size > storage:
+            raise OverQuota("the disk is full")
+        db.execute(insert(responses), row)
+        # The first write trims too, or a gateway that often restarts never would.
+        if tenant not in written or written[tenant] + size >= storage * TRIM_SHARE:
+            written[tenant] = 0
+            _trim(db, tenant, storage)
+        else:
+            written[tenant] += size
 
     def _kept(self, tenant: str) -> ColumnElement[bool]:
         is_fresh = responses.c.created_at > time.time() - self.settings.retention_s
@@ -123,16 +134,12 @@ def _load(db: Connection, kept: ColumnElement[bool], ids: list[str], part: str) 
     return dict(db.execute(select(responses.c.id, column).where(wanted)).all())
 
 
-def _save(db: Connection, row: dict[str, object], trim_to_bytes: int | None) -> None:
-    db.execute(insert(responses), row)
-    if trim_to_bytes is not None:
-        own = responses.c.tenant == row["tenant"]
-        newer = func.sum(responses.c.bytes).over(order_by=responses.c.created_at.desc())
-        sums = select(responses.c.created_at, newer.label("bytes")).where(own).subquery()
-        if last := db.scalar(
-            select(func.max(sums.c.created_at)).where(sums.c.bytes > trim_to_bytes)
-        ):
-            db.execute(delete(responses).where(own, responses.c.created_at <= last))
+def _trim(db: Connection, tenant: str, to_bytes: float) -> None:
+    own = responses.c.tenant == tenant
+    newer = func.sum(responses.c.bytes).over(order_by=responses.c.created_at.desc())
+    sums = select(responses.c.created_at, newer.label("bytes")).where(own).subquery()
+    if last := db.scalar(select(func.max(sums.c.created_at)).where(sums.c.bytes > to_bytes)):
+        db.execute(delete(responses).where(own, responses.c.created_at <= last))
 
 
 def _remove_some(db: Connection, unwanted: ColumnElement[bool]) -> bool:

@@ -105,3 +105,12 @@ responses = Table(
     Index("responses_by_tenant", "tenant", "created_at", "bytes"),
     Index("responses_by_age", "created_at"),
 )
+
+spending = Table(
+    "spending",
+    schema,
+    *_key(Text, "cap entry"),
+    *_required(Double, "amount updated_at expires_at"),
+    Index("spending_by_change", "updated_at"),
+    Index("spending_by_expiry", "expires_at"),
+)

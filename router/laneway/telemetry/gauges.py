@@ -68,6 +68,8 @@ class Gauges(Collector):
             ("job_lines_left", "Lines with no result yet, over all replicas.", jobs.lines_left),
             ("jobs_at_risk", "Jobs that may not end within their window.", jobs.at_risk),
             ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
+            ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
+            ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
             ("config_current", "0 while the file has a rejected change.", now.config_is_current),
             ("coordination_up", "0 without the store.", replicas and min(1, replicas)),
             ("replicas", "Those that it hears, with itself.", 1 if replicas == 0 else replicas),

@@ -59,6 +59,9 @@ class Snapshot(Struct, kw_only=True):
     tenant_budgets: dict[str, float]
     #: False while the file on disk is not the one in use.
     config_is_current: bool
+    #: Of the memory that calls may take.
+    memory_share: float = 0.0
+    spending_is_stored: bool = True
     #: How many backends each pool should have.
     backends_wanted: dict[str, int] = {}
     #: With `coordination`: the replicas that this one hears, itself included; 0 without the store.

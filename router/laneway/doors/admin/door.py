@@ -1,6 +1,6 @@
 """The admin port's routes. It asks for no key, and shows no key or prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.resources import files
 
 import msgspec
@@ -28,6 +28,9 @@ _POLICY = (
 
 
 class AdminDoor:
+    upload_routes: Collection[tuple[str, str]] = ()
+    max_body_bytes = 64 << 10
+
     def __init__(
         self,
         metrics: Metrics,
@@ -41,8 +44,14 @@ class AdminDoor:
         self._history = history
         self._page = _read_page()
 
+    def screen(self, exchange: Exchange, body_bytes: int) -> None:
+        """It lets everything in."""
+
     async def handle(self, exchange: Exchange) -> None:
         match exchange.path:
+            case _ if exchange.refusal:
+                status = exchange.refusal_status or 500
+                exchange.respond(status, _TEXT, f"{exchange.refusal}\n".encode())
             case "/metrics":
                 exchange.respond(200, _EXPOSITION, await self._metrics.render())
             case "/healthz":

@@ -8,12 +8,10 @@ from string import punctuation
 from time import monotonic
 from urllib.parse import quote
 
-from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, SlowReader, shorten
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call
 from laneway.doors.api.responder import Responder
-from laneway.policy.tenants import Tenants
 from laneway.protocols.agent_request import AgentCall
 from laneway.protocols.anthropic.replies import MessageWriter
 from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking
@@ -21,7 +19,7 @@ from laneway.protocols.openai.embeddings import embeddings_body, read_embedding_
 from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.requests import decode_body, read_call
 from laneway.protocols.writer import Writer
-from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD, Caller
+from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
 
 PING_EVERY_S = 5.0
@@ -52,9 +50,6 @@ class HttpCaller(Responder, Caller):
             if self._pinger:
                 self._pinger.cancel()
 
-    def identify(self, tenants: Tenants) -> Tenant | None:
-        return tenants.authenticate(self.authorization)
-
     def read(self) -> Call:
         call = self._read()
         self.exchange.body, self._streaming = b"", call.streaming
@@ -73,13 +68,14 @@ class HttpCaller(Responder, Caller):
             self.exchange.write(self._writer.moved() + comment)
         self._route = route
 
-    def deltas(self, deltas: Sequence[Delta]) -> None:
-        if self.exchange.write(self._writer.events(deltas)) > MAX_UNREAD_BYTES:
-            raise SlowReader(TOO_MUCH_UNREAD)
+    def deltas(self, deltas: Sequence[Delta]) -> int:
+        return self.exchange.write(self._writer.events(deltas))
 
-    def text(self, text: str, is_reasoning: bool) -> None:
-        if self.exchange.write(self._writer.text_event(text, is_reasoning)) > MAX_UNREAD_BYTES:
-            raise SlowReader(TOO_MUCH_UNREAD)
+    def text(self, text: str, is_reasoning: bool) -> int:
+        return self.exchange.write(self._writer.text_event(text, is_reasoning))
+
+    async def drained(self) -> None:
+        await self.exchange.drained()
 
     def fail(self, error: GatewayError, status: int = 0) -> None:
         if self.exchange.begun and not isinstance(error, SlowReader):

@@ -1,12 +1,13 @@
 """Finds the route of each request at the HTTP door."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from urllib.parse import unquote
 
 from laneway.config.schema import Cors
 from laneway.core.errors import GatewayError, UnknownModel, UnknownRoute, quote
+from laneway.core.request import MAX_REQUEST_BYTES, parsed_size
 from laneway.doors.api import batches, files, responses
 from laneway.doors.api.callers import (
     CompletionCaller,
@@ -16,14 +17,15 @@ from laneway.doors.api.callers import (
     MessageCaller,
 )
 from laneway.doors.api.cors import allow_origin, answer_preflight
-from laneway.doors.api.responder import Responder, refuse
+from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
 from laneway.jobs.service import Jobs
+from laneway.policy.tenants import authorization_in
+from laneway.protocols.openai.requests import count_values
 from laneway.protocols.writer import Json
 from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.gate import SMALL_BODY_BYTES
 from laneway.state.responses import ResponseStore
-
-UPLOAD_ROUTES = {("POST", "/v1/files")}
 
 _Handler = Callable[..., Awaitable[None]]
 
@@ -38,6 +40,9 @@ _JOB_ROUTES: dict[str, dict[str, _Handler]] = {
 
 
 class ApiDoor:
+    upload_routes: Collection[tuple[str, str]] = {("POST", "/v1/files")}
+    max_body_bytes = MAX_REQUEST_BYTES
+
     def __init__(self, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore) -> None:
         self.cors = Cors()
         #: By path, those that are posted to and go to the dispatcher.
@@ -53,13 +58,22 @@ class ApiDoor:
         self.routes: dict[str, dict[str, _Handler]] = {
             "/v1/models(?:/(.+))?": {"GET": self._models},
             "/v1/responses/([^/]+)": {
-                "GET": partial(self._with_store, store, responses.retrieve),
-                "DELETE": partial(self._with_store, store, responses.delete),
+                "GET": partial(responses.retrieve, store),
+                "DELETE": partial(responses.delete, store),
             },
         }
         for pattern, methods in _JOB_ROUTES.items():
             self.routes[pattern] = {m: partial(_with_account, jobs, h) for m, h in methods.items()}
         self._dispatcher = dispatcher
+
+    def screen(self, exchange: Exchange, body_bytes: int) -> None:
+        gate, tenant = self._dispatcher.gate, None
+        try:
+            tenant = gate.tenants.authenticate(authorization_in(exchange.headers))
+            exchange.entry = gate.enter(tenant, body_bytes, self._generates(exchange))
+        except GatewayError as error:
+            exchange.refusal = error.with_traceback(None)
+        exchange.tenant = tenant
 
     async def handle(self, exchange: Exchange) -> None:
         if allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
@@ -67,19 +81,38 @@ class ApiDoor:
         path = exchange.path.rstrip("/")
         responder = self.callers.get(path, Responder)(exchange)
         try:
+            await self._let_in(responder)
             if not isinstance(responder, HttpCaller):
                 await self._route(responder, path)
             elif exchange.method == "POST":
                 await responder.answer(self._dispatcher)
             else:
                 self._refuse_route(responder, "POST")
+            return None
         except GatewayError as error:
-            responder.fail(error)
+            failure = error.with_traceback(None)
+        if not exchange.begun:
+            exchange.close()
+            await self._dispatcher.gate.refusals.wait(exchange.tenant)
+        return responder.fail(failure, exchange.refusal_status)
 
-    def refuse(self, exchange: Exchange, status: int, error: GatewayError) -> None:
-        """Answers a request that the server would not hand over."""
-        allow_origin(exchange, self.cors)
-        refuse(exchange, status, error)
+    def _generates(self, exchange: Exchange) -> bool:
+        kind = self.callers.get(exchange.path.rstrip("/"))
+        return exchange.method == "POST" and kind not in (None, CountCaller)
+
+    async def _let_in(self, responder: Responder) -> None:
+        """Raises a request's refusal, or waits until its body may be parsed."""
+        exchange = responder.exchange
+        try:
+            if exchange.refusal:
+                raise exchange.refusal
+            if len(body := exchange.body) > SMALL_BODY_BYTES:
+                await responder.entry.before_parsing(parsed_size(body, count_values(body)))
+        except GatewayError as error:
+            exchange.refusal = None
+            if self._generates(exchange):
+                self._dispatcher.refused(responder.request_id, exchange.tenant, error)
+            raise
 
     async def _route(self, responder: Responder, path: str) -> None:
         for pattern, methods in self.routes.items():
@@ -91,7 +124,7 @@ class ApiDoor:
 
     async def _models(self, responder: Responder, wanted: str) -> None:
         describe = _anthropic_model if responder.is_anthropic else _openai_model
-        listed = self._dispatcher.list_models(responder.authorization)
+        listed = self._dispatcher.list_models(responder.entry.tenant)
         models = {name: describe(name, context_tokens) for name, context_tokens in listed.items()}
         if wanted and wanted not in models:
             raise UnknownModel(f"unknown model {quote(wanted)}; the models are {', '.join(models)}")
@@ -100,12 +133,6 @@ class ApiDoor:
             first, last = next(iter(models), None), next(reversed(models), None)
             page = {"data": page["data"], "has_more": False, "first_id": first, "last_id": last}
         responder.ok(models[wanted] if wanted else page)
-
-    async def _with_store(
-        self, store: ResponseStore, handler: _Handler, responder: Responder, name: str
-    ) -> None:
-        tenant = self._dispatcher.tenants.authenticate(responder.authorization)
-        await handler(store, tenant.name if tenant else "", responder, name)
 
     def _refuse_route(self, responder: Responder, allowed: str) -> None:
         posts = (f"POST {path}" for path in self.callers)
@@ -117,7 +144,7 @@ class ApiDoor:
 
 
 async def _with_account(jobs: Jobs, handler: _Handler, responder: Responder, *names: str) -> None:
-    await handler(jobs.of(responder.authorization), responder, *names)
+    await handler(jobs.of(responder.entry), responder, *names)
 
 
 def _openai_model(name: str, context_tokens: int | None) -> Json:

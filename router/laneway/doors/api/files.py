@@ -51,7 +51,8 @@ async def content(account: Account, responder: Responder, file_id: str) -> None:
         async for piece in pieces:
             if not exchange.begun:
                 exchange.begin(headers)
-            await exchange.send(piece)
+            exchange.write(piece)
+            await exchange.drained()
     exchange.end(b"")
 
 

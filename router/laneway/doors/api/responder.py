@@ -4,27 +4,30 @@ import msgspec
 
 from laneway.core.errors import GatewayError
 from laneway.doors.http.exchange import Exchange
-from laneway.policy.tenants import authorization_in
 from laneway.protocols.anthropic import errors as anthropic
 from laneway.protocols.openai.statuses import error_body, status_and_headers
 from laneway.protocols.responses.requests import FIELD_NAMES
 from laneway.serving.caller import request_id, trace_context
+from laneway.serving.gate import Entry
 
 
 class Responder:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.request_id = request_id(exchange.headers.get("x-request-id", ""))
-        self.authorization = authorization_in(exchange.headers)
         self.traceparent = trace_context(exchange.headers.get("traceparent", ""))
         self.arrived_at = exchange.arrived_at
-        self.size_bytes = len(exchange.body)
         self.is_anthropic = exchange.path.startswith("/v1/messages") or (
             "anthropic-version" in exchange.headers and exchange.path.startswith("/v1/models")
         )
         exchange.reply_headers["x-request-id"] = self.request_id
         if self.is_anthropic:
             exchange.reply_headers["request-id"] = self.request_id
+
+    @property
+    def entry(self) -> Entry:
+        assert self.exchange.entry
+        return self.exchange.entry
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         self.exchange.respond(status, {"content-type": "application/json"} | headers, body)
@@ -49,7 +52,3 @@ class Responder:
             body = error_body(error, renamed.get(error.field, ""))
         self.exchange.keep_alive &= status != 503  # A new connection can reach another replica.
         self.respond(status, headers, body)
-
-
-def refuse(exchange: Exchange, status: int, error: GatewayError) -> None:
-    Responder(exchange).fail(error, status)

@@ -7,11 +7,11 @@ import msgspec
 
 from laneway.core.errors import InvalidRequest, NotFound, Unsupported, quote
 from laneway.core.events import Reply
-from laneway.core.request import MAX_REQUEST_BYTES, Call
+from laneway.core.request import MAX_REQUEST_BYTES, Call, parsed_size
 from laneway.doors.api.callers import HttpCaller
 from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
-from laneway.protocols.openai.requests import decode_body
+from laneway.protocols.openai.requests import count_values, decode_body
 from laneway.protocols.responses.replies import ResponseWriter, response_of_item
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.protocols.writer import encode
@@ -27,6 +27,7 @@ class ResponseCaller(HttpCaller):
     def __init__(self, store: ResponseStore, exchange: Exchange) -> None:
         super().__init__(exchange)
         self._store = store
+        self._size_bytes, self._fetched_bytes = len(exchange.body), 0
         self._earlier: list[Any] = []
         self._referenced: dict[int, Any] = {}
 
@@ -34,14 +35,15 @@ class ResponseCaller(HttpCaller):
         with dispatcher.open_calls.track():  # It is open until it has been stored.
             await super().answer(dispatcher)
 
-    async def fetch(self, tenant: str) -> None:
-        self._tenant = tenant
+    async def fetch(self) -> None:
+        tenant = self.entry.name
         self._request = ResponseRequest(decode_body(self.exchange.body, self.exchange.headers))
         if previous_id := self._request.previous_id:
             for part in ("history", "output"):
                 if not (found := await self._store.load(tenant, [previous_id], part)):
                     raise _missing(self._store, "response", previous_id, "previous_response_id")
-                self._grow(len(found[previous_id]))
+                self._grow(found[previous_id])
+                await self.entry.take_turn(self._fetched_bytes)
                 self._earlier += _decode_items(found[previous_id])
         if references := self._request.references:
             owners = set(map(response_of_item, references.values()))
@@ -50,7 +52,7 @@ class ResponseCaller(HttpCaller):
             for place, item_id in references.items():
                 if item_id not in items:
                     raise _missing(self._store, "item", item_id, f"input[{place}].id")
-                self._grow(len(encode(items[item_id])))
+                self._grow(encode(items[item_id]))
                 self._referenced[place] = items[item_id]
 
     def _read(self) -> Call:
@@ -72,29 +74,33 @@ class ResponseCaller(HttpCaller):
             self.exchange.write(events)
         if writer.response["store"]:
             stored = StoredResponse(encode(writer.output), encode(writer.response), self._history)
-            kept = await self._store.save(self._tenant, writer.response["id"], stored)
+            kept = await self._store.save(self.entry.name, writer.response["id"], stored)
             writer.response["store"] = kept
         await super()._finish(reply)
 
-    def _grow(self, more_bytes: int) -> None:
-        self.size_bytes += more_bytes
-        if self.size_bytes > MAX_REQUEST_BYTES:
+    def _grow(self, json: bytes) -> None:
+        """Counts something stored as part of the request."""
+        self._size_bytes += len(json)
+        if self._size_bytes > MAX_REQUEST_BYTES:
             cause = (
                 f"with what it refers to, a request may be at most {MAX_REQUEST_BYTES >> 20} MiB"
             )
             raise InvalidRequest(cause, field="input")
+        self._fetched_bytes += parsed_size(json, count_values(json))
+        self.entry.hold("history", self._fetched_bytes)
 
 
-async def retrieve(store: ResponseStore, tenant: str, responder: Responder, name: str) -> None:
+async def retrieve(store: ResponseStore, responder: Responder, name: str) -> None:
     if parse_qs(responder.exchange.query.lower()).get("stream") == ["true"]:
         raise Unsupported("stream is not served for a stored response", field="stream")
-    if not (found := await store.load(tenant, [name], "response")):
+    if not (found := await store.load(responder.entry.name, [name], "response")):
         raise _missing(store, "response", name)
+    responder.entry.hold("reply", 2 * len(found[name]))
     responder.respond(200, {}, found[name])
 
 
-async def delete(store: ResponseStore, tenant: str, responder: Responder, name: str) -> None:
-    if not await store.delete(tenant, name):
+async def delete(store: ResponseStore, responder: Responder, name: str) -> None:
+    if not await store.delete(responder.entry.name, name):
         raise _missing(store, "response", name)
     responder.ok({"id": name, "object": "response.deleted", "deleted": True})
 

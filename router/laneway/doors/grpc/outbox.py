@@ -1,19 +1,20 @@
 """Holds a stream's output between an adapter's callback and grpcio's awaited writes."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
 from laneway.core.choices import join_deltas
-from laneway.core.errors import SlowReader
 from laneway.core.events import Delta
 from laneway.doors.grpc.replies import fill_output
-from laneway.serving.caller import MAX_UNREAD_BYTES, TOO_MUCH_UNREAD
+from laneway.serving.caller import LAST_POLL_S, until_read
 from laneway.v1 import inference_pb2 as pb
 
 _ITEM_BYTES = 128  # Roughly what a delta or a log probability takes in memory, beside its text.
-_MAX_DELTAS_A_MESSAGE = 512  # Keeps a merged message far below a client's 4 MiB limit.
+# Keeps a merged message far below a client's 4 MiB limit, and shows a slow reader's progress.
+_MAX_MESSAGE_BYTES = 64 << 10
 
 
 class Outbox:
@@ -21,9 +22,10 @@ class Outbox:
 
     def __init__(self) -> None:
         self._deltas: list[Delta] = []
-        self._ready: list[pb.GenerateResponse] = []
+        #: Each message, with the size of its deltas.
+        self._ready: deque[tuple[pb.GenerateResponse, int]] = deque()
         self._route: pb.Route | None = None
-        self._unread_bytes = 0
+        self._unread_bytes = self._unsealed_bytes = 0
         self._closed = False
         self._wake: asyncio.Future[None] | None = None
 
@@ -32,30 +34,45 @@ class Outbox:
         self._seal()
         self._route = route
 
-    def put_deltas(self, deltas: Sequence[Delta]) -> None:
-        if self._wake is None:  # The writer is busy, or stuck behind a reader that has stalled.
-            self._unread_bytes += sum(map(_size, deltas))
-            if self._unread_bytes > MAX_UNREAD_BYTES:
-                raise SlowReader(TOO_MUCH_UNREAD)
-        self._deltas += deltas
+    def put_deltas(self, deltas: Sequence[Delta]) -> int:
+        """Returns about how many bytes wait for the writer."""
+        if self._wake and len(deltas) == 1:  # The writer is about to take it.
+            self._deltas += deltas
+        else:
+            for delta in deltas:
+                self._deltas.append(delta)
+                self._unread_bytes += (size := _size(delta))
+                self._unsealed_bytes += size
+                if self._unsealed_bytes > _MAX_MESSAGE_BYTES:
+                    self._seal()
         self._wake_writer()
+        return self._unread_bytes
 
     def close(self, finish: pb.Finish | None) -> None:
         self._seal()
         if finish:
-            (self._ready[-1] if self._ready and not self._route else self._add()).finish.CopyFrom(
-                finish
-            )
+            last = self._ready[-1][0] if self._ready and not self._route else self._add()
+            last.finish.CopyFrom(finish)
         self._closed = True
         self._wake_writer()
 
+    async def drained(self) -> None:
+        await until_read(lambda: self._unread_bytes)
+
+    async def wait_for(self, writer: asyncio.Task[None]) -> None:
+        """Waits for the task that runs `write_all` to end, or raises `SlowReader`."""
+        await asyncio.wait([writer], timeout=LAST_POLL_S)
+        await until_read(lambda: 0 if writer.done() else 1 + self._unread_bytes)
+        writer.result()
+
     async def write_all(self, write: Callable[[pb.GenerateResponse], Awaitable[None]]) -> None:
         while True:
-            self._seal()
+            if not self._ready:
+                self._seal()
             if self._ready:
-                ready, self._ready, self._unread_bytes = self._ready, [], 0
-                for message in ready:
-                    await write(message)
+                message, size = self._ready.popleft()
+                await write(message)
+                self._unread_bytes -= size
             elif self._closed:
                 return
             else:
@@ -73,18 +90,15 @@ class Outbox:
         if len(deltas) == 1:
             fill_output(self._add().delta, deltas[0])
         else:
-            for start in range(0, len(deltas), _MAX_DELTAS_A_MESSAGE):
-                part = sorted(
-                    deltas[start : start + _MAX_DELTAS_A_MESSAGE], key=attrgetter("index")
-                )
-                for index, own in groupby(part, attrgetter("index")):
-                    fill_output(self._add().delta, join_deltas(list(own), index))
+            for index, own in groupby(sorted(deltas, key=attrgetter("index")), attrgetter("index")):
+                fill_output(self._add().delta, join_deltas(list(own), index))
         deltas.clear()
 
     def _add(self) -> pb.GenerateResponse:
         message = pb.GenerateResponse(route=self._route) if self._route else pb.GenerateResponse()
         self._route = None
-        self._ready.append(message)
+        self._ready.append((message, self._unsealed_bytes))
+        self._unsealed_bytes = 0
         return message
 
 

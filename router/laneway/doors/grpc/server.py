@@ -5,16 +5,17 @@ from time import monotonic
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.grpc.inference import InferenceService
 from laneway.doors.grpc.jobs import JobService
+from laneway.doors.grpc.screening import Screening
 from laneway.doors.grpc.wakeups import merged_wakeups
 from laneway.jobs.service import Jobs
 from laneway.serving.dispatcher import Dispatcher
-from laneway.v1 import inference_pb2_grpc, jobs_pb2_grpc
+from laneway.v1 import inference_pb2, jobs_pb2
 
 _SERVICES = ("laneway.v1.InferenceService", "laneway.v1.JobService")
 MAX_CALLS = 60_000
@@ -27,6 +28,9 @@ _OPTIONS = (
     # Past these it cancels calls that wait to be taken in, at random and with no cause given.
     ("grpc.server.max_pending_requests", MAX_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
+    # It would widen each stream's window to megabytes, which a caller can fill before it is let in.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.server_handshake_timeout_ms", 10_000),
     # A client that pings through a long wait for its first token must not be sent away.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -49,21 +53,31 @@ class GrpcServer:
         At `max_age_s` a connection takes no new call, so that callers find new replicas.
         """
         self._max_age_s = max_age_s
-        options = (*_OPTIONS, ("grpc.max_connection_age_ms", int(max_age_s * 1000)))
+        options = (
+            *_OPTIONS,
+            ("grpc.max_connection_age_ms", int(max_age_s * 1000)),
+            ("grpc.max_allowed_incoming_connections", dispatcher.gate.max_connections),
+        )
         self._stopping: asyncio.Task[None] | None = None
         with merged_wakeups():
             self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=MAX_CALLS)
         self._health: Any = health.aio.HealthServicer()
-        self._inference = InferenceService(dispatcher)
-        service: Any = self._inference
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, self._server)
-        service = self._jobs = JobService(jobs)
-        jobs_pb2_grpc.add_JobServiceServicer_to_server(service, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        self._screening = screening = Screening(dispatcher)
+        described: Any = reflection.aio.ReflectionServicer(
+            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )
         server = self._server
+        for module, servicer, handlers_of in (
+            (inference_pb2, InferenceService(dispatcher), screening.with_keys),
+            (jobs_pb2, JobService(jobs), screening.with_keys),
+            (health_pb2, self._health, screening.without_keys),
+            (reflection_pb2, described, screening.without_keys),
+        ):
+            (service,) = module.DESCRIPTOR.services_by_name.values()
+            handlers = handlers_of(service, servicer)
+            server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+            )
         self.port = (
             server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
         )
@@ -81,8 +95,7 @@ class GrpcServer:
         """grpcio cancels calls that are on their way when it stops. A connection that ends of old
         age loses none, so this waits for a lull, or until all have aged."""
         give_up_at = monotonic() + _AGE_JITTER * self._max_age_s + LULL_S
-        services = self._inference, self._jobs
-        while monotonic() < min(give_up_at, max(each.called_at for each in services) + LULL_S):
+        while monotonic() < min(give_up_at, self._screening.called_at + LULL_S):
             await asyncio.sleep(0.05)
 
     def stop_listening(self) -> None:

@@ -19,6 +19,7 @@ _CODES: dict[type, grpc.StatusCode] = {
     errors.OverQuota: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.SlowReader: grpc.StatusCode.ABORTED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.GatewayFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.GatewayError: grpc.StatusCode.INTERNAL,
     errors.BackendError: grpc.StatusCode.UNAVAILABLE,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,

@@ -2,10 +2,11 @@
 
 import asyncio
 from http import HTTPStatus
-from time import monotonic
 
-STALL_TIMEOUT_S = 60.0
-UNREAD_BYTES = 1 << 20
+from laneway.config.schema import Tenant
+from laneway.core.errors import GatewayError
+from laneway.serving.caller import until_read
+from laneway.serving.gate import BODY_COPIES, Entry
 
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n" for s in HTTPStatus}
 
@@ -24,6 +25,12 @@ class Exchange:
         self.body = b""
         #: For a route that takes uploads, in place of `body`: the body as it arrives.
         self.upload: asyncio.StreamReader | None = None
+        self.body_bytes = 0
+        self.tenant: Tenant | None = None
+        #: What it holds of the gateway; or why it is refused, and any status but the error's own.
+        self.entry: Entry | None = None
+        self.refusal: GatewayError | None = None
+        self.refusal_status = 0
         self.arrived_at = 0.0
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
@@ -58,16 +65,22 @@ class Exchange:
     def end(self, data: bytes) -> None:
         self.write(data, b"0\r\n\r\n" if self.chunked else b"")
 
-    async def send(self, data: bytes) -> None:
-        """Writes, and waits until the caller has taken most of it. Drops one that has stalled."""
-        self.write(data)
-        unread, moved_at = 0, monotonic()
-        while (left := self._transport.get_write_buffer_size()) > UNREAD_BYTES:
-            if left != unread:
-                unread, moved_at = left, monotonic()
-            elif monotonic() - moved_at > STALL_TIMEOUT_S:
-                self.abort()
-            await asyncio.sleep(0.01)
+    async def drained(self) -> None:
+        """Waits until the caller has taken all that was written, or raises `SlowReader`."""
+        if unread_bytes := self._transport.get_write_buffer_size():
+            if self.entry:
+                self.entry.hold("unread output", unread_bytes, must=True)
+            await until_read(self._transport.get_write_buffer_size)
+
+    def hold_body(self) -> None:
+        """Takes memory for as much of a body of unknown length as has come, or raises."""
+        if self.entry:
+            self.entry.hold("body", BODY_COPIES * self.body_bytes)
+
+    def close(self) -> None:
+        self.body = b""
+        if self.entry:
+            self.entry.close()
 
     def abort(self) -> None:
         """Drops the connection, and whatever it has not yet sent."""

@@ -14,6 +14,8 @@ from laneway.state.tables import jobs, lines, workers
 LEASE_S = 10.0
 PAGE_ROWS = 256
 PAGE_BYTES = 1 << 20
+#: What a page, or a chunk of a file, takes with its copies.
+PAGE_MEMORY_BYTES = 4 * PAGE_BYTES
 
 _LINE = [lines.c[name] for name in Line._fields]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, or_, select
 
 from laneway.core.errors import Conflict, OverQuota
+from laneway.state.disk import free_bytes
 from laneway.state.tables import files, jobs
 
 MAX_FILES = 10_000
@@ -34,6 +35,9 @@ def check_room(db: Connection, quota: Quota, more_bytes: int, now: float) -> Non
             f"this would pass the storage quota of {quota.bytes / 2**20:,.1f} MiB, of which "
             f"{used / 2**20:,.1f} MiB is in use; delete files or ended jobs"
         )
+    # That leaves room for other tenants, and for a job's lines, which are a copy of its file.
+    if used + more_bytes > free_bytes(db) - more_bytes:
+        raise OverQuota("a tenant may keep no more than the gateway's disk has free; delete some")
 
 
 def check_file_count(db: Connection, quota: Quota, now: float) -> None:

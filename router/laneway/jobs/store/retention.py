@@ -8,7 +8,7 @@ from laneway.jobs.job import State
 from laneway.state.tables import chunks, files, jobs, lines, results
 
 ROWS_A_STEP = 2000
-CHUNKS_A_STEP = 16
+CHUNKS_A_STEP = 4
 # A deleted job's or file's own row stays this long, since it may be the place held in a listing.
 TOMBSTONE_S = 3600.0
 

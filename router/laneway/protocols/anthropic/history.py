@@ -72,8 +72,23 @@ class _Image(Struct):
     source: _Base64 | _Url
 
 
+class _Texts(Struct, tag="content"):
+    content: str | list[_Text]
+
+    @property
+    def data(self) -> str:
+        given = self.content
+        return given if isinstance(given, str) else "\n".join(each.text for each in given)
+
+
+class _SearchResult(Struct):
+    title: str
+    source: str
+    content: list[_Text]
+
+
 class _Document(Struct):
-    source: _Base64 | _PlainText
+    source: _Base64 | _PlainText | _Texts
     title: str | None = None
 
 
@@ -123,9 +138,12 @@ def _part(block: Any, field: str) -> Part:
             return image_part(checked(block, _Image, field).source.url)
         case "document":
             document: _Document = checked(block, _Document, field)
-            if isinstance(document.source, _PlainText):
+            if isinstance(document.source, _PlainText | _Texts):
                 return document.source.data
             return file_part(document.source.url, document.title)
+        case "search_result":
+            found: _SearchResult = checked(block, _SearchResult, field)
+            return "\n".join([found.title, found.source, *(each.text for each in found.content)])
         case "tool_reference":  # A deferred tool is sent from the start, to keep the prefix whole.
             return f"The tool {checked(block, _ToolReference, field).tool_name} is available."
         case other:

@@ -110,6 +110,8 @@ def shows_thinking(fields: dict[str, Any]) -> bool:
 
 
 def _effort(body: _Body) -> str | None:
+    if body.thinking and body.thinking.type == "disabled":
+        return "none"
     if body.output_config and body.output_config.effort:
         return body.output_config.effort
     if body.thinking and (budget := body.thinking.budget_tokens) is not None:

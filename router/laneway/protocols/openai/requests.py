@@ -7,14 +7,10 @@ import msgspec
 
 from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import GATEWAY_FIELDS, MAX_NESTING, checked
-from laneway.core.request import Call, Request, build_request
+from laneway.core.request import MAX_VALUES, Call, Request, build_request
 from laneway.core.session_headers import session_in
 from laneway.core.settings import parse_duration
 from laneway.core.text import utf8_or_text
-
-MAX_JSON_VALUES = 2_000_000
-
-_NOT_PUNCTUATION = bytes(set(range(256)).difference(b",[{"))
 
 
 class _StreamOptions(msgspec.Struct):
@@ -88,15 +84,18 @@ def _wanted_ttft_s(given: str | None) -> float | None:
         raise InvalidRequest(cause, field="ttft_target") from None
 
 
+def count_values(body: bytes) -> int:
+    """Returns the most values that JSON can hold, and refuses one that may hold too many."""
+    if (values := sum(map(body.count, b",[{"))) > MAX_VALUES:
+        raise InvalidRequest(f"the body may have at most {MAX_VALUES:,} commas and brackets")
+    return values
+
+
 def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
     if headers.get("content-encoding", "identity") != "identity":
         raise InvalidRequest("a compressed request body is not supported")
-    # Decoded, `[],` takes over twenty times its size.
-    if (
-        len(body) > MAX_JSON_VALUES
-        and len(body.translate(None, _NOT_PUNCTUATION)) > MAX_JSON_VALUES
-    ):
-        raise InvalidRequest(f"the body may have at most {MAX_JSON_VALUES:,} commas and brackets")
+    if len(body) > MAX_VALUES:
+        count_values(body)
     try:
         fields = msgspec.json.decode(utf8_or_text(body))
     except UnicodeError:

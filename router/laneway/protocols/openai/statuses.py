@@ -16,6 +16,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.Conflict: (409, "invalid_request_error"),
     errors.OverQuota: (429, "insufficient_quota"),
     errors.Overloaded: (429, "rate_limit_error"),
+    errors.GatewayFull: (429, "rate_limit_error"),
     errors.GatewayError: (500, "server_error"),
     errors.BackendError: (502, "server_error"),
     errors.Unavailable: (503, "server_error"),

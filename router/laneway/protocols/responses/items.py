@@ -37,6 +37,10 @@ class _Message(Struct):
     content: _Content
 
 
+class _Note(Struct):
+    content: _Content
+
+
 class _Text(Struct):
     text: str
 
@@ -66,6 +70,7 @@ class _Tools(Struct):
 class _Part(Struct):
     type: str
     refusal: str = ""
+    encrypted_content: str = ""
     image_url: str | None = None
     detail: str | None = None
     file_data: str | None = None
@@ -85,6 +90,10 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
         case "message":
             message: _Message = checked(item, _Message, field)
             conversation.say(message.role, _parts(message.content, f"{field}.content"))
+        case "agent_message":  # From another of Codex's agents.
+            conversation.say(
+                "user", _parts(checked(item, _Note, field).content, f"{field}.content")
+            )
         case "reasoning":
             thought: _Reasoning = checked(item, _Reasoning, field)
             conversation.reason("\n".join(p.text for p in thought.content or thought.summary or ()))
@@ -114,6 +123,8 @@ def _parts(content: _Content, field: str) -> Iterator[Part]:
         match part.type:
             case "input_text" | "output_text" | "text":
                 yield checked(given, _Text, at).text
+            case "encrypted_content":  # It is what a backend wrote, and none here encrypts.
+                yield part.encrypted_content
             case "refusal":
                 yield part.refusal
             case "input_image" if part.image_url:

@@ -5,7 +5,7 @@ import re
 import time
 
 from laneway.core.choices import json_object
-from laneway.core.errors import GatewayError, InvalidRequest, Overloaded
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, Overloaded
 from laneway.core.events import Finish, Reply, ToolCall, Usage
 from laneway.protocols.openai.statuses import status_and_headers
 from laneway.protocols.responses.tools import Toolbox
@@ -87,7 +87,7 @@ class ResponseWriter(BlockWriter):
     def error_events(self, error: GatewayError) -> bytes:
         """Uses the codes on which Codex stops or tries again, and the words for how soon."""
         code, message = "server_error", str(error)
-        if isinstance(error, Overloaded):
+        if isinstance(error, Overloaded | GatewayFull):
             wait_s = status_and_headers(error)[1]["retry-after"]
             code, message = "rate_limit_exceeded", f"{message}; try again in {wait_s}s"
         elif isinstance(error, InvalidRequest):

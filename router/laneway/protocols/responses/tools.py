@@ -61,6 +61,7 @@ class Toolbox:
         self.omitted: list[str] = []
         self.echoed: list[Json] = []
         self._tools: dict[str, Tool] = {}
+        self._by_short_name: dict[str, str] = {}
         self._functions: dict[str, Json] = {}
 
     def declare(self, tools: list[Any], field: str) -> None:
@@ -108,6 +109,7 @@ class Toolbox:
         name = function_name(tool.name, namespace)
         if self._tools.setdefault(name, tool) != tool:
             raise InvalidRequest(f"{field}: two tools would be named {quote(name)}", field=field)
+        self._by_short_name.setdefault(tool.name, name)
         schema = _text_schema(declared.format) if tool.is_custom else declared.parameters
         self._functions[name] = function_tool(name, declared.description, schema, declared.strict)
         return True
@@ -119,7 +121,9 @@ class Toolbox:
         named: _Named = checked(choice, _Named, field)
         if (name := function_name(named.name, named.namespace)) in self._tools:
             return name
-        return next((k for k, tool in self._tools.items() if tool.name == named.name), name)
+        if named.name not in self._by_short_name:
+            raise InvalidRequest(f"{field}: there is no tool {quote(named.name)}", field=field)
+        return self._by_short_name[named.name]
 
 
 def function_name(name: str, namespace: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The stored responses of the Responses API."""
+"""The stored responses of the Responses API, and the spending against caps."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -20,3 +20,13 @@ def upgrade() -> None:
     )
     op.create_index("responses_by_tenant", "responses", ["tenant", "created_at", "bytes"])
     op.create_index("responses_by_age", "responses", ["created_at"])
+    op.create_table(
+        "spending",
+        sa.Column("cap", sa.Text, primary_key=True),
+        sa.Column("entry", sa.Text, primary_key=True),
+        sa.Column("amount", sa.Double, nullable=False),
+        sa.Column("updated_at", sa.Double, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+    )
+    op.create_index("spending_by_change", "spending", ["updated_at"])
+    op.create_index("spending_by_expiry", "spending", ["expires_at"])

@@ -1,0 +1,33 @@
+"""A limit that tenants share, such as request slots or memory."""
+
+# A tenant may hold this many times what it leaves free: four fifths of the whole, if it is alone.
+HELD_TO_FREE = 4
+
+
+class FairShares:
+    """Lends out what is idle, and always keeps some free, as a switch does with its buffers.
+
+    The more that a tenant holds, the more it must leave, so the heaviest is refused first.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.used = 0
+        self.by_tenant: dict[str, int] = {}
+        #: If false there is only one tenant, which need leave room only for smaller amounts.
+        self.is_shared = True
+
+    def fits(self, tenant: str, amount: int) -> bool:
+        held = self.by_tenant.get(tenant, 0) if self.is_shared else 0
+        return self.size - self.used - amount >= (held + amount) // HELD_TO_FREE
+
+    def could_fit(self, amount: int) -> bool:
+        return self.size - amount >= amount // HELD_TO_FREE
+
+    def add(self, tenant: str, amount: int) -> None:
+        """Takes an amount, or gives a negative one back."""
+        self.used += amount
+        if held := self.by_tenant.get(tenant, 0) + amount:
+            self.by_tenant[tenant] = held
+        else:
+            self.by_tenant.pop(tenant, None)

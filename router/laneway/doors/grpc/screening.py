@@ -1,0 +1,132 @@
+"""Registers each method so that its call is let in on its metadata, before a message is read."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
+from laneway.doors.grpc.receiving import Context, Receiver, parse, turns_for
+from laneway.doors.grpc.statuses import abort
+from laneway.policy.tenants import authorization_in
+from laneway.serving.caller import request_id
+from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.gate import Entry
+
+GENERATING = ("Generate", "GenerateUnary", "Embed")
+# For each method of health and reflection, which ask for no key.
+MAX_KEYLESS_CALLS, KEYLESS_TURNS = 1000, 1
+
+
+@dataclass(slots=True)
+class Rpc:
+    """A call that has been let in."""
+
+    context: Context
+    metadata: dict[str, str]
+    request_id: str
+    arrived_at: float
+    entry: Entry
+    #: Receives and parses its next message. None if there are no more.
+    read: Callable[[], Awaitable[Any]]
+
+
+class Screening:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.called_at = 0.0
+        self._dispatcher = dispatcher
+        turns = turns_for(dispatcher.gate.memory_limit_bytes)
+        self._receiver = Receiver(turns, (turns + 1) // 2)
+
+    def with_keys(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
+        """Returns the handlers of a servicer whose methods take a first message and an `Rpc`."""
+        return {
+            method.name: _handler(method, self._screened(method, getattr(servicer, method.name)))
+            for method in service.methods
+        }
+
+    def without_keys(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
+        """Returns the handlers of one of grpcio's own servicers, whose messages are all small."""
+        return {
+            method.name: _handler(method, _keyless(method, getattr(servicer, method.name)))
+            for method in service.methods
+            if hasattr(servicer, method.name)
+        }
+
+    def _screened(self, method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+        kind, generates = GetMessageClass(method.input_type), method.name in GENERATING
+        dispatcher, gate = self._dispatcher, self._dispatcher.gate
+
+        async def serve(_: object, context: Context) -> Any:
+            async def read() -> Message | None:
+                data = await self._receiver.read(context, entry.name)
+                return None if data is None else await parse(data, kind, entry)
+
+            self.called_at = arrived_at = monotonic()
+            dispatcher.shedder.count_grpc_call()
+            metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+            name, tenant, rpc = request_id(metadata.get("x-request-id", "")), None, None
+            try:
+                tenant = gate.tenants.authenticate(authorization_in(metadata))
+                with gate.enter(tenant, 0, generates) as entry:
+                    if (request := await read()) is None:
+                        raise InvalidRequest("the call has no request")
+                    rpc = Rpc(context, metadata, name, arrived_at, entry, read)
+                    if (response := await answer(request, rpc)) is not None:
+                        await _send_last(response, rpc)
+                    return
+            except GatewayError as error:
+                if generates and not rpc:
+                    dispatcher.refused(name, tenant, error)
+                failure = error
+            request = rpc = None
+            await gate.refusals.wait(tenant)
+            await abort(context, failure, name)
+
+        return serve
+
+
+async def _send_last(response: Message, rpc: Rpc) -> None:
+    """Sends a whole reply, whose memory counts until the caller has taken it."""
+    rpc.entry.hold("unread output", 2 * response.ByteSize(), must=True)
+    await rpc.context.write(response)
+
+
+def _keyless(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+    kind, receiver = GetMessageClass(method.input_type), Receiver(KEYLESS_TURNS, KEYLESS_TURNS)
+    open_calls = 0
+
+    async def serve(_: object, context: Context) -> None:
+        async def requests() -> AsyncIterator[Message]:
+            while (data := await receiver.read(context, "")) is not None:
+                yield await parse(data, kind, None)
+
+        nonlocal open_calls
+        open_calls += 1
+        try:
+            if open_calls > MAX_KEYLESS_CALLS:
+                raise GatewayFull("too many calls of this method are open")
+            given = requests() if method.client_streaming else await anext(requests(), kind())
+            if inspect.isasyncgen(answered := answer(given, context)):
+                async for response in answered:
+                    await context.write(response)
+            elif (response := await answered) is not None:
+                await context.write(response)
+        except GatewayError as error:
+            await abort(context, error, "")
+        finally:
+            open_calls -= 1
+
+    return serve
+
+
+def _handler(method: MethodDescriptor, serve: Callable[..., Any]) -> Any:
+    """On the wire any call is a stream each way, and grpcio reads ahead only for other kinds."""
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    return grpc.stream_stream_rpc_method_handler(serve, response_serializer=serialize)

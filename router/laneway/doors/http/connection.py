@@ -1,0 +1,305 @@
+"""Parses the requests of one connection, within limits, and has each answered in turn."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import re
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+import httptools
+
+from laneway.core.errors import GatewayError, InvalidRequest, SlowReader, Unavailable
+from laneway.doors.http.exchange import Exchange
+
+if TYPE_CHECKING:
+    from laneway.doors.http.server import HttpServer
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 256
+HEADER_OVERHEAD_BYTES = 128
+MAX_PIPELINED = 16
+# Each chunk of a body costs a call, so past this many they must be of this mean size.
+FREE_CHUNKS, MIN_CHUNK_BYTES = 4096, 16
+# Longer than the 60 s of most load balancers, so that they are the ones to close a connection.
+IDLE_TIMEOUT_S = 75.0
+SEND_TIMEOUT_S = 60.0
+LINGER_S = 2.0
+UPLOAD_BUFFER_BYTES = 256 << 10
+# uvloop reads a full socket 32 times in a row, so a read of this size ends a connection's turn.
+TURN_BYTES = 64 << 10
+
+_ORIGIN = re.compile(r"^https?://[^/]*")
+
+log = logging.getLogger(__name__)
+
+
+class _Refused(Exception):
+    """Ends a connection's parsing, with a status that is not the error's own."""
+
+    def __init__(self, status: int, message: str) -> None:
+        self.status = status
+        kind = Unavailable if status == 503 else InvalidRequest
+        self.error = kind(message, retry_after_s=2 if status == 503 else None)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, server: HttpServer) -> None:
+        #: When to give up on the caller. None while a request is being answered.
+        self.deadline: float | None = None
+        #: The tenant of its last request. None until one has been let in.
+        self.tenant: str | None = None
+        self._server = server
+        self._opened_at = monotonic()
+        self._parser = httptools.HttpRequestParser(self)
+        #: The request that is arriving, and those that are to be answered.
+        self._incoming: Exchange | None = None
+        self._waiting: list[Exchange] = []
+        self._task: asyncio.Task[None] | None = None
+        self._target = b""
+        self._body = bytearray()
+        self._head_bytes = self._chunks = self._held_head_bytes = 0
+        # Read since the parser last made progress. It gathers a header or a trailer unseen.
+        self._unparsed_bytes = 0
+        self._in_body = False
+        #: Once set, input is discarded until then at the latest, and no further request is read.
+        self._discard_until = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.deadline = monotonic() + IDLE_TIMEOUT_S
+        if not self._server.opened(self):
+            self._refuse(_Refused(503, "the gateway has too many open connections"))
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._server.closed(self)
+        self._hold_head(0)
+        for exchange in filter(None, (self._incoming, *self._waiting)):
+            exchange.close()
+        self._waiting.clear()
+        del self._parser  # It refers back to this object, which would wait for the collector.
+        if self._task:
+            self._task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if not self._discard_until:
+            self._parse(data)
+        if self._discard_until:
+            if not self._task:
+                self.deadline = min(self._discard_until, monotonic() + LINGER_S)
+            self._pause(self._server.discard_delay_s(len(data)))
+        elif len(data) >= TURN_BYTES and not (self._incoming and self._incoming.upload):
+            self._pause(0)
+
+    def on_message_begin(self) -> None:
+        self._incoming = Exchange(self.transport)
+        self._target, self._head_bytes = b"", 0
+        if not self._task:
+            self.deadline = monotonic() + SEND_TIMEOUT_S
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        headers = self._arriving.headers
+        self._head_bytes += len(name) + len(value)
+        self._check_head(self._head_bytes + len(self._target))
+        if not self._in_body:  # A trailer must not pass for a header.
+            headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+            if len(headers) > MAX_HEADERS:
+                raise _Refused(431, f"a request may have at most {MAX_HEADERS} headers")
+
+    def on_headers_complete(self) -> None:
+        exchange = self._arriving
+        exchange.method = self._parser.get_method().decode()
+        path, _, exchange.query = self._target.decode("latin-1").partition("?")
+        exchange.path = path if path.startswith("/") else _ORIGIN.sub("", path)
+        exchange.chunked = self._parser.get_http_version() != "1.0"
+        self._in_body, self._chunks, self._unparsed_bytes = True, 0, 0
+        if self._parser.should_upgrade():
+            return
+        uploads = (exchange.method, exchange.path.rstrip("/")) in self._server.door.upload_routes
+        size_bytes = 0 if uploads else int(exchange.headers.get("content-length", 0))
+        self._check_size(size_bytes)
+        self._server.door.screen(exchange, UPLOAD_BUFFER_BYTES * 4 if uploads else size_bytes)
+        if exchange.refusal:
+            self._enqueue(exchange)
+            return
+        self._server.busy(self, exchange.entry.name if exchange.entry else None)
+        if exchange.headers.get("expect", "").lower() == "100-continue" and not self._task:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if uploads:
+            exchange.upload = asyncio.StreamReader(UPLOAD_BUFFER_BYTES)
+            exchange.upload.set_transport(self.transport)
+            self._enqueue(exchange)
+            self.deadline = monotonic() + SEND_TIMEOUT_S
+
+    def on_body(self, piece: bytes) -> None:
+        exchange = self._arriving
+        self._unparsed_bytes, self._chunks = 0, self._chunks + 1
+        exchange.body_bytes += len(piece)
+        if self._chunks > FREE_CHUNKS + exchange.body_bytes // MIN_CHUNK_BYTES:
+            raise _Refused(400, f"a body's chunks must average {MIN_CHUNK_BYTES} bytes or more")
+        if exchange.upload:
+            exchange.upload.feed_data(piece)
+            self.deadline = monotonic() + SEND_TIMEOUT_S
+        elif not exchange.refusal:
+            if "content-length" not in exchange.headers:
+                self._check_size(exchange.body_bytes)
+                exchange.hold_body()
+            self._body += piece
+
+    def on_message_complete(self) -> None:
+        exchange = self._arriving
+        self._in_body, self._unparsed_bytes = False, 0
+        if self._parser.should_upgrade():
+            return
+        # Until now, a reply would have had to end the connection.
+        is_young = monotonic() - self._opened_at <= self._server.max_age_s
+        wanted = exchange.chunked and self._parser.should_keep_alive()
+        exchange.keep_alive = wanted and is_young and not exchange.begun
+        if exchange.upload:
+            exchange.upload.feed_eof()
+            self.deadline = None
+        elif not exchange.refusal:
+            exchange.body, self._body = bytes(self._body), bytearray()
+            self._enqueue(exchange)
+        self._incoming = None
+
+    @property
+    def _arriving(self) -> Exchange:
+        assert self._incoming
+        return self._incoming
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._unparsed_bytes += len(data)
+            self._parser.feed_data(data)
+            if self._incoming or self._held_head_bytes:
+                self._note_unfinished()
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except _Refused as refusal:
+            self._refuse(refusal)
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            malformed = _Refused(
+                400, f"expected HTTP/1.1, and TLS only if it is configured: {error}"
+            )
+            self._refuse(cause if isinstance(cause, _Refused | GatewayError) else malformed)
+
+    def _note_unfinished(self) -> None:
+        """Bounds what is held of a request that a read has left unfinished."""
+        exchange = self._incoming
+        self._check_head(self._unparsed_bytes)
+        if exchange and exchange.refusal:
+            self._discard()
+        held_bytes = 0
+        if exchange and not self._discard_until:
+            parsed_bytes = self._head_bytes + HEADER_OVERHEAD_BYTES * len(exchange.headers)
+            held_bytes = self._unparsed_bytes + parsed_bytes
+        if not self._hold_head(held_bytes):
+            raise _Refused(503, "the gateway is receiving too many large headers at once")
+
+    def _hold_head(self, size_bytes: int) -> bool:
+        before, self._held_head_bytes = self._held_head_bytes, size_bytes
+        return self._server.hold_head(before, size_bytes)
+
+    def _enqueue(self, exchange: Exchange) -> None:
+        exchange.arrived_at = monotonic()
+        self._waiting.append(exchange)
+        if not self._task:
+            self.deadline = None
+            self._task = asyncio.create_task(self._answer_all())
+        elif len(self._waiting) > MAX_PIPELINED and not self._discard_until:
+            self._waiting.pop()
+            raise _Refused(400, f"at most {MAX_PIPELINED} requests may be pipelined")
+
+    def _check_head(self, head_bytes: int) -> None:
+        if head_bytes > MAX_HEAD_BYTES:
+            raise _Refused(431, f"headers may be at most {MAX_HEAD_BYTES >> 10} KiB")
+
+    def _check_size(self, body_bytes: int) -> None:
+        if body_bytes > (most := self._server.door.max_body_bytes):
+            raise _Refused(413, f"a request may be at most {most / 2**20:.3g} MiB")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Parses a request again without its `upgrade` header.
+
+        Java's client offers HTTP/2 on every request, and the parser then skips the body.
+        """
+        exchange = self._arriving
+        if exchange.headers.pop("upgrade", None) is None:
+            self._refuse(_Refused(405, "this is not a proxy"))
+            return
+        lines = [f"{exchange.method} {exchange.path}?{exchange.query} HTTP/1.1"]
+        lines += [f"{name}: {value}" for name, value in exchange.headers.items()]
+        self._parser = httptools.HttpRequestParser(self)
+        self._parse("\r\n".join([*lines, "", ""]).encode("latin-1") + rest)
+
+    def _refuse(self, refusal: _Refused | GatewayError) -> None:
+        """Answers the arriving request with an error, after any before it, and reads no more."""
+        exchange = self._incoming or Exchange(self.transport)
+        self._discard()
+        if exchange.upload:  # Its handler must not take what has come for the whole.
+            self.transport.abort()
+        elif exchange not in self._waiting:
+            exchange.close()
+            exchange.keep_alive = False
+            if isinstance(refusal, _Refused):
+                exchange.refusal, exchange.refusal_status = refusal.error, refusal.status
+            else:
+                exchange.refusal = refusal
+            self._enqueue(exchange)
+
+    def _discard(self) -> None:
+        """Ignores further input for a while, since closing at once could reset the answer away."""
+        self._discard_until, self._body = monotonic() + SEND_TIMEOUT_S, bytearray()
+        self._hold_head(0)
+
+    def _pause(self, delay_s: float) -> None:
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(delay_s, self._resume)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    async def _answer_all(self) -> None:
+        keep_alive = True
+        while self._waiting and keep_alive:
+            exchange = self._waiting.pop(0)
+            try:
+                await self._answer(exchange)
+            finally:
+                exchange.close()
+            keep_alive = exchange.keep_alive
+        self._task = None
+        if not (self._in_body and self._incoming and self._incoming.entry):
+            self._server.idle(self)
+        # Most clients read a refusal only once they have sent all.
+        if self._incoming is exchange or self._discard_until:
+            self._discard()
+            self._resume()
+            self.deadline = monotonic() + LINGER_S
+        else:
+            self.deadline = monotonic() + IDLE_TIMEOUT_S
+            if not keep_alive:
+                self.transport.close()
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            await self._server.door.handle(exchange)
+            await exchange.drained()
+        except SlowReader:
+            exchange.abort()
+        except Exception:
+            log.exception("an HTTP handler crashed")
+            exchange.keep_alive = False
+            if not exchange.begun:
+                exchange.refusal = GatewayError("internal error")
+                await self._server.door.handle(exchange)
+        if exchange.upload:
+            self._resume()

@@ -1,0 +1,61 @@
+"""Stops reading from a backend while its caller is behind."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from laneway.core.attempt import AttemptOutcome
+from laneway.core.errors import GatewayError, SlowReader
+from laneway.scheduling.ticket import Lease
+from laneway.serving.admission import Admission
+from laneway.serving.caller import Caller
+
+# What a caller may leave unread before that is counted, and before its backend is paused.
+UNCOUNTED_BYTES, PAUSE_BYTES = 16 << 10, 1 << 20
+
+
+class BackPressure:
+    """That of one attempt. `pause` stops or restarts its adapter's reading, if the adapter can."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        caller: Caller,
+        admission: Admission,
+        pause: Callable[[bool], None] | None,
+    ) -> None:
+        self._lease, self._caller, self._admission, self._pause = lease, caller, admission, pause
+        self._waiting: asyncio.Task[None] | None = None
+
+    def fell_behind(self, unread_bytes: int) -> int:
+        """Counts what is unread, and returns the amount at which to call this again."""
+        entry, must_wait = self._caller.entry, unread_bytes > PAUSE_BYTES
+        try:
+            entry.hold("unread output", 2 * unread_bytes)
+        except GatewayError:
+            if not self._pause:
+                raise SlowReader("the gateway has no memory for what is unread") from None
+            entry.hold("unread output", unread_bytes, must=True)
+            must_wait = True
+        if must_wait and not self._waiting:
+            self._set_paused(True)
+            self._waiting = asyncio.create_task(self._wait_for_caller())
+        return min(2 * unread_bytes, PAUSE_BYTES)
+
+    def stop(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+
+    async def _wait_for_caller(self) -> None:
+        try:
+            await self._caller.drained()
+        except SlowReader as error:
+            self._admission.interrupt(self._lease, AttemptOutcome.CANCELLED, error)
+        else:
+            self._waiting = None
+            self._set_paused(False)
+
+    def _set_paused(self, is_paused: bool) -> None:
+        if self._pause:
+            self._admission.scheduler.hold_back(self._lease, is_paused, monotonic())
+            self._pause(is_paused)

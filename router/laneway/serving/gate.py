@@ -1,0 +1,136 @@
+"""Lets a call in on its headers, and counts what it holds of the gateway against its tenant."""
+
+import asyncio
+from time import monotonic
+from typing import Self
+
+from laneway.config.schema import Tenant
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
+from laneway.core.shares import FairShares
+from laneway.policy.tenants import Tenants
+from laneway.serving.pacing import ParsePacer, RefusalPacer
+from laneway.serving.tenant_budgets import TenantBudgets
+
+MAX_OPEN_CALLS = 50_000
+SPARE_DESCRIPTORS = 100
+# Of the process's memory. The rest is for its code, gRPC's buffers and one request's brief copies.
+CALLS_MEMORY_SHARE = 1 / 3
+# What a call takes with a small body and a short reply.
+CALL_BYTES = 48 << 10
+# The process has this much memory for each connection that it may have at one door.
+BYTES_A_CONNECTION = 128 << 10
+SMALL_BODY_BYTES = 4 << 10
+# A body is held decoded, and encoded again for its backend. Its first form may linger beside them.
+BODY_COPIES = 3
+# A tenant counts as active for this long after a call.
+ACTIVE_S = 10.0
+
+
+class Gate:
+    def __init__(
+        self, tenants: Tenants, budgets: TenantBudgets, memory_bytes: int, descriptors: int
+    ) -> None:
+        """`memory_bytes` and `descriptors` are the limits of the whole process."""
+        self.memory_limit_bytes = memory_bytes
+        # A call takes two descriptors.
+        self.slots = FairShares(min(MAX_OPEN_CALLS, max(2, descriptors - SPARE_DESCRIPTORS) // 2))
+        self.memory = FairShares(int(memory_bytes * CALLS_MEMORY_SHARE))
+        #: For each door.
+        self.max_connections = (
+            min(self.slots.size, memory_bytes // BYTES_A_CONNECTION) + SPARE_DESCRIPTORS // 4
+        )
+        self.refusals, self.parsing = RefusalPacer(), ParsePacer()
+        self._budgets = budgets
+        # The latest tenant to call, and when any other last did.
+        self._latest, self._latest_at, self._other_at = "", -ACTIVE_S, -ACTIVE_S
+        self.configure(tenants)
+
+    def configure(self, tenants: Tenants) -> None:
+        self.tenants = tenants
+        self.slots.is_shared = self.memory.is_shared = tenants.are_several
+
+    def enter(self, tenant: Tenant | None, body_bytes: int, generates: bool) -> "Entry":
+        """Takes a slot and memory for a call whose body has not been read, or raises why not."""
+        name, now = tenant.name if tenant else "", monotonic()
+        if name != self._latest:
+            self._latest, self._other_at = name, self._latest_at
+        self._latest_at = now
+        if generates:
+            self._budgets.check_not_spent(name)
+        if body_bytes > SMALL_BODY_BYTES and self.has_company(name):
+            self.parsing.check(name, BODY_COPIES * body_bytes, now)
+        if not self.slots.fits(name, 1):
+            raise GatewayFull(f"{self.whose_limit(self.slots)} on open requests is reached")
+        entry = Entry(self, tenant, name)
+        try:
+            entry.hold("call", CALL_BYTES)
+            if body_bytes > SMALL_BODY_BYTES:
+                entry.hold("body", BODY_COPIES * body_bytes)
+        except GatewayError:
+            entry.close()
+            raise
+        return entry
+
+    def hold_for(self, tenant: str) -> "Entry":
+        """Opens an entry for the gateway's own work on a tenant's behalf. It takes no slot."""
+        return Entry(self, None, tenant, slots=0)
+
+    def has_company(self, tenant: str) -> bool:
+        """Whether another tenant has a call open, or has lately made one."""
+        others_at = self._other_at if tenant == self._latest else self._latest_at
+        others_open = self.slots.used > self.slots.by_tenant.get(tenant, 0)
+        return others_open or monotonic() - others_at < ACTIVE_S
+
+    @staticmethod
+    def whose_limit(shares: FairShares) -> str:
+        return "the tenant's share of the limit" if shares.is_shared else "the gateway's limit"
+
+
+class Entry:
+    """One call's slot and memory. Whoever made it closes it, which a `with` does."""
+
+    __slots__ = ("_gate", "_parts", "_slots", "held_bytes", "name", "tenant")
+
+    def __init__(self, gate: Gate, tenant: Tenant | None, name: str, slots: int = 1) -> None:
+        self.tenant, self.name, self._slots = tenant, name, slots
+        gate.slots.add(name, slots)
+        self.held_bytes = 0
+        self._gate: Gate | None = gate
+        self._parts: dict[str, int] = {}
+
+    def hold(self, part: str, size_bytes: int, must: bool = False) -> None:
+        """Sets the memory that one part of the call takes, or raises if there is no room for it.
+
+        With `must`, it is taken already, and is only counted.
+        """
+        if not self._gate:
+            return
+        memory, more = self._gate.memory, size_bytes - self._parts.get(part, 0)
+        if more > 0 and not (must or memory.fits(self.name, more)):
+            if not memory.could_fit(self.held_bytes + more):
+                raise InvalidRequest(f"the {part} is too large for this gateway's memory")
+            raise GatewayFull(f"{Gate.whose_limit(memory)} on memory is reached")
+        memory.add(self.name, more)
+        self._parts[part] = size_bytes
+        self.held_bytes += more
+
+    async def before_parsing(self, parsed_bytes: int) -> None:
+        """Holds the memory that the body will take once parsed, and waits for its turn."""
+        self.hold("body", parsed_bytes)
+        await self.take_turn(parsed_bytes)
+
+    async def take_turn(self, parsed_bytes: int) -> None:
+        if (gate := self._gate) and gate.has_company(self.name):
+            await asyncio.sleep(gate.parsing.take_turn(self.name, parsed_bytes, monotonic()))
+
+    def close(self) -> None:
+        if gate := self._gate:
+            self._gate = None
+            gate.slots.add(self.name, -self._slots)
+            gate.memory.add(self.name, -self.held_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,52 @@
+"""Bounds one attempt's reply: by what was asked for, by its tenant's caps, and by memory."""
+
+from laneway.core.errors import GatewayError, RunawayReply
+from laneway.core.events import Usage
+from laneway.scheduling.ticket import Lease
+from laneway.serving.gate import Entry
+from laneway.serving.tenant_budgets import AttemptHold
+
+# A delta weighs this much beside its text, and a reply is first checked at this weight.
+DELTA_BYTES, FIRST_CHECK_BYTES = 32, 8 << 10
+# Some servers do not count reasoning against `max_tokens`, or send a token in pieces.
+TOKENS_FACTOR, SPARE_TOKENS = 2, 8192
+UNKNOWN_CONTEXT_TOKENS = 1 << 20
+MAX_REPLY_BYTES = 64 << 20
+MAX_USAGE_TOKENS = 100_000_000
+# Text is held as it came, and twice more as it is encoded. A kept delta is an object of its own.
+TEXT_COPIES, STREAMED_DELTA_BYTES, KEPT_DELTA_BYTES = 3, 16, 160
+LOGPROB_BYTES = 400
+
+
+class CapReached(GatewayError):
+    """Ends a reply that has no `max_tokens` where a cap does, as if that had been its limit."""
+
+
+def check_reply(lease: Lease, entry: Entry, hold: AttemptHold, kept_bytes: int) -> int:
+    """Raises if a reply must end now. Otherwise returns the weight after which to check again.
+
+    `kept_bytes` is what is kept of it beside its text.
+    """
+    ticket, deltas, tokens = lease.ticket, len(lease.arrivals), lease.reply_tokens
+    limit = ticket.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS
+    if tokens > TOKENS_FACTOR * limit * ticket.choice_count + SPARE_TOKENS:
+        raise RunawayReply("its reply went on far past its limit of tokens")
+    if lease.reply_bytes > MAX_REPLY_BYTES:
+        raise RunawayReply(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
+    delta_bytes = STREAMED_DELTA_BYTES if ticket.streaming else KEPT_DELTA_BYTES
+    held_bytes = TEXT_COPIES * lease.reply_bytes + delta_bytes * deltas + kept_bytes
+    entry.hold("reply", held_bytes)
+    if (tokens_left := hold.cover(lease, tokens)) <= 0:
+        raise CapReached("a cap is spent")
+    step = max(FIRST_CHECK_BYTES, (lease.reply_bytes + DELTA_BYTES * deltas) // 8)
+    return int(min(step, tokens_left * DELTA_BYTES))
+
+
+def is_credible(usage: Usage) -> bool:
+    counts = (
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        usage.cached_tokens,
+        usage.reasoning_tokens,
+    )
+    return min(counts) >= 0 and max(counts) <= MAX_USAGE_TOKENS

@@ -1,0 +1,34 @@
+"""What has been spent against each cap, as entries that only grow and then expire."""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection, delete, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from laneway.state.tables import spending
+
+
+class Spent(NamedTuple):
+    cap: str
+    #: It names one process and one slice of the cap's window, so no two processes write the same.
+    entry: str
+    amount: float
+    expires_at: float
+
+
+def save(db: Connection, rows: list[Spent], now: float) -> None:
+    upsert = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(spending)
+    changed = {"amount": upsert.excluded.amount, "updated_at": now}
+    db.execute(
+        upsert.on_conflict_do_update(index_elements=["cap", "entry"], set_=changed),
+        [row._asdict() | {"updated_at": now} for row in rows],
+    )
+    db.execute(delete(spending).where(spending.c.expires_at < now))
+
+
+def changed_since(db: Connection, moment: float) -> dict[str, dict[str, float]]:
+    """Returns the amount of each entry, by cap."""
+    by_cap: dict[str, dict[str, float]] = {}
+    for row in db.execute(select(spending).where(spending.c.updated_at >= moment)):
+        by_cap.setdefault(row.cap, {})[row.entry] = row.amount
+    return by_cap
