@@ -156,10 +156,11 @@ async def test_idle_connections_make_way_for_others(shared):
 
 def test_large_bodies_wait_their_turn_and_then_are_refused():
     pacer = ParsePacer()
-    assert [pacer.take_turn("loud", 64 * MIB, 0) for _ in range(3)] == [0, 2, 4]
+    waits_s = [(pacer.wait_s("loud", 0), pacer.charge("loud", 64 * MIB, 0))[0] for _ in range(3)]
+    assert waits_s == [0, 1.5, 3.5]
     with pytest.raises(GatewayFull):
-        pacer.take_turn("loud", 64 * MIB, 0)
-    assert pacer.take_turn("loud", MIB, 0) == pacer.take_turn("quiet", 64 * MIB, 0) == 0
+        pacer.wait_s("loud", 0)
+    assert pacer.wait_s("loud", 6) == pacer.wait_s("quiet", 0) == 0
 
 
 @pytest.mark.parametrize("status", [500, 403])

@@ -23,7 +23,7 @@ def gate_of():
     return Gate(Tenants([]), TenantBudgets(), 1 << 30, 1000)
 
 
-def admitted(lags):
+async def admitted(lags):
     """The classes let in after the loop has run this late, tick by tick, up to now."""
     shedder, now = LoadShedder(CLASSES, gate_of()), time.monotonic() - sum(lags) - 0.05 * len(lags)
     shedder.note(0, now)
@@ -32,7 +32,7 @@ def admitted(lags):
     names = []
     for name in ("interactive", "standard", "batch"):
         try:
-            shedder.check(CLASSES[name], "")
+            await shedder.admit(CLASSES[name], "")
             names.append(name)
         except GatewayFull:
             continue
@@ -54,20 +54,19 @@ def admitted(lags):
     ],
     ids=["idle", "pause", "burst", "behind", "busy", "swamped", "lull", "relapse", "recovered"],
 )
-def test_a_loop_that_stays_behind_refuses_the_least_urgent_first(lags, expected):
-    assert admitted(lags) == expected
+async def test_a_loop_that_stays_behind_refuses_the_least_urgent_first(lags, expected):
+    assert await admitted(lags) == expected
 
 
-def test_only_the_tenant_that_saturates_it_is_refused():
+async def test_only_the_tenant_that_saturates_it_is_refused():
     shedder = LoadShedder(CLASSES, gate := gate_of())
-    for _ in range(100):
-        gate.slots.add("heavy", 1)
-        shedder.check(CLASSES["interactive"], "heavy")
+    gate.slots.add("heavy", 100)
+    gate.slots.add("light", 1)
     for ago_s in range(9, -1, -1):
         shedder.note(0.3, time.monotonic() + 9 - ago_s)
-    shedder.check(CLASSES["batch"], "light")
+    await shedder.admit(CLASSES["batch"], "light")
     with pytest.raises(GatewayFull):
-        shedder.check(CLASSES["interactive"], "heavy")
+        await shedder.admit(CLASSES["interactive"], "heavy")
 
 
 async def test_a_process_that_is_only_stopped_refuses_nothing(serve, backend, monkeypatch):

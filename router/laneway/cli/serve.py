@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from laneway.gateway import Gateway
 from laneway.gateway.reloading import Reloader, announce
 from laneway.telemetry.logs import configure_logging
 
+# While a thread runs, the event loop waits this long for the interpreter after each system call.
+SWITCH_INTERVAL_S = 0.0005
+
 _EMBEDDED = {"backends": [{"name": "local", "adapter": "local"}]}
 
 
@@ -25,6 +29,7 @@ def run_gateway(path: Path | None, log_level: str) -> None:
     config = load_config(path) if path else Config.model_validate(_EMBEDDED)
     configure_logging(log_level)
     _raise_open_file_limit()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     uvloop.run(_serve(config, reloader))
 
 
@@ -39,7 +44,7 @@ async def _serve(config: Config, reloader: Reloader | None) -> None:
     )
     async with gateway.running():
         announce(config)
-        collect = partial(collect_when_needed, lambda: gateway.gate.slots.used)
+        collect = partial(collect_when_needed, gateway.gate)
         tasks = [asyncio.create_task(supervise("garbage collection", collect))]
         if reloader:
             tasks.append(asyncio.create_task(supervise("reloads", partial(reloader.run, gateway))))

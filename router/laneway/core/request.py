@@ -16,6 +16,8 @@ MAX_REQUEST_BYTES = 32 << 20
 MAX_MESSAGES = 10_000
 MAX_INPUTS = 2048
 MAX_VALUES = 2_000_000
+#: A body is held decoded, which can double it, and encoded again for its backend.
+BODY_COPIES = 3
 #: For an estimate made before a deployment, and so a tokenizer, has been chosen.
 BYTES_A_TOKEN = 4
 #: The `service_tier` that asks for the fastest backend.
@@ -206,10 +208,8 @@ def _check_prompt(prompt: Any) -> Prompt:
 
 def parsed_size(body: bytes, values: int) -> int:
     """Estimates the memory that a body of so many values takes until its request ends."""
-    # One emoji makes each character of its string take four bytes.
-    is_wide = b"\xf0" in body or b"\\ud8" in body or b"\\uD8" in body
     dense_values = max(0, values - len(body) // _BYTES_A_COMMA)
-    return (6 if is_wide else 3) * len(body) + _VALUE_BYTES * dense_values
+    return BODY_COPIES * len(body) + _VALUE_BYTES * dense_values
 
 
 def message_text(message: Message) -> str:

@@ -104,6 +104,8 @@ class Chooser:
         placement, willing = Placement(ticket, now), [o for o in offers if o.is_willing]
         if not willing and ticket.due_at < math.inf and (provider := _provider_anyway(offers)):
             return Send(provider, "has nowhere better")
+        if not willing and ticket.tenant and (owed := _owed_to_tenant(ticket, offers, now)):
+            return Send(owed, "is owed its tenant's share")
         if not ticket.has_deadline:
             return self._backfill(ticket, offers, stuck_s, now)
         if not willing:
@@ -196,6 +198,19 @@ def _provider_anyway(offers: list[Offer]) -> Offer | None:
         return None
     open_now = (o for o in up if o.objection not in (Objection.BUDGET, Objection.FULL))
     return min(open_now, key=lambda offer: offer.forecast.ttft_s, default=None)
+
+
+def _owed_to_tenant(ticket: Ticket, offers: list[Offer], now: float) -> Offer | None:
+    """Returns the quickest offer that objects only because of one much heavier tenant."""
+    crowded = (
+        offer
+        for offer in offers
+        if offer.objection in (Objection.SLOW, Objection.HARM, Objection.FULL)
+        and ticket.due_at < math.inf
+        and offer.deployment.backend.occupancy.tenants.crowds_out(ticket)
+        and offer.deployment.backend.occupancy.sequences < offer.deployment.backend.capacity.slots
+    )
+    return min(crowded, key=lambda offer: offer.forecast.ttft_s, default=None)
 
 
 def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | Hold:

@@ -5,6 +5,7 @@ Every count is a whole number that is only added to and taken from, so a leak sh
 
 from typing import NamedTuple
 
+from laneway.scheduling.tenant_load import TenantLoad
 from laneway.scheduling.ticket import Lease
 
 
@@ -26,9 +27,11 @@ class Occupancy:
         #: How many of this replica's leases are of a class that can be preempted.
         self.preemptible = 0
         self.tokens_done = self.own_tokens_done = 0.0
+        self.tenants = TenantLoad()
         self._peak_sequences = 0
 
     def add(self, lease: Lease) -> None:
+        self.tenants.add(lease)
         self.preemptible += lease.ticket.latency_class.preemptible
         self._count(lease.ticket.choice_count, lease.prompt_tokens)
 
@@ -43,6 +46,7 @@ class Occupancy:
             self.context_tokens += tokens - counted
 
     def remove(self, lease: Lease, tokens_done: int) -> None:
+        self.tenants.remove(lease)
         self.preemptible -= lease.ticket.latency_class.preemptible
         self._count(-lease.ticket.choice_count, -lease.prompt_tokens - self.decoding.pop(lease, 0))
         self.tokens_done += tokens_done

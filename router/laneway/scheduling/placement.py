@@ -262,6 +262,8 @@ class Placement:
         slots = capacity.slots
         if may_probe and capacity.is_due_a_probe(self.now):
             slots += tuning.PROBED_SLOTS
+        if self.ticket.tenant:
+            slots -= backend.occupancy.tenants.slots_to_leave(self.ticket, slots, self.now)
         own = len(backend.leases) - len(offer.victims)
         # Peers that cannot be heard are taken to have as many there as this replica.
         taken = max(sequences + capacity.foreign_running, own * capacity.sharers)

@@ -188,6 +188,9 @@ IDLE_HOT_SEQUENCES = 16
 # ---- The queue, and the cost of a decision: see benchmarks/decisions.py.
 
 # For each class.
+# On a backend that another tenant has used this lately, a tenant leaves one slot free for each
+# `HEAVIER_BY` that it holds, up to this share of them all.
+TENANT_ACTIVE_S, HEAVIER_BY, SPARE_SLOT_SHARE = 10.0, 4, 1 / 16
 MAX_QUEUED, MAX_QUEUED_BYTES = 10_000, 512 << 20
 # In tenants' turns, a reply counts as this many tokens, so that tiny prompts are not free.
 FAIR_REPLY_TOKENS = 128

@@ -37,7 +37,11 @@ class Caller(Protocol):
         return
 
     def read(self) -> Call:
-        """Translates the request, or raises `InvalidRequest`."""
+        """Translates the request, or raises `InvalidRequest`. It may run on another thread."""
+
+    def accepted(self, call: Call) -> None:
+        """Follows `read`, on the event loop."""
+        return
 
     def started(self, route: Route) -> None:
         """Tells that it has left the queue for a backend, perhaps not for the last time."""

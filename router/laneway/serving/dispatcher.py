@@ -1,6 +1,5 @@
 """A request's life, from top to bottom. docs/architecture.md tells the same story."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,9 +25,6 @@ from laneway.serving.token_counter import TokenCounter
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
-# Each pass over a prompt that takes this much memory is slow, so other streams get a turn between.
-LARGE_BYTES = 1 << 20
-
 
 @dataclass(slots=True)
 class Dispatcher:
@@ -48,11 +44,11 @@ class Dispatcher:
         resolver, budgets = self.resolver, self.budgets
         with self._recording(caller) as record, self.open_calls.track():
             call, verdict = await resolver.classify(caller, record)
-            self.shedder.check(verdict.target, record.tenant)
+            await self.shedder.admit(verdict.target, record.tenant)
             with resolver.classifier.counting(verdict, monotonic):
-                if caller.entry.held_bytes > LARGE_BYTES:
-                    await asyncio.sleep(0)
+                await caller.entry.give_way()
                 ticket, find_lane = resolver.ticket(call, verdict, record)
+                await caller.entry.give_way()
                 ticket.lane = budgets.affordable(ticket)
                 self.fleet.steer_from_failures(ticket)
                 with budgets.reserve_tokens(ticket, record):
@@ -80,7 +76,7 @@ class Dispatcher:
         """Counts a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
         call, verdict = await self.resolver.classify(caller, record)
-        self.shedder.check(verdict.target, record.tenant)
+        await self.shedder.admit(verdict.target, record.tenant)
         ticket, _ = self.resolver.ticket(call, verdict, record)
         return await self._counter.count(call.request, ticket, self.fleet)
 

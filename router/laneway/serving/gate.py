@@ -6,9 +6,10 @@ from typing import Self
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
+from laneway.core.request import BODY_COPIES
 from laneway.core.shares import FairShares
 from laneway.policy.tenants import Tenants
-from laneway.serving.pacing import ParsePacer, RefusalPacer
+from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, RefusalPacer, pause_after_s
 from laneway.serving.tenant_budgets import TenantBudgets
 
 MAX_OPEN_CALLS = 50_000
@@ -20,8 +21,6 @@ CALL_BYTES = 48 << 10
 # The process has this much memory for each connection that it may have at one door.
 BYTES_A_CONNECTION = 128 << 10
 SMALL_BODY_BYTES = 4 << 10
-# A body is held decoded, and encoded again for its backend. Its first form may linger beside them.
-BODY_COPIES = 3
 # A tenant counts as active for this long after a call.
 ACTIVE_S = 10.0
 
@@ -57,8 +56,8 @@ class Gate:
         self._latest_at = now
         if generates:
             self._budgets.check_not_spent(name)
-        if body_bytes > SMALL_BODY_BYTES and self.has_company(name):
-            self.parsing.check(name, BODY_COPIES * body_bytes, now)
+        if BODY_COPIES * body_bytes > FREE_PARSED_BYTES and self.has_company(name):
+            self.parsing.wait_s(name, now)
         if not self.slots.fits(name, 1):
             raise GatewayFull(f"{self.whose_limit(self.slots)} on open requests is reached")
         entry = Entry(self, tenant, name)
@@ -120,8 +119,28 @@ class Entry:
         await self.take_turn(parsed_bytes)
 
     async def take_turn(self, parsed_bytes: int) -> None:
+        """Waits until its tenant may have the event loop make this much, and charges it that."""
+        if parsed_bytes > FREE_PARSED_BYTES:
+            wait_s = self.parsing_wait_s()
+            self.charge_parsing(parsed_bytes)
+            await asyncio.sleep(wait_s + pause_after_s(parsed_bytes))
+
+    async def give_way(self) -> None:
+        """Lets other calls run between two steps of work on this one, if it is large."""
+        if self.held_bytes > FREE_PARSED_BYTES:
+            await asyncio.sleep(pause_after_s(self.held_bytes))
+
+    def parsing_wait_s(self) -> float:
+        gate = self._gate
+        return (
+            gate.parsing.wait_s(self.name, monotonic())
+            if gate and gate.has_company(self.name)
+            else 0.0
+        )
+
+    def charge_parsing(self, parsed_bytes: int) -> None:
         if (gate := self._gate) and gate.has_company(self.name):
-            await asyncio.sleep(gate.parsing.take_turn(self.name, parsed_bytes, monotonic()))
+            gate.parsing.charge(self.name, parsed_bytes, monotonic())
 
     def close(self) -> None:
         if gate := self._gate:

@@ -1,4 +1,4 @@
-"""Keeps a tenant's large bodies, and its refused calls, from taking the event loop from others."""
+"""Keeps a tenant's calls, large bodies and refusals from taking the event loop from others."""
 
 import asyncio
 import random
@@ -6,6 +6,7 @@ from time import monotonic
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayFull
+from laneway.core.turns import Turns
 from laneway.scheduling.meters import Bucket
 
 # Parsing holds the loop for about a millisecond for each megabyte that it makes.
@@ -13,34 +14,74 @@ PARSED_BYTES_A_SECOND = 128 << 20
 FREE_PARSED_BYTES = 1 << 20
 # The delay that one long hold causes grows with its square. From this size, so does its price.
 LONG_HOLD_BYTES = 16 << 20
+CREDIT_S, MAX_PAUSE_S = 0.5, 0.04
 MAX_TURN_WAIT_S = 5.0
+
+FIRST_CALLS_A_SECOND, MIN_CALLS_A_SECOND, BURST_CALLS = 500.0, 20.0, 32
+MAX_CALL_WAIT_S = 10.0
+SLOWER, FASTER = 0.9, 1.03
 
 REFUSALS_A_SECOND = 50
 REFUSAL_DELAY_S = 0.5
+# Each that is already delayed adds a millisecond, so that more callers do not mean more refusals.
 MAX_DELAYED_REFUSALS = 4096
+
+
+def pause_after_s(parsed_bytes: int) -> float:
+    """Returns how long to leave the loop to others after one step of work on a large body."""
+    return MAX_PAUSE_S * (parsed_bytes > LONG_HOLD_BYTES)
 
 
 class ParsePacer:
     """Spaces out each tenant's large bodies, so that parsing them takes little of the time."""
 
     def __init__(self) -> None:
-        self._next_turn_at: dict[str, float] = {}
+        self._paid_until: dict[str, float] = {}
 
-    def check(self, tenant: str, parsed_bytes: int, now: float) -> float:
-        """Returns the wait for a body's turn, or raises if that is too long."""
-        if parsed_bytes <= FREE_PARSED_BYTES:
-            return 0.0
-        if (wait_s := self._next_turn_at.get(tenant, now) - now) > MAX_TURN_WAIT_S:
+    def wait_s(self, tenant: str, now: float) -> float:
+        """Returns the wait for a tenant's next turn, or raises if that is too long."""
+        wait_s = self._paid_until.get(tenant, 0.0) - CREDIT_S - now
+        if wait_s > MAX_TURN_WAIT_S:
             cause = "the tenant is sending large requests too fast"
             raise GatewayFull(cause, retry_after_s=wait_s - MAX_TURN_WAIT_S + 1)
         return max(0.0, wait_s)
 
-    def take_turn(self, tenant: str, parsed_bytes: int, now: float) -> float:
-        wait_s = self.check(tenant, parsed_bytes, now)
+    def charge(self, tenant: str, parsed_bytes: int, now: float) -> None:
         if parsed_bytes > FREE_PARSED_BYTES:
             price_s = parsed_bytes * max(1, parsed_bytes / LONG_HOLD_BYTES) / PARSED_BYTES_A_SECOND
-            self._next_turn_at[tenant] = now + wait_s + price_s
-        return wait_s
+            self._paid_until[tenant] = max(now, self._paid_until.get(tenant, 0.0)) + price_s
+
+
+class CallPacer:
+    """Lets heavy tenants' calls in at a rate that leaves the CPU some time for others."""
+
+    def __init__(self) -> None:
+        self._rate = FIRST_CALLS_A_SECOND
+        self._next_turn_at = 0.0
+        self._turns = Turns(1, 1)
+        self._waiting = 0
+
+    async def wait(self, tenant: str) -> None:
+        """Waits for a call's turn, or raises if that takes too long."""
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(MAX_CALL_WAIT_S), self._turns.take(tenant):
+                now = monotonic()
+                turn_at = max(self._next_turn_at, now - BURST_CALLS / self._rate)
+                if turn_at > now:
+                    await asyncio.sleep(turn_at - now)
+                self._next_turn_at = turn_at + 1 / self._rate
+        except TimeoutError:
+            raise GatewayFull("the tenant takes more than its share of the gateway's CPU") from None
+        finally:
+            self._waiting -= 1
+
+    def adapt(self, is_busy: bool) -> None:
+        """Call it twenty times a second."""
+        if is_busy:
+            self._rate = max(MIN_CALLS_A_SECOND, self._rate * SLOWER)
+        elif self._waiting or self._rate < FIRST_CALLS_A_SECOND:
+            self._rate *= FASTER
 
 
 class RefusalPacer:
@@ -59,6 +100,8 @@ class RefusalPacer:
         elif self._delayed < MAX_DELAYED_REFUSALS:
             self._delayed += 1
             try:
-                await asyncio.sleep(REFUSAL_DELAY_S * random.uniform(0.5, 1.5))
+                await asyncio.sleep(
+                    max(REFUSAL_DELAY_S, self._delayed / 1000) * random.uniform(0.5, 1.5)
+                )
             finally:
                 self._delayed -= 1

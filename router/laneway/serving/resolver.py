@@ -1,5 +1,6 @@
 """Works out from policy how urgent a call is, and where it may go."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -19,6 +20,8 @@ from laneway.telemetry.record import RequestRecord
 
 # What a usual vector takes as it is read, decoded and written.
 VECTOR_BYTES = 32 << 10
+# A request that takes this much is checked on a thread, from which the loop can take its turns.
+THREAD_BYTES = 32 << 20
 
 _NOWHERE = Lane()
 
@@ -36,7 +39,9 @@ class Resolver:
         tenant = caller.entry.tenant
         record.identified(caller.entry.name)
         await caller.fetch()
-        call = caller.read()
+        is_large = caller.entry.held_bytes > THREAD_BYTES
+        call = await asyncio.to_thread(caller.read) if is_large else caller.read()
+        caller.accepted(call)
         if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)

@@ -9,6 +9,7 @@ from time import monotonic, process_time, thread_time
 from laneway.core.errors import GatewayFull
 from laneway.core.settings import LatencyClass
 from laneway.serving.gate import Gate
+from laneway.serving.pacing import CallPacer
 from laneway.telemetry.observers import observe
 
 # Work with no target is refused once this share of the slots or the memory is in use.
@@ -25,6 +26,8 @@ WARY_S = 5.0
 BUSY_SHARE, GRPC_CALLS_A_TICK = 0.9, 10
 # Each tick, the count of a tenant's recent calls shrinks by this factor.
 CALLS_DECAY = 0.95
+# A tenant is heavy from this much of an equal share, and is paced to keep the CPU this busy.
+HEAVY_SHARE, FEW_CALLS, PACED_SHARE = 0.8, 32, 0.7
 
 
 class LoadShedder:
@@ -33,6 +36,7 @@ class LoadShedder:
     def __init__(self, classes: Mapping[str, LatencyClass], gate: Gate) -> None:
         self.configure(classes)
         self._gate = gate
+        self._pacer = CallPacer()
         self._grpc_calls = 0
         self._recent_calls: dict[str, float] = {}
         self._lags: deque[float] = deque([0.0], maxlen=BEHIND_TICKS)
@@ -42,13 +46,20 @@ class LoadShedder:
     def configure(self, classes: Mapping[str, LatencyClass]) -> None:
         self._top_priority = max(each.priority for each in classes.values())
 
-    def check(self, latency_class: LatencyClass, tenant: str) -> None:
-        """Raises `GatewayFull` if a request that has entered should go no further."""
+    async def admit(self, latency_class: LatencyClass, tenant: str) -> None:
+        """Raises `GatewayFull` if a request that has entered should go no further.
+
+        Beside other tenants, a heavy one's requests are spaced out before any is refused.
+        """
         self._recent_calls[tenant] = self._recent_calls.get(tenant, 0.0) + 1
         for shares in () if latency_class.ttft_s else (self._gate.slots, self._gate.memory):
             if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
                 raise GatewayFull("the gateway has too many open requests")
-        if (now := monotonic()) < self._wary_until and self._sheds(latency_class, tenant, now):
+        if self._gate.has_company(tenant):
+            if not self._takes_much_cpu(tenant):
+                return
+            await self._pacer.wait(tenant)
+        if (now := monotonic()) < self._wary_until and self._is_too_late_for(latency_class, now):
             raise GatewayFull("the gateway's processor is saturated")
 
     def count_grpc_call(self) -> None:
@@ -59,11 +70,13 @@ class LoadShedder:
             self._due_at, used_s, self._grpc_calls = monotonic() + TICK_S, process_time(), 0
             await asyncio.sleep(TICK_S)
             observe(on_lag, lag_s := max(0.0, monotonic() - self._due_at))
-            if process_time() - used_s > BUSY_SHARE * (TICK_S + lag_s):
+            busy_share = (process_time() - used_s) / (TICK_S + lag_s)
+            if busy_share > BUSY_SHARE:
                 lag_s = max(lag_s, 2 * BULK_LAG_S * (self._grpc_calls >= GRPC_CALLS_A_TICK))
             elif lag_s > BULK_LAG_S and not await _has_backlog():
                 lag_s = 0.0
             self.note(lag_s, monotonic())
+            self._pacer.adapt(busy_share > PACED_SHARE or lag_s > BULK_LAG_S)
             calls = self._recent_calls.items()
             self._recent_calls = {name: n * CALLS_DECAY for name, n in calls if n > 0.01}
 
@@ -76,15 +89,19 @@ class LoadShedder:
         ):
             self._wary_until = now + WARY_S
 
-    def _sheds(self, latency_class: LatencyClass, tenant: str, now: float) -> bool:
-        """Whether to refuse a request. Bulk work goes by this moment's lag, or it would rush in."""
-        is_behind = max(self._lags[-1], now - self._due_at) > BULK_LAG_S
-        if not (
-            _is_heavy(self._recent_calls, tenant) or _is_heavy(self._gate.slots.by_tenant, tenant)
-        ):
-            return False
-        if not latency_class.ttft_s or self._gate.has_company(tenant):
-            return is_behind
+    def _takes_much_cpu(self, tenant: str) -> bool:
+        """Whether a tenant has about an equal share of the recent and open calls, or more."""
+        recent, slots = self._recent_calls, self._gate.slots
+        own, tenants = (
+            recent[tenant] + slots.by_tenant.get(tenant, 0),
+            len(recent | slots.by_tenant),
+        )
+        return own > max(FEW_CALLS, HEAVY_SHARE * (sum(recent.values()) + slots.used) / tenants)
+
+    def _is_too_late_for(self, latency_class: LatencyClass, now: float) -> bool:
+        """Whether to shed a class. Bulk work goes by this moment's lag, or it would rush in."""
+        if not latency_class.ttft_s:
+            return max(self._lags[-1], now - self._due_at) > BULK_LAG_S
         urgent = latency_class.priority >= self._top_priority
         return min(self._lags) > (URGENT_LAG_S if urgent else LESSER_LAG_S)
 

@@ -50,12 +50,10 @@ class HttpCaller(Responder, Caller):
             if self._pinger:
                 self._pinger.cancel()
 
-    def read(self) -> Call:
-        call = self._read()
+    def accepted(self, call: Call) -> None:
         self.exchange.body, self._streaming = b"", call.streaming
         if call.streaming and call.agent_mode:
             self._ping_later()
-        return call
 
     def started(self, route: Route) -> None:
         self._started = route
@@ -84,7 +82,7 @@ class HttpCaller(Responder, Caller):
             super().fail(error, status)
 
     @abstractmethod
-    def _read(self) -> Call:
+    def read(self) -> Call:
         """Reads the body, and sets `_writer`."""
 
     async def _finish(self, reply: Reply) -> None:
@@ -97,7 +95,7 @@ class HttpCaller(Responder, Caller):
     def _whole(self, reply: Reply) -> bytes:
         return self._writer.whole(reply)
 
-    def _accept(self, read: AgentCall) -> Call:
+    def _note_omitted(self, read: AgentCall) -> Call:
         if names := ", ".join(dict.fromkeys(read.omitted_tools)):
             self.exchange.reply_headers["x-laneway-omitted-tools"] = _header_value(
                 shorten(names, 500)
@@ -121,7 +119,7 @@ class HttpCaller(Responder, Caller):
 
 
 class CompletionCaller(HttpCaller):
-    def _read(self) -> Call:
+    def read(self) -> Call:
         chat = self.exchange.path.startswith("/v1/chat/")
         call, include_usage = read_call(self.exchange.body, self.exchange.headers, chat)
         kind = ChatWriter if chat else TextWriter
@@ -130,7 +128,7 @@ class CompletionCaller(HttpCaller):
 
 
 class EmbeddingCaller(HttpCaller):
-    def _read(self) -> Call:
+    def read(self) -> Call:
         call, self._as_base64 = read_embedding_call(self.exchange.body, self.exchange.headers)
         self._model = call.request.model
         return call
@@ -140,9 +138,9 @@ class EmbeddingCaller(HttpCaller):
 
 
 class MessageCaller(HttpCaller):
-    def _read(self) -> Call:
+    def read(self) -> Call:
         fields = decode_body(self.exchange.body, self.exchange.headers)
-        call = self._accept(read_messages_call(fields, self.exchange.headers))
+        call = self._note_omitted(read_messages_call(fields, self.exchange.headers))
         stops = call.request.parameters.get("stop", ())
         self._writer = MessageWriter(call.request.model, shows_thinking(fields), stops)
         return call
@@ -152,9 +150,9 @@ class CountCaller(HttpCaller):
     async def answer(self, dispatcher: Dispatcher) -> None:
         self.ok({"input_tokens": await dispatcher.count_tokens(self)})
 
-    def _read(self) -> Call:
+    def read(self) -> Call:
         fields = decode_body(self.exchange.body, self.exchange.headers) | {"stream": False}
-        return self._accept(read_messages_call(fields, self.exchange.headers, counting=True))
+        return self._note_omitted(read_messages_call(fields, self.exchange.headers, counting=True))
 
 
 @lru_cache(1024)

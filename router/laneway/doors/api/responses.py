@@ -55,9 +55,11 @@ class ResponseCaller(HttpCaller):
                 self._grow(encode(items[item_id]))
                 self._referenced[place] = items[item_id]
 
-    def _read(self) -> Call:
+    def read(self) -> Call:
         request = self._request
-        call = self._accept(request.read(self.exchange.headers, self._earlier, self._referenced))
+        call = self._note_omitted(
+            request.read(self.exchange.headers, self._earlier, self._referenced)
+        )
         is_stored = request.asks_to_store and self._store.settings.store
         self._writer = ResponseWriter(request.echo(), request.toolbox, is_stored)
         self._history = encode(request.history) if is_stored else b""

@@ -9,7 +9,13 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from laneway.core.errors import GatewayFull, InvalidRequest
-from laneway.core.request import MAX_MESSAGES, MAX_REQUEST_BYTES, MAX_VALUES, parsed_size
+from laneway.core.request import (
+    BODY_COPIES,
+    MAX_MESSAGES,
+    MAX_REQUEST_BYTES,
+    MAX_VALUES,
+    parsed_size,
+)
 from laneway.core.turns import Turns
 from laneway.serving.gate import Entry
 
@@ -71,8 +77,12 @@ async def parse(data: bytes, kind: type[M], entry: Entry | None) -> M:
         if len(data) > UNWEIGHED_BYTES:
             if not entry:
                 raise InvalidRequest(f"this request may be at most {UNWEIGHED_BYTES >> 10} KiB")
-            entry.hold("body", len(data))
-            values = await _count_values(data, kind.DESCRIPTOR)
+            try:
+                entry.hold("body", len(data))
+                values = await _count_values(data, kind.DESCRIPTOR)
+            except Exception:
+                entry.charge_parsing(BODY_COPIES * len(data))
+                raise
             # Its parsed form is kept beside the gateway's own.
             await entry.before_parsing(len(data) + parsed_size(data, values))
         return kind.FromString(data)

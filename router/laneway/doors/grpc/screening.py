@@ -1,5 +1,6 @@
 """Registers each method so that its call is let in on its metadata, before a message is read."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -65,6 +66,9 @@ class Screening:
 
         async def serve(_: object, context: Context) -> Any:
             async def read() -> Message | None:
+                # Receiving a message holds the loop too, and its size is not known beforehand.
+                if wait_s := entry.parsing_wait_s():
+                    await asyncio.sleep(wait_s)
                 data = await self._receiver.read(context, entry.name)
                 return None if data is None else await parse(data, kind, entry)
 
@@ -84,7 +88,7 @@ class Screening:
             except GatewayError as error:
                 if generates and not rpc:
                     dispatcher.refused(name, tenant, error)
-                failure = error
+                failure = error.with_traceback(None)
             request = rpc = None
             await gate.refusals.wait(tenant)
             await abort(context, failure, name)

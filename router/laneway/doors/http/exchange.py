@@ -5,8 +5,9 @@ from http import HTTPStatus
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError
+from laneway.core.request import BODY_COPIES
 from laneway.serving.caller import until_read
-from laneway.serving.gate import BODY_COPIES, Entry
+from laneway.serving.gate import Entry
 
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n" for s in HTTPStatus}
 
