@@ -39,5 +39,5 @@ class CerebrasAdapter(HostedAdapter):
         # Some of its models refuse to stream in JSON mode.
         if body.get("response_format", {}).get("type") == "json_object":
             body["stream"] = False
-            del body["stream_options"]
+            body.pop("stream_options", None)
         return body

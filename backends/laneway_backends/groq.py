@@ -35,7 +35,9 @@ class GroqAdapter(HostedAdapter):
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
-        del body["stream_options"]  # Not among its parameters; it sends usage unasked.
+        body.pop("stream_options", None)  # Not among its parameters; it sends usage unasked.
+        if "qwen3" in request.model.lower() and "include_reasoning" not in body:
+            body.setdefault("reasoning_format", "parsed")  # Or it is in the text, between tags.
         if "response_format" in body:  # Groq documents structured output for whole replies only.
             body["stream"] = False
         return body

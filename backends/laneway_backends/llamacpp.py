@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from laneway.adapter import (
     BackendSettings,
@@ -13,10 +14,12 @@ from laneway.adapter import (
     Operation,
     Request,
     Status,
+    Tokens,
 )
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.engine import EngineAdapter, with_reasoning_content
+from laneway_backends.wire.engine import EngineAdapter
 from laneway_backends.wire.failures import StatusOverride
+from laneway_backends.wire.history import with_reasoning_content
 from laneway_backends.wire.load import LoadMetrics
 
 # A list of what is allowed, because it has names of its own for the gateway's fields (`n_predict`,
@@ -25,11 +28,16 @@ from laneway_backends.wire.load import LoadMetrics
 _HONOURS = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed", "stop", "more_than_4_stops"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"}
-    | {"logprobs", "top_logprobs", "response_format", "json_schema"}
+    | {"logprobs", "top_logprobs", "response_format", "json_schema", "reasoning_effort"}
     | {"prompt", "embeddings", "token_inputs"}
     | {"grammar", "ignore_eos", "chat_template_kwargs", "typical_p", "top_n_sigma"}
     | {"repeat_penalty", "repeat_last_n", "mirostat", "mirostat_tau", "mirostat_eta"}
     | {"dry_multiplier", "dry_base", "dry_allowed_length", "xtc_probability", "xtc_threshold"}
+)
+# It answers 500 to these.
+_CALLERS_FAULTS = (
+    "too large to process|Jinja Exception|requires --jinja|is not supported|not support"
+    "|Failed to (load|download|parse) (image|audio|video|messages|tools|tool call arguments)"
 )
 
 
@@ -54,7 +62,11 @@ class _Properties(msgspec.Struct):
             features.add("images")
         if self.modalities.get("audio"):
             features.add("audio")
-        return Capabilities(only=frozenset(features), continues=True)
+        if self.modalities.get("video"):
+            features.add("video")
+        return Capabilities(
+            only=frozenset(features), continues=True, operations=frozenset({"rerank"})
+        )
 
 
 class LlamaCppSettings(BackendSettings):
@@ -71,7 +83,7 @@ class LlamaCppAdapter(EngineAdapter):
     )
     status_overrides = (
         *EngineAdapter.status_overrides,
-        StatusOverride(500, InvalidRequest, "too large to process|Jinja Exception"),
+        StatusOverride(500, InvalidRequest, _CALLERS_FAULTS),
     )
     prefills = True
 
@@ -92,16 +104,19 @@ class LlamaCppAdapter(EngineAdapter):
             properties = _Properties()
         if status.models != self._models:  # Capabilities may change only with these.
             self._models, self._capabilities = status.models, properties.capabilities()
-        return Status(models=status.models, slots=properties.total_slots or None, load=status.load)
+        return replace(status, slots=properties.total_slots or None)
 
-    async def count_tokens(self, request: Request) -> int | None:
-        if not (
-            rendered := await self.ask("/apply-template", self.prompt_fields(request), _Prompt)
-        ):
-            return None
-        body = {"content": rendered.prompt, "add_special": True}
-        tokenized = await self.ask("/tokenize", body, _Tokens)
-        return len(tokenized.tokens) if tokenized else None
+    async def tokenize(self, request: Request) -> Tokens | None:
+        text = request.prompt
+        if request.messages:
+            rendered = await self.ask("/apply-template", self.prompt_fields(request), _Prompt)
+            text = rendered.prompt if rendered else None
+        body = {"content": text, "add_special": True}
+        found = await self.ask("/tokenize", body, _Tokens) if text else None
+        return Tokens(len(found.tokens), found.tokens) if found else None
+
+    def streams(self, request: Request) -> bool:
+        return super().streams(request) and not request.features >= {"logprobs", "tools"}
 
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
         return with_reasoning_content(messages)

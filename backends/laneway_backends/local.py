@@ -22,6 +22,7 @@ from laneway.adapter import (
     Request,
     SetupError,
     Status,
+    Tokens,
 )
 from laneway_backends.processes.child import child_process
 
@@ -116,8 +117,9 @@ class LocalAdapter(Adapter):
             cancelled.set()
             work.cancel()
 
-    async def count_tokens(self, request: Request) -> int | None:
-        return len(await asyncio.to_thread(self._engine.tokenize, request))
+    async def tokenize(self, request: Request) -> Tokens | None:
+        ids = await asyncio.to_thread(self._engine.token_ids, request)
+        return Tokens(len(ids), ids)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._workers.shutdown, cancel_futures=True)

@@ -1,8 +1,9 @@
 """SambaNova's hosted RDUs."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from laneway.adapter import Capabilities, Message, Overloaded
+from laneway.adapter import Capabilities, Message, Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
@@ -33,9 +34,9 @@ class SambaNovaAdapter(HostedAdapter):
             return Capabilities(only=frozenset({"embeddings"}))
         return super().capabilities(model)
 
+    def body(self, request: Request) -> dict[str, Any]:
+        return {k: v for k, v in super().body(request).items() if k != "top_k" or v > 0}
+
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Adapts messages: it has no developer role, and needs `content` beside tool calls."""
-        return [
-            {"content": None} | m | ({"role": "system"} if m["role"] == "developer" else {})
-            for m in super().history(messages)
-        ]
+        """Adapts messages: it needs `content` beside tool calls."""
+        return [{"content": None} | message for message in super().history(messages)]

@@ -5,13 +5,9 @@ from typing import Any
 
 from laneway.adapter import Capabilities, Message, Overloaded, Request
 from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.engine import (
-    EngineAdapter,
-    PrioritySettings,
-    can_continue,
-    with_reasoning_content,
-)
+from laneway_backends.wire.engine import EngineAdapter, PrioritySettings, can_continue
 from laneway_backends.wire.failures import StatusOverride
+from laneway_backends.wire.history import with_reasoning_content
 from laneway_backends.wire.load import LoadMetrics
 
 # A list of what is allowed, because each release adds fields by which a caller could aim the
@@ -56,6 +52,8 @@ class SglangAdapter(EngineAdapter):
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
+        if body.get("top_k") == 0:
+            body["top_k"] = -1
         if request.reply_so_far:
             body["continue_final_message"] = True
         return body

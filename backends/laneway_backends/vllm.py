@@ -3,13 +3,24 @@
 import shutil
 import socket
 import sys
+import time
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 from pydantic import model_validator
 
-from laneway.adapter import BackendError, Capabilities, Overloaded, Request, Section, SetupError
+from laneway.adapter import (
+    BackendError,
+    Capabilities,
+    Operation,
+    Overloaded,
+    Request,
+    Section,
+    SetupError,
+    Status,
+)
 from laneway_backends.processes.supervisor import Supervisor
 from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.endpoint import BufferedReply
@@ -20,13 +31,16 @@ from laneway_backends.wire.load import LoadMetrics
 # vLLM accepts these and ignores them.
 _LACKS = frozenset({"store", "suffix", "best_of", "modalities", "files"})
 # With these a caller could aim the engine at another host.
-_LACKS |= {"kv_transfer_params", "ec_transfer_params", "vllm_xargs"}
+_LACKS |= {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
 # These would replace the prompt that was priced, the request's id, or the format of vectors.
 _LACKS |= {"prompt_embeds", "mm_payload", "request_id", "embed_dtype", "endianness"}
 _LACKS |= {"more_than_4_stops"}
 # The TPU sampler refuses a seed, and applies only temperature, top-k and top-p.
-_TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias"}
+_TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias", "allowed_token_ids", "bad_words"}
 _TPU_LACKS |= {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+_OPERATIONS = frozenset({"rerank", "generate"})
+# It has these routes only in its development mode, so one that lacks them is seldom asked again.
+_STANDSTILLS, ASK_AGAIN_S = ("is_paused", "is_sleeping"), 60.0
 
 
 class Launch(Section):
@@ -66,13 +80,14 @@ class VllmAdapter(EngineAdapter):
     # Only its words tell an admission cap from a faulted engine.
     status_overrides = (
         *EngineAdapter.status_overrides,
-        StatusOverride(503, Overloaded, "currently busy|backlog limit|try again later"),
+        StatusOverride(503, Overloaded, "currently busy|backlog limit"),
     )
 
     def __init__(self, settings: VllmSettings) -> None:
         self._lacks = _TPU_LACKS if settings.hardware == "tpu" else _LACKS
         self._send_priority = settings.send_priority
         self._supervisor: Supervisor | None = None
+        self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)
         url = settings.url or ""
         if settings.launch:
             port = _free_port()
@@ -81,7 +96,28 @@ class VllmAdapter(EngineAdapter):
         super().__init__(settings, url)
 
     def capabilities(self, model: str) -> Capabilities:
-        return Capabilities(lacks=self._lacks, continues=can_continue(model))
+        return Capabilities(
+            lacks=self._lacks, continues=can_continue(model), operations=_OPERATIONS
+        )
+
+    async def probe(self) -> Status:
+        try:
+            status = await super().probe()
+        except BackendError:
+            self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)  # It may come back in another mode.
+            raise
+        for name in (name for name, at in self._ask_at.items() if at <= time.monotonic()):
+            answer = await self.ask(f"/{name}", None, dict[str, Any]) or {}
+            if answer.get(name) is True:
+                return replace(status, paused=True)
+            if name not in answer:
+                self._ask_at[name] = time.monotonic() + ASK_AGAIN_S
+        return status
+
+    def route_of(self, request: Request) -> str:
+        if request.operation is Operation.GENERATE:
+            return f"{self.root_path}/inference/v1/generate"
+        return super().route_of(request)
 
     async def start(self) -> None:
         if self._supervisor:
@@ -136,6 +172,7 @@ def _supervisor(settings: VllmSettings, launch: Launch, port: int) -> Supervisor
             "install Laneway's `vllm` extra, or set launch.command"
         )
     command = [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(port)]
+    command.append("--enable-prompt-tokens-details")  # Or it reports no cached tokens.
     env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     if key := settings.api_key():
         env["VLLM_API_KEY"] = key

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laneway.doors.api.callers import CompletionCaller
+from laneway.doors.api.callers import CodecCaller
 from laneway.doors.grpc.caller import GrpcCaller
 from laneway.fleet.backend import Backend
 from laneway.fleet.thermal import ThermalMonitor
@@ -68,7 +68,7 @@ async def test_a_background_task_that_crashes_is_started_again(
 async def test_a_crash_in_a_doors_writer_is_the_gateways_fault(
     rig, backend, door, monkeypatch, method
 ):
-    monkeypatch.setattr(GrpcCaller if door == "grpc" else CompletionCaller, method, crash)
+    monkeypatch.setattr(GrpcCaller if door == "grpc" else CodecCaller, method, crash)
     backend.default, canaries = [*[delta(content="a"), 0.01] * 4, *ending()], backend.canaries
     result = await rig.ask(door)
     assert (result.error, len(backend.seen), backend.canaries) == ("internal", 1, canaries)

@@ -42,7 +42,7 @@ class Engine:
         )
 
     def generate(self, request: Request, emit: Callable[[str], None], cancelled: Event) -> Finish:
-        prompt = self.tokenize(request)
+        prompt = [self._tokenizer.id_to_token(token) or "" for token in self.token_ids(request)]
         room = self.context_tokens - len(prompt)
         limit = min(request.max_tokens or room, room)
         decoder = DecodeStream(self._tokenizer.encode("a", add_special_tokens=False).ids, True)
@@ -70,7 +70,7 @@ class Engine:
         ran_out = len(result.sequences_ids[0]) >= limit and not stops.stopped
         return Finish(["length" if ran_out else "stop"], Usage(len(prompt), len(token_ids)))
 
-    def tokenize(self, request: Request) -> list[str]:
+    def token_ids(self, request: Request) -> list[int]:
         raw = isinstance(request.prompt, str)
         text = str(request.prompt) if raw else self._template.render(request.messages)
         text += request.reply_so_far
@@ -80,7 +80,7 @@ class Engine:
             if not encoding.ids:
                 raise InvalidRequest("the prompt has no tokens", field="prompt")
             if len(encoding.ids) < self.context_tokens:
-                return [self._tokenizer.id_to_token(token) or "" for token in encoding.ids]
+                return list(encoding.ids)
         raise ContextTooLong(
             f"the prompt does not fit the model's context of {self.context_tokens} tokens",
             field="prompt" if raw else "messages",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from laneway.adapter import TokenLogprob, Usage
@@ -10,7 +11,12 @@ from laneway.adapter import TokenLogprob, Usage
 
 class Function(Struct, gc=False):
     name: str | None = None
-    arguments: str | None = None
+    #: Some servers send the object itself.
+    arguments: str | dict[str, Any] | None = None
+
+    def arguments_text(self) -> str:
+        given = self.arguments
+        return msgspec.json.encode(given).decode() if isinstance(given, dict) else given or ""
 
 
 class ToolCallPiece(Struct, gc=False):
@@ -19,23 +25,36 @@ class ToolCallPiece(Struct, gc=False):
     function: Function | None = None
 
 
+class _Part(Struct, gc=False):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
+def _text_of(content: str | list[_Part] | None) -> str:
+    return "".join(p.text or "" for p in content) if isinstance(content, list) else content or ""
+
+
 class ChatDelta(Struct, gc=False):
-    content: str | None = None
-    refusal: str | None = None
+    content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCallPiece] | None = None
 
+    def text_and_reasoning(self) -> tuple[str, str]:
+        parts = self.content if isinstance(self.content, list) else ()
+        thinking = "".join(_text_of(part.thinking) for part in parts)
+        return _text_of(self.content), self.reasoning or self.reasoning_content or thinking
+
 
 class _ChatLogprob(Struct, gc=False):
-    token: str
+    token: str | None = None
     logprob: float | None = None
     bytes: list[int] | None = None
     top_logprobs: "list[_ChatLogprob] | None" = None
 
     def read(self) -> TokenLogprob:
         others = [other.read() for other in self.top_logprobs or ()]
-        return TokenLogprob(self.token, self.logprob, self.bytes, others)
+        return TokenLogprob(self.token or "", self.logprob, self.bytes, others)
 
 
 class Logprobs(Struct, gc=False):
@@ -45,6 +64,10 @@ class Logprobs(Struct, gc=False):
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float] | None] | None = None
+
+    @property
+    def is_of_token_ids(self) -> bool:
+        return bool(self.content and self.content[0].token is None)
 
     def read(self) -> Sequence[TokenLogprob]:
         if not self.tokens:
@@ -67,9 +90,6 @@ class Choice(Struct, gc=False):
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
-    #: The stop string or token that ended it, as vLLM and as SGLang name that.
-    stop_reason: Any = None
-    matched_stop: Any = None
 
 
 class _TokenDetails(Struct, gc=False):
@@ -103,3 +123,20 @@ class Chunk(Struct, gc=False):
     usage: TokenCounts | None = None
     error: Any = None
     x_groq: _GroqExtension | None = None
+
+
+_COUNTS = frozenset({*TokenCounts.__struct_fields__, "total_tokens"})
+_DETAILS = frozenset(_TokenDetails.__struct_fields__)
+
+
+def unknown_fields(raw: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    """Returns the fields that are not `known`, less those that are null or empty."""
+    return {k: v for k, v in raw.items() if k not in known and v not in (None, "", [], {})}
+
+
+def usage_extras(raw: dict[str, Any]) -> dict[str, Any]:
+    extras = unknown_fields(raw, _COUNTS)
+    for name in ("prompt_tokens_details", "completion_tokens_details"):
+        if others := unknown_fields(raw.get(name) or {}, _DETAILS):
+            extras[name] = others
+    return extras

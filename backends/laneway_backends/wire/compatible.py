@@ -1,22 +1,28 @@
 """An adapter for the OpenAI API as most servers speak it. Subclasses state only what differs."""
 
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 from pydantic import AfterValidator
 
 from laneway.adapter import (
     Adapter,
     BackendError,
     BackendSettings,
+    BadReply,
     Capabilities,
+    ContextTooLong,
     Embeddings,
     Finish,
+    InvalidRequest,
     Message,
     Operation,
+    Ranking,
     Receiver,
     Request,
     Status,
@@ -25,25 +31,56 @@ from laneway.adapter import (
 )
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
-from laneway_backends.wire.failures import StatusOverride, http_failure
+from laneway_backends.wire.failures import NoRoute, StatusOverride, http_failure
+from laneway_backends.wire.history import without_developer
 from laneway_backends.wire.models import read_models
+from laneway_backends.wire.quirks import (
+    LASTING,
+    REASONING_CONTENT,
+    UNSTREAMED,
+    Body,
+    Quirk,
+    find_quirk,
+)
+from laneway_backends.wire.ranking import read_ranking
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
 from laneway_backends.wire.reply import ReplyReader
+
+# A prompt has at most a token for each byte, and these. That will do for this share of a context.
+SPECIAL_TOKENS, ROUGH_SHARE = 8, 1 / 16
 
 _encode = msgspec.json.Encoder().encode
 
 
-def _base_url(text: str) -> str:
-    """Normalizes the URL to which `/chat/completions` is added, with `/v1` if it has no version."""
+_ROUTES = {Operation.CHAT: "/chat/completions", Operation.COMPLETION: "/completions"}
+# Engines refuse to stream with the first, and leave part of the reply out with the second.
+_NEVER_STREAMED = frozenset(
+    {"prompt_logprobs", "prompt_logprob_token_ids", "use_beam_search", "best_of"}
+)
+_BETTER_WHOLE = frozenset({"generate", "return_token_ids", "modalities", "audio"})
+
+T = TypeVar("T")
+
+
+def plain_base_url(text: str, query: str = "") -> str:
+    """Checks the URL to which `/chat/completions` is added. `query` is a pattern for its query."""
     parts = split_url(text)
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    if "@" in parts.netloc or not re.fullmatch(query, parts.query) or parts.fragment:
         raise ValueError("a URL may not hold a password or a query; name a key with api_key_env")
     if parts.scheme not in ("http", "https"):
         raise ValueError("expected an address such as http://gpu-a:8000")
     if not re.fullmatch(r"[!-~]+", parts.netloc + parts.path):
         raise ValueError("a URL may hold only ASCII, and no spaces")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions")
-    return f"{parts.scheme}://{parts.netloc}{path}{'' if re.search(r'/v[0-9]', path) else '/v1'}"
+    return parts._replace(path=parts.path.rstrip("/")).geturl()
+
+
+def with_version(path: str) -> str:
+    return path if re.search(r"/v[0-9]", path) else f"{path}/v1"
+
+
+def _base_url(text: str) -> str:
+    parts = urlsplit(plain_base_url(text))
+    return parts._replace(path=with_version(parts.path.removesuffix("/chat/completions"))).geturl()
 
 
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
@@ -57,15 +94,22 @@ class CompatibleAdapter(Adapter):
     status_overrides: ClassVar[Sequence[StatusOverride]] = ()
     #: Whether it goes on with a final assistant message unasked, rather than answering it.
     prefills: ClassVar[bool] = False
+    #: Whether the name under which it sends reasoning is the one that it reads.
+    learns_reasoning_key: ClassVar[bool] = False
     #: The keys that a message may keep. None passes them all.
     message_keys: ClassVar[frozenset[str] | None] = None
 
     def __init__(self, settings: BackendSettings, url: str) -> None:
         key = settings.api_key()
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        headers = self.key_headers(key, url) if key else {}
         self.endpoint = Endpoint(url, headers, settings.ssl_context(), settings.address())
         self.base_path = urlsplit(url).path
         self._has_models = bool(settings.models)
+        self._contexts: Mapping[str, int | None] = {}
+        self._quirks: set[Quirk] = set()
+
+    def key_headers(self, key: str, url: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"}
 
     def capabilities(self, model: str) -> Capabilities:
         return Capabilities()
@@ -73,63 +117,75 @@ class CompatibleAdapter(Adapter):
     async def probe(self) -> Status:
         reply = await self.endpoint.get(f"{self.base_path}/models")
         if reply.status in self.harmless_statuses and self._has_models:
-            return Status(models={})
+            warning = f"{self.base_path}/models answered with status {reply.status}"
+            return Status(models={}, warning=warning)
         if reply.status == 404:
-            raise BackendError(f"it has no {self.base_path}/models; is its url right?")
+            raise NoRoute(f"it has no {self.base_path}/models; is its url right?")
         if reply.status != 200:
-            raise http_failure(reply.status, {}, bytes(reply.content))
+            raise http_failure(reply.status, reply.headers, bytes(reply.content))
         try:
-            return Status(models=read_models(reply.content))
+            self._contexts = read_models(reply.content)
         except ValueError:
             raise BackendError(f"{self.base_path}/models is not a list of models") from None
+        return Status(models=self._contexts)
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
-        route = "/chat/completions" if request.operation is Operation.CHAT else "/completions"
-        reader = ReplyReader(
-            receiver, request.choice_count, self.limit_headers, self.status_overrides
-        )
-        body = self.body(request)
-        if not body["stream"]:
-            receiver.not_streamed()
-        try:
-            await self.endpoint.post(
-                self.base_path + route, _encode(body), reader, request.traceparent
-            )
-        except BackendError:
-            if not reader.whole:  # Otherwise only the usage was lost.
-                raise
-        return reader.finish()
+        if request.operation is Operation.COMPLETION and request.max_tokens is None:
+            request = replace(request, max_tokens=await self._room_for_reply(request))
+        return await self._adapting(self.body(request), partial(self._generate, request, receiver))
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
-        reply, body = BufferedReply(MAX_EMBEDDINGS_BYTES), _encode(self.embedding_body(request))
-        await self.endpoint.post(f"{self.base_path}/embeddings", body, reply, request.traceparent)
-        if limits := read_rate_limits(reply.headers, self.limit_headers):
-            receiver.rate_limits(limits)
-        if reply.status != 200:
-            raise http_failure(
-                reply.status, reply.headers, bytes(reply.content), self.status_overrides
-            )
-        return read_embeddings(reply.content, len(request.prompt or ()))
+        send = partial(self._post_whole, "/embeddings", request, receiver)
+        content = await self._adapting(self.embedding_body(request), send)
+        return read_embeddings(content, len(request.prompt or ()))
+
+    async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
+        content = await self._post_whole("/rerank", request, receiver, self.rerank_body(request))
+        return read_ranking(content, len(request.prompt or ()))
 
     async def close(self) -> None:
         self.endpoint.close()
 
     def body(self, request: Request) -> dict[str, Any]:
-        """Builds the request's body. It always streams, so that the gateway sees progress."""
+        """Builds the request's body. It streams if it can, so that the gateway sees progress."""
         body = dict(request.parameters)
         for neutral in self.capabilities(request.model).missing(frozenset(body) - request.features):
             del body[neutral]
         body |= {"model": request.model, "stream": True, "stream_options": {"include_usage": True}}
         if request.operation is Operation.CHAT:
-            body["messages"] = self.history(self._conversation(request))
+            body["messages"] = self.history(without_developer(self._conversation(request)))
+        elif request.operation is Operation.GENERATE:
+            body["token_ids"] = request.prompt
+            if request.max_tokens:
+                body["sampling_params"] = body["sampling_params"] | {
+                    "max_tokens": request.max_tokens
+                }
         else:
             body["prompt"] = request.prompt
             if body.pop("logprobs", False):
                 body["logprobs"] = body.pop("top_logprobs", 0)
-        if request.max_tokens is not None:
+        if request.max_tokens is not None and request.operation in _ROUTES:
             field = self.max_tokens_field if request.operation is Operation.CHAT else "max_tokens"
             body[field] = request.max_tokens
-        return body
+        return body if self.streams(request) else UNSTREAMED.adapt(body)
+
+    def streams(self, request: Request) -> bool:
+        if not request.features.isdisjoint(_NEVER_STREAMED):
+            return False
+        tools = request.parameters.get("tools", ())
+        is_plain = request.features.isdisjoint(_BETTER_WHOLE) and all(
+            "function" in t for t in tools
+        )
+        return request.streaming or is_plain
+
+    def route_of(self, request: Request) -> str:
+        return self.base_path + _ROUTES[request.operation]
+
+    def rerank_body(self, request: Request) -> dict[str, Any]:
+        asked = {
+            k: v for k, v in request.parameters.items() if k in request.features or k == "query"
+        }
+        return asked | {"model": request.model, "documents": request.prompt}
 
     def embedding_body(self, request: Request) -> dict[str, Any]:
         """Builds a body that asks for base64, a quarter of the size of floats in JSON."""
@@ -146,6 +202,76 @@ class CompatibleAdapter(Adapter):
             return messages
         keys = self.message_keys
         return [{k: v for k, v in m.items() if k in keys and v not in (None, [])} for m in messages]
+
+    async def _adapting(self, body: Body, send: Callable[[Body], Awaitable[T]]) -> T:
+        """Sends a body, and again in each other form that the server's refusals call for.
+
+        A quirk is remembered only once it has helped, so that no caller can teach a false one.
+        """
+        for known in self._quirks:
+            body = known.adapt(body)
+        tried = set()
+        while True:
+            try:
+                answer = await send(body)
+            except InvalidRequest as refusal:
+                quirk = find_quirk(body, f"{refusal.field} {refusal.detail}")
+                if not quirk or isinstance(refusal, ContextTooLong):
+                    raise
+                body = quirk.adapt(body)
+                tried.add(quirk)
+            else:
+                self._quirks |= tried.intersection(LASTING)
+                return answer
+
+    async def _generate(self, request: Request, receiver: Receiver, body: Body) -> Finish:
+        keeps_aborts = request.operation is Operation.GENERATE or "return_token_ids" in body
+        reader = ReplyReader(
+            receiver, request.choice_count, self.limit_headers, self.status_overrides, keeps_aborts
+        )
+        if not body["stream"]:
+            receiver.not_streamed()
+        try:
+            await self.endpoint.post(
+                self.route_of(request), _encode(body), reader, request.traceparent
+            )
+        except BackendError:
+            if not reader.whole:  # Otherwise only the usage was lost.
+                raise
+        except InvalidRequest as refusal:
+            if reader.has_begun and find_quirk(body, f"{refusal.field} {refusal.detail}"):
+                raise BadReply("it refused a reply that had begun", detail=refusal.detail) from None
+            raise
+        finish = reader.finish()
+        if reader.reasoning_key and self.learns_reasoning_key:
+            self._quirks.add(REASONING_CONTENT)
+        return finish
+
+    async def _post_whole(
+        self, route: str, request: Request, receiver: Receiver, body: Body
+    ) -> bytearray:
+        reply = BufferedReply(MAX_EMBEDDINGS_BYTES)
+        await self.endpoint.post(self.base_path + route, _encode(body), reply, request.traceparent)
+        if limits := read_rate_limits(reply.headers, self.limit_headers):
+            receiver.rate_limits(limits)
+        if reply.status != 200:
+            raise http_failure(
+                reply.status, reply.headers, bytes(reply.content), self.status_overrides
+            )
+        return reply.content
+
+    async def _room_for_reply(self, request: Request) -> int | None:
+        """Returns what a raw prompt leaves of the context. With no limit, servers stop at 16."""
+        if not (context := self._contexts.get(request.model)):
+            return None
+        given: Any = request.prompt
+        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        longest = max(prompts, key=len)
+        most = len(longest.encode()) + SPECIAL_TOKENS if isinstance(longest, str) else len(longest)
+        if isinstance(longest, str) and most > context * ROUGH_SHARE:  # Then it is worth a count.
+            tokens = await self.tokenize(replace(request, prompt=longest, parameters={}))
+            most = tokens.count if tokens else most // 2
+        return max(1, context - most)
 
     def _conversation(self, request: Request) -> Sequence[Message]:
         if not request.reply_so_far:

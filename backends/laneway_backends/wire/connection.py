@@ -4,6 +4,7 @@ A library's stream would wake a task for every token, which nearly doubles the c
 """
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from enum import Enum
 from typing import Protocol, cast
@@ -13,6 +14,8 @@ import httptools
 from laneway.adapter import BackendError
 
 MAX_HEAD_BYTES = 64 << 10
+# From one read. Some servers compress even when they are asked not to.
+MAX_UNZIPPED_BYTES, _ANY_ZIP_HEADER = 64 << 20, zlib.MAX_WBITS | 32
 LINGER_S = 1.0
 # uvloop reads a full socket 32 times in a row. With hundreds of them, one pass of the loop would
 # last many seconds, and no timer or gRPC write would run. So a read of this size ends the turn.
@@ -52,6 +55,8 @@ class Connection(asyncio.Protocol):
         self._done: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reusable = self._is_held_back = False
+        self._status: int
+        self._unzip: Callable[[bytes, int], bytes] | None
         self._reset()
 
     @property
@@ -91,10 +96,16 @@ class Connection(asyncio.Protocol):
             if pieces := self._pieces:
                 body = b"".join(pieces)
                 pieces.clear()
-                if self._reader and (state := self._reader.body(body)):
+                if self._unzip:
+                    body = self._unzip(body, MAX_UNZIPPED_BYTES)
+                    if len(body) == MAX_UNZIPPED_BYTES:
+                        raise BackendError(f"one read unpacks to over {len(body) >> 20} MiB")
+                if body and self._reader and (state := self._reader.body(body)):
                     self._linger(state)
         except Exception as error:
-            garbled = isinstance(error, httptools.HttpParserError | httptools.HttpParserUpgrade)
+            garbled = isinstance(
+                error, httptools.HttpParserError | httptools.HttpParserUpgrade | zlib.error
+            )
             self._settle(BackendError("its reply is not HTTP/1.1") if garbled else error)
             self.transport.abort()
             return
@@ -126,8 +137,12 @@ class Connection(asyncio.Protocol):
             self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
+        if (status := self._parser.get_status_code()) < 200:
+            self._headers.clear()
+        elif not self._status:
             self._status = status
+            if self._headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+                self._unzip = zlib.decompressobj(_ANY_ZIP_HEADER).decompress
 
     def on_message_complete(self) -> None:
         self._complete = bool(self._status)
@@ -167,6 +182,7 @@ class Connection(asyncio.Protocol):
         self._status = self._head_bytes = 0
         self._headers: dict[str, str] = {}
         self._in_head, self._complete = True, False
+        self._unzip = None
 
     def _settle(self, error: Exception | None) -> None:
         self._reader = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import errno
 import os
 import socket
@@ -9,7 +10,7 @@ import ssl
 import time
 import urllib.request
 from functools import cache
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from laneway.adapter import BackendError, Overloaded, SetupError, Unreachable, split_url
@@ -55,8 +56,12 @@ class Endpoint:
         self._port = parts.port or (443 if self._tls else 80)
         self._address = address or self._host
         self._proxy = None if address else _proxy_for(parts)
-        self._origin = ""
-        headers = {"host": parts.netloc, "user-agent": "laneway"} | headers
+        self._origin, self._query = "", f"?{parts.query}" if parts.query else ""
+        headers = {
+            "host": parts.netloc,
+            "user-agent": "laneway",
+            "accept-encoding": "identity",
+        } | headers
         if self._proxy and not self._tls:
             self._origin = f"http://{parts.netloc}"
             headers |= _proxy_credentials(self._proxy)
@@ -65,14 +70,14 @@ class Endpoint:
 
     async def get(self, path: str) -> BufferedReply:
         reply = BufferedReply()
-        head = f"GET {self._origin}{path} HTTP/1.1\r\n{self._headers}\r\n"
+        head = f"GET {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}\r\n"
         await self._send([head.encode()], reply, urgent=False)
         return reply
 
     async def post(self, path: str, json: bytes, reader: Reader, traceparent: str = "") -> None:
         trace = f"traceparent: {traceparent}\r\n" if traceparent else ""
         head = (
-            f"POST {self._origin}{path} HTTP/1.1\r\n{self._headers}{trace}"
+            f"POST {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}{trace}"
             f"content-type: application/json\r\ncontent-length: {len(json)}\r\n\r\n"
         )
         await self._send([head.encode(), json], reader, urgent=True)
@@ -141,7 +146,7 @@ class Endpoint:
             status = (await reader.readuntil(b"\r\n\r\n"))[9:12].decode("latin-1")
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             raise Unreachable("the proxy's reply is not HTTP") from None
-        if status != "200":
+        if not status.startswith("2"):
             raise Unreachable(f"the proxy refused a tunnel with status {status}")
 
 
@@ -152,10 +157,19 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _bypasses_proxy(url: SplitResult) -> bool:
+    """Follows `no_proxy`, also where it names a network, which urllib does not."""
+    for entry in urllib.request.getproxies_environment().get("no", "").split(","):
+        with contextlib.suppress(ValueError):
+            if ip_address(url.hostname or "") in ip_network(entry.strip(), strict=False):
+                return True
+    return bool(urllib.request.proxy_bypass(url.netloc))
+
+
 def _proxy_for(url: SplitResult) -> SplitResult | None:
     """Picks a proxy from `https_proxy`, `http_proxy` and `no_proxy`, but never for loopback."""
     proxy = urllib.request.getproxies_environment().get(url.scheme)
-    if not proxy or _is_loopback(url.hostname or "") or urllib.request.proxy_bypass(url.netloc):
+    if not proxy or _is_loopback(url.hostname or "") or _bypasses_proxy(url):
         return None
     try:
         parts = split_url(proxy)

@@ -5,33 +5,35 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from laneway.adapter import BackendError, BackendSettings, InvalidRequest, Message, Request, Status
+from laneway.adapter import (
+    BackendError,
+    BackendSettings,
+    Extras,
+    InvalidRequest,
+    Request,
+    Status,
+    Tokens,
+)
 from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.endpoint import BufferedReply
-from laneway_backends.wire.failures import StatusOverride
+from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.load import LoadMetrics, read_load
 
 T = TypeVar("T")
 
-_RENAMED = {"reasoning": "reasoning_content"}
-_PROMPT_FIELDS = frozenset(
-    {"model", "messages", "tools", "chat_template_kwargs"}
-    | {"continue_final_message", "add_generation_prompt"}
+_NOT_OF_A_PROMPT = frozenset(
+    {"stream", "stream_options", "cache_salt", "priority", "max_tokens", "echo"}
 )
 
 
-class _Count(msgspec.Struct):
+class _Tokenized(msgspec.Struct):
     count: int
+    tokens: list[int] = []
 
 
 def can_continue(model: str) -> bool:
     """An engine closes gpt-oss's last message whatever it is asked, and so answers afresh."""
     return "gpt-oss" not in model.lower()
-
-
-def with_reasoning_content(messages: Sequence[Message]) -> list[Message]:
-    """Renames earlier reasoning, for an engine that reads it only as `reasoning_content`."""
-    return [{_RENAMED.get(key, key): value for key, value in m.items()} for m in messages]
 
 
 class PrioritySettings(BackendSettings):
@@ -57,9 +59,12 @@ class EngineAdapter(CompatibleAdapter):
         health = await self.endpoint.get(self.root_path + self.health_path)
         if health.status >= 500:
             raise BackendError(f"its health check answered with status {health.status}")
-        models = (await super().probe()).models
+        listed = await super().probe()
         metrics = await self.endpoint.get(f"{self.root_path}/metrics")
-        return Status(models=models, load=read_load(bytes(metrics.content), self.load_metrics))
+        load, warning = read_load(bytes(metrics.content), self.load_metrics), listed.warning
+        if health.status != 200:
+            warning = f"{self.health_path} answered with status {health.status}"
+        return Status(models=listed.models, load=load, warning=warning)
 
     def body(self, request: Request) -> dict[str, Any]:
         return super().body(request) | self.gateway_fields(request)
@@ -67,20 +72,38 @@ class EngineAdapter(CompatibleAdapter):
     def embedding_body(self, request: Request) -> dict[str, Any]:
         return super().embedding_body(request) | self.gateway_fields(request)
 
-    async def count_tokens(self, request: Request) -> int | None:
-        counted = await self.ask("/tokenize", self.prompt_fields(request), _Count)
-        return counted.count if counted else None
+    def rerank_body(self, request: Request) -> dict[str, Any]:
+        return super().rerank_body(request) | self.gateway_fields(request)
+
+    async def tokenize(self, request: Request) -> Tokens | None:
+        raw = await self.ask("/tokenize", self.prompt_fields(request), dict[str, Any])
+        try:
+            found = msgspec.convert(raw, _Tokenized)
+        except ValueError:
+            return None
+        others = {k: v for k, v in (raw or {}).items() if k not in _Tokenized.__struct_fields__}
+        return Tokens(found.count, found.tokens, Extras(others))
 
     def prompt_fields(self, request: Request) -> dict[str, Any]:
-        """The part of a chat's body that decides its prompt."""
-        return {name: value for name, value in self.body(request).items() if name in _PROMPT_FIELDS}
+        """A request's body, less what is only about its reply."""
+        return {k: v for k, v in self.body(request).items() if k not in _NOT_OF_A_PROMPT}
 
-    async def ask(self, route: str, body: dict[str, Any], expected: type[T]) -> T | None:
-        """Posts to a route of the engine's own. None if it does not answer as expected."""
-        reply = BufferedReply()
-        await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
+    async def ask(self, route: str, body: dict[str, Any] | None, expected: type[T]) -> T | None:
+        """Calls a route of the engine's own, by GET if there is no body.
+
+        Returns None if it has no such route, or does not answer as expected.
+        """
+        if body is None:
+            reply = await self.endpoint.get(self.root_path + route)
+        else:
+            reply = BufferedReply()
+            await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
+            if reply.status == 400:
+                raise http_failure(reply.status, {}, bytes(reply.content))
         try:
-            return msgspec.json.decode(reply.content, type=expected)
+            return (
+                msgspec.json.decode(reply.content, type=expected) if reply.status == 200 else None
+            )
         except ValueError:
             return None
 

@@ -1,22 +1,31 @@
 """Reads a backend's error, in any of the shapes in use, and decides whose fault it is."""
 
-import math
+import contextlib
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
 from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidRequest, Overloaded
 
+MAX_RETRY_AFTER_S = 3600.0
+
 _CALLERS_FAULT = frozenset({400, 413, 422})
 _OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
 # Most servers give no code for it.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
-    r"|(prompt|input) is too long|input tokens exceed|exceeds? the context (window|length|limit)",
+    r"|(prompt|input) is too long|input tokens exceed|exceeds? the context (window|length|limit)"
+    r"|max_\w*tokens\W* is too large",
     re.IGNORECASE,
 )
+
+
+class NoRoute(BackendError):
+    """It answered 404."""
 
 
 class StatusOverride(NamedTuple):
@@ -35,6 +44,10 @@ def http_failure(
         error = _fields(msgspec.json.decode(body))
     except (ValueError, RecursionError):
         error = {"message": body.decode(errors="replace").strip()}
+    if 300 <= status < 400:
+        return BackendError(
+            f"it redirects to {headers.get('location', 'nowhere')}; correct its url"
+        )
     return _failure(status, error, _retry_after_s(headers), overrides)
 
 
@@ -49,6 +62,8 @@ def stream_failure(event: Any, overrides: Sequence[StatusOverride] = ()) -> Exce
 
 
 def _fields(body: Any) -> dict[str, Any]:
+    if isinstance(body, list) and len(body) == 1:  # As Gemini sends it.
+        body = body[0]
     if not isinstance(body, dict):
         return {"message": body}
     error = body.get("error") or body.get("detail") or {}
@@ -70,8 +85,8 @@ def _failure(
         cause = "it refused the gateway's API key, or this use of it (status 403)"
         return BackendError(cause, detail=detail)
     # A provider's message about its limits names the operator's account, so it is left out.
-    if status == 402:
-        return BackendError("its account needs payment (status 402)")
+    if status == 402 or code == "insufficient_quota":
+        return BackendError(f"its account needs payment (status {status})")
     if status in _OVERLOADED or means is Overloaded:
         return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
     if code == "rate_limit_exceeded":  # Groq's 413, which no wait will cure.
@@ -86,12 +101,20 @@ def _failure(
             detail=detail,
             field=field if isinstance(field, str) else "",
         )
+    if status == 404:
+        return NoRoute("it answered with status 404", detail=detail)
     return BackendError(f"it answered with status {status}", detail=detail)
 
 
 def _retry_after_s(headers: dict[str, str]) -> float | None:
-    try:
-        seconds = float(headers.get("retry-after", ""))
-    except ValueError:
-        return None
-    return min(seconds, 86_400) if math.isfinite(seconds) and seconds > 0 else None
+    given = headers.get("retry-after", "")
+    forms: tuple[Callable[[], float], ...] = (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(given),
+        lambda: parsedate_to_datetime(given).timestamp() - time.time(),
+    )
+    for read in forms:
+        with contextlib.suppress(ValueError, OverflowError):
+            if (seconds := read()) > 0:
+                return min(seconds, MAX_RETRY_AFTER_S)
+    return None

@@ -32,8 +32,7 @@ def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
             for sample in family.samples:
                 if sample.name in names.cache_config:
                     configs.append(sample.labels)
-                # SGLang gives each count in total, and again split by priority.
-                elif math.isfinite(sample.value) and not sample.labels.get("priority"):
+                elif math.isfinite(sample.value) and not _is_repeat(sample.labels):
                     values[sample.name].append(sample.value)
     except ValueError:
         return None
@@ -42,6 +41,11 @@ def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
     shares = [share for name in names.kv_usage for share in values[name]]
     running, waiting = (round(sum(values[name])) for name in (names.running, names.waiting))
     return Load(running, waiting, sum(shares) / len(shares) if shares else None, _size(configs))
+
+
+def _is_repeat(labels: dict[str, str]) -> bool:
+    """SGLang gives each count again by priority, and again for each stage of a pipeline."""
+    return bool(labels.get("priority")) or labels.get("pp_rank", "0") != "0"
 
 
 def _size(configs: list[dict[str, str]]) -> int | None:

@@ -21,11 +21,12 @@ class _Model(msgspec.Struct):
 
 
 class _ModelList(msgspec.Struct):
-    data: list[_Model]
+    data: list[_Model] | None
 
 
 def read_models(content: bytes | bytearray) -> dict[str, int | None]:
     """Returns each model's context length, a LoRA adapter's from its parent, or `ValueError`."""
-    listed = msgspec.json.decode(content, type=_ModelList).data
+    given = msgspec.json.decode(content, type=_ModelList | list[_Model])
+    listed = given if isinstance(given, list) else given.data or []
     own = {model.id: model.context_tokens() for model in listed}
     return {model.id: own[model.id] or own.get(model.parent or "") for model in listed}

@@ -1,28 +1,26 @@
 """Turns the bytes of a streamed reply into deltas and a finish. It does no I/O."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
-from laneway.adapter import BackendError, Delta, Finish, Receiver, Usage
+from laneway.adapter import BackendError, BadReply, Delta, Finish, Receiver
+from laneway_backends.wire.choices import ChoiceReader
 from laneway_backends.wire.chunk_template import ChunkTemplate, find_template
-from laneway_backends.wire.chunks import Choice, Chunk
+from laneway_backends.wire.chunks import Chunk
 from laneway_backends.wire.connection import Reader, ReadState
 from laneway_backends.wire.failures import StatusOverride, http_failure, stream_failure
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
-from laneway_backends.wire.sse import MAX_EVENT_BYTES, EventParser
-from laneway_backends.wire.tool_calls import ToolCallNumbering
+from laneway_backends.wire.sse import EventParser
 
+MAX_WHOLE_BYTES = 128 << 20
 # Some servers put a time or random padding in their events, so that no template lasts.
 MAX_TEMPLATES = 32
-MAX_EARLY_DELTAS = 65_536
 # From this size, parsing only a read's ends saves more than passing it on in three parts costs.
 LONG_READ_BYTES = 8 << 10
-MAX_REASON_CHARS = 100
 
-_decode_chunk = msgspec.json.Decoder(Chunk).decode
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -35,20 +33,16 @@ class ReplyReader(Reader):
         choice_count: int,
         limit_headers: Sequence[LimitHeader] = (),
         status_overrides: Sequence[StatusOverride] = (),
+        keeps_aborts: bool = False,
     ) -> None:
         self._limit_headers = limit_headers
         self._status_overrides = status_overrides
         self._receiver = receiver
         self._events = EventParser()
-        self._reasons = [""] * choice_count
-        self._stop_sequence = ""
-        self._usage: Usage | None = None
-        self._tool_calls: dict[int, ToolCallNumbering] = defaultdict(ToolCallNumbering)
+        self._choices = ChoiceReader(choice_count, keeps_aborts)
         self._status = 200
         self._headers: dict[str, str] = {}
         self._unstreamed: bytearray | None = None
-        # Log probabilities of tokens that a parser holds back must not pass for a first token.
-        self._early: list[Delta] | None = []
         #: Set only after the first token, and while no event is half read.
         self._template: ChunkTemplate | None = None
         self._last_template: ChunkTemplate | None = None
@@ -56,11 +50,18 @@ class ReplyReader(Reader):
 
     @property
     def whole(self) -> bool:
-        return all(self._reasons)
+        return all(self._choices.reasons)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._choices.has_begun
+
+    @property
+    def reasoning_key(self) -> str:
+        return self._choices.reasoning_key
 
     def can_pause(self, pause: Callable[[bool], None]) -> None:
-        # A receiver that was written before this method was may not have it.
-        getattr(self._receiver, "can_pause", lambda _: None)(pause)
+        self._tell("can_pause", pause)
 
     def head(self, status: int, headers: dict[str, str]) -> None:
         self._status, self._headers = status, headers
@@ -92,10 +93,12 @@ class ReplyReader(Reader):
                 raise http_failure(self._status, self._headers, body, self._status_overrides)
             self._read_events([(b"", bytes(self._unstreamed))])
         if not self.whole:
+            if any(self._choices.reasons):  # It ignored `n`, which says nothing of its health.
+                raise BadReply("it sent fewer choices than were asked for")
             raise BackendError("its reply ended with no finish reason")
-        if self._early:
-            self._receiver.deltas(self._early)
-        return Finish(self._reasons, self._usage, self._stop_sequence)
+        if last := self._choices.last_deltas():
+            self._receiver.deltas(last)
+        return self._choices.finish()
 
     def _read_long(self, data: bytes) -> ReadState | None:
         """Parses only the ends of a long read, and takes the events between by template.
@@ -121,14 +124,17 @@ class ReplyReader(Reader):
     def _parse(self, data: bytes) -> ReadState | None:
         if self._unstreamed is not None:
             self._unstreamed += data
-            return ReadState.DONE if len(self._unstreamed) > MAX_EVENT_BYTES else None
-        begun, events = self._early is None, self._events.feed(data)
+            if len(self._unstreamed) > MAX_WHOLE_BYTES:
+                raise BadReply(f"its reply is over {MAX_WHOLE_BYTES >> 20} MiB")
+            return None
+        begun, events = self._choices.has_begun, self._events.feed(data)
         if self._read_events(events):
             return ReadState.DONE
         self._template = None
         if self.whole:
             return ReadState.AWAITING_USAGE
-        if begun and events and self._templates_left and self._events.is_between_events:
+        is_plain = begun and events and self._choices.was_plain
+        if is_plain and self._templates_left and self._events.is_between_events:
             self._template = find_template(events[-1][1])
             if not self._template or self._template != self._last_template:
                 self._templates_left -= 1
@@ -146,6 +152,13 @@ class ReplyReader(Reader):
         finally:
             if deltas:  # Even those that came in the same read as an error.
                 self._receiver.deltas(deltas)
+            else:
+                self._tell("still_working")
+
+    def _tell(self, news: str, *arguments: object) -> None:
+        """Calls a method of the receiver, which one written for an earlier release may lack."""
+        if method := getattr(self._receiver, news, None):
+            method(*arguments)
 
     def _read_event(self, name: bytes, payload: bytes, deltas: list[Delta]) -> None:
         if name == b"error":
@@ -153,47 +166,14 @@ class ReplyReader(Reader):
         if not payload or name not in (b"", b"message"):
             return
         try:
-            chunk = _decode_chunk(payload)
+            chunk = msgspec.convert(raw := _decode_object(payload), Chunk)
         except (ValueError, RecursionError) as error:
             raise BackendError("it sent a malformed chunk", detail=str(error)) from None
         if chunk.error:
             raise stream_failure(_lenient_json(payload), self._status_overrides)
         if (groq := chunk.x_groq) and groq.error:
             raise stream_failure({"error": groq.error}, self._status_overrides)
-        if counts := chunk.usage or (groq and groq.usage):
-            self._usage = counts.read()
-        for choice in chunk.choices or ():
-            index = choice.index or 0
-            if not 0 <= index < len(self._reasons):
-                raise BackendError("it sent a choice that was not asked for")
-            delta = self._delta(choice, index)
-            if delta.text or delta.reasoning or delta.tool_calls:
-                if self._early is not None:
-                    deltas += self._early
-                    self._early = None
-                deltas.append(delta)
-            elif delta.logprobs:
-                (deltas if self._early is None else self._early).append(delta)
-                if len(self._early or ()) > MAX_EARLY_DELTAS:
-                    raise BackendError("it sent only log probabilities")
-            if reason := choice.finish_reason:
-                if reason in ("abort", "error"):
-                    raise BackendError("it aborted the reply")
-                self._reasons[index] = reason[:MAX_REASON_CHARS]
-                if not index and isinstance(stop := choice.stop_reason or choice.matched_stop, str):
-                    self._stop_sequence = stop
-
-    def _delta(self, choice: Choice, index: int) -> Delta:
-        logprobs = choice.logprobs.read() if choice.logprobs else ()
-        if (chat := choice.delta or choice.message) is None:
-            return Delta(choice.text or "", "", (), logprobs, index)
-        return Delta(
-            chat.content or chat.refusal or "",
-            chat.reasoning or chat.reasoning_content or "",
-            list(map(self._tool_calls[index].read, chat.tool_calls)) if chat.tool_calls else (),
-            logprobs,
-            index,
-        )
+        self._choices.read(chunk, raw, deltas)
 
 
 def _lenient_json(payload: bytes) -> Any:

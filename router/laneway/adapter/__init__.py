@@ -16,11 +16,14 @@ from laneway.core.events import (
     Embeddings,
     Finish,
     Load,
+    Ranking,
     RateLimit,
     TokenLogprob,
+    Tokens,
     ToolCall,
     Usage,
 )
+from laneway.core.extras import Extras, join_extras
 from laneway.core.request import Message, Operation, Request, message_text
 from laneway.core.section import Section, split_url
 from laneway.core.settings import BackendSettings
@@ -34,12 +37,14 @@ __all__ = [
     "ContextTooLong",
     "Delta",
     "Embeddings",
+    "Extras",
     "Finish",
     "InvalidRequest",
     "Load",
     "Message",
     "Operation",
     "Overloaded",
+    "Ranking",
     "RateLimit",
     "Receiver",
     "Request",
@@ -47,9 +52,11 @@ __all__ = [
     "SetupError",
     "Status",
     "TokenLogprob",
+    "Tokens",
     "ToolCall",
     "Unreachable",
     "Usage",
+    "join_extras",
     "message_text",
     "split_url",
 ]

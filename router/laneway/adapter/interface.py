@@ -6,9 +6,11 @@ from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
-from laneway.core.events import Delta, Embeddings, Finish, Load, RateLimit
+from laneway.core.events import Delta, Embeddings, Finish, Load, Ranking, RateLimit, Tokens
 from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
+
+_OPERATIONS = frozenset({"rerank", "generate"})
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -19,12 +21,15 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     lacks: frozenset[str] = frozenset()
     #: Whether it is known to go on from `Request.reply_so_far`, which is the feature `continue`.
     continues: bool = False
+    #: Which of the features `rerank` and `generate` it is known to have.
+    operations: frozenset[str] = frozenset()
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:
         """Those of `features` that the backend would not honour."""
         refused = features & self.lacks
         if self.only is not None:
             refused |= features - self.only
+        refused = refused - _OPERATIONS | (features & _OPERATIONS) - self.operations
         if "continue" in features:
             return refused - {"continue"} if self.continues else refused | {"continue"}
         return refused
@@ -37,6 +42,7 @@ def corrected(own: Capabilities, settings: ModelSettings) -> Capabilities:
         only=None if own.only is None else own.only.union(supports),
         lacks=own.lacks.difference(supports).union(lacks),
         continues=(own.continues or "continue" in supports) and "continue" not in lacks,
+        operations=own.operations.union(_OPERATIONS.intersection(supports)).difference(lacks),
     )
 
 
@@ -49,6 +55,10 @@ class Status(Struct, frozen=True, kw_only=True):
     slots: int | None = None
     #: Its own count of its work, which reveals other clients.
     load: Load | None = None
+    #: It has been told to stand still, as for an update of its weights, and is not failing.
+    paused: bool = False
+    #: What the probe could not confirm, for `laneway check --probe`.
+    warning: str = ""
 
 
 class Receiver(Protocol):
@@ -69,6 +79,10 @@ class Receiver(Protocol):
 
         Call it as soon as that is known.
         """
+        return
+
+    def still_working(self) -> None:
+        """Tells that the backend has sent something that is not output, such as a ping."""
         return
 
     def can_pause(self, pause: Callable[[bool], None], /) -> None:
@@ -126,11 +140,12 @@ class Adapter(ABC):
         """
         raise NotImplementedError
 
-    async def count_tokens(self, request: Request) -> int | None:
-        """Counts the prompt of a chat with the engine's own template and tokenizer.
+    async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
+        """Scores each document in `request.prompt` against the parameter `query`, as `embed`."""
+        raise NotImplementedError
 
-        If it returns None, or raises as `generate` does, the gateway estimates.
-        """
+    async def tokenize(self, request: Request) -> Tokens | None:
+        """Reads a prompt with the engine's own template and tokenizer. None if it has none."""
         return None
 
     async def load_lora(self, name: str, path: str) -> None:

@@ -103,6 +103,11 @@ def _judge(name: str, settings: BackendSettings, status: Status | str) -> Iterat
         yield False, f"{name} is down: {status}"
         return
     listed = ", ".join(list(status.models)[:20])
-    yield True, f"{name} answers its health check, and lists {listed or 'no model'}"
+    if status.warning:
+        listing = f"; it lists {listed}" if listed else ", so its health and its models are unknown"
+        yield True, f"{name} can be reached, but {status.warning}{listing}"
+    else:
+        paused = ", but is paused," if status.paused else ","
+        yield True, f"{name} answers its health check{paused} and lists {listed or 'no model'}"
     if status.models and (absent := sorted(set(settings.models.values()) - set(status.models))):
         yield False, f"{name} does not list {', '.join(absent)}"

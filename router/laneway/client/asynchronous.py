@@ -19,6 +19,8 @@ from laneway.v1.inference_pb2 import (
     GenerateUnaryResponse,
     ListModelsRequest,
     Model,
+    RerankRequest,
+    RerankResponse,
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
@@ -49,6 +51,14 @@ class AsyncClient(Stubs):
     ) -> EmbedResponse:
         response: EmbedResponse = await self._unary(
             self._inference.Embed, request, timeout_s, request_id
+        )
+        return response
+
+    async def rerank(
+        self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> RerankResponse:
+        response: RerankResponse = await self._unary(
+            self._inference.Rerank, request, timeout_s, request_id
         )
         return response
 

@@ -19,6 +19,8 @@ from laneway.v1.inference_pb2 import (
     GenerateUnaryResponse,
     ListModelsRequest,
     Model,
+    RerankRequest,
+    RerankResponse,
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
@@ -52,6 +54,14 @@ class Client(Stubs):
         self, request: EmbedRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> EmbedResponse:
         response: EmbedResponse = self._unary(self._inference.Embed, request, timeout_s, request_id)
+        return response
+
+    def rerank(
+        self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> RerankResponse:
+        response: RerankResponse = self._unary(
+            self._inference.Rerank, request, timeout_s, request_id
+        )
         return response
 
     def explain(

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from laneway.core.events import Delta, ToolCall
+from laneway.core.events import Delta, Finish, ToolCall
+from laneway.core.extras import join_extras, join_fields
 
 
 def join_deltas(deltas: Sequence[Delta], index: int) -> Delta:
@@ -17,6 +19,7 @@ def join_deltas(deltas: Sequence[Delta], index: int) -> Delta:
         _join_tool_calls(piece for delta in deltas for piece in delta.tool_calls),
         [logprob for delta in deltas for logprob in delta.logprobs],
         index,
+        join_extras(delta.extras for delta in deltas),
     )
 
 
@@ -33,9 +36,19 @@ def whole_tool_calls(choice: Delta, finish_reason: str) -> list[ToolCall]:
     if calls and finish_reason == "length" and json_object(calls[-1].arguments) is None:
         calls.pop()
     return [
-        ToolCall(c.index, c.id or f"call_{os.urandom(12).hex()}", c.name, c.arguments or "{}")
+        replace(c, id=c.id or f"call_{os.urandom(12).hex()}", arguments=c.arguments or "{}")
         for c in calls
     ]
+
+
+def last_deltas(finish: Finish) -> list[Delta]:
+    """Returns the extras that came after each choice's last output, as deltas."""
+    return [Delta(index=index, extras=each) for index, each in enumerate(finish.extras) if each]
+
+
+def best_first(scores: Sequence[float], top_n: int | None) -> list[int]:
+    """Returns the indexes of the `top_n` highest scores, or with none or 0, of them all."""
+    return sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
 
 
 def json_object(arguments: str) -> dict[str, Any] | None:
@@ -56,6 +69,7 @@ def _join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
             next((piece.id for piece in own if piece.id), ""),
             next((piece.name for piece in own if piece.name), ""),
             "".join(piece.arguments for piece in own),
+            join_fields(piece.extras for piece in own if piece.extras) or None,
         )
         for index, own in sorted(by_index.items())
     ]

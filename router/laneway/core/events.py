@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from laneway.core.extras import Extras, Fields
+
 
 class ToolCall(Struct, gc=False):
     """A call that the model made, or in a stream a piece of one."""
@@ -14,6 +16,8 @@ class ToolCall(Struct, gc=False):
     id: str = ""
     name: str = ""
     arguments: str = ""
+    #: Its other fields. A `type` is among them only if it is not a function.
+    extras: Fields | None = None
 
 
 class TokenLogprob(Struct, gc=False):
@@ -31,6 +35,13 @@ class Delta(Struct, gc=False):
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[TokenLogprob] = ()
     index: int = 0
+    extras: Extras | None = None
+
+    @property
+    def text_or_refusal(self) -> str:
+        """Its text, for a door that has no other place for a refusal."""
+        refusal = self.extras and self.extras.message.get("refusal")
+        return self.text or (refusal if isinstance(refusal, str) else "")
 
 
 class Usage(Struct, frozen=True):
@@ -45,8 +56,8 @@ class Finish(Struct, frozen=True):
 
     reasons: Sequence[str]
     usage: Usage | None = None
-    #: Which of `stop` ended the first choice, if the backend told.
-    stop_sequence: str = ""
+    #: For each choice, or for none: those that came after its last output.
+    extras: Sequence[Extras | None] = ()
 
 
 class Embeddings(Struct, frozen=True):
@@ -54,6 +65,26 @@ class Embeddings(Struct, frozen=True):
 
     vectors: Sequence[bytes]
     usage: Usage | None = None
+
+
+class Ranking(Struct, frozen=True):
+    """A score for each document, in order. Higher is more relevant."""
+
+    scores: Sequence[float]
+    usage: Usage | None = None
+    extras: Extras | None = None
+
+
+#: How an adapter ends each kind of request.
+Output = Finish | Embeddings | Ranking
+
+
+class Tokens(Struct, frozen=True):
+    """A prompt as its engine would read it."""
+
+    count: int
+    ids: Sequence[int] = ()
+    extras: Extras | None = None
 
 
 def vector_floats(vector: bytes) -> tuple[float, ...]:
@@ -102,6 +133,8 @@ class Reply(Struct, frozen=True):
     cost_dollars: float
     #: For a request to embed.
     vectors: Sequence[bytes] = ()
+    #: For a request to rerank.
+    scores: Sequence[float] = ()
 
 
 class Candidate(Struct, frozen=True):

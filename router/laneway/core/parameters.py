@@ -70,7 +70,9 @@ KNOWN_PARAMETERS = frozenset(_KNOWN)
 # With these a caller could jump an engine's queue or probe another tenant's cache.
 _SET_BY_GATEWAY = frozenset({"priority", "cache_salt"})
 # Features that say what a request is. A parameter of such a name must not pass for one of them.
-_NOT_PARAMETERS = frozenset({"embeddings", "token_inputs", "prompt_list", "continue"})
+_NOT_PARAMETERS = frozenset(
+    {"embeddings", "token_inputs", "prompt_list", "continue", "rerank", "generate"}
+)
 # The doors read these for the gateway. As parameters they would get around its decisions.
 GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}

@@ -1,5 +1,6 @@
 """A request, checked once, in the one form that both doors produce and every adapter reads."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Annotated, Any
@@ -20,6 +21,8 @@ MAX_VALUES = 2_000_000
 BODY_COPIES = 3
 #: For an estimate made before a deployment, and so a tokenizer, has been chosen.
 BYTES_A_TOKEN = 4
+#: Stands for the gateway's only model, on the routes where a request need not name one.
+ONLY_MODEL = "\0"
 #: The `service_tier` that asks for the fastest backend.
 FASTEST_TIER = "ultrafast"
 
@@ -31,18 +34,29 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 #: What a request can need that is not the name of a parameter.
 SHAPE_FEATURES = frozenset(
     {"images", "audio", "video", "files", "json_schema", "more_than_4_stops"}
-    | {"prompt", "prompt_list", "embeddings", "token_inputs"}
+    | {"prompt", "prompt_list", "embeddings", "token_inputs", "rerank", "generate"}
 )
 _PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 _MEDIA_BYTES = 4000
 # About what a small value takes as a Python object. Prose has a comma in fewer bytes than this.
 _VALUE_BYTES, _BYTES_A_COMMA = 100, 32
-_UNBILLED = frozenset({"stop", "logit_bias", "reasoning_effort", "tool_choice"})
+_UNBILLED = frozenset(
+    {
+        "stop",
+        "logit_bias",
+        "reasoning_effort",
+        "tool_choice",
+        "sampling_params",
+        "features",
+        "content_parts",
+    }
+)
 _SPOKEN_KEYS = frozenset({"role", "content"})
 _encode = msgspec.json.Encoder().encode
+_TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
 _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
 _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
-_TokenInputs = Annotated[list[Annotated[list[int], _NOT_EMPTY]], _INPUTS]
+_TokenInputs = Annotated[list[Annotated[_TokenIds, _NOT_EMPTY]], _INPUTS]
 
 
 class Operation(Enum):
@@ -51,6 +65,13 @@ class Operation(Enum):
     CHAT = "chat"
     COMPLETION = "completion"
     EMBEDDING = "embedding"
+    RERANK = "rerank"
+    #: Token ids in and out, as on vLLM's `/inference/v1/generate`.
+    GENERATE = "generate"
+
+    @property
+    def has_no_reply_tokens(self) -> bool:
+        return self in (Operation.EMBEDDING, Operation.RERANK)
 
 
 class _Part(Struct):
@@ -70,7 +91,8 @@ class Request(Struct, frozen=True, kw_only=True):
     `messages` and `parameters` have the shapes and names of the OpenAI API. Never change them:
     a retry sends the same request elsewhere. `features` names all that a backend must honour: each
     meaningful parameter, and where they apply `prompt`, `prompt_list`, `images`, `audio`, `video`,
-    `files`, `json_schema`, `more_than_4_stops`, `continue`, `embeddings` and `token_inputs`.
+    `files`, `json_schema`, `more_than_4_stops`, `continue`, `embeddings`, `token_inputs`,
+    `rerank` and `generate`.
     """
 
     model: str
@@ -88,6 +110,8 @@ class Request(Struct, frozen=True, kw_only=True):
     reply_so_far: str = ""
     #: A W3C trace context to pass on, fit for a header. Empty if there is none.
     traceparent: str = ""
+    #: False if its caller takes only the whole reply. Streaming it is still better, if possible.
+    streaming: bool = True
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -173,6 +197,55 @@ def build_embedding_request(model: str, inputs: Any, parameters: dict[str, Any])
     )
 
 
+def build_rerank_request(
+    model: str, query: str, documents: list[str], parameters: dict[str, Any]
+) -> Request:
+    """Its `prompt` is the documents, and `query` is among its parameters."""
+    if not model:
+        raise InvalidRequest("model is required", field="model")
+    checked(query, Annotated[str, _NOT_EMPTY], "query")
+    checked(documents, Annotated[list[str], _INPUTS], "documents")
+    kept, features = read_parameters(parameters)
+    return Request(
+        model=model,
+        operation=Operation.RERANK,
+        prompt=documents,
+        parameters=kept | {"query": query},
+        features=frozenset(features | {"rerank"}),
+    )
+
+
+def build_generate_request(
+    model: str, token_ids: list[int], sampling: dict[str, Any], parameters: dict[str, Any]
+) -> Request:
+    """Its `prompt` is the ids. `sampling_params`, less `max_tokens`, is among its parameters."""
+    checked(token_ids, Annotated[_TokenIds, _NOT_EMPTY], "token_ids")
+    sampling = dict(sampling)
+    max_tokens = checked(
+        sampling.pop("max_tokens", None), MaxTokens | None, "sampling_params.max_tokens"
+    )
+    kept, features = read_parameters(parameters)
+    # Here `logprobs` is a count.
+    known, sampled = read_parameters(sampling | {"logprobs": sampling.get("logprobs") is not None})
+    check_nesting(sampling, "sampling_params")
+    return Request(
+        model=model,
+        operation=Operation.GENERATE,
+        prompt=token_ids,
+        max_tokens=max_tokens,
+        parameters=kept | {"sampling_params": sampling},
+        features=frozenset(features | sampled | {"generate"}),
+        choice_count=known.get("n", 1),
+    )
+
+
+def carries_token_ids(request: Request) -> bool:
+    """Whether its reply has token ids, as that of a trainer's rollout does."""
+    return request.operation is Operation.GENERATE or bool(
+        request.parameters.get("return_token_ids")
+    )
+
+
 def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
     """Yields the features that the messages need."""
     if len(messages) > MAX_MESSAGES:
@@ -201,7 +274,7 @@ def _check_prompt(prompt: Any) -> Prompt:
             checked(prompt, list[str], "prompt")
             prompt = _check_prompt(prompt[0]) if len(prompt) == 1 else prompt
         else:
-            checked(prompt, list[int] if isinstance(prompt[0], int) else list[list[int]], "prompt")
+            checked(prompt, _TokenIds if isinstance(prompt[0], int) else list[_TokenIds], "prompt")
     valid: Prompt = prompt
     return valid
 
@@ -233,10 +306,13 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
     if isinstance(prompt := request.prompt, str):
         text = prompt.encode()
         return text, len(text) + other_bytes
+    if prompt and not isinstance(prompt[0], str):  # Four bytes a token, as text is taken to have.
+        lists: Any = prompt if isinstance(prompt[0], list) else [prompt]
+        text = b"".join([array("i", each).tobytes() for each in lists])
+        return text, len(text) + other_bytes
+    if prompt and request.operation is Operation.RERANK:  # Each document is read with the query.
+        other_bytes *= len(prompt)
     pieces = [_encode(part) for part in (prompt, parameters.get("tools")) if part]
-    if prompt and not isinstance(prompt[0], str):  # A token's number may take only two bytes.
-        tokens = sum(len(each) if isinstance(each, list) else 1 for each in prompt)
-        other_bytes += max(0, BYTES_A_TOKEN * tokens - len(pieces[0]))
     for message in request.messages:
         pieces.append(f"<{message['role']}>{message_text(message)}".encode())
         if len(message) > len(_SPOKEN_KEYS) or "content" not in message:

@@ -11,8 +11,14 @@ from collections.abc import Callable, Sequence
 from laneway.adapter import Adapter, Receiver, Status
 from laneway.adapter.interface import corrected
 from laneway.core.errors import BackendError, GatewayError, InvalidRequest
-from laneway.core.events import Delta, Embeddings, Finish, RateLimit
-from laneway.core.request import Operation, Request, build_embedding_request, build_request
+from laneway.core.events import Delta, Output, RateLimit, Tokens
+from laneway.core.request import (
+    Operation,
+    Request,
+    build_embedding_request,
+    build_request,
+    build_rerank_request,
+)
 from laneway.core.settings import BackendSettings, model_settings
 from laneway.core.tuned import is_tuned_on_engine
 from laneway.fleet.breaker import Breaker
@@ -27,7 +33,10 @@ FAILURES_TO_GO_DOWN = 3
 SUCCESSES_TO_COME_UP = 2
 CANARY_MODELS = 3
 STARTING = "it is starting"
+PAUSED = "it is paused or asleep"
 LENT = "its GPUs are lent to fine-tuning"
+
+_METHODS = {Operation.EMBEDDING: "embed", Operation.RERANK: "rerank"}
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +89,8 @@ class Backend:
         """Why it is down. Empty while it is up."""
         if not self.settings.enabled:
             return "it is disabled in the configuration"
+        if not self._unhealthy and self.status and self.status.paused:
+            return PAUSED
         return self._unhealthy or self.breaker.down_reason or (LENT if self.lent else "")
 
     @property
@@ -88,8 +99,8 @@ class Backend:
 
     @property
     def is_sound(self) -> bool:
-        """Up, or down only because it is lent."""
-        return self.down_reason in ("", LENT)
+        """Up, or down only because it is lent or paused."""
+        return self.down_reason in ("", LENT, PAUSED)
 
     @property
     def models(self) -> dict[str, str]:
@@ -127,12 +138,12 @@ class Backend:
     def note_alive(self, at: float) -> None:
         self.alive_at = max(self.alive_at, at)
 
-    async def answer(self, request: Request, receiver: Receiver) -> Finish | Embeddings:
+    async def answer(self, request: Request, receiver: Receiver) -> Output:
         adapter = self.adapter
         self._answering[adapter] += 1
         try:
-            run = adapter.embed if request.operation is Operation.EMBEDDING else adapter.generate
-            output = await run(request, receiver)
+            run = getattr(adapter, _METHODS.get(request.operation, "generate"))
+            output: Output = await run(request, receiver)
             self.note_alive(time.monotonic())
             return output
         except Exception as error:
@@ -141,22 +152,23 @@ class Backend:
                 raise asyncio.CancelledError from error
             if isinstance(error, GatewayError):
                 raise
-            log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
-            raise BackendError(f"its adapter raised {type(error).__name__}") from error
+            raise self._crashed(error) from error
         finally:
             self._answering[adapter] -= 1
             if not self._answering[adapter]:
                 del self._answering[adapter]
 
-    async def count_tokens(self, request: Request) -> int | None:
-        """Returns the length of a prompt by the engine's tokenizer, or None if that fails."""
+    async def tokenize(self, request: Request) -> Tokens | None:
         try:
-            return await self.adapter.count_tokens(request)
+            return await self.adapter.tokenize(request)
         except GatewayError:
-            return None
+            raise
         except Exception as error:
-            log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
-            return None
+            raise self._crashed(error) from error
+
+    def _crashed(self, error: Exception) -> BackendError:
+        log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
+        return BackendError(f"its adapter raised {type(error).__name__}")
 
     async def watch(self) -> None:
         """Probes its adapter, which has been started, until cancelled."""
@@ -213,6 +225,8 @@ class Backend:
             self._logged_reason = self.down_reason
             if self.up:
                 log.info("backend is up", extra={"backend": self.name, "models": [*self.models]})
+            elif self.down_reason == PAUSED:
+                log.info("backend is paused", extra={"backend": self.name})
             else:
                 log.warning(
                     "backend is down", extra={"backend": self.name, "cause": self.down_reason}
@@ -225,6 +239,8 @@ class Backend:
         A refusal is an answer too. So is another request's token, if the canary must queue.
         """
         sent_at, down_reason, refused = time.monotonic(), "", False
+        if self.status and self.status.paused:
+            return ""
         try:
             async with asyncio.timeout(timeout_s):
                 for request in self._canary_requests():
@@ -241,7 +257,9 @@ class Backend:
                     self.alive_at = time.monotonic()
                     return ""
         except TimeoutError:
-            return "" if self.alive_at > sent_at else f"it hangs: no token in {timeout_s:.1f} s"
+            status = await probe_adapter(self.adapter)  # It may have been paused a moment ago.
+            is_excused = self.alive_at > sent_at or (isinstance(status, Status) and status.paused)
+            return "" if is_excused else f"it hangs: no token in {timeout_s:.1f} s"
         if refused and not down_reason:
             self.alive_at = time.monotonic()
         return down_reason
@@ -252,8 +270,12 @@ class Backend:
             requests.append(
                 build_request(own_name, [{"role": "user", "content": "ping"}], None, 1, {})
             )
-            embedding = build_embedding_request(own_name, "ping", {})
-            own = self.adapter.capabilities(own_name)
-            if not corrected(own, model_settings(self.settings, model)).missing(embedding.features):
-                requests.append(embedding)
+            own = corrected(
+                self.adapter.capabilities(own_name), model_settings(self.settings, model)
+            )
+            others = (
+                build_embedding_request(own_name, "ping", {}),
+                build_rerank_request(own_name, "ping", ["ping"], {}),
+            )
+            requests += [each for each in others if not own.missing(each.features)]
         return requests

@@ -17,7 +17,7 @@ from laneway.core.errors import (
 )
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
-from laneway.fleet.backend import Backend
+from laneway.fleet.backend import PAUSED, Backend
 from laneway.policy.classify import Verdict
 from laneway.policy.lanes import find_tiers
 from laneway.scheduling.deployment import Deployment, Listing
@@ -34,6 +34,8 @@ INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 # The part of a request to blame, for each feature that is not itself one.
 _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "messages") | {
     "embeddings": "input",
+    "generate": "model",
+    "rerank": "model",
     "json_schema": "response_format",
     "more_than_4_stops": "stop",
     "prompt_list": "prompt",
@@ -227,8 +229,9 @@ class Fleet:
             elif not self._indexing:
                 self._indexing = asyncio.get_running_loop().call_later(INDEX_DELAY_S, self._index)
         scheduler, name, status = self.scheduler, backend.name, backend.status
-        if backend.up and scheduler.backends[name].down_reason:
+        if backend.up and scheduler.backends[name].down_reason not in ("", PAUSED):
             scheduler.slow_start(name, monotonic())
+        scheduler.set_paused(name, backend.down_reason == PAUSED, monotonic())
         scheduler.set_health(name, backend.down_reason, status.slots if status else None)
         if backend.up and status and status.load:
             scheduler.scraped(name, status.load, monotonic())

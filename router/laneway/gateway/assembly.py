@@ -15,7 +15,7 @@ from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
 from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
-from laneway.fleet.backend import Backend
+from laneway.fleet.backend import PAUSED, Backend
 from laneway.fleet.reconciler import Reconciler
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
@@ -179,7 +179,7 @@ class Gateway:
     def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
-        if not needs_backend or any(backend.up for backend in self.fleet):
+        if not needs_backend or any(backend.down_reason in ("", PAUSED) for backend in self.fleet):
             return ""
         return down_reasons(self.fleet)
 

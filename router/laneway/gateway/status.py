@@ -84,7 +84,7 @@ class StatusReader:
             models=list(islice(models, MODELS_SHOWN)),
             model_count=len(models),
             down_reason=backend.down_reason,
-            draining=backend.removed or backend.lent or not settings.enabled,
+            draining=backend.removed or backend.lent or state.is_paused or not settings.enabled,
             inflight=len(state.leases),
             dollars_per_hour=0.0 if is_vacancy else settings.price.per_hour,
             metered=is_metered(settings),

@@ -9,11 +9,9 @@ import msgspec
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call, parsed_size
-from laneway.jobs.job import CHAT, EMBEDDINGS, Job, Line, Result
+from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
-from laneway.protocols.openai.embeddings import embeddings_body
-from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.requests import count_values
 from laneway.protocols.openai.statuses import describe_error
 from laneway.protocols.writer import one_line
@@ -50,8 +48,7 @@ class LineCaller(Caller):
         return self._entry
 
     def read(self) -> Call:
-        call, self._as_base64 = read_line_call(self._line.endpoint, self._body)
-        self._model = call.request.model
+        call, self._writer = read_line_call(self._line.endpoint, self._body, self.request_id)
         return call
 
     def started(self, route: Route) -> None:
@@ -71,11 +68,7 @@ class LineCaller(Caller):
         raise NotImplementedError
 
     def succeeded(self, reply: Reply) -> Answer:
-        if self._line.endpoint == EMBEDDINGS:
-            body = embeddings_body(reply, self._model, self._as_base64)
-        else:
-            writer = ChatWriter if self._line.endpoint == CHAT else TextWriter
-            body = writer(self.request_id, self._model).whole(reply)
+        body = self._writer.whole(reply)
         self._backend = reply.route.backend
         result = self._result(self._response(200, body), None)
         return Answer(result, reply.finish.usage, self._dollars)

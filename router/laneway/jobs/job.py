@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS)
+RERANK, GENERATE = "/v1/rerank", "/inference/v1/generate"
+ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, GENERATE)
 BATCH_PREFIX, TUNING_PREFIX = "batch_", "ft_"
 #: Where the recipe leaves its work, in a job's folder.
 ADAPTER_FOLDER = "adapter"

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from laneway.config.schema import AGENT_TTFT_S_PER_1K_TOKENS, Condition, Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
-from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, Operation, prompt_bytes
+from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, prompt_bytes
 from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 
@@ -149,7 +149,7 @@ class Classifier:
         if call.streaming:
             return "interactive", "the reply is streamed"
         hurried = call.timeout_s is not None and call.timeout_s <= SHORT_DEADLINE_S
-        if hurried and call.request.operation is not Operation.EMBEDDING:
+        if hurried and not call.request.operation.has_no_reply_tokens:
             return "interactive", "the deadline is short"
         return "standard", "no sign of urgency"
 

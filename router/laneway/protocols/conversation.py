@@ -10,6 +10,7 @@ from typing import Any
 
 from laneway.core.choices import json_object
 from laneway.core.request import Message
+from laneway.protocols.call_ids import unpacked_id
 from laneway.protocols.writer import encode
 
 #: Text, or a part of a chat message such as an image.
@@ -44,9 +45,10 @@ class Conversation:
             self._turn("assistant").reasoning.append(text)
 
     def call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+        own_id, extras = unpacked_id(call_id)
         function = {"name": name, "arguments": encode(arguments).decode()}
         self._turn("assistant").calls.append(
-            {"id": call_id, "type": "function", "function": function}
+            extras | {"id": own_id, "type": "function", "function": function}
         )
 
     def result(self, call_id: str, parts: list[Part]) -> None:
@@ -56,7 +58,7 @@ class Conversation:
         follows_call = len(turns) > 1 and (turns[-2].calls or turns[-2].role == "tool")
         place = len(turns) - bool(follows_call and turns[-1].role == "user")
         texts: list[Part] = [part for part in parts if part and isinstance(part, str)]
-        turns.insert(place, _Turn("tool", texts, call_id=call_id))
+        turns.insert(place, _Turn("tool", texts, call_id=unpacked_id(call_id)[0]))
         if others := [part for part in parts if not isinstance(part, str)]:
             self.say("user", others)
 

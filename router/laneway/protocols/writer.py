@@ -16,11 +16,15 @@ encode = msgspec.json.Encoder().encode
 _LINE_SEPARATORS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
 
 
-class Writer(ABC):
-    """Encodes the reply to one request: with `whole`, or else as server-sent events."""
+class WholeWriter(ABC):
+    """Encodes the reply to one request."""
 
     @abstractmethod
     def whole(self, reply: Reply) -> bytes: ...
+
+
+class Writer(WholeWriter):
+    """One that can also encode it as server-sent events."""
 
     def first_events(self) -> bytes:
         return b""
@@ -62,8 +66,8 @@ class BlockWriter(Writer):
         for delta in deltas:
             if delta.reasoning:
                 events.append(self.text_event(delta.reasoning, True))
-            if delta.text:
-                events.append(self.text_event(delta.text, False))
+            if text := delta.text_or_refusal:
+                events.append(self.text_event(text, False))
             events += [self._close() + self._call_block(call) for call in delta.tool_calls]
         return b"".join(events)
 
@@ -91,7 +95,7 @@ class BlockWriter(Writer):
 def only_choice(reply: Reply) -> Delta:
     """Returns the output of a reply that was not streamed, with its tool calls whole."""
     (choice,), (reason,) = reply.choices, reply.finish.reasons
-    return Delta(choice.text, choice.reasoning, whole_tool_calls(choice, reason))
+    return Delta(choice.text_or_refusal, choice.reasoning, whole_tool_calls(choice, reason))
 
 
 def named_event(name: str, fields: Json) -> bytes:

@@ -36,6 +36,7 @@ class BackendState:
         self.deployments: dict[str, Deployment] = {}
         #: Empty while it is up.
         self.down_reason = "it is starting"
+        self.is_paused = False
         #: This replica's, from the oldest, each with what it holds of its deployment's budget.
         self.leases: dict[Lease, Reservation] = {}
         #: The limits on all of its models together.
@@ -64,6 +65,14 @@ class BackendState:
         if down_reason and not self.down_reason:
             self.kv.clear()  # It may come back with an empty cache.
         self.down_reason = down_reason
+
+    def set_paused(self, is_paused: bool, now: float) -> None:
+        """Notes that its engine stands still, or goes on. The time between teaches nothing."""
+        self.is_paused = is_paused
+        for lease in self.leases:
+            lease.held_back_until = math.inf if is_paused else now
+            self.deadlines.remove(lease)
+        self.prefills.forget_predictions()
 
     def displacement(self) -> float:
         """Returns how much one more stream would slow its bulk work: 1 for the first, then less."""
@@ -94,11 +103,13 @@ class BackendState:
             self.end_prefill(lease, now)
 
     def not_streamed(self, lease: Lease, now: float) -> None:
-        """Stops expecting a first token of a reply that will come whole."""
+        """Stops expecting a first token. An engine's prefill is taken to last as predicted."""
         lease.streamed = False
         self.deadlines.remove(lease)
-        if lease in self.prefills.pending:
-            self.withdraw_prefill(lease, now)
+        if prefill := self.prefills.pending.get(lease):
+            prefill.features = None
+            if not lease.deployment.latency.shares_device:
+                self.withdraw_prefill(lease, now)
 
     def close(
         self,
@@ -166,6 +177,9 @@ class BackendState:
             return
         self._review_at = now + tuning.REVIEW_EVERY_S
         self.occupancy.catch_up()
+        while (stuck := self.prefills.stuck(now)) and not getattr(stuck[0], "streamed", True):
+            self.prefills.forget_predictions()
+            self.end_prefill(stuck[0], now)
         if not self.prefills.pending:
             self._sample_steps(now)
         elif stuck := self.prefills.stuck(now):

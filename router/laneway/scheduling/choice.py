@@ -134,7 +134,8 @@ class Chooser:
         if home not in ticket.lane:
             return None
         offer = placement.quote(home, spill=False)
-        if not placement.admitted_to and offer.forecast.cached_tokens < home.backend.kv.long_tokens:
+        is_kept = placement.admitted_to or (ticket.is_rollout and ticket.session)
+        if not is_kept and offer.forecast.cached_tokens < home.backend.kv.long_tokens:
             return None
         is_overdue = placement.now > ticket.waits_until(offer.forecast.ttft_s)
         if is_overdue and offer.objection is Objection.FULL:
@@ -225,6 +226,11 @@ def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | Hold:
         error = Overloaded("its backends are rate-limited or over budget", retry_after_s=soonest_s)
     elif down:
         may_wait = not ticket.late  # Work with no target waits for them to return.
+        if any(each.is_paused for each in down):
+            longest_s = ticket.latency_class.max_wait_s
+            may_wait |= now - ticket.arrived_at < (
+                tuning.MAX_WAIT_FOR_RESUME_S if longest_s is None else longest_s
+            )
         cause = "; ".join(f"backend {each.name} is down ({each.down_reason})" for each in down)
         error = Unavailable(cause, retry_after_s=2)
     else:

@@ -111,7 +111,8 @@ class Placement:
         waited_s = self.now - self.ticket.arrived_at
         offer.move_s = self._cost_to_all_s(offer) - self._cost_to_all_s(home)
         saves_money = offer.dollars < home.dollars and self.ticket.latency_class.pick == "cheapest"
-        stays = self.admitted_to or (offer.move_s > waited_s and not saves_money)
+        is_pinned = self.ticket.is_rollout and self.now < self.ticket.waits_until()
+        stays = self.admitted_to or is_pinned or (offer.move_s > waited_s and not saves_money)
         if stays and offer.objection is not Objection.DOWN:
             offer.objection = Objection.MOVE
 

@@ -75,6 +75,10 @@ class Scheduler:
         if slots:
             backend.capacity.declare(slots)
 
+    def set_paused(self, name: str, is_paused: bool, now: float) -> None:
+        if is_paused != self.backends[name].is_paused:
+            self.backends[name].set_paused(is_paused, now)
+
     def slow_start(self, name: str, now: float) -> None:
         """Brings load gradually to a backend that is cold, or has just recovered."""
         self.backends[name].capacity.slow_start(now)

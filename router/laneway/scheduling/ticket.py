@@ -40,6 +40,8 @@ class Ticket:
     prefixes: Prefixes = ()
     #: A hash of the caller's name for its conversation, or 0.
     session: int = 0
+    #: Its session stays on its engine however short it is, for that engine's weights.
+    is_rollout: bool = False
     #: A TTFT that the caller would like, if tighter than its class's.
     wanted_ttft_s: float | None = None
     #: It replaces `lane` if that would refuse the ticket.
@@ -114,8 +116,10 @@ class Lease:
     streamed: bool = True
     #: Its holder adds the length of each delta's text.
     reply_bytes: int = 0
-    #: Until when its reading was last held back for a slow caller. Infinite meanwhile.
+    #: Until when it was last held back for a slow caller, or its engine paused. Infinite meanwhile.
     held_back_until: float = -math.inf
+    #: When its backend last sent something that was not output.
+    pinged_at: float = -math.inf
     #: Set when it ends. From then on none of its tokens may reach the caller.
     result: AttemptResult | None = None
     #: Names it to other replicas.

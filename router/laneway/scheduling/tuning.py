@@ -191,6 +191,8 @@ IDLE_HOT_SEQUENCES = 16
 # On a backend that another tenant has used this lately, a tenant leaves one slot free for each
 # `HEAVIER_BY` that it holds, up to this share of them all.
 TENANT_ACTIVE_S, HEAVIER_BY, SPARE_SLOT_SHARE = 10.0, 4, 1 / 16
+# With no `max_wait`, how long a request with a target waits for an engine that is paused.
+MAX_WAIT_FOR_RESUME_S = 600.0
 MAX_QUEUED, MAX_QUEUED_BYTES = 10_000, 512 << 20
 # In tenants' turns, a reply counts as this many tokens, so that tiny prompts are not free.
 FAIR_REPLY_TOKENS = 128

@@ -51,8 +51,8 @@ class AgentTranscript(Transcript):
             if self._text_is_whole:
                 self._new_text.append(text)
                 text = ""
-            if text or reasoning or delta.logprobs:
-                kept.append(Delta(text, reasoning, (), delta.logprobs, delta.index))
+            if text or reasoning or delta.logprobs or delta.extras:
+                kept.append(replace(delta, text=text, reasoning=reasoning, tool_calls=()))
         passed = super().pass_on(kept)
         self.edits |= self._text_is_whole or self._repeated is not None
         return passed
@@ -107,6 +107,8 @@ class AgentTranscript(Transcript):
     def _starts_again(self) -> bool:
         """Whether the next attempt would be asked for the whole reply."""
         if self._request.choice_count > 1 or "logprobs" in self._request.features:
+            return False
+        if self._has_other_output:
             return False
         return self._text_is_whole or bool(self._calls) or not self._text.strip()
 

@@ -7,9 +7,9 @@ from time import monotonic
 from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.choices import whole_choices
+from laneway.core.choices import last_deltas, whole_choices
 from laneway.core.errors import BackendError, BadReply, GatewayError
-from laneway.core.events import Delta, Embeddings, Finish, Reply, Route
+from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.ticket import Lease, Ticket
@@ -120,12 +120,12 @@ class AttemptLoop:
                 timer.cancel()
             relay.stop()
 
-    async def _answer(self, request: Request, relay: Relay) -> Finish | Embeddings:
+    async def _answer(self, request: Request, relay: Relay) -> Output:
         try:
             output = await self.fleet.backends[relay.lease.backend].answer(request, relay)
         except CapReached:
             return Finish(["length"] * request.choice_count)
-        if isinstance(output, Embeddings):
+        if not isinstance(output, Finish):
             relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
         return (
             replace(output, usage=None)
@@ -157,9 +157,13 @@ class AttemptLoop:
             await asyncio.sleep(step.after_s)
         return None
 
-    def _reply(self, relay: Relay, output: Finish | Embeddings) -> Reply:
+    def _reply(self, relay: Relay, output: Output) -> Reply:
         record, transcript = self.record, self.policy.transcript
-        finish = output if isinstance(output, Finish) else Finish(["stop"], output.usage)
+        finish = (
+            output
+            if isinstance(output, Finish)
+            else Finish(["stop"], output.usage, [getattr(output, "extras", None)])
+        )
         if transcript and (held := transcript.release(finish.reasons)):
             self.caller.deltas(held)
         record.finished(
@@ -169,13 +173,16 @@ class AttemptLoop:
             usage = record.used
         return Reply(
             route=relay.route,
-            choices=() if transcript else whole_choices(relay.kept, self.call.request.choice_count),
-            finish=Finish(list(finish.reasons), usage, finish.stop_sequence),
+            choices=()
+            if transcript
+            else whole_choices(relay.kept + last_deltas(finish), self.call.request.choice_count),
+            finish=Finish(list(finish.reasons), usage, finish.extras),
             ttft_s=record.ttft_s,
             queue_s=record.queue_s,
             total_s=monotonic() - record.arrived_at,
             cost_dollars=record.dollars,
             vectors=output.vectors if isinstance(output, Embeddings) else (),
+            scores=output.scores if isinstance(output, Ranking) else (),
         )
 
     def _take_lead(self, winner: Relay) -> None:

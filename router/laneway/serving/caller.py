@@ -12,6 +12,9 @@ from laneway.core.events import Delta, Route
 from laneway.core.request import Call
 from laneway.serving.gate import Entry
 
+# Pings keep proxies from cutting a silent stream. One sends the status, so those before the first
+# token wait out a queue's usual refusals.
+PING_EVERY_S, FIRST_PING_AFTER_S = 5.0, 14.0
 STALL_TIMEOUT_S = 60.0
 FIRST_POLL_S, LAST_POLL_S = 0.002, 0.25
 

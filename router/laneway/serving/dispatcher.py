@@ -7,7 +7,7 @@ from time import monotonic
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, InternalError
-from laneway.core.events import Explanation, Reply
+from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import Tenants
@@ -21,7 +21,7 @@ from laneway.serving.resolver import Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
 from laneway.serving.tenant_budgets import TenantBudgets
-from laneway.serving.token_counter import TokenCounter
+from laneway.serving.tokenizing import Tokenizing
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
@@ -37,7 +37,7 @@ class Dispatcher:
     admission: Admission
     observers: Observers
     open_calls: OpenCalls = field(default_factory=OpenCalls)
-    _counter: TokenCounter = field(default_factory=TokenCounter)
+    _tokenizing: Tokenizing = field(default_factory=Tokenizing)
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
@@ -72,13 +72,14 @@ class Dispatcher:
         self.budgets.check_tokens(ticket)
         return explain(call, verdict, ticket, fitting, self.fleet, monotonic())
 
-    async def count_tokens(self, caller: Caller) -> int:
-        """Counts a call's prompt, as a backend that is open to it would. Nothing is charged."""
+    async def tokenize(self, caller: Caller, may_estimate: bool) -> Tokens:
+        """Reads a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
         call, verdict = await self.resolver.classify(caller, record)
         await self.shedder.admit(verdict.target, record.tenant)
         ticket, _ = self.resolver.ticket(call, verdict, record)
-        return await self._counter.count(call.request, ticket, self.fleet)
+        read = self._tokenizing.count if may_estimate else self._tokenizing.tokenize
+        return await read(call.request, ticket, self.fleet)
 
     def refused(self, request_id: str, tenant: Tenant | None, error: GatewayError) -> None:
         """Reports a request that its door turned away before it was read."""

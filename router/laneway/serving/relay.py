@@ -3,13 +3,21 @@
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+import msgspec
+
 from laneway.core.errors import GatewayError, InternalError
-from laneway.core.events import Delta, Embeddings, Finish, RateLimit, Route
+from laneway.core.events import Delta, Output, RateLimit, Route
 from laneway.scheduling.ticket import Lease
 from laneway.serving.admission import Admission
 from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
 from laneway.serving.caller import Caller
-from laneway.serving.reply_guard import DELTA_BYTES, FIRST_CHECK_BYTES, LOGPROB_BYTES, check_reply
+from laneway.serving.reply_guard import (
+    DELTA_BYTES,
+    EXTRA_COPIES,
+    FIRST_CHECK_BYTES,
+    LOGPROB_BYTES,
+    check_reply,
+)
 from laneway.serving.tenant_budgets import AttemptHold
 from laneway.serving.transcript import Transcript
 
@@ -32,7 +40,7 @@ class Relay:
         self.route = route
         self.kept: list[Delta] = []
         #: What the adapter returned, if the attempt finished.
-        self.output: Finish | Embeddings | None = None
+        self.output: Output | None = None
         self._caller = caller
         self._transcript = transcript
         self._admission = admission
@@ -40,7 +48,7 @@ class Relay:
         self._on_lead = on_lead
         # How much more may come before the reply is checked, and be unread before that is counted.
         self._unchecked, self._unread_limit = FIRST_CHECK_BYTES, UNCOUNTED_BYTES
-        self._logprob_bytes = 0
+        self._kept_bytes = 0
         self._pause: Callable[[bool], None] | None = None
         self._back_pressure: BackPressure | None = None
 
@@ -95,6 +103,9 @@ class Relay:
         if self._unchecked <= 0:
             self._check()
 
+    def still_working(self) -> None:
+        self.lease.pinged_at = monotonic()
+
     def can_pause(self, pause: Callable[[bool], None]) -> None:
         self._pause = pause
 
@@ -109,7 +120,7 @@ class Relay:
             self._back_pressure.stop()
         self._pause = self._back_pressure = None
 
-    def finished(self, output: Finish | Embeddings) -> None:
+    def finished(self, output: Output) -> None:
         self.output = output
         if not self.lease.arrivals:
             self._on_lead(self)
@@ -119,15 +130,19 @@ class Relay:
         for call in delta.tool_calls:
             size += len(call.id) + len(call.name) + len(call.arguments)
         self.lease.reply_bytes += size
+        if delta.extras:
+            extra_bytes = len(msgspec.json.encode(delta.extras))
+            self._unchecked -= extra_bytes
+            self._kept_bytes += 0 if self._transcript else EXTRA_COPIES * extra_bytes
         self._unchecked -= size + DELTA_BYTES
         if delta.logprobs and not self._transcript:
             kept_bytes = LOGPROB_BYTES * sum(1 + len(each.top_logprobs) for each in delta.logprobs)
-            self._logprob_bytes += kept_bytes
+            self._kept_bytes += kept_bytes
             self._unchecked -= kept_bytes
 
     def _check(self) -> None:
         entry = self._caller.entry
-        self._unchecked = check_reply(self.lease, entry, self._hold, self._logprob_bytes)
+        self._unchecked = check_reply(self.lease, entry, self._hold, self._kept_bytes)
 
     def _note_unread(self, unread_bytes: int) -> None:
         if unread_bytes > self._unread_limit:

@@ -15,7 +15,8 @@ MAX_REPLY_BYTES = 64 << 20
 MAX_USAGE_TOKENS = 100_000_000
 # Text is held as it came, and twice more as it is encoded. A kept delta is an object of its own.
 TEXT_COPIES, STREAMED_DELTA_BYTES, KEPT_DELTA_BYTES = 3, 16, 160
-LOGPROB_BYTES = 400
+# And so is a log probability. Extras, mostly numbers, take several times their JSON.
+LOGPROB_BYTES, EXTRA_COPIES = 400, 6
 
 
 class CapReached(GatewayError):

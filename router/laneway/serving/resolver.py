@@ -7,7 +7,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from laneway.config.schema import Config
-from laneway.core.request import BYTES_A_TOKEN, Call, Operation, Request, prompt_bytes
+from laneway.core.errors import InvalidRequest
+from laneway.core.request import (
+    BYTES_A_TOKEN,
+    ONLY_MODEL,
+    Call,
+    Operation,
+    Request,
+    carries_token_ids,
+    prompt_bytes,
+)
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Classifier, Verdict
 from laneway.scheduling.lane import Lane
@@ -42,6 +51,10 @@ class Resolver:
         is_large = caller.entry.held_bytes > THREAD_BYTES
         call = await asyncio.to_thread(caller.read) if is_large else caller.read()
         caller.accepted(call)
+        if call.request.model == ONLY_MODEL:
+            if len(models := list(self._fleet.models(tenant.models if tenant else None))) != 1:
+                raise InvalidRequest("model is required, unless there is only one", field="model")
+            call = replace(call, request=replace(call.request, model=models[0]))
         if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
@@ -60,7 +73,7 @@ class Resolver:
         text, size = prompt_bytes(request)
         # One user may have many conversations, so a prompt that can be known by its prefix is.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
-        is_embedding = request.operation is Operation.EMBEDDING
+        only_reads = request.operation.has_no_reply_tokens
         owner = (
             self._gate.tenants.cache_salt(record.tenant),
             call.tuned.engine_name if call.tuned else request.model,
@@ -76,11 +89,12 @@ class Resolver:
             prompt_bytes=size,
             tenant=record.tenant,
             model=request.model,
-            max_tokens=1 if is_embedding else max_tokens,
+            max_tokens=1 if only_reads else max_tokens,
             choice_count=_choices_billed(request),
             streaming=call.streaming,
-            prefixes=() if is_embedding else hash_prefixes(text, owner),
+            prefixes=() if only_reads else hash_prefixes(text, owner),
             session=hash_name(*owner, session) if session else 0,
+            is_rollout=carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
         )
         record.accepted(ticket)
@@ -92,7 +106,7 @@ class Resolver:
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:
         """Adds to a request what only the gateway may set."""
         salt, priority = self._gate.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
-        return replace(call.request, cache_salt=salt, priority=priority)
+        return replace(call.request, cache_salt=salt, priority=priority, streaming=call.streaming)
 
     def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -119,6 +120,7 @@ class RetryPolicy:
         self._failed_on: list[Deployment] = []
         #: Each with whether it said that the prompt was too long, rather than only refusing it.
         self._too_small: dict[Deployment, bool] = {}
+        self._refused_by: set[str] = set()
         self._failures = 0.0
         self._retries, self._hedges = limits.of(ticket.tenant)
         self._retries.earn()
@@ -178,7 +180,7 @@ class RetryPolicy:
             return Retry()
         if isinstance(error, InvalidRequest):
             if not (transcript and transcript.tokens):
-                return self._try_larger_context(lease, error)
+                return self._try_another(lease, error)
             error = BackendError("it would not continue the reply", detail=error.detail)
         elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
             return Retry()  # The scheduler honours the pause.
@@ -265,16 +267,22 @@ class RetryPolicy:
         self.reason = f"retried after {lease.backend} failed"
         return Retry() if not can_wait and self._retries.spend() else CheckHealth()
 
-    def _try_larger_context(self, lease: Lease, error: InvalidRequest) -> Retry:
-        """Moves on from a deployment that rejected the prompt, if its length may be the cause."""
+    def _try_another(self, lease: Lease, error: InvalidRequest) -> Retry:
+        """Moves on from a deployment that rejected a request, if another may well take it."""
         if isinstance(error, ContextTooLong):
             error.context_tokens = lease.deployment.context_tokens or lease.prompt_tokens - 1
             error.prompt_tokens = max(lease.prompt_tokens, error.context_tokens + 1)
         most_tokens = lease.ticket.prompt_bytes + (lease.ticket.max_tokens or 0)
         may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
-        if lease.arrivals or not (may_not_fit or isinstance(error, ContextTooLong)):
+        # Providers differ in the values that they take for one parameter.
+        words = {error.field, *re.findall(r"\w+", error.detail)}
+        is_fussy = "hosted" in lease.deployment.tags and words & self.request.features
+        if lease.arrivals or not (may_not_fit or is_fussy or isinstance(error, ContextTooLong)):
             raise error
-        self._too_small[lease.deployment] = isinstance(error, ContextTooLong)
+        if is_fussy and not isinstance(error, ContextTooLong):
+            self._refused_by.add(lease.backend)
+        else:
+            self._too_small[lease.deployment] = isinstance(error, ContextTooLong)
         if not self._fitting(self._find_lane(), self.request).any_up():
             raise error
         return Retry()
@@ -283,6 +291,8 @@ class RetryPolicy:
         """Keeps the deployments that can continue the reply if need be, and may hold the prompt."""
         if request.reply_so_far:
             lane = lane.supporting(request.features)
+        if refused_by := self._refused_by:
+            lane = lane.only(lambda each: each.backend.name not in refused_by)
         if too_small := self._too_small.items():
             lane = lane.only(lambda each: all(_may_be_larger(each, *other) for other in too_small))
         return lane.with_context_for(self._first.rough_tokens + (self._first.max_tokens or 0))

@@ -20,6 +20,7 @@ _STATELESS_FEATURES = frozenset(
 
 class Transcript:
     __slots__ = (
+        "_has_other_output",
         "_has_reasoning",
         "_has_tool_call",
         "_request",
@@ -32,7 +33,7 @@ class Transcript:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._text = bytearray()
-        self._has_reasoning = self._has_tool_call = False
+        self._has_reasoning = self._has_tool_call = self._has_other_output = False
         #: Tokens sent by backends that then failed, which the present one was given as prompt.
         self.tokens = 0
         #: White space that the caller has, but that the continuing backend was not shown.
@@ -49,6 +50,14 @@ class Transcript:
             self._text += delta.text.encode()
             self._has_reasoning |= bool(delta.reasoning)
             self._has_tool_call |= bool(delta.tool_calls)
+            self._has_other_output |= bool(
+                delta.extras
+                and (
+                    "audio" in delta.extras.message
+                    or "refusal" in delta.extras.message
+                    or "token_ids" in delta.extras.choice
+                )
+            )
         return deltas
 
     def note_text(self, text: str, is_reasoning: bool) -> None:
@@ -107,6 +116,8 @@ class Transcript:
 
     def _obstacle_in_request(self) -> str:
         request = self._request
+        if self._has_other_output:
+            return "it has token ids, audio or a refusal"
         if stateful := sorted(request.features - _STATELESS_FEATURES):
             # This goes to the log, and a caller may name a parameter anything.
             known = [name for name in stateful if name in KNOWN_PARAMETERS | SHAPE_FEATURES]
@@ -124,6 +135,6 @@ class Transcript:
                     text, self.owed_space = text[1:], self.owed_space[1:]
                 else:
                     self.owed_space = ""
-            if text or delta.reasoning or delta.tool_calls or delta.logprobs:
+            if text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.extras:
                 kept.append(replace(delta, text=text))
         return kept

@@ -22,6 +22,8 @@ SILENCE_FACTOR = 3.0
 SILENT_STEPS = 4
 # Until a deployment has had this many first tokens, its predictions are not relied on.
 UNPROVEN_SAMPLES, UNPROVEN_SILENCE_S = 5, 10.0
+# With nothing streamed, only the ends of replies are signs of life.
+UNSTREAMED_SILENCE_S = 60.0
 # Some models think in silence. Each alarm doubles the limit, up to this.
 MAX_TOLERANCE = 32.0
 TOLERANCE_DECAY = 0.995
@@ -53,7 +55,7 @@ class Watchdog:
             if now - slept_at > 3 * TICK_S:
                 continue
             for turn, state in enumerate(self._admission.scheduler.backends.values(), start=tick):
-                if state.leases:
+                if state.leases and not state.is_paused:
                     alarm = self._alarms.get(state) or self._alarms.setdefault(state, _Alarm())
                     self._check_silence(state, alarm, now)
                     if turn % TICKS_A_SWEEP == 0:  # Not all at once, which would be a long pause.
@@ -68,7 +70,8 @@ class Watchdog:
                 backend.note_alive(min(now, lease.heard_at))
                 if now - backend.alive_at < TICK_S:
                     return
-        since = max(backend.alive_at, next(iter(state.leases)).started_at)
+        oldest = next(iter(state.leases))
+        since = max(backend.alive_at, oldest.started_at, min(now, oldest.held_back_until))
         if now - since < MIN_SILENCE_S:
             return
         if backend.down_reason:
@@ -86,16 +89,23 @@ class Watchdog:
         settings, moves = self._limits.settings, 0
         for lease in leases:
             if not lease.arrivals:
-                if now - lease.started_at > settings.first_token_timeout_s:
-                    cause = f"no first token in {settings.first_token_timeout_s:g} s"
+                limit_s = settings.first_token_timeout_s + _unseen_reply_s(lease)
+                if now - max(lease.started_at, lease.held_back_until) > limit_s:
+                    cause = f"no first token in {limit_s:g} s"
                     self._give_up(lease, BackendError(cause))
-            elif now - lease.heard_at > settings.stall_timeout_s:
+            elif now - self._last_sign_at(lease) > settings.stall_timeout_s:
                 cause = f"no further token in {settings.stall_timeout_s:g} s"
                 self._give_up(lease, BackendError(cause))
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
                 moves += 1
                 if self._would_be_on_target_elsewhere(lease, now):
                     self._give_up(lease, BadReply("it crawls"))
+
+    def _last_sign_at(self, lease: Lease) -> float:
+        """Pings show that a stream lives, as while a tool call is held back, but not for ever."""
+        settings = self._limits.settings
+        excused_s = max(0.0, settings.first_token_timeout_s - settings.stall_timeout_s)
+        return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
         policy, scheduler = self._admission.claims[lease.ticket].policy, self._admission.scheduler
@@ -107,7 +117,16 @@ class Watchdog:
         self._admission.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
 
 
+def _unseen_reply_s(lease: Lease) -> float:
+    """Returns the longest that an engine may take to write a reply that is not streamed."""
+    deployment = lease.deployment
+    tokens = lease.ticket.max_tokens or deployment.context_tokens or 0
+    return 0.0 if lease.streamed else round(SILENCE_FACTOR * tokens * deployment.step_s())
+
+
 def _longest_silence_s(state: BackendState) -> float:
+    if not any(lease.streamed for lease in state.leases):
+        return UNSTREAMED_SILENCE_S
     # A later prompt's prediction includes its wait behind this one.
     waiting = next((lease for lease in state.leases if not lease.arrivals), None)
     deployment = (waiting or next(iter(state.leases))).deployment

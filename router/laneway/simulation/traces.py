@@ -26,6 +26,11 @@ MAX_TOKENS = 10_000_000
 MAX_HEADER_LINE = 20
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
+_SPELLINGS = {
+    "timestamp": r"(arrived|arrival|created|start|started)(at|time)?s?|time",
+    "contexttokens": r"(num)?(prefill|prompt|input|request)(tokens|toks|len|length)|isl",
+    "generatedtokens": r"(num)?(decode|completion|output|response)(tokens|toks|len|length)|osl",
+}
 _MOONCAKE_BLOCK_TOKENS = 512
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -144,11 +149,14 @@ def _read_csv(path: Path, lines: list[str]) -> Iterator[Arrival]:
 
 
 def _normalize(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading).lower()
+    plain = re.sub(r"[\W_]", "", heading).lower()
+    return next(
+        (name for name, spellings in _SPELLINGS.items() if re.fullmatch(spellings, plain)), plain
+    )
 
 
 def _seconds(cell: str) -> float:
-    if re.fullmatch(r"\d+(\.\d+)?", cell):
+    if re.fullmatch(r"\d{1,15}(\.\d+)?(e-\d+)?", cell):
         return float(cell)
     try:
         moment = datetime.fromisoformat(cell)

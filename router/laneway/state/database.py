@@ -190,7 +190,9 @@ def _postgres(state: str) -> Engine:
     try:
         url = make_url(state)
         url = url.set(drivername="postgresql+psycopg", query=_POSTGRES_OPTIONS | dict(url.query))
-        return create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        # PgBouncer may give a prepared statement's connection to another client.
+        unprepared = {"prepare_threshold": None}
+        return create_engine(url, pool_pre_ping=True, hide_parameters=True, connect_args=unprepared)
     except (ArgumentError, ValueError):
         raise SetupError("state: expected postgresql://USER@HOST:PORT/DATABASE") from None
     except ImportError:

@@ -57,6 +57,11 @@ class InferenceServiceStub:
                 request_serializer=laneway_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=laneway_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/laneway.v1.InferenceService/Rerank',
+                request_serializer=laneway_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=laneway_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/laneway.v1.InferenceService/Explain',
                 request_serializer=laneway_dot_v1_dot_inference__pb2.ExplainRequest.SerializeToString,
@@ -87,7 +92,8 @@ class InferenceServiceServicer:
 
     def Generate(self, request, context):
         """Streams a reply. The first message has `route` and the last has `finish`; a stream that ends
-        without `finish` ends with an error status.
+        without `finish` ends with an error status. In a long silence, messages with no delta keep
+        proxies from cutting it.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -105,6 +111,13 @@ class InferenceServiceServicer:
 
     def Embed(self, request, context):
         """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents by how well they answer a query. Its class is found as for Embed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -148,6 +161,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=laneway_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=laneway_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=laneway_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=laneway_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -254,6 +272,33 @@ class InferenceService:
             '/laneway.v1.InferenceService/Embed',
             laneway_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             laneway_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/laneway.v1.InferenceService/Rerank',
+            laneway_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            laneway_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,7 +43,8 @@ class InferenceServiceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Streams a reply. The first message has `route` and the last has `finish`; a stream that ends
-    without `finish` ends with an error status.
+    without `finish` ends with an error status. In a long silence, messages with no delta keep
+    proxies from cutting it.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GenerateUnary: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateUnaryResponse]
@@ -53,6 +54,8 @@ class InferenceServiceStub:
     """
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Scores documents by how well they answer a query. Its class is found as for Embed."""
     Explain: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
     CountTokens: _grpc.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]
@@ -75,7 +78,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams a reply. The first message has `route` and the last has `finish`; a stream that ends
-    without `finish` ends with an error status.
+    without `finish` ends with an error status. In a long silence, messages with no delta keep
+    proxies from cutting it.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
     GenerateUnary: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateUnaryResponse]  # type: ignore[assignment]
@@ -85,6 +89,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents by how well they answer a query. Its class is found as for Embed."""
     Explain: _aio.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]  # type: ignore[assignment]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
     CountTokens: _aio.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]  # type: ignore[assignment]
@@ -110,7 +116,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Streams a reply. The first message has `route` and the last has `finish`; a stream that ends
-        without `finish` ends with an error status.
+        without `finish` ends with an error status. In a long silence, messages with no delta keep
+        proxies from cutting it.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
@@ -132,6 +139,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
         """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Scores documents by how well they answer a query. Its class is found as for Embed."""
 
     @_abc_1.abstractmethod
     def Explain(

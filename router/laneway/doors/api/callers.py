@@ -6,25 +6,23 @@ from collections.abc import Sequence
 from functools import lru_cache
 from string import punctuation
 from time import monotonic
+from typing import cast
 from urllib.parse import quote
 
 from laneway.core.errors import GatewayError, SlowReader, shorten
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call
 from laneway.doors.api.responder import Responder
+from laneway.doors.http.exchange import Exchange
 from laneway.protocols.agent_request import AgentCall
 from laneway.protocols.anthropic.replies import MessageWriter
 from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking
-from laneway.protocols.openai.embeddings import embeddings_body, read_embedding_call
-from laneway.protocols.openai.replies import ChatWriter, TextWriter
-from laneway.protocols.openai.requests import decode_body, read_call
+from laneway.protocols.openai.codecs import Codec
+from laneway.protocols.openai.requests import decode_body
+from laneway.protocols.openai.tokens import read_tokenize
 from laneway.protocols.writer import Writer
-from laneway.serving.caller import Caller
+from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller
 from laneway.serving.dispatcher import Dispatcher
-
-PING_EVERY_S = 5.0
-# A ping sends the status, so one before the first token waits out a queue's usual refusals.
-FIRST_PING_AFTER_S = 14.0
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -52,7 +50,7 @@ class HttpCaller(Responder, Caller):
 
     def accepted(self, call: Call) -> None:
         self.exchange.body, self._streaming = b"", call.streaming
-        if call.streaming and call.agent_mode:
+        if call.streaming:
             self._ping_later()
 
     def started(self, route: Route) -> None:
@@ -90,10 +88,7 @@ class HttpCaller(Responder, Caller):
             self.route(reply.route)
             self.exchange.end(self._writer.last_events(reply.finish))
         else:
-            self.respond(200, _route_headers(reply.route), self._whole(reply))
-
-    def _whole(self, reply: Reply) -> bytes:
-        return self._writer.whole(reply)
+            self.respond(200, _route_headers(reply.route), self._writer.whole(reply))
 
     def _note_omitted(self, read: AgentCall) -> Call:
         if names := ", ".join(dict.fromkeys(read.omitted_tools)):
@@ -118,23 +113,15 @@ class HttpCaller(Responder, Caller):
         self._ping_later()
 
 
-class CompletionCaller(HttpCaller):
+class CodecCaller(HttpCaller):
+    def __init__(self, codec: Codec, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._codec = codec
+
     def read(self) -> Call:
-        chat = self.exchange.path.startswith("/v1/chat/")
-        call, include_usage = read_call(self.exchange.body, self.exchange.headers, chat)
-        kind = ChatWriter if chat else TextWriter
-        self._writer = kind(self.request_id, call.request.model, include_usage)
+        call, writer = self._codec(self.exchange.body, self.exchange.headers, self.request_id)
+        self._writer = cast(Writer, writer)
         return call
-
-
-class EmbeddingCaller(HttpCaller):
-    def read(self) -> Call:
-        call, self._as_base64 = read_embedding_call(self.exchange.body, self.exchange.headers)
-        self._model = call.request.model
-        return call
-
-    def _whole(self, reply: Reply) -> bytes:
-        return embeddings_body(reply, self._model, self._as_base64)
 
 
 class MessageCaller(HttpCaller):
@@ -148,11 +135,21 @@ class MessageCaller(HttpCaller):
 
 class CountCaller(HttpCaller):
     async def answer(self, dispatcher: Dispatcher) -> None:
-        self.ok({"input_tokens": await dispatcher.count_tokens(self)})
+        self.ok({"input_tokens": (await dispatcher.tokenize(self, may_estimate=True)).count})
 
     def read(self) -> Call:
         fields = decode_body(self.exchange.body, self.exchange.headers) | {"stream": False}
         return self._note_omitted(read_messages_call(fields, self.exchange.headers, counting=True))
+
+
+class TokenizeCaller(HttpCaller):
+    async def answer(self, dispatcher: Dispatcher) -> None:
+        tokens = await dispatcher.tokenize(self, may_estimate=False)
+        extras = tokens.extras.reply if tokens.extras else {}
+        self.ok(extras | {"count": tokens.count, "tokens": tokens.ids})
+
+    def read(self) -> Call:
+        return read_tokenize(self.exchange.body, self.exchange.headers)
 
 
 @lru_cache(1024)

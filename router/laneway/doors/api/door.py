@@ -10,17 +10,18 @@ from laneway.core.errors import GatewayError, UnknownModel, UnknownRoute, quote
 from laneway.core.request import MAX_REQUEST_BYTES, parsed_size
 from laneway.doors.api import batches, files, responses
 from laneway.doors.api.callers import (
-    CompletionCaller,
+    CodecCaller,
     CountCaller,
-    EmbeddingCaller,
     HttpCaller,
     MessageCaller,
+    TokenizeCaller,
 )
 from laneway.doors.api.cors import allow_origin, answer_preflight
 from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import authorization_in
+from laneway.protocols.openai.codecs import CODECS
 from laneway.protocols.openai.requests import count_values
 from laneway.protocols.writer import Json
 from laneway.serving.dispatcher import Dispatcher
@@ -47,16 +48,15 @@ class ApiDoor:
         self.cors = Cors()
         #: By path, those that are posted to and go to the dispatcher.
         self.callers: dict[str, Callable[[Exchange], HttpCaller]] = {
-            "/v1/chat/completions": CompletionCaller,
+            **{path: partial(CodecCaller, codec) for path, codec in CODECS.items()},
             "/v1/responses": partial(responses.ResponseCaller, store),
             "/v1/messages": MessageCaller,
             "/v1/messages/count_tokens": CountCaller,
-            "/v1/completions": CompletionCaller,
-            "/v1/embeddings": EmbeddingCaller,
+            "/tokenize": TokenizeCaller,
         }
         #: By pattern and method, all the others.
         self.routes: dict[str, dict[str, _Handler]] = {
-            "/v1/models(?:/(.+))?": {"GET": self._models},
+            "/v1/models(?:/(.+))?": {"GET": self._models, "HEAD": self._models},
             "/v1/responses/([^/]+)": {
                 "GET": partial(responses.retrieve, store),
                 "DELETE": partial(responses.delete, store),
@@ -98,7 +98,7 @@ class ApiDoor:
 
     def _generates(self, exchange: Exchange) -> bool:
         kind = self.callers.get(exchange.path.rstrip("/"))
-        return exchange.method == "POST" and kind not in (None, CountCaller)
+        return exchange.method == "POST" and kind not in (None, CountCaller, TokenizeCaller)
 
     async def _let_in(self, responder: Responder) -> None:
         """Raises a request's refusal, or waits until its body may be parsed."""
@@ -140,7 +140,10 @@ class ApiDoor:
         asked = quote(f"{responder.exchange.method} {responder.exchange.path}")
         if allowed:
             responder.exchange.reply_headers["allow"] = allowed
-        responder.fail(UnknownRoute(f"no route {asked}; try {routes}"), 405 if allowed else 404)
+            responder.exchange.refusal_status = 405
+        error = UnknownRoute(f"no route {asked}; try {routes}")
+        self._dispatcher.refused(responder.request_id, responder.entry.tenant, error)
+        raise error
 
 
 async def _with_account(jobs: Jobs, handler: _Handler, responder: Responder, *names: str) -> None:

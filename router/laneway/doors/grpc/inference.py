@@ -8,7 +8,12 @@ from laneway.core.errors import GatewayError, SlowReader
 from laneway.doors.grpc.caller import GrpcCaller
 from laneway.doors.grpc.outbox import Outbox
 from laneway.doors.grpc.receiving import Context
-from laneway.doors.grpc.replies import embed_response, explain_response, unary_response
+from laneway.doors.grpc.replies import (
+    embed_response,
+    explain_response,
+    rerank_response,
+    unary_response,
+)
 from laneway.doors.grpc.requests import seconds_of
 from laneway.doors.grpc.screening import Rpc
 from laneway.serving.dispatcher import Dispatcher
@@ -24,6 +29,7 @@ class InferenceService:
     async def Generate(self, request: pb.GenerateRequest, rpc: Rpc) -> None:
         caller = GrpcCaller(request, rpc, streaming=True)
         writer = asyncio.create_task(_write_all(caller.outbox, rpc.context))
+        caller.keep_pinging()
         try:
             caller.finish(await self._dispatcher.serve(caller))
             await caller.outbox.wait_for(writer)
@@ -34,6 +40,7 @@ class InferenceService:
             raise
         finally:
             writer.cancel()
+            caller.stop_pinging()
 
     async def GenerateUnary(
         self, request: pb.GenerateRequest, rpc: Rpc
@@ -45,6 +52,10 @@ class InferenceService:
         reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
         return embed_response(reply, rpc.request_id)
 
+    async def Rerank(self, request: pb.RerankRequest, rpc: Rpc) -> pb.RerankResponse:
+        reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
+        return rerank_response(reply, rpc.request_id, request.top_n)
+
     async def Explain(self, request: pb.ExplainRequest, rpc: Rpc) -> pb.ExplainResponse:
         caller = GrpcCaller(request.request, rpc, streaming=not request.unary)
         # This call's own deadline says nothing about the request's.
@@ -53,7 +64,8 @@ class InferenceService:
 
     async def CountTokens(self, request: pb.CountTokensRequest, rpc: Rpc) -> pb.CountTokensResponse:
         caller = GrpcCaller(request.request, rpc, streaming=False)
-        return pb.CountTokensResponse(prompt_tokens=await self._dispatcher.count_tokens(caller))
+        tokens = await self._dispatcher.tokenize(caller, may_estimate=True)
+        return pb.CountTokensResponse(prompt_tokens=tokens.count, token_ids=tokens.ids)
 
     async def ListModels(self, _: pb.ListModelsRequest, rpc: Rpc) -> pb.ListModelsResponse:
         models = self._dispatcher.list_models(rpc.entry.tenant)

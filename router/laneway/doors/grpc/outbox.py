@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
+import msgspec
+
 from laneway.core.choices import join_deltas
 from laneway.core.events import Delta
 from laneway.doors.grpc.replies import fill_output
@@ -26,13 +28,22 @@ class Outbox:
         self._ready: deque[tuple[pb.GenerateResponse, int]] = deque()
         self._route: pb.Route | None = None
         self._unread_bytes = self._unsealed_bytes = 0
-        self._closed = False
+        self._closed = self._has_written = False
         self._wake: asyncio.Future[None] | None = None
 
     def put_route(self, route: pb.Route) -> None:
         """The route leaves with whatever is put next."""
         self._seal()
         self._route = route
+
+    def was_idle(self) -> bool:
+        """Whether nothing has been written since the last call, and nothing waits to be."""
+        was_idle, self._has_written = not self._has_written, False
+        return was_idle and bool(self._wake)
+
+    def put_ping(self) -> None:
+        self._add()
+        self._wake_writer()
 
     def put_deltas(self, deltas: Sequence[Delta]) -> int:
         """Returns about how many bytes wait for the writer."""
@@ -72,7 +83,7 @@ class Outbox:
             if self._ready:
                 message, size = self._ready.popleft()
                 await write(message)
-                self._unread_bytes -= size
+                self._unread_bytes, self._has_written = self._unread_bytes - size, True
             elif self._closed:
                 return
             else:
@@ -105,4 +116,5 @@ class Outbox:
 def _size(delta: Delta) -> int:
     items = 1 + sum(1 + len(entry.top_logprobs) for entry in delta.logprobs)
     arguments = sum(len(call.arguments) for call in delta.tool_calls)
+    arguments += len(msgspec.json.encode(delta.extras)) if delta.extras else 0
     return items * _ITEM_BYTES + len(delta.text) + len(delta.reasoning) + arguments

@@ -1,10 +1,31 @@
 """Writes the gateway's events as `laneway.v1` messages."""
 
+import contextlib
 from datetime import timedelta
-from typing import Any
+from itertools import product
+from typing import Annotated, Any
 
+import msgspec
+
+from laneway.core.choices import best_first
 from laneway.core.events import Delta, Explanation, Reply, Route, TokenLogprob, vector_floats
+from laneway.core.extras import Extras
 from laneway.v1 import inference_pb2 as pb
+
+_Int32 = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class _Ranked(msgspec.Struct):
+    logprob: float
+    rank: _Int32 | None = None
+    decoded_token: str | None = None
+
+
+_TYPED: dict[str, Any] = {
+    "token_ids": list[_Int32],
+    "prompt_token_ids": list[_Int32],
+    "prompt_logprobs": list[dict[_Int32, _Ranked] | None],
+}
 
 
 def route_message(route: Route, request_id: str) -> pb.Route:
@@ -20,13 +41,19 @@ def route_message(route: Route, request_id: str) -> pb.Route:
 
 def fill_output(message: pb.Delta | pb.Choice, delta: Delta) -> None:
     message.text = delta.text
+    if delta.extras:
+        _fill_extras(message, delta, delta.extras)
     if delta.reasoning:
         message.reasoning = delta.reasoning
     if delta.index:
         message.index = delta.index
     for call in delta.tool_calls:
         message.tool_calls.add(
-            index=call.index, id=call.id, name=call.name, arguments_json=call.arguments
+            index=call.index,
+            id=call.id,
+            name=call.name,
+            arguments_json=call.arguments,
+            extras_json=_json(call.extras),
         )
     if delta.logprobs:
         message.logprobs.extend(map(_logprob, delta.logprobs))
@@ -74,6 +101,15 @@ def embed_response(reply: Reply, request_id: str) -> pb.EmbedResponse:
     return response
 
 
+def rerank_response(reply: Reply, request_id: str, top_n: int) -> pb.RerankResponse:
+    response = pb.RerankResponse(
+        route=route_message(reply.route, request_id), finish=finish_message(reply)
+    )
+    for index in best_first(reply.scores, top_n):
+        response.results.add(index=index, relevance_score=reply.scores[index])
+    return response
+
+
 def explain_response(explanation: Explanation) -> pb.ExplainResponse:
     response = pb.ExplainResponse(
         latency_class=explanation.latency_class,
@@ -94,6 +130,38 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
         if candidate.move_cost_s is not None:
             message.move_cost.FromTimedelta(timedelta(seconds=candidate.move_cost_s))
     return response
+
+
+def _fill_extras(message: pb.Delta | pb.Choice, delta: Delta, extras: Extras) -> None:
+    """Gives what has a typed field to that, if it is of the usual shape, and the rest as JSON."""
+    message.text = delta.text_or_refusal
+    parts = {"reply": dict(extras.reply), "choice": dict(extras.choice)}
+    for part, (name, kind) in product(parts.values(), _TYPED.items()):
+        with contextlib.suppress(KeyError, ValueError):
+            given = msgspec.convert(part[name], kind, str_keys=True)
+            getattr(message, name).extend(
+                map(_prompt_logprob, given) if name == "prompt_logprobs" else given
+            )
+            del part[name]
+    parts |= {"message": extras.message, "usage": extras.usage}
+    message.extras_json = _json({name: part for name, part in parts.items() if part})
+
+
+def _prompt_logprob(by_id: dict[int, _Ranked] | None) -> pb.TokenLogprob:
+    """vLLM gives the prompt's own token first, and then the likeliest."""
+    entries = [
+        pb.TokenLogprob(
+            token=each.decoded_token or "", logprob=each.logprob, token_id=token_id, rank=each.rank
+        )
+        for token_id, each in (by_id or {}).items()
+    ]
+    own, *others = entries or [pb.TokenLogprob()]
+    own.top_logprobs.extend(others)
+    return own
+
+
+def _json(fields: dict[str, Any] | None) -> str:
+    return msgspec.json.encode(fields).decode() if fields else ""
 
 
 def _logprob(entry: TokenLogprob) -> pb.TokenLogprob:

@@ -17,14 +17,23 @@ from laneway.core.request import (
     Message,
     build_embedding_request,
     build_request,
+    build_rerank_request,
 )
 from laneway.protocols.conversation import chat_content
 from laneway.v1 import inference_pb2 as pb
 
 _SCALARS = frozenset(
     {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "n"}
-    | {"logprobs", "top_logprobs", "parallel_tool_calls", "reasoning_effort"}
+    | {
+        "logprobs",
+        "top_logprobs",
+        "parallel_tool_calls",
+        "reasoning_effort",
+        "return_token_ids",
+        "prompt_logprobs",
+    }
 )
+_OWN_FIELDS = ("input", "encoding_format", "query", "documents", "top_n")
 
 
 def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | None) -> Call:
@@ -36,7 +45,7 @@ def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | N
         request=build_request(
             request.model,
             [_message(message, number) for number, message in enumerate(request.messages)],
-            request.prompt if request.HasField("prompt") else None,
+            _prompt(request),
             request.max_tokens if request.HasField("max_tokens") else None,
             _parameters(request),
         ),
@@ -63,6 +72,25 @@ def read_embedding_call(request: pb.EmbedRequest) -> Call:
         user=request.user,
         metadata=dict(request.metadata),
     )
+
+
+def read_rerank_call(request: pb.RerankRequest) -> Call:
+    documents, parameters = list(request.documents), _with_extras({}, request)
+    return Call(
+        request=build_rerank_request(request.model, request.query, documents, parameters),
+        streaming=False,
+        declared_class=request.latency_class,
+        user=request.user,
+        metadata=dict(request.metadata),
+    )
+
+
+def _prompt(request: pb.GenerateRequest) -> str | list[int] | None:
+    if not request.HasField("prompt"):
+        return list(request.prompt_token_ids) or None
+    if request.prompt_token_ids:
+        raise InvalidRequest("give prompt or prompt_token_ids, but not both", field="prompt")
+    return request.prompt
 
 
 def seconds_of(duration: Duration) -> float:
@@ -95,11 +123,11 @@ def _parameters(request: pb.GenerateRequest) -> dict[str, Any]:
 
 
 def _with_extras(
-    parameters: dict[str, Any], request: pb.GenerateRequest | pb.EmbedRequest
+    parameters: dict[str, Any], request: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest
 ) -> dict[str, Any]:
     if request.HasField("extra_parameters"):
         for name, value in read_struct(request.extra_parameters, "extra_parameters").items():
-            if name in parameters or name in GATEWAY_FIELDS or name in ("input", "encoding_format"):
+            if name in parameters or name in GATEWAY_FIELDS or name in _OWN_FIELDS:
                 cause = f"extra_parameters may not set {quote(name)}; use the request's own fields"
                 raise InvalidRequest(cause, field="extra_parameters")
             parameters[name] = value
@@ -134,17 +162,25 @@ def _message(message: pb.Message, number: int) -> Message:
         ] + text
     if message.tool_calls:
         fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments_json or "{}"},
-            }
-            for call in message.tool_calls
+            _tool_call(call, f"messages[{number}].tool_calls[{place}]")
+            for place, call in enumerate(message.tool_calls)
         ]
+    if message.extras_json:
+        fields = _json_object(message.extras_json, f"messages[{number}].extras_json") | fields
     for name in ("tool_call_id", "reasoning", "name"):
         if value := getattr(message, name):
             fields[name] = value
     return fields
+
+
+def _tool_call(call: pb.ToolCall, field: str) -> dict[str, Any]:
+    extras = _json_object(call.extras_json, f"{field}.extras_json") if call.extras_json else {}
+    function = {"name": call.name, "arguments": call.arguments_json or "{}"}
+    return (
+        extras
+        | {"id": call.id}
+        | ({} if "type" in extras else {"type": "function", "function": function})
+    )
 
 
 def _parts(message: pb.Message, field: str) -> str | list[dict[str, Any]]:
@@ -172,7 +208,9 @@ def _tool(tool: pb.Tool, number: int) -> dict[str, Any]:
     if tool.description:
         function["description"] = tool.description
     if tool.parameters_json:
-        function["parameters"] = _schema(tool.parameters_json, f"tools[{number}].parameters_json")
+        function["parameters"] = _json_object(
+            tool.parameters_json, f"tools[{number}].parameters_json"
+        )
     if tool.strict:
         function["strict"] = True
     return {"type": "function", "function": function}
@@ -181,13 +219,13 @@ def _tool(tool: pb.Tool, number: int) -> dict[str, Any]:
 def _response_format(wanted: pb.ResponseFormat) -> dict[str, Any]:
     if not wanted.schema_json:
         return {"type": "json_object"}
-    schema = _schema(wanted.schema_json, "response_format.schema_json")
+    schema = _json_object(wanted.schema_json, "response_format.schema_json")
     strict = {"strict": True} if wanted.strict else {}
     named = {"name": wanted.name or "response", "schema": schema}
     return {"type": "json_schema", "json_schema": named | strict}
 
 
-def _schema(text: str, field: str) -> dict[str, Any]:
+def _json_object(text: str, field: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:

@@ -20,7 +20,7 @@ from laneway.serving.caller import request_id
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import Entry
 
-GENERATING = ("Generate", "GenerateUnary", "Embed")
+GENERATING = ("Generate", "GenerateUnary", "Embed", "Rerank")
 # For each method of health and reflection, which ask for no key.
 MAX_KEYLESS_CALLS, KEYLESS_TURNS = 1000, 1
 

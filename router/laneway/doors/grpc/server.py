@@ -78,6 +78,11 @@ class GrpcServer:
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.full_name, handlers)]
             )
+        # The newer version of reflection, which is the loop's last service, differs only in name.
+        newer = grpc.method_handlers_generic_handler(
+            service.full_name.replace("v1alpha", "v1"), handlers
+        )
+        server.add_generic_rpc_handlers([newer])
         self.port = (
             server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
         )

@@ -122,12 +122,15 @@ class Connection(asyncio.Protocol):
         uploads = (exchange.method, exchange.path.rstrip("/")) in self._server.door.upload_routes
         size_bytes = 0 if uploads else int(exchange.headers.get("content-length", 0))
         self._check_size(size_bytes)
+        if exchange.headers.get("transfer-encoding", "chunked").lower() != "chunked":
+            raise _Refused(501, "the only transfer coding that is served is `chunked`")
         self._server.door.screen(exchange, UPLOAD_BUFFER_BYTES * 4 if uploads else size_bytes)
         if exchange.refusal:
             self._enqueue(exchange)
             return
         self._server.busy(self, exchange.entry.name if exchange.entry else None)
-        if exchange.headers.get("expect", "").lower() == "100-continue" and not self._task:
+        expects = exchange.headers.get("expect", "").lower() == "100-continue"
+        if expects and exchange.chunked and not self._task:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if uploads:
             exchange.upload = asyncio.StreamReader(UPLOAD_BUFFER_BYTES)

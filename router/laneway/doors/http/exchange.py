@@ -1,7 +1,10 @@
 """One HTTP request, and the means to answer it."""
 
 import asyncio
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
+from time import time
 
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError
@@ -93,4 +96,11 @@ class Exchange:
             [f"{name}: {value}\r\n" for name, value in (self.reply_headers | headers).items()]
         )
         closing = "" if self.keep_alive else "connection: close\r\n"
-        return f"{_STATUS_LINES[status]}{lines}{closing}\r\n".encode("latin-1")
+        return f"{_STATUS_LINES[status]}{_date_line(int(time()))}{lines}{closing}\r\n".encode(
+            "latin-1"
+        )
+
+
+@lru_cache(1)
+def _date_line(unix_time: int) -> str:
+    return f"date: {formatdate(unix_time, usegmt=True)}\r\n"

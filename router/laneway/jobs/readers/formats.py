@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import IO
 
-import msgspec
-
 from laneway.core.errors import quote
 from laneway.core.text import decode_text, open_text
 from laneway.jobs.job import BadFile
@@ -78,7 +76,7 @@ def _by_format(
 
 def _is_json(line: str) -> bool:
     try:
-        msgspec.json.decode(line, type=msgspec.Raw)
+        json.loads(line)
     except (ValueError, RecursionError):
         return False
     return True
@@ -175,8 +173,8 @@ def _json_values(text: IO[str], column: str) -> Iterator[InputRecord]:
         raise BadFile("the array is never closed; is the file cut short?", line)
 
 
-def _not_a_number(word: str) -> None:
-    raise ValueError(f"{word} is not a number")
+def _not_a_number(_: str) -> None:
+    """Reads `NaN` and `Infinity` as null. Python writes the first for a value that is missing."""
 
 
 _decode = json.JSONDecoder(parse_constant=_not_a_number).raw_decode

@@ -1,5 +1,7 @@
 """Turns the records of a batch file into lines that are ready to run, or that say why not."""
 
+import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,16 +11,30 @@ import msgspec
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import MAX_REQUEST_BYTES, Call, Request, prompt_bytes
-from laneway.jobs.job import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS, BadFile, BatchSpec, Line
+from laneway.core.text import without_half_characters
+from laneway.jobs.job import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    ENDPOINTS,
+    GENERATE,
+    RERANK,
+    BadFile,
+    BatchSpec,
+    Line,
+)
 from laneway.jobs.readers.record import TOO_LONG, InputRecord
-from laneway.protocols.openai.embeddings import read_embedding_call
-from laneway.protocols.openai.requests import read_call
+from laneway.protocols.openai.codecs import CODECS
+from laneway.protocols.writer import WholeWriter
 
 MAX_LINES = 5_000_000
 MAX_ID_CHARACTERS = 512
 
 _ID_KEYS = ("custom_id", "id")
 _LIMITS = frozenset({"max_tokens", "max_completion_tokens"})
+_COUNTS = _LIMITS | {"n", "seed", "top_k", "top_logprobs", "best_of", "dimensions", "top_n"}
+# What stands for a byte that was not UTF-8.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _AS_BATCH = {"x-laneway-class": "batch"}
 # Engines cache nothing shorter than about the first; past the second, keys would only grow.
 _FIRST_PREFIX_BYTES, _LAST_PREFIX_BYTES = 128, 256 << 10
@@ -54,17 +70,14 @@ def with_parameters(body: bytes, spec: BatchSpec) -> bytes:
     return b"%b,%b" % (body[:-1], msgspec.json.encode(shared)[1:]) if shared else body
 
 
-def read_line_call(endpoint: str, body: bytes) -> tuple[Call, bool]:
-    """Returns the call, and whether its vectors are wanted in base64."""
-    if endpoint == EMBEDDINGS:
-        return read_embedding_call(body, _AS_BATCH)
-    return read_call(body, _AS_BATCH, chat=endpoint == CHAT)[0], False
+def read_line_call(endpoint: str, body: bytes, request_id: str = "") -> tuple[Call, WholeWriter]:
+    return CODECS[endpoint](body, _AS_BATCH, request_id)
 
 
 def _custom_id(value: Any, keys: Iterable[str]) -> str:
     given = [value.get(key) for key in keys] if isinstance(value, dict) else []
     custom_id = next((each for each in given if each not in (None, "")), "")
-    text = str(custom_id)
+    text = str(custom_id := _whole_number(custom_id))
     if type(custom_id) not in (str, int) or not all(c.isprintable() or c.isspace() for c in text):
         raise InvalidRequest("custom_id must be printable text in UTF-8, or a whole number")
     if len(text) > MAX_ID_CHARACTERS:
@@ -84,7 +97,13 @@ def _request(value: Any, spec: BatchSpec) -> tuple[str, dict[str, Any]]:
         if "body" in value and column not in value:
             return _from_envelope(value, spec)
         embeds = "input" in value and ("model" in value or spec.endpoint == EMBEDDINGS)
-        if "messages" in value or embeds or ("model" in value and "prompt" in value):
+        has_own_route = "sampling_params" in value or value.keys() >= {"query", "documents"}
+        if (
+            "messages" in value
+            or embeds
+            or has_own_route
+            or ("model" in value and "prompt" in value)
+        ):
             ids = (*_ID_KEYS, spec.id_column)
             return _from_body({k: v for k, v in value.items() if k not in ids}, spec)
     if column not in value:
@@ -105,6 +124,7 @@ def _from_envelope(line: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str
 
 def endpoint_named(url: str, field: str) -> str:
     path = "/v1/" + url.strip().lower().strip("/").rpartition("v1/")[2]
+    path = GENERATE if path == "/v1/generate" else path
     if path not in ENDPOINTS:
         raise InvalidRequest(f"{field} must be one of {', '.join(ENDPOINTS)}", field=field)
     return path
@@ -113,6 +133,8 @@ def endpoint_named(url: str, field: str) -> str:
 def _from_body(body: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str, Any]]:
     if "messages" in body:
         return CHAT, body
+    if "token_ids" in body or "documents" in body:
+        return GENERATE if "token_ids" in body else RERANK, body
     if "prompt" in body and spec.endpoint == CHAT:
         return CHAT, {k: v for k, v in body.items() if k != "prompt"} | _turns(body["prompt"], "")
     return EMBEDDINGS if "input" in body else COMPLETIONS, body
@@ -122,6 +144,9 @@ def _from_prompt(prompt: Any, row: dict[str, Any], spec: BatchSpec) -> tuple[str
     """Builds a request from a bare prompt. A row's other fields, such as its answer, stay out."""
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise InvalidRequest("its prompt is empty")
+    is_turns = isinstance(prompt, list) and all(isinstance(each, str) for each in prompt)
+    if is_turns and spec.endpoint not in (EMBEDDINGS, COMPLETIONS):
+        prompt = prompt[0]  # The later turns need the answer to the first.
     fields = {k: v for k, v in row.items() if k in KNOWN_PARAMETERS | _LIMITS | {"model"}}
     if spec.endpoint == EMBEDDINGS:
         return EMBEDDINGS, fields | {"input": prompt}
@@ -138,14 +163,21 @@ def _turns(prompt: Any, system: Any) -> dict[str, Any]:
 def _encoded(fields: dict[str, Any], spec: BatchSpec) -> bytes:
     replaced = _LIMITS if not _LIMITS.isdisjoint(spec.parameters) else ()
     own = {k: v for k, v in fields.items() if k not in replaced and k not in spec.parameters}
-    own.pop("stream", None)
+    own = {k: _whole_number(v) if k in _COUNTS else v for k, v in own.items() if k != "stream"}
     own["model"] = spec.parameters.get("model") or fields.get("model") or spec.default_model
     try:
         return msgspec.json.encode(own)
     except UnicodeEncodeError:
-        raise InvalidRequest("it is not valid Unicode; save the file as UTF-8") from None
+        if _UNDECODED.search(json.dumps(own, ensure_ascii=False)):
+            raise InvalidRequest("it is not valid Unicode; save the file as UTF-8") from None
+        return without_half_characters(json.dumps(own).encode())
     except (RecursionError, OverflowError):
         raise InvalidRequest("it is nested too deeply, or has a number that is too large") from None
+
+
+def _whole_number(value: Any) -> Any:
+    """pandas writes a column of whole numbers as floats if any is missing."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _sort_key(request: Request) -> bytes:

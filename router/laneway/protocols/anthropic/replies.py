@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from laneway.core.errors import GatewayError
 from laneway.core.events import Finish, Reply, ToolCall, Usage
 from laneway.protocols.anthropic.errors import error_fields
+from laneway.protocols.call_ids import packed_id
 from laneway.protocols.conversation import arguments_object
 from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
 
@@ -93,13 +94,15 @@ class MessageWriter(BlockWriter):
     def _ending(self, finish: Finish) -> Json:
         """Some backends say `stop` after a call that was forced, so the calls themselves decide."""
         reason = _STOP_REASONS.get(finish.reasons[0], "tool_use" if self._has_calls else "end_turn")
-        if reason == "end_turn" and finish.stop_sequence in self._stops:
-            return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
+        told = finish.extras[0].choice if finish.extras and finish.extras[0] else {}
+        stop = told.get("stop_reason") or told.get("matched_stop")  # As vLLM and SGLang name it.
+        if reason == "end_turn" and stop in self._stops:
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _tool_use(call: ToolCall, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+    return {"type": "tool_use", "id": packed_id(call), "name": call.name, "input": arguments}
 
 
 def _usage(usage: Usage | None) -> Json:

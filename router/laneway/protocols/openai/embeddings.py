@@ -3,12 +3,11 @@
 import base64
 from typing import Any, Literal
 
-import msgspec
-
 from laneway.core.events import Reply, vector_floats
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import Call, build_embedding_request
 from laneway.protocols.openai.requests import Envelope, decode_body
+from laneway.protocols.writer import WholeWriter, encode
 
 
 class _Embedding(Envelope, kw_only=True):
@@ -16,27 +15,28 @@ class _Embedding(Envelope, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
 
 
-def read_embedding_call(body: bytes, headers: dict[str, str]) -> tuple[Call, bool]:
-    """Returns the call, and whether its vectors are wanted in base64."""
+def read_embeddings(body: bytes, headers: dict[str, str], _: str) -> tuple[Call, WholeWriter]:
     fields = decode_body(body, headers)
     envelope: _Embedding = checked(fields, _Embedding, "")
     own = GATEWAY_FIELDS.union(_Embedding.__struct_fields__)
     parameters = {name: value for name, value in fields.items() if name not in own}
     request = build_embedding_request(envelope.model, envelope.input, parameters)
-    call = envelope.call(request, False, headers)
-    return call, envelope.encoding_format == "base64"
+    writer = _EmbeddingWriter(envelope.model, envelope.encoding_format == "base64")
+    return envelope.call(request, False, headers), writer
 
 
-def embeddings_body(reply: Reply, model: str, as_base64: bool) -> bytes:
-    def encoded(vector: bytes) -> str | tuple[float, ...]:
-        if as_base64:
-            return base64.b64encode(vector).decode()
-        return vector_floats(vector)
+class _EmbeddingWriter(WholeWriter):
+    def __init__(self, model: str, as_base64: bool) -> None:
+        self._model, self._as_base64 = model, as_base64
 
-    data = [
-        {"object": "embedding", "index": index, "embedding": encoded(vector)}
-        for index, vector in enumerate(reply.vectors)
-    ]
-    tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return msgspec.json.encode({"object": "list", "model": model, "data": data, "usage": usage})
+    def whole(self, reply: Reply) -> bytes:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(reply.vectors)
+        ]
+        tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return encode({"object": "list", "model": self._model, "data": data, "usage": usage})
+
+    def _encoded(self, vector: bytes) -> str | tuple[float, ...]:
+        return base64.b64encode(vector).decode() if self._as_base64 else vector_floats(vector)

@@ -1,6 +1,5 @@
 """Reads the body of a chat or text completion request."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -10,10 +9,10 @@ from laneway.core.parameters import GATEWAY_FIELDS, MAX_NESTING, checked
 from laneway.core.request import MAX_VALUES, Call, Request, build_request
 from laneway.core.session_headers import session_in
 from laneway.core.settings import parse_duration
-from laneway.core.text import utf8_or_text
+from laneway.core.text import utf8_or_text, without_half_characters
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
@@ -52,7 +51,7 @@ class _Completion(Envelope):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
 
 
 def read_call(body: bytes, headers: dict[str, str], chat: bool) -> tuple[Call, bool]:
@@ -97,14 +96,14 @@ def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
     if len(body) > MAX_VALUES:
         count_values(body)
     try:
-        fields = msgspec.json.decode(utf8_or_text(body))
+        try:
+            fields = msgspec.json.decode(utf8_or_text(body))
+        except msgspec.DecodeError:
+            fields = msgspec.json.decode(utf8_or_text(without_half_characters(body)))
     except UnicodeError:
         raise InvalidRequest("the body is not valid UTF-8") from None
     except msgspec.DecodeError as error:
-        cause = str(error)
-        if re.search(rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])", body):
-            cause = "a \\uD800-style escape is only half of a character"
-        raise InvalidRequest(f"the body is not valid JSON: {cause}") from None
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep") from None
     if not isinstance(fields, dict):

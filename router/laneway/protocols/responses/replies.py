@@ -7,6 +7,7 @@ import time
 from laneway.core.choices import json_object
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, Overloaded
 from laneway.core.events import Finish, Reply, ToolCall, Usage
+from laneway.protocols.call_ids import packed_id
 from laneway.protocols.openai.statuses import status_and_headers
 from laneway.protocols.responses.tools import Toolbox
 from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
@@ -123,7 +124,12 @@ class ResponseWriter(BlockWriter):
             kind, prefix, key, value = "custom_tool_call", "ctc", "input", _custom_input(call)
         else:
             kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
-        item = {"type": kind, "id": self._item_id(prefix), "call_id": call.id, "name": tool.name}
+        item = {
+            "type": kind,
+            "id": self._item_id(prefix),
+            "call_id": packed_id(call),
+            "name": tool.name,
+        }
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         place = {"item_id": item["id"], "output_index": len(self.output)}
         return (

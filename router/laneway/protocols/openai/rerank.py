@@ -1,0 +1,51 @@
+"""The body and the reply of `/v1/rerank`, in the shape that vLLM, Jina and Cohere share."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from laneway.core.choices import best_first
+from laneway.core.events import Reply
+from laneway.core.parameters import GATEWAY_FIELDS, checked
+from laneway.core.request import Call, build_rerank_request
+from laneway.protocols.openai.requests import Envelope, decode_body
+from laneway.protocols.writer import WholeWriter, encode
+
+
+class _Document(Struct):
+    text: str
+
+
+class _Rerank(Envelope, kw_only=True):
+    query: str
+    documents: list[str | _Document]
+    top_n: Annotated[int, Meta(ge=0)] | None = None
+    return_documents: bool | None = None
+
+
+def read_rerank(body: bytes, headers: dict[str, str], request_id: str) -> tuple[Call, WholeWriter]:
+    fields = decode_body(body, headers)
+    asked: _Rerank = checked(fields, _Rerank, "")
+    own = GATEWAY_FIELDS.union(_Rerank.__struct_fields__)
+    parameters = {name: value for name, value in fields.items() if name not in own}
+    texts = [each if isinstance(each, str) else each.text for each in asked.documents]
+    request = build_rerank_request(asked.model, asked.query, texts, parameters)
+    shown = texts if asked.return_documents is not False else []
+    return asked.call(request, False, headers), _RerankWriter(request_id, asked, shown)
+
+
+class _RerankWriter(WholeWriter):
+    def __init__(self, request_id: str, asked: _Rerank, texts: list[str]) -> None:
+        self._head = {"id": f"rerank-{request_id}", "model": asked.model}
+        self._top_n, self._texts = asked.top_n, texts
+
+    def whole(self, reply: Reply) -> bytes:
+        results: list[dict[str, Any]] = [
+            {"index": index, "relevance_score": reply.scores[index]}
+            | ({"document": {"text": self._texts[index]}} if self._texts else {})
+            for index in best_first(reply.scores, self._top_n)
+        ]
+        tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        extras = next((each.reply for each in reply.finish.extras if each), {})
+        return encode(extras | self._head | {"results": results, "usage": usage})
