@@ -10,7 +10,7 @@ PROMISED_PROTOS := tests/promises/protos.binpb
 export HF_HUB_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo demo-training test test-services test-clients test-engines lint format protos schema promises constraints
+.PHONY: demo demo-training test test-services test-clients test-engines fuzz lint format protos schema promises constraints
 
 demo: .venv/local
 	@$(BIN)/laneway demo
@@ -39,6 +39,14 @@ GGUF ?= .venv-llama/smol.gguf
 test-engines: .venv/dev $(VLLM) $(LLAMA_SERVER) $(GGUF) $(TRAINER)/ray
 	VLLM=$(abspath $(VLLM)) LLAMA_SERVER=$(abspath $(LLAMA_SERVER)) GGUF=$(abspath $(GGUF)) \
 		TRAINER=$(abspath $(TRAINER)) $(BIN)/pytest -m engines
+
+# Stops at the first fault, and leaves its input in .fuzz beside the corpora.
+FUZZ_S ?= 60
+FUZZ_TARGETS ?= http_server http_client sse reply_reader json_apis grpc_api
+fuzz: .venv/dev
+	$(INSTALL) -r tests/fuzz/requirements.txt
+	for target in $(FUZZ_TARGETS); do \
+		$(BIN)/python -m tests.fuzz.run $$target -max_total_time=$(FUZZ_S) || exit; done
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -1,0 +1,63 @@
+"""The inputs that each fuzz target starts from, and a mutator that keeps JSON well formed."""
+
+import json
+from pathlib import Path
+
+from google.protobuf.json_format import ParseDict
+
+from laneway.v1.inference_pb2 import GenerateRequest
+from tests.fuzz import targets
+
+DOCUMENTS = json.loads(Path(__file__).with_name("seeds.json").read_text())
+CHUNKED = b"transfer-encoding: chunked\r\n\r\n2;a=b\r\nhi\r\n1\r\n!\r\n0\r\ntrailer: x\r\n\r\n"
+SIZED = b"content-length: 2\r\n\r\nhi"
+HEADERS = [b"", b"expect: 100-continue\r\n", b"connection: close\r\n"]
+HEADERS += [b"connection: upgrade\r\nupgrade: h2c\r\n"]
+RESTS = [header + body for header in HEADERS for body in (CHUNKED, SIZED, b"\r\n")]
+LINES = [b"POST /a?b HTTP/1.1", b"POST /upload HTTP/1.1", b"POST /refused HTTP/1.1"]
+LINES += [b"GET http://a/b HTTP/1.0", b"CONNECT a:1 HTTP/1.1"]
+STATUSES = [b"HTTP/1.1 200 OK", b"HTTP/1.0 429 No", b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 200 OK"]
+EVENTS = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in DOCUMENTS["chunks"]]
+
+SEEDS = {
+    targets.http_server: [(line + b"\r\n" + rest) * 2 for line in LINES for rest in RESTS],
+    targets.http_client: [line + b"\r\n" + rest for line in STATUSES for rest in RESTS],
+    targets.sse: [b"\xef\xbb\xbfevent: a\r\ndata: b\rdata\n\n: ping\r\n\r\ndata:c\n\n"],
+    targets.reply_reader: [
+        EVENTS[0] * 4 + e * 4 + EVENTS[-1] + b"data: [DONE]\n\n" for e in EVENTS
+    ],
+    targets.json_apis: [json.dumps(body).encode() for body in DOCUMENTS["bodies"]],
+    targets.grpc_api: [ParseDict(DOCUMENTS["grpc"], GenerateRequest()).SerializeToString()],
+}
+
+
+def places(value):
+    """Yields the container and the key of every value inside a JSON value."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+AWKWARD = [json.dumps(value) for value in DOCUMENTS["awkward"]]
+AWKWARD += ["9" * 400, "[" * 70 + "]" * 70]
+PIECES = [(key, json.dumps(parent[key])) for parent, key in places(DOCUMENTS)]
+
+
+def mutate_json(data, random):
+    """Removes, replaces or adds a few values, at any depth, with pieces of the seeds."""
+    root = [json.loads(data)]
+    for _ in range(random.randint(1, 3)):
+        parent, key = random.choice([*places(root[0])] or [(root, 0)])
+        name, piece = random.choice(PIECES)
+        value = random.choice([json.loads(piece), json.loads(random.choice(AWKWARD))])
+        match random.randrange(4):
+            case 0 if parent is not root:
+                del parent[key]
+            case 1 if isinstance(parent, dict):
+                parent[str(name)] = value
+            case 1:
+                parent.insert(key, value)
+            case _:
+                parent[key] = value
+    return json.dumps(root[0]).encode()

@@ -1,0 +1,224 @@
+"""The fuzz targets: functions of bytes that raise if a parser breaks one of its promises."""
+
+import asyncio
+import atexit
+import re
+from contextlib import suppress
+from itertools import pairwise
+from random import Random
+from unittest import mock
+
+import msgspec
+import uvloop
+from google.protobuf.message import DecodeError
+
+from laneway.core.errors import BackendError, InvalidRequest, Overloaded
+from laneway.core.request import Operation, prompt_bytes
+from laneway.doors.grpc import receiving
+from laneway.doors.grpc import requests as grpc_requests
+from laneway.doors.http.connection import MAX_PIPELINED, Connection
+from laneway.doors.http.server import HttpServer
+from laneway.protocols.anthropic.requests import read_messages_call
+from laneway.protocols.openai.embeddings import read_embedding_call
+from laneway.protocols.openai.requests import decode_body, read_call
+from laneway.protocols.responses.requests import ResponseRequest
+from laneway.v1.inference_pb2 import GenerateRequest
+from laneway_backends.groq import GroqAdapter
+from laneway_backends.llamacpp import LlamaCppAdapter
+from laneway_backends.vllm import VllmAdapter
+from laneway_backends.wire import connection, reply
+from laneway_backends.wire.sse import EventParser
+from tests.backends.calls import Kept
+
+# The adapters only build bodies, and never connect.
+SETTINGS = {"url": "http://127.0.0.1:1", "models": ["m"], "api_key_env": None}
+ADAPTERS = [
+    kind(kind.Settings(name="a", adapter="a", **SETTINGS))
+    for kind in (VllmAdapter, GroqAdapter, LlamaCppAdapter)
+]
+# One loop serves every input, since making one costs more than most inputs do.
+atexit.register((loop := uvloop.new_event_loop()).close)
+run = loop.run_until_complete
+
+
+def cut(data, places=None):
+    """Cuts bytes at some of `places`, or anywhere. The same bytes are always cut the same way."""
+    random = Random(data)
+    share = random.choice([0.02, 0.2, 0.7, 1])
+    cuts = [at for at in places or range(len(data)) if random.random() < share]
+    return [data[start:end] for start, end in pairwise(sorted({0, *cuts, len(data)}))]
+
+
+class Transport(asyncio.Transport):
+    def __init__(self, protocol):
+        super().__init__()
+        self.protocol, self.closed, self.aborted = protocol, False, False
+        protocol.connection_made(self)
+
+    async def play(self, reads):
+        """Delivers reads until either side closes, and lets tasks run after each."""
+        for data in reads:
+            await asyncio.sleep(0)
+            if not self.closed:
+                self.protocol.data_received(data)
+        await asyncio.sleep(0)
+        self.closed = True
+        self.protocol.connection_lost(None)
+        await asyncio.sleep(0)
+
+    def close(self):
+        self.closed = True
+
+    def abort(self):
+        self.closed = self.aborted = True
+
+    def is_closing(self):
+        return self.closed
+
+    write = writelines = pause_reading = resume_reading = get_write_buffer_size = lambda *_: 0
+
+
+class Door:
+    upload_routes, max_body_bytes = {("POST", "/upload")}, 64
+
+    def __init__(self):
+        self.requests, self.entries = [], []
+
+    def screen(self, exchange, body_bytes):
+        if exchange.path == "/refused":
+            exchange.refusal = InvalidRequest("refused")
+        else:
+            exchange.entry = Entry()
+            self.entries.append(exchange.entry)
+
+    async def handle(self, exchange):
+        if exchange.refusal:
+            self.requests.append(None)
+        else:
+            body = await exchange.upload.read() if exchange.upload else exchange.body
+            head = exchange.method, exchange.path, exchange.query, exchange.headers
+            self.requests.append((*head, body))
+        exchange.respond(exchange.refusal_status or 200, {}, b"")
+
+
+class Entry:
+    name, is_held = "tenant", True
+
+    def hold(self, *_):
+        self.is_held = True
+
+    def close(self):
+        self.is_held = False
+
+
+def http_server(data):
+    """Checks that cuts change no request, and that a lost connection leaves nothing held."""
+
+    async def serve(reads):
+        server = HttpServer(door := Door(), None, max_connections=1)
+        await (transport := Transport(Connection(server))).play(reads)
+        assert not any([server._head_bytes, server._connections, *server._idle.values()])
+        assert not any(entry.is_held for entry in door.entries)
+        assert len(asyncio.all_tasks()) == 1
+        # Whether a connection outlasts a refusal depends on how much of the request had come.
+        served = door.requests[: [*door.requests, None].index(None) + 1]
+        return served, transport.aborted or len(door.entries) >= MAX_PIPELINED
+
+    (whole, cut_short), (pieces, _) = run(serve([data])), run(serve(cut(data)))
+    assert cut_short or whole == pieces
+
+
+class Recorder(connection.Reader):
+    status, headers, content = 0, None, b""
+
+    def head(self, status, headers):
+        self.status, self.headers = status, dict(headers)
+
+    def body(self, data):
+        self.content += data
+
+
+def http_client(data):
+    """Checks that cuts change no reply, and that the only error is `BackendError`."""
+
+    async def fetch(reads):
+        transport = Transport(client := connection.Connection(lambda _: None))
+        exchange = asyncio.create_task(client.exchange([], reader := Recorder()))
+        await transport.play(reads)
+        assert exchange.done()
+        with suppress(BackendError):
+            await exchange
+            return vars(reader)
+
+    assert run(fetch([data])) == run(fetch(cut(data)))
+
+
+def sse(data):
+    """Checks that cuts change no event."""
+    parser = EventParser()
+    assert EventParser().feed(data) == [event for read in cut(data) for event in parser.feed(read)]
+
+
+def reply_reader(data):
+    """Checks that templates change no reply, and that each error is one that adapters may raise."""
+
+    def read(reads, **limits):
+        with mock.patch.multiple(reply, **limits):
+            reader = reply.ReplyReader(kept := Kept(), 1)
+            reader.head(200, {})
+            try:
+                any(reader.body(each) is connection.ReadState.DONE for each in reads)
+                ending = reader.finish()
+            except (BackendError, InvalidRequest, Overloaded) as error:
+                ending = str(error)
+        return kept.output, ending
+
+    parsed = read([data], MAX_TEMPLATES=0, LONG_READ_BYTES=len(data) + 1)
+    for reads in cut(data), cut(data, [end.end() for end in re.finditer(b"\n\n", data)]):
+        assert read(reads, LONG_READ_BYTES=256) == parsed
+
+
+def send(request):
+    """Does with an accepted request what the gateway does on its way to a backend."""
+    prompt_bytes(request)
+    for adapter in ADAPTERS:
+        if not adapter.capabilities(request.model).missing(request.features):
+            embeds = request.operation is Operation.EMBEDDING
+            with suppress(InvalidRequest):
+                msgspec.json.encode((adapter.embedding_body if embeds else adapter.body)(request))
+
+
+def read_response(data):
+    call = (request := ResponseRequest(decode_body(data, {}))).read({}, [], {})
+    msgspec.json.encode(request.echo())
+    return call
+
+
+def json_apis(data):
+    """Checks that each API refuses a body with `InvalidRequest`, or can send it to a backend."""
+    for read in (
+        lambda: read_call(data, {}, chat=True),
+        lambda: read_call(data, {}, chat=False),
+        lambda: read_embedding_call(data, {}),
+        lambda: read_messages_call(decode_body(data, {}), {}),
+        lambda: read_response(data),
+    ):
+        with suppress(InvalidRequest):
+            send(read()[0].request)
+
+
+def grpc_api(data):
+    """Checks that the field counter misses nothing that protobuf keeps, then as `json_apis`."""
+
+    def count(data):
+        return run(receiving._count_values(data, GenerateRequest.DESCRIPTOR))
+
+    try:
+        counted, message = count(data), GenerateRequest.FromString(data)
+    except (DecodeError, IndexError, InvalidRequest):
+        return
+    # Written again, a map's entry gains the key and the value that it was sent without.
+    has_maps = message.metadata or message.extra_parameters.fields
+    assert count(message.SerializeToString()) <= counted * (3 if has_maps else 1)
+    with suppress(InvalidRequest):
+        send(grpc_requests.read_call(message, True, None).request)
