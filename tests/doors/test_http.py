@@ -137,3 +137,16 @@ async def test_a_sender_that_stalls_is_dropped(connect, monkeypatch):
     reader, writer = await connect()
     writer.write(POST)
     assert await reader.read() == b""
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        b"GET /stream HTTP/1.0\r\n%b\r\n",
+        b"GET http://x HTTP/1.1\r\n%b\r\n",
+        POST + b"%btransfer-encoding: chunked\xa0\r\n\r\n1\r\na\r\n0\r\n\r\n",
+    ],
+)
+async def test_an_offer_to_upgrade_changes_no_answer(send, request_bytes):
+    offer = b"upgrade: h2c\r\nconnection: upgrade, close\r\n"
+    assert await send(request_bytes % offer) == await send(request_bytes % CLOSE)

@@ -106,7 +106,7 @@ class Connection(asyncio.Protocol):
         self._head_bytes += len(name) + len(value)
         self._check_head(self._head_bytes + len(self._target))
         if not self._in_body:  # A trailer must not pass for a header.
-            headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+            headers[name.decode("latin-1").lower()] = value.strip().decode("latin-1")
             if len(headers) > MAX_HEADERS:
                 raise _Refused(431, f"a request may have at most {MAX_HEADERS} headers")
 
@@ -236,7 +236,8 @@ class Connection(asyncio.Protocol):
         if exchange.headers.pop("upgrade", None) is None:
             self._refuse(_Refused(405, "this is not a proxy"))
             return
-        lines = [f"{exchange.method} {exchange.path}?{exchange.query} HTTP/1.1"]
+        target, version = self._target.decode("latin-1"), self._parser.get_http_version()
+        lines = [f"{exchange.method} {target} HTTP/{version}"]
         lines += [f"{name}: {value}" for name, value in exchange.headers.items()]
         self._parser = httptools.HttpRequestParser(self)
         self._parse("\r\n".join([*lines, "", ""]).encode("latin-1") + rest)
