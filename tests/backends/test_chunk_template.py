@@ -22,7 +22,7 @@ events = st.one_of(
     texts.map(lambda text: delta(content="x", reasoning_content=text)),
     texts.map(lambda text: delta(index=1, content=text)),
     texts.map(lambda text: event(choices=[{"index": 0, "text": text}])),
-    texts.map(lambda text: tool_piece(0, text)),
+    texts.map(lambda text: tool_piece(0, text, "f")),
     st.just(b": ping\n\n"),
     st.just(b"event: other\n"),
 )
@@ -36,6 +36,7 @@ class Counting(Kept):
         super().text(text, tokens, is_reasoning)
 
 
+@mock.patch("laneway_backends.wire.tool_calls._new_id", str)
 def read(reads):
     reader = reply.ReplyReader(kept := Counting(), 2)
     reader.head(200, {})

@@ -68,6 +68,8 @@ async def test_the_pool_has_no_hidden_limit(backend):
         (b"HTTP/1.0 200 OK\r\n\r\nbody", b"body"),
         (b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok", b"ok"),
         (b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\ncut", "broke in mid-reply"),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nokx", b"ok"),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok" * 2, b"ok"),
         (b"SSH-2.0-OpenSSH\r\n", "not HTTP"),
         (b"", "without answering"),
     ],

@@ -1,6 +1,7 @@
 """The reading of a streamed reply, with no sockets."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given
@@ -62,7 +63,7 @@ def test_usage_is_reported_once_wherever_it_comes(events):
     [
         ([(None, "a", "f", "{"), (None, "b", "f", "[]"), (None, "a", "f", "}")], "ab"),
         ([(0, "a", "f", "{}"), (0, "b", "f", "["), (0, None, None, "]")], "ab"),
-        ([(0, "a", None, "{"), (0, "a", "f", "}"), (1, "a", "f", "[]")], "aa"),
+        ([(0, "a", None, "{"), (0, "a", "f", "}"), (1, "a", "f", "[]")], ["a", ANY]),
     ],
 )
 def test_tool_calls_are_told_apart_however_they_are_numbered(pieces, ids):
@@ -72,6 +73,7 @@ def test_tool_calls_are_told_apart_however_they_are_numbered(pieces, ids):
     ]
     output, _ = read([*events, delta("tool_calls")])
     assert output.tool_calls == [ToolCall(0, ids[0], "f", "{}"), ToolCall(1, ids[1], "f", "[]")]
+    assert len({call.id for call in output.tool_calls}) == 2
 
 
 def test_logprobs_with_no_text_wait_for_the_first_token():

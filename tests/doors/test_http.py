@@ -1,6 +1,7 @@
 """The HTTP server's framing and limits, on raw sockets."""
 
 import asyncio
+import re
 import socket
 
 import pytest
@@ -149,4 +150,5 @@ async def test_a_sender_that_stalls_is_dropped(connect, monkeypatch):
 )
 async def test_an_offer_to_upgrade_changes_no_answer(send, request_bytes):
     offer = b"upgrade: h2c\r\nconnection: upgrade, close\r\n"
-    assert await send(request_bytes % offer) == await send(request_bytes % CLOSE)
+    offered, plain = [await send(request_bytes % each) for each in (offer, CLOSE)]
+    assert re.sub(b"date: .*", b"", offered) == re.sub(b"date: .*", b"", plain)

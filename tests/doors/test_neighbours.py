@@ -5,12 +5,15 @@ import asyncio
 import grpc
 import pytest
 
+from laneway.client import GenerateRequest
 from laneway.core.errors import GatewayFull
+from laneway.core.request import parsed_size
 from laneway.serving.pacing import ParsePacer
-from tests.support.backend import HANG, delta, failure
+from tests.support.backend import HANG, delta, ending, failure, words
 from tests.support.rig import HI, until
 
 GENERATE = "/laneway.v1.InferenceService/Generate"
+HEALTH = "/grpc.health.v1.Health/Check"
 MIB = 1 << 20
 
 
@@ -120,9 +123,9 @@ async def test_grpcs_shape_is_checked_before_it_is_parsed(shared, monkeypatch, d
         assert words in await call.details()
 
 
-@pytest.mark.parametrize("path", [GENERATE, "/grpc.health.v1.Health/Check"])
+@pytest.mark.parametrize("path", [GENERATE, HEALTH])
 async def test_grpc_calls_that_never_send_give_way(shared, monkeypatch, path):
-    monkeypatch.setattr("laneway.doors.grpc.receiving.CONTENDED_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("laneway.doors.grpc.screening.OWN_TIMEOUT_S", 0.05)
     rig = await shared()
     calls = [asyncio.create_task(silent_call(rig, "loud", path)) for _ in range(12)]
     assert await next(asyncio.as_completed(calls)) == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -132,8 +135,74 @@ async def test_grpc_calls_that_never_send_give_way(shared, monkeypatch, path):
         call.cancel()
 
 
+async def test_a_health_check_does_not_wait_behind_silent_ones(shared):
+    rig = await shared()
+    async with grpc.aio.insecure_channel(rig.address) as channel:
+        silent = [channel.stream_stream(HEALTH)() for _ in range(200)]
+        await until(lambda: any(call.done() for call in silent))
+        assert await channel.unary_unary(HEALTH)(b"") == b"\x08\x01"
+        assert sum(call.done() for call in silent) < 100
+
+
+async def test_slow_senders_within_their_share_are_not_hurried(shared, monkeypatch):
+    monkeypatch.setattr("laneway.doors.grpc.receiving.CONTENDED_TIMEOUT_S", 0.01)
+    rig = await shared()
+    async with grpc.aio.insecure_channel(rig.address) as channel:
+        start = channel.stream_stream("/laneway.v1.InferenceService/ListModels")
+        calls = [start(metadata=[("x-api-key", key)]) for key in ["quiet"] * 5 + ["loud"] * 12]
+        await until(lambda: rig.gateway.gate.slots.used == len(calls))
+        await asyncio.sleep(0.2)
+        for call in calls[:5]:
+            await call.write(b"")
+        assert all([await call.read() for call in calls[:5]])
+
+
+async def test_a_whole_grpc_reply_that_is_never_read_is_cut_off(shared, backend, monkeypatch):
+    monkeypatch.setattr("laneway.doors.grpc.screening.stall_timeout_s", lambda _: 0.1)
+    rig = await shared()
+    backend.answer(words(*["x" * MIB] * 3))
+    request = GenerateRequest(model="m", messages=HI).SerializeToString()
+    options = [("grpc.http2.bdp_probe", 0)]
+    async with grpc.aio.insecure_channel(rig.address, options) as channel:
+        call = channel.unary_stream(GENERATE + "Unary")(request, metadata=[("x-api-key", "loud")])
+        await call.initial_metadata()
+        await until(lambda: backend.seen and not rig.gateway.gate.slots.used)
+        assert not rig.gateway.gate.memory.used
+
+
+@pytest.mark.parametrize(("key", "answers"), [("wrong", 2), ("loud", 4)])
+async def test_only_a_tenant_can_pipeline_large_headers(shared, key, answers):
+    rig = await shared()
+    reader, writer = await asyncio.open_connection(*rig.gateway.addresses["http"])
+    head = f"GET /v1/models HTTP/1.1\r\nx-api-key: {key}\r\nx: {'x' * 9000}\r\n"
+    writer.write((f"{head}\r\n" * 3 + f"{head}connection: close\r\n\r\n").encode())
+    assert (await reader.read()).count(b"HTTP/1.1 ") == answers
+    writer.close()
+
+
+async def test_a_cap_holds_though_the_backend_ignores_max_tokens(shared, backend):
+    rig = await shared(tokens_per_day=500)
+    backend.answer([*[delta(content="a")] * 50, 0.002] * 160 + ending(completion=8000))
+    assert 400 < len((await rig.ask("http", key="loud", max_tokens=16)).text) < 600
+
+
+def test_a_body_with_an_emoji_weighs_more():
+    assert parsed_size(b"a" * 2 * MIB + "🙂".encode(), 1) > 1.9 * parsed_size(b"a" * 2 * MIB, 1)
+
+
+@pytest.mark.parametrize("status", [400, 403])
+async def test_a_backends_key_and_private_names_reach_no_caller(
+    serve, backend, monkeypatch, status
+):
+    monkeypatch.setenv("KEY", "AbCdEfGh-IjKl")
+    rig = await serve({"name": "only", "url": backend.url, "api_key_env": "KEY"})
+    private = "AbCdEfGh-IjKl /srv/x/chat.jinja fd00::12 vllm-0.prod.svc.cluster.local"
+    backend.default = failure(status, f"messages.0 {private}")
+    assert (await rig.ask("http")).message.endswith("messages.0" + " [hidden]" * 4)
+
+
 async def test_one_tenant_cannot_take_every_slot(shared, backend, door):
-    rig = await shared(descriptors=140)
+    rig = await shared(descriptors=150)
     backend.answer(*[[delta(content="a"), HANG]] * 16)
     calls = [asyncio.create_task(rig.ask(door, key="loud")) for _ in range(20)]
     await until(lambda: sum(call.done() for call in calls) == 4 and len(backend.seen) == 16)

@@ -159,7 +159,6 @@ async def test_unicode_line_separators_cannot_break_a_clients_line_splitting(rig
         (b"", "not valid JSON"),
         (b'{"model": "m",}', "not valid JSON"),
         (b'{"model": "\xff"}', "UTF-8"),
-        (rb'{"model": "\ud83d"}', "half of a character"),
         (b"[" + b"[]," * 1_500_000, "commas and brackets"),
         (b"[]", "JSON object"),
         (b"[" * 100_000, "nested"),

@@ -9,6 +9,8 @@ import trustme
 
 from laneway.client import AsyncClient, LanewayError
 from laneway.core.errors import SetupError
+from tests.support.backend import words
+from tests.support.rig import HI, until
 
 
 class Authority:
@@ -117,3 +119,26 @@ async def test_a_backend_with_a_private_authority_that_asks_for_a_certificate(
     assert "TLS failed" in (await rig.ask("http")).message
     await rig.reload(entry | {"tls": own.pair | {"ca": own.ca}})
     assert (await rig.ask("http")).text == "one two three"
+
+
+async def test_connections_that_never_shake_hands_make_way(serve, backend, authority, monkeypatch):
+    monkeypatch.setattr("laneway.gateway.assembly.open_file_limit", lambda: 140)
+    rig = await serve({"name": "a", "url": backend.url}, tls=(own := authority("own")).pair)
+    bare = [await asyncio.open_connection(*rig.gateway.addresses["http"]) for _ in range(30)]
+    async with asyncio.timeout(5):
+        assert await bare[0][0].read() == b""
+    assert await admits(rig, "http", own)
+    for _, writer in bare:
+        writer.close()
+
+
+async def test_a_large_reply_counts_until_it_is_read(serve, backend, authority):
+    rig = await serve({"name": "a", "url": backend.url}, tls=(own := authority("own")).pair)
+    backend.answer(words(*["x" * (1 << 20)] * 16))
+    url, context = rig.url.replace("http:", "https:"), ssl.create_default_context(cafile=own.ca)
+    body = {"model": "m", "messages": HI}
+    async with rig.session.post(f"{url}/v1/chat/completions", json=body, ssl=context) as reply:
+        await asyncio.sleep(0.1)
+        assert rig.gateway.gate.memory.used > 16 << 20
+        assert len(await reply.read()) > 16 << 20
+    await until(lambda: not rig.gateway.gate.memory.used)

@@ -1,21 +1,17 @@
-from laneway.fleet.breaker import FAILURES_TO_OPEN, Breaker
-from tests.support.rig import until
+from laneway.fleet.breaker import FAILURES_TO_AVOID, Breaker
 
 
 async def passes(_):
     return ""
 
 
-async def test_failures_open_it_only_if_they_are_not_all_one_tenants(monkeypatch):
-    monkeypatch.setattr("laneway.fleet.breaker.FIRST_PAUSE_S", 0.01)
+async def test_no_number_of_tenants_failures_opens_it_while_canaries_pass():
     breaker = Breaker(passes, lambda: None)
-    persists = [breaker.failed("status 500", "a", counts=True) for _ in range(3 * FAILURES_TO_OPEN)]
-    assert persists.index(True) == FAILURES_TO_OPEN - 1
-    for _ in range(FAILURES_TO_OPEN // 2):
-        assert not breaker.down_reason
-        breaker.failed("status 500", "b", counts=True)
-    assert "keep failing" in breaker.down_reason
-    await until(lambda: not breaker.down_reason)
-    assert not breaker.failed("status 500", "a", counts=True)
+    for tenant in "abc":
+        persists = [breaker.failed(tenant, counts=True) for _ in range(2 * FAILURES_TO_AVOID)]
+        assert persists.index(True) == FAILURES_TO_AVOID - 1
+    await breaker.verdict()
     assert not breaker.down_reason
+    breaker.succeeded("a")
+    assert [breaker.failed(tenant, counts=True) for tenant in "ab"] == [False, True]
     breaker.stop()

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import re
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from random import Random
 from unittest import mock
@@ -19,8 +20,8 @@ from laneway.doors.grpc import requests as grpc_requests
 from laneway.doors.http.connection import MAX_PIPELINED, Connection
 from laneway.doors.http.server import HttpServer
 from laneway.protocols.anthropic.requests import read_messages_call
-from laneway.protocols.openai.embeddings import read_embedding_call
-from laneway.protocols.openai.requests import decode_body, read_call
+from laneway.protocols.openai.codecs import CODECS
+from laneway.protocols.openai.requests import decode_body
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.v1.inference_pb2 import GenerateRequest
 from laneway_backends.groq import GroqAdapter
@@ -75,7 +76,9 @@ class Transport(asyncio.Transport):
     def is_closing(self):
         return self.closed
 
-    write = writelines = pause_reading = resume_reading = get_write_buffer_size = lambda *_: 0
+    get_extra_info = write = writelines = pause_reading = resume_reading = get_write_buffer_size = (
+        lambda *_: 0
+    )
 
 
 class Door:
@@ -159,6 +162,7 @@ def sse(data):
     assert EventParser().feed(data) == [event for read in cut(data) for event in parser.feed(read)]
 
 
+@mock.patch("laneway_backends.wire.tool_calls._new_id", str)
 def reply_reader(data):
     """Checks that templates change no reply, and that each error is one that adapters may raise."""
 
@@ -174,6 +178,8 @@ def reply_reader(data):
         return kept.output, ending
 
     parsed = read([data], MAX_TEMPLATES=0, LONG_READ_BYTES=len(data) + 1)
+    if "malformed chunk" in str(parsed[1]):  # A template may join two halves of a character.
+        return
     for reads in cut(data), cut(data, [end.end() for end in re.finditer(b"\n\n", data)]):
         assert read(reads, LONG_READ_BYTES=256) == parsed
 
@@ -183,9 +189,12 @@ def send(request):
     prompt_bytes(request)
     for adapter in ADAPTERS:
         if not adapter.capabilities(request.model).missing(request.features):
-            embeds = request.operation is Operation.EMBEDDING
+            builders = {
+                Operation.EMBEDDING: adapter.embedding_body,
+                Operation.RERANK: adapter.rerank_body,
+            }
             with suppress(InvalidRequest):
-                msgspec.json.encode((adapter.embedding_body if embeds else adapter.body)(request))
+                msgspec.json.encode(builders.get(request.operation, adapter.body)(request))
 
 
 def read_response(data):
@@ -197,9 +206,7 @@ def read_response(data):
 def json_apis(data):
     """Checks that each API refuses a body with `InvalidRequest`, or can send it to a backend."""
     for read in (
-        lambda: read_call(data, {}, chat=True),
-        lambda: read_call(data, {}, chat=False),
-        lambda: read_embedding_call(data, {}),
+        *(partial(codec, data, {}, "id") for codec in CODECS.values()),
         lambda: read_messages_call(decode_body(data, {}), {}),
         lambda: read_response(data),
     ):

@@ -131,7 +131,7 @@ class FakeBackend:
         if seen.path in self.pages:
             self.seen.append(seen)
             return self.pages[seen.path]
-        if seen.body.get("messages") == CANARY or seen.body.get("input") == ["ping"]:
+        if seen.body.get("messages") == CANARY or ["ping"] in seen.body.values():
             self.canaries += 1
             return self.canary
         self.seen.append(seen)

@@ -48,6 +48,8 @@ from laneway_backends.wire.reply import ReplyReader
 
 # A prompt has at most a token for each byte, and these. That will do for this share of a context.
 SPECIAL_TOKENS, ROUGH_SHARE = 8, 1 / 16
+# A shorter key is a placeholder, such as `EMPTY`, and may be a word of any message.
+MIN_SECRET_CHARS = 8
 
 _encode = msgspec.json.Encoder().encode
 
@@ -100,7 +102,7 @@ class CompatibleAdapter(Adapter):
     message_keys: ClassVar[frozenset[str] | None] = None
 
     def __init__(self, settings: BackendSettings, url: str) -> None:
-        key = settings.api_key()
+        self._key = key = settings.api_key()
         headers = self.key_headers(key, url) if key else {}
         self.endpoint = Endpoint(url, headers, settings.ssl_context(), settings.address())
         self.base_path = urlsplit(url).path
@@ -140,7 +142,8 @@ class CompatibleAdapter(Adapter):
         return read_embeddings(content, len(request.prompt or ()))
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
-        content = await self._post_whole("/rerank", request, receiver, self.rerank_body(request))
+        send = partial(self._post_whole, "/rerank", request, receiver)
+        content = await self._adapting(self.rerank_body(request), send)
         return read_ranking(content, len(request.prompt or ()))
 
     async def close(self) -> None:
@@ -214,9 +217,11 @@ class CompatibleAdapter(Adapter):
         while True:
             try:
                 answer = await send(body)
-            except InvalidRequest as refusal:
+            except (BackendError, InvalidRequest) as refusal:
+                if self._key and len(self._key) >= MIN_SECRET_CHARS:
+                    refusal.detail = refusal.detail.replace(self._key, "[hidden]")
                 quirk = find_quirk(body, f"{refusal.field} {refusal.detail}")
-                if not quirk or isinstance(refusal, ContextTooLong):
+                if not quirk or isinstance(refusal, BackendError | ContextTooLong):
                     raise
                 body = quirk.adapt(body)
                 tried.add(quirk)

@@ -90,7 +90,7 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
             return
         try:
-            self._parser.feed_data(data)
+            self._parse(data)
             if self._in_head:
                 self._read_head(len(data))
             if pieces := self._pieces:
@@ -132,6 +132,10 @@ class Connection(asyncio.Protocol):
             self._settle(BackendError("the connection broke in mid-reply"))
         self._done = None
 
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise BackendError("it sent a second reply")
+
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:
             self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
@@ -147,6 +151,14 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._complete = bool(self._status)
         self._reusable = self._parser.should_keep_alive()
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            if not self._complete:
+                raise
+            self._reusable = False  # What follows a whole reply spoils only the connection.
 
     def _hold_back(self, is_held: bool) -> None:
         self._is_held_back = is_held and bool(self._reader)

@@ -6,13 +6,21 @@ from typing import ClassVar
 # gRPC carries an error in its trailers, twice and percent-encoded. Past 8 KiB of trailers, clients
 # start to report RESOURCE_EXHAUSTED in place of the real code.
 MAX_MESSAGE_BYTES = 1000
-# URLs, addresses, quoted host names, file paths, and what may be a key or an account's id.
-_INTERNAL = re.compile(
-    r"\b\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|\[[\da-f:]{3,}\](:\d+)?"
-    r"|\b[a-z][\w.-]*:\d{2,5}\b|'[\w-]+(\.[\w-]+)+'|(?<![\w/])/(?!v\d)[\w.-]+(/[\w.-]+)+"
-    r"|\b(sk|gsk|csk|org|proj)[-_][\w*.-]{6,}|\b(?=[a-z]*\d)\w{24,}",
-    re.IGNORECASE | re.ASCII,
+HIDDEN = "[hidden]"
+# URLs, addresses, private host names, usual paths, and what may be a key or an account.
+_PRIVATE = (
+    r"\b\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|\[[\da-f]*:[\da-f]*:[\da-f:]+\](:\d+)?"
+    r"|\bf[cde][\da-f]{2}:[\da-f:]+|\b[\w.-]+\.(svc|local|internal|lan)\b[\w.:]*"
+    r"|(?<![\w/])/(srv|home|root|usr|opt|mnt|data|models?|var|tmp|app|etc)(/[\w.-]+)+"
+    r"|\b(sk|gsk|csk|org|proj)[-_][\w*.-]{6,}"
 )
+# And what may be a host, a path or a token, but in an error about a request is likelier a field.
+_DOUBTFUL = (
+    r"\b[a-z][\w.-]*:\d{2,5}\b|'[\w-]+(\.[\w-]+)+'|(?<![\w/])/(?!v\d)[\w.-]+(/[\w.-]+)+"
+    r"|\b(?=[a-z]*\d)\w{24,}"
+)
+_SURELY_INTERNAL = re.compile(_PRIVATE, re.IGNORECASE | re.ASCII)
+_MAYBE_INTERNAL = re.compile(f"{_PRIVATE}|{_DOUBTFUL}", re.IGNORECASE | re.ASCII)
 
 
 def shorten(text: str, limit_bytes: int) -> str:
@@ -50,10 +58,12 @@ class GatewayError(Exception):
         self.retry_after_s = retry_after_s
 
     def __str__(self) -> str:
-        text = f"{self.cause}: {self.detail}" if self.detail else self.cause
-        text = shorten(text, MAX_MESSAGE_BYTES)
+        detail = _SURELY_INTERNAL.sub(HIDDEN, shorten(self.detail, MAX_MESSAGE_BYTES))
+        text = shorten(f"{self.cause}: {detail}" if detail else self.cause, MAX_MESSAGE_BYTES)
         return (
-            shorten(_INTERNAL.sub("[hidden]", text), MAX_MESSAGE_BYTES) if self._is_masked else text
+            shorten(_MAYBE_INTERNAL.sub(HIDDEN, text), MAX_MESSAGE_BYTES)
+            if self._is_masked
+            else text
         )
 
 

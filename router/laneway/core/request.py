@@ -282,7 +282,9 @@ def _check_prompt(prompt: Any) -> Prompt:
 def parsed_size(body: bytes, values: int) -> int:
     """Estimates the memory that a body of so many values takes until its request ends."""
     dense_values = max(0, values - len(body) // _BYTES_A_COMMA)
-    return BODY_COPIES * len(body) + _VALUE_BYTES * dense_values
+    # One emoji makes Python keep its whole string at four bytes a character.
+    is_wide = len(body) > 1 << 20 and any(mark in body for mark in (b"\xf0", b"\\ud8", b"\\uD8"))
+    return (BODY_COPIES + 3 * is_wide) * len(body) + _VALUE_BYTES * dense_values
 
 
 def message_text(message: Message) -> str:

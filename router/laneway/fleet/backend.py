@@ -247,7 +247,9 @@ class Backend:
                     try:
                         await self.answer(request, _Discard())
                     except BackendError as error:
-                        down_reason = down_reason or error.cause
+                        # Few servers have a route for reranking.
+                        if not (refused and request.operation is Operation.RERANK):
+                            down_reason = down_reason or error.cause
                         continue
                     except InvalidRequest:  # The engine may be there for another task.
                         refused = True

@@ -9,12 +9,10 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
-# This many requests that fail with no success between them open it, even if canaries pass. One
-# tenant's count for only half of that, since its requests may be to blame.
-FAILURES_TO_OPEN = 10
+# After this many of one tenant's requests fail in a row, its next ones avoid the backend.
+FAILURES_TO_AVOID = 10
 MIN_CANARY_GAP_S = 1.0
 FIRST_PAUSE_S = 0.5
 LONGEST_PAUSE_S = 10.0
@@ -30,9 +28,8 @@ class Breaker:
         self.down_reason = ""
         self._canary = canary
         self._on_change = on_change
-        #: By tenant: the failures since any request succeeded, and since one of its own did.
+        #: By tenant, its failures in a row.
         self._failures: Counter[str] = Counter()
-        self._own_failures: Counter[str] = Counter()
         self._passed_at = -math.inf
         self._pause_s = FIRST_PAUSE_S
         self._task: asyncio.Task[None] | None = None
@@ -41,32 +38,26 @@ class Breaker:
 
     def succeeded(self, tenant: str) -> None:
         self._pause_s = FIRST_PAUSE_S
-        self._failures.clear()
-        self._own_failures.pop(tenant, None)
+        self._failures.pop(tenant, None)
 
-    def failed(self, cause: str, tenant: str, counts: bool) -> bool:
+    def failed(self, tenant: str, counts: bool) -> bool:
         """Notes a failure, and returns whether the tenant's own requests keep failing here."""
         if counts and not self.down_reason:
-            self._failures[tenant] = min(self._failures[tenant] + 1, FAILURES_TO_OPEN // 2)
-            self._own_failures[tenant] += 1
-        if self._failures.total() >= FAILURES_TO_OPEN:
-            self._set(f"its requests keep failing: {cause}")
-            self._run(self._recover())
-        else:
-            self.check(CANARY_TIMEOUT_S)
-        return self._own_failures[tenant] >= FAILURES_TO_OPEN
+            self._failures[tenant] += 1
+        self.check(CANARY_TIMEOUT_S)
+        return self._failures[tenant] >= FAILURES_TO_AVOID
 
     def check(self, timeout_s: float) -> None:
         """Sends a canary, unless one is under way."""
         if not self.down_reason and self._judged.is_set():
-            self._run(self._judge(timeout_s), judging=True)
+            self._send_canary(timeout_s)
 
     async def warm_up(self) -> None:
         """Holds traffic back until a canary has passed. Returns at the first verdict."""
         self.down_reason = "it is warming up"
         self._failures.clear()
         self._passed_at = -math.inf
-        self._run(self._judge(CANARY_TIMEOUT_S), judging=True)
+        self._send_canary(CANARY_TIMEOUT_S)
         await self.verdict()
 
     async def verdict(self) -> None:
@@ -82,11 +73,11 @@ class Breaker:
             self._task.cancel()
         self._judged.set()
 
-    def _run(self, work: Coroutine[Any, Any, None], judging: bool = False) -> None:
+    def _send_canary(self, timeout_s: float) -> None:
         if self._task:
             self._task.cancel()
-        self._task = asyncio.create_task(work)
-        (self._judged.clear if judging else self._judged.set)()
+        self._task = asyncio.create_task(self._judge(timeout_s))
+        self._judged.clear()
 
     async def _judge(self, timeout_s: float) -> None:
         if (early_s := self._passed_at + MIN_CANARY_GAP_S - time.monotonic()) > 0:
@@ -108,6 +99,4 @@ class Breaker:
         if down_reason != self.down_reason:
             self.down_reason = down_reason
             self._failures.clear()
-            if down_reason:  # So it was the backend.
-                self._own_failures.clear()
             self._on_change()

@@ -160,7 +160,7 @@ class Fleet:
         breaker, tenant = self.backends[lease.backend].breaker, lease.ticket.tenant
         if not error:
             breaker.succeeded(tenant)
-        elif breaker.failed(error.cause, tenant, counts):
+        elif breaker.failed(tenant, counts):
             self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
 
     def steer_from_failures(self, ticket: Ticket) -> None:

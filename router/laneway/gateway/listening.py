@@ -49,7 +49,7 @@ async def open_doors(
     secured = config.tls.doors if config.tls else frozenset()
     doors: dict[str, tuple[Door, int]] = {
         "admin": (admin, MAX_ADMIN_CONNECTIONS),
-        "http": (api, dispatcher.gate.max_connections),
+        "http": (api, dispatcher.gate.max_connections("http", "http" in secured)),
     }
     for door, (routes, max_connections) in doors.items():
         address = getattr(listen, door)

@@ -16,6 +16,8 @@ from laneway.serving.gate import Entry
 # token wait out a queue's usual refusals.
 PING_EVERY_S, FIRST_PING_AFTER_S = 5.0, 14.0
 STALL_TIMEOUT_S = 60.0
+# Where a reader's progress cannot be seen, it is taken to be no slower than this.
+SLOWEST_BYTES_A_SECOND = 16 << 10
 FIRST_POLL_S, LAST_POLL_S = 0.002, 0.25
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -68,13 +70,17 @@ class Caller(Protocol):
         return
 
 
-async def until_read(unread: Callable[[], int]) -> None:
+def stall_timeout_s(unseen_bytes: int) -> float:
+    return STALL_TIMEOUT_S + unseen_bytes / SLOWEST_BYTES_A_SECOND
+
+
+async def until_read(unread: Callable[[], int], unseen_bytes: int = 0) -> None:
     """Waits until nothing is unread. Raises `SlowReader` if that stops falling for too long."""
     last, moved_at, poll_s = 0, monotonic(), FIRST_POLL_S
     while left := unread():
         if left < last:
             moved_at = monotonic()
-        elif monotonic() - moved_at > STALL_TIMEOUT_S:
+        elif monotonic() - moved_at > stall_timeout_s(unseen_bytes):
             raise SlowReader(f"the caller has read nothing for {STALL_TIMEOUT_S:g} s")
         await asyncio.sleep(poll_s)
         last, poll_s = left, min(1.5 * poll_s, LAST_POLL_S)

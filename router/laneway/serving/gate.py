@@ -18,8 +18,10 @@ SPARE_DESCRIPTORS = 100
 CALLS_MEMORY_SHARE = 1 / 3
 # What a call takes with a small body and a short reply.
 CALL_BYTES = 48 << 10
+# Of its descriptors: for calls' connections to backends, and for those of callers at each door.
+CALLS_DESCRIPTOR_SHARE, DOOR_DESCRIPTOR_SHARES = 0.4, {"http": 0.4, "grpc": 0.2}
 # The process has this much memory for each connection that it may have at one door.
-BYTES_A_CONNECTION = 128 << 10
+BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
 SMALL_BODY_BYTES = 4 << 10
 # A tenant counts as active for this long after a call.
 ACTIVE_S = 10.0
@@ -31,13 +33,11 @@ class Gate:
     ) -> None:
         """`memory_bytes` and `descriptors` are the limits of the whole process."""
         self.memory_limit_bytes = memory_bytes
-        # A call takes two descriptors.
-        self.slots = FairShares(min(MAX_OPEN_CALLS, max(2, descriptors - SPARE_DESCRIPTORS) // 2))
-        self.memory = FairShares(int(memory_bytes * CALLS_MEMORY_SHARE))
-        #: For each door.
-        self.max_connections = (
-            min(self.slots.size, memory_bytes // BYTES_A_CONNECTION) + SPARE_DESCRIPTORS // 4
+        self._descriptors = max(10, descriptors - SPARE_DESCRIPTORS)
+        self.slots = FairShares(
+            min(MAX_OPEN_CALLS, int(self._descriptors * CALLS_DESCRIPTOR_SHARE))
         )
+        self.memory = FairShares(int(memory_bytes * CALLS_MEMORY_SHARE))
         self.refusals, self.parsing = RefusalPacer(), ParsePacer()
         self._budgets = budgets
         # The latest tenant to call, and when any other last did.
@@ -47,6 +47,12 @@ class Gate:
     def configure(self, tenants: Tenants) -> None:
         self.tenants = tenants
         self.slots.is_shared = self.memory.is_shared = tenants.are_several
+
+    def max_connections(self, door: str, has_tls: bool) -> int:
+        each_bytes = BYTES_A_TLS_CONNECTION if has_tls else BYTES_A_CONNECTION
+        share = int(self._descriptors * DOOR_DESCRIPTOR_SHARES[door])
+        most = min(MAX_OPEN_CALLS, share, self.memory_limit_bytes // each_bytes)
+        return most + SPARE_DESCRIPTORS // 4
 
     def enter(self, tenant: Tenant | None, body_bytes: int, generates: bool) -> "Entry":
         """Takes a slot and memory for a call whose body has not been read, or raises why not."""

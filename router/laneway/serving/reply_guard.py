@@ -20,7 +20,7 @@ LOGPROB_BYTES, EXTRA_COPIES = 400, 6
 
 
 class CapReached(GatewayError):
-    """Ends a reply that has no `max_tokens` where a cap does, as if that had been its limit."""
+    """Ends a reply that heeds no `max_tokens` where a cap does, as if that had been its limit."""
 
 
 def check_reply(lease: Lease, entry: Entry, hold: AttemptHold, kept_bytes: int) -> int:

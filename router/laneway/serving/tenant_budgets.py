@@ -121,8 +121,10 @@ class AttemptHold:
         self._budgets, self._ticket = budgets, ticket
         self._lease: Lease | None = None
         self._reservation: Reservation | None = None
-        #: For a reply with no `max_tokens`: the tokens reserved so far, and the additions.
-        self._covered = tuning.ASSUMED_MAX_TOKENS * ticket.choice_count
+        #: The tokens that may come before more must be reserved, and those additions. A count of
+        #: them is an estimate, so a reply is believed to keep its `max_tokens` up to twice that.
+        each = 2 * ticket.max_tokens if ticket.max_tokens else tuning.ASSUMED_MAX_TOKENS
+        self._covered = each * ticket.choice_count
         self._extensions: list[Reservation] = []
 
     def __enter__(self) -> Self:
@@ -137,8 +139,8 @@ class AttemptHold:
 
     def cover(self, lease: Lease, tokens: int) -> float:
         """Reserves more under every cap as a reply grows, and returns how many may still come."""
-        if self._ticket.max_tokens:
-            return math.inf
+        if self._ticket.max_tokens and tokens < self._covered:
+            return self._covered - tokens
         if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:
             now, price = monotonic(), lease.deployment.price.dollars(0, 1)
             budgets = [

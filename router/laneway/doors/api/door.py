@@ -72,7 +72,7 @@ class ApiDoor:
             tenant = gate.tenants.authenticate(authorization_in(exchange.headers))
             exchange.entry = gate.enter(tenant, body_bytes, self._generates(exchange))
         except GatewayError as error:
-            exchange.refusal = error.with_traceback(None)
+            exchange.refuse(error)
         exchange.tenant = tenant
 
     async def handle(self, exchange: Exchange) -> None:

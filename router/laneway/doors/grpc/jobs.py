@@ -51,7 +51,7 @@ class JobService:
         account = self._jobs.of(rpc.entry)
         async with aclosing(account.watch(request.id)) as jobs:
             async for job in jobs:
-                await rpc.context.write(pb.WatchJobResponse(job=job_message(job, account)))
+                await rpc.write(pb.WatchJobResponse(job=job_message(job, account)))
 
     async def CancelJob(self, request: pb.CancelJobRequest, rpc: Rpc) -> pb.CancelJobResponse:
         account = self._jobs.of(rpc.entry)
@@ -65,4 +65,4 @@ class JobService:
         pages = self._jobs.of(rpc.entry).results(request.id, request.skip, request.as_completed)
         async with aclosing(pages):
             async for page in pages:
-                await rpc.context.write(pb.ReadResultsResponse(results=map(result_message, page)))
+                await rpc.write(pb.ReadResultsResponse(results=map(result_message, page)))

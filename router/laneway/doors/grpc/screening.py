@@ -12,17 +12,21 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, SlowReader
 from laneway.doors.grpc.receiving import Context, Receiver, parse, turns_for
 from laneway.doors.grpc.statuses import abort
 from laneway.policy.tenants import authorization_in
-from laneway.serving.caller import request_id
+from laneway.serving.caller import request_id, stall_timeout_s
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import Entry
 
 GENERATING = ("Generate", "GenerateUnary", "Embed", "Rerank")
 # For each method of health and reflection, which ask for no key.
-MAX_KEYLESS_CALLS, KEYLESS_TURNS = 1000, 1
+MAX_KEYLESS_CALLS = 1000
+# The time that a message has to arrive while its tenant's other calls are waiting to send theirs.
+OWN_TIMEOUT_S = 5.0
+# The same for a health check, whose message comes with its headers.
+PROBE_TIMEOUT_S = 0.1
 
 
 @dataclass(slots=True)
@@ -37,13 +41,23 @@ class Rpc:
     #: Receives and parses its next message. None if there are no more.
     read: Callable[[], Awaitable[Any]]
 
+    async def write(self, response: Message) -> None:
+        """Sends a message, whose memory counts until it is taken, or raises `SlowReader`."""
+        self.entry.hold("unread output", 2 * (size_bytes := response.ByteSize()), must=True)
+        try:
+            async with asyncio.timeout(stall_timeout_s(size_bytes)):
+                await self.context.write(response)
+        except TimeoutError:
+            raise SlowReader("the caller has not read its reply") from None
+
 
 class Screening:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.called_at = 0.0
         self._dispatcher = dispatcher
         turns = turns_for(dispatcher.gate.memory_limit_bytes)
-        self._receiver = Receiver(turns, (turns + 1) // 2)
+        self._receiver = Receiver(turns, (turns + 1) // 2, OWN_TIMEOUT_S)
+        self._open_streams = max(2, turns // 4)
 
     def with_keys(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
         """Returns the handlers of a servicer whose methods take a first message and an `Rpc`."""
@@ -55,7 +69,7 @@ class Screening:
     def without_keys(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
         """Returns the handlers of one of grpcio's own servicers, whose messages are all small."""
         return {
-            method.name: _handler(method, _keyless(method, getattr(servicer, method.name)))
+            method.name: _handler(method, self._keyless(method, getattr(servicer, method.name)))
             for method in service.methods
             if hasattr(servicer, method.name)
         }
@@ -83,7 +97,7 @@ class Screening:
                         raise InvalidRequest("the call has no request")
                     rpc = Rpc(context, metadata, name, arrived_at, entry, read)
                     if (response := await answer(request, rpc)) is not None:
-                        await _send_last(response, rpc)
+                        await rpc.write(response)
                     return
             except GatewayError as error:
                 if generates and not rpc:
@@ -95,39 +109,38 @@ class Screening:
 
         return serve
 
+    def _keyless(self, method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+        kind, open_calls = GetMessageClass(method.input_type), 0
+        if method.client_streaming:  # Reflection, whose clients keep their streams open.
+            receiver = Receiver(self._open_streams, self._open_streams, OWN_TIMEOUT_S)
+        else:
+            receiver = Receiver(1, 1, PROBE_TIMEOUT_S)
 
-async def _send_last(response: Message, rpc: Rpc) -> None:
-    """Sends a whole reply, whose memory counts until the caller has taken it."""
-    rpc.entry.hold("unread output", 2 * response.ByteSize(), must=True)
-    await rpc.context.write(response)
+        async def serve(_: object, context: Context) -> None:
+            async def requests() -> AsyncIterator[Message]:
+                while (data := await receiver.read(context, "")) is not None:
+                    yield await parse(data, kind, None)
 
-
-def _keyless(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
-    kind, receiver = GetMessageClass(method.input_type), Receiver(KEYLESS_TURNS, KEYLESS_TURNS)
-    open_calls = 0
-
-    async def serve(_: object, context: Context) -> None:
-        async def requests() -> AsyncIterator[Message]:
-            while (data := await receiver.read(context, "")) is not None:
-                yield await parse(data, kind, None)
-
-        nonlocal open_calls
-        open_calls += 1
-        try:
-            if open_calls > MAX_KEYLESS_CALLS:
-                raise GatewayFull("too many calls of this method are open")
-            given = requests() if method.client_streaming else await anext(requests(), kind())
-            if inspect.isasyncgen(answered := answer(given, context)):
-                async for response in answered:
+            nonlocal open_calls
+            open_calls += 1
+            try:
+                if open_calls > MAX_KEYLESS_CALLS:
+                    raise GatewayFull("too many calls of this method are open")
+                given = requests() if method.client_streaming else await anext(requests(), kind())
+                if inspect.isasyncgen(answered := answer(given, context)):
+                    async for response in answered:
+                        await context.write(response)
+                elif (response := await answered) is not None:
                     await context.write(response)
-            elif (response := await answered) is not None:
-                await context.write(response)
-        except GatewayError as error:
-            await abort(context, error, "")
-        finally:
-            open_calls -= 1
+                return
+            except GatewayError as error:
+                failure = error.with_traceback(None)
+            finally:
+                open_calls -= 1
+            await self._dispatcher.gate.refusals.wait(None)
+            await abort(context, failure, "")
 
-    return serve
+        return serve
 
 
 def _handler(method: MethodDescriptor, serve: Callable[..., Any]) -> Any:

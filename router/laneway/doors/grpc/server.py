@@ -56,7 +56,10 @@ class GrpcServer:
         options = (
             *_OPTIONS,
             ("grpc.max_connection_age_ms", int(max_age_s * 1000)),
-            ("grpc.max_allowed_incoming_connections", dispatcher.gate.max_connections),
+            (
+                "grpc.max_allowed_incoming_connections",
+                dispatcher.gate.max_connections("grpc", bool(tls)),
+            ),
         )
         self._stopping: asyncio.Task[None] | None = None
         with merged_wakeups():

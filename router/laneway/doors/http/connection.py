@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
-HEADER_OVERHEAD_BYTES = 128
+HEADER_OVERHEAD_BYTES, FREE_HEAD_BYTES = 128, 8 << 10
 MAX_PIPELINED = 16
 # Each chunk of a body costs a call, so past this many they must be of this mean size.
 FREE_CHUNKS, MIN_CHUNK_BYTES = 4096, 16
@@ -117,17 +117,24 @@ class Connection(asyncio.Protocol):
         exchange.path = path if path.startswith("/") else _ORIGIN.sub("", path)
         exchange.chunked = self._parser.get_http_version() != "1.0"
         self._in_body, self._chunks, self._unparsed_bytes = True, 0, 0
+        if exchange.headers.get("transfer-encoding", "chunked").lower() != "chunked":
+            raise _Refused(501, "the only transfer coding that is served is `chunked`")
         if self._parser.should_upgrade():
             return
         uploads = (exchange.method, exchange.path.rstrip("/")) in self._server.door.upload_routes
         size_bytes = 0 if uploads else int(exchange.headers.get("content-length", 0))
         self._check_size(size_bytes)
-        if exchange.headers.get("transfer-encoding", "chunked").lower() != "chunked":
-            raise _Refused(501, "the only transfer coding that is served is `chunked`")
         self._server.door.screen(exchange, UPLOAD_BUFFER_BYTES * 4 if uploads else size_bytes)
         if exchange.refusal:
+            if self._waiting:  # No tenant would answer for a long line of them.
+                raise exchange.refusal
             self._enqueue(exchange)
             return
+        if (head_bytes := self._parsed_head_bytes()) > FREE_HEAD_BYTES:
+            if exchange.entry:
+                exchange.entry.hold("head", head_bytes)
+            elif self._waiting:
+                raise _Refused(431, "requests with large headers may not be pipelined here")
         self._server.busy(self, exchange.entry.name if exchange.entry else None)
         expects = exchange.headers.get("expect", "").lower() == "100-continue"
         if expects and exchange.chunked and not self._task:
@@ -200,10 +207,13 @@ class Connection(asyncio.Protocol):
             self._discard()
         held_bytes = 0
         if exchange and not self._discard_until:
-            parsed_bytes = self._head_bytes + HEADER_OVERHEAD_BYTES * len(exchange.headers)
-            held_bytes = self._unparsed_bytes + parsed_bytes
+            held_bytes = self._unparsed_bytes + self._parsed_head_bytes()
         if not self._hold_head(held_bytes):
             raise _Refused(503, "the gateway is receiving too many large headers at once")
+
+    def _parsed_head_bytes(self) -> int:
+        overhead_bytes = HEADER_OVERHEAD_BYTES * len(self._arriving.headers)
+        return self._head_bytes + len(self._target) + overhead_bytes
 
     def _hold_head(self, size_bytes: int) -> bool:
         before, self._held_head_bytes = self._held_head_bytes, size_bytes
@@ -252,9 +262,9 @@ class Connection(asyncio.Protocol):
             exchange.close()
             exchange.keep_alive = False
             if isinstance(refusal, _Refused):
-                exchange.refusal, exchange.refusal_status = refusal.error, refusal.status
+                exchange.refuse(refusal.error, refusal.status)
             else:
-                exchange.refusal = refusal
+                exchange.refuse(refusal)
             self._enqueue(exchange)
 
     def _discard(self) -> None:

@@ -13,6 +13,10 @@ from laneway.serving.caller import until_read
 from laneway.serving.gate import Entry
 
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n" for s in HTTPStatus}
+_KEPT_HEADERS = ("x-request-id", "anthropic-version", "origin", "access-control-request-headers")
+_KEPT_CHARS = 2048
+# uvloop's TLS does not report what it has passed to the socket's buffer, if that was in one write.
+_TLS_SHOWS_BYTES = 256 << 10
 
 
 class Exchange:
@@ -43,12 +47,13 @@ class Exchange:
         self.chunked = True
         self._transport = transport
         self._unsent_head = b""
+        self._unseen_bytes = 0
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
         head = self._head(status, headers | length)
         if not self._transport.is_closing():
-            self._transport.write(head if self.method == "HEAD" else head + body)
+            self._send(head if self.method == "HEAD" else head + body)
 
     def begin(self, headers: dict[str, str]) -> None:
         """Starts a streamed 200. The head leaves with the first write."""
@@ -63,7 +68,7 @@ class Exchange:
             data = self._unsent_head + data + tail
         self._unsent_head = b""
         if not self._transport.is_closing():
-            self._transport.write(data)
+            (self._transport.write if len(data) < _TLS_SHOWS_BYTES else self._send)(data)
         return self._transport.get_write_buffer_size()
 
     def end(self, data: bytes) -> None:
@@ -73,13 +78,19 @@ class Exchange:
         """Waits until the caller has taken all that was written, or raises `SlowReader`."""
         if unread_bytes := self._transport.get_write_buffer_size():
             if self.entry:
-                self.entry.hold("unread output", unread_bytes, must=True)
-            await until_read(self._transport.get_write_buffer_size)
+                self.entry.hold("unread output", unread_bytes + self._unseen_bytes, must=True)
+            await until_read(self._transport.get_write_buffer_size, self._unseen_bytes)
 
     def hold_body(self) -> None:
         """Takes memory for as much of a body of unknown length as has come, or raises."""
         if self.entry:
             self.entry.hold("body", BODY_COPIES * self.body_bytes)
+
+    def refuse(self, error: GatewayError, status: int = 0) -> None:
+        """Marks it as refused, and keeps only what its answer needs, since that may be delayed."""
+        self.refusal, self.refusal_status = error.with_traceback(None), status
+        self.path, self.query = self.path[:_KEPT_CHARS], ""
+        self.headers = {k: v[:_KEPT_CHARS] for k, v in self.headers.items() if k in _KEPT_HEADERS}
 
     def close(self) -> None:
         self.body = b""
@@ -89,6 +100,13 @@ class Exchange:
     def abort(self) -> None:
         """Drops the connection, and whatever it has not yet sent."""
         self._transport.abort()
+
+    def _send(self, data: bytes) -> None:
+        if len(data) >= _TLS_SHOWS_BYTES and self._transport.get_extra_info("sslcontext"):
+            self._unseen_bytes = len(data)
+            self._transport.write(memoryview(data)[:-1])
+            data = data[-1:]  # This waits where it is seen, until the rest has left.
+        self._transport.write(data)
 
     def _head(self, status: int, headers: dict[str, str]) -> bytes:
         self.begun = True

@@ -4,7 +4,8 @@ import asyncio
 import math
 import socket
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
@@ -18,6 +19,9 @@ DISCARDED_BYTES_A_SECOND = 128 << 20
 MAX_DISCARD_DELAY_S = LINGER_S / 2
 # The kernel would otherwise take megabytes at a time, and a slow reader would seem to have stopped.
 UNSENT_BYTES = 128 << 10
+BACKLOG = 4096
+# Past this share of the limit on connections, a new TLS handshake ends the oldest.
+HANDSHAKES_SHARE, HANDSHAKE_S = 1 / 4, 10.0
 
 
 class Door(Protocol):
@@ -44,6 +48,7 @@ class HttpServer:
         #: A connection this old is closed after its next reply, so that callers find new replicas.
         self.max_age_s = math.inf
         self._listener, self._max_connections, self._tls = listener, max_connections, tls
+        self._handshakes: dict[asyncio.Task[None], None] = {}
         self._connections: set[Connection] = set()
         #: By tenant, from the oldest: those that hold no request that was let in.
         self._idle: dict[str | None, dict[Connection, None]] = {}
@@ -51,7 +56,7 @@ class HttpServer:
         self._discarded_until = 0.0
 
     def stop_listening(self) -> None:
-        self._server.close()
+        self._stop_accepting()
 
     def opened(self, connection: Connection) -> bool:
         """Makes room for a connection if it can, at the cost of whoever has the most idle ones."""
@@ -90,15 +95,22 @@ class HttpServer:
 
     async def __aenter__(self) -> None:
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self), sock=self._listener, backlog=4096, ssl=self._tls
-        )
+        if self._tls:
+            self._stop_accepting: Callable[[], object] = asyncio.create_task(
+                self._accept_tls()
+            ).cancel
+        else:
+            server = await asyncio.get_running_loop().create_server(
+                lambda: Connection(self), sock=self._listener, backlog=BACKLOG
+            )
+            self._stop_accepting = server.close
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def __aexit__(self, *_: object) -> None:
         """Closes every connection, after a moment for written replies to leave."""
-        self._server.close()
-        self._sweeper.cancel()
+        self._stop_accepting()
+        for task in (self._sweeper, *self._handshakes):
+            task.cancel()
         for connection in list(self._connections):
             connection.transport.close()
         give_up_at = monotonic() + LINGER_S
@@ -106,6 +118,32 @@ class HttpServer:
             await asyncio.sleep(0.01)
         for connection in list(self._connections):
             connection.transport.abort()
+
+    async def _accept_tls(self) -> None:
+        """Bounds the handshakes under way, which the event loop's own server would not show."""
+        loop = asyncio.get_running_loop()
+        with self._listener as listener:
+            listener.setblocking(False)
+            listener.listen(BACKLOG)
+            while True:
+                try:
+                    accepted, _ = await loop.sock_accept(listener)
+                except OSError:  # There is no descriptor to spare.
+                    await asyncio.sleep(0.1)
+                    continue
+                if len(self._handshakes) > self._max_connections * HANDSHAKES_SHARE:
+                    del self._handshakes[oldest := next(iter(self._handshakes))]
+                    oldest.cancel()
+                self._handshakes[task := asyncio.create_task(self._shake_hands(accepted))] = None
+                task.add_done_callback(lambda done: self._handshakes.pop(done, None))
+                await asyncio.sleep(0)
+
+    async def _shake_hands(self, accepted: socket.socket) -> None:
+        with suppress(OSError):
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: Connection(self), accepted, ssl=self._tls, ssl_handshake_timeout=HANDSHAKE_S
+            )
 
     async def _sweep(self) -> None:
         """Drops connections past their deadline. A sweep is cheaper than a timer per request."""
