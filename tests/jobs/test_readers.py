@@ -196,3 +196,13 @@ def test_lines_sort_by_shared_prefix_and_otherwise_stay_in_order():
     lines = sorted(read(each_line(texts)), key=lambda line: (line.sort_key, line.number))
     assert all(len({text[500] for text in prompts(lines[n : n + 4])}) == 1 for n in (0, 4, 8))
     assert len({line.sort_key for line in read(each_line(PROMPTS))}) == 1
+
+
+def test_a_file_that_pandas_wrote_runs():
+    rows = [{"id": 7.0, "prompt": "a", "score": float("nan")}, {"id": 8.0, "prompt": "b \ud83c"}]
+    lines = read("".join(json.dumps(row) + "\n" for row in rows), id_column="id")
+    assert ([line.custom_id for line in lines], prompts(lines)) == (["7", "8"], ["a", "b \ufffd"])
+
+
+def test_a_column_of_turns_gives_its_first():
+    assert prompts(read(each_line([{"turns": ["a", "b"]}]), prompt_column="turns")) == ["a"]

@@ -29,6 +29,7 @@ def read(tmp_path):
     [
         AZURE,
         AZURE.encode("utf-16"),
+        ",arrived_at,num_prefill_tokens,num_decode_tokens\n0,0.0,374,44\n1,1.5,1396,0\n",
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
         "Exported trace\n\n" + AZURE.replace(",", ";").replace("ContextT", "context t") + ";;\n",
         '"GeneratedTokens","TIMESTAMP","ContextTokens"\n0,11.5,1396.0\n44,10,374',

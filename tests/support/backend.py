@@ -50,6 +50,10 @@ class Answer:
     headers: dict = field(default_factory=lambda: {"content-type": "text/event-stream"})
 
 
+def whole(**fields):
+    return Answer([json.dumps(fields).encode()], headers={"content-type": "application/json"})
+
+
 def failure(status, message="no", headers=None, **fields):
     body = json.dumps({"error": {"message": message, **fields}}).encode()
     return Answer([body], status, {"content-type": "application/json"} | (headers or {}))
