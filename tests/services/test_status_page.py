@@ -64,7 +64,10 @@ async def test_it_follows_traffic_without_a_reload(serve, fake, page):
     await expect(page.locator("#ttft figure").first).to_contain_text("100% on target")
     await expect(page.locator("#ttft .median")).to_have_count(1)
     await expect(page.locator("#decisions tbody tr")).to_contain_text(
-        ["declared by the caller; fills spare capacity", "the reply is streamed; keeps its target"]
+        [
+            "declared by the caller; fills spare capacity",
+            "the reply is streamed; expected to keep its target",
+        ]
     )
 
 

@@ -16,8 +16,11 @@ CITED = {
 }
 CALL = {"index": 0, "id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 UNUSUAL = [
-    event(system_fingerprint="fp", choices=[{"delta": {"content": "a", "annotations": [CITED]}}]),
-    delta(content="b", annotations=[CITED], audio={"id": "x", "data": "AA"}),
+    event(
+        system_fingerprint="fp",
+        choices=[{"delta": {"content": "a", "annotations": [CITED | {"index": 0}]}}],
+    ),
+    delta(content="b", annotations=[CITED | {"index": 1}], audio={"id": "x", "data": "AA"}),
     delta(tool_calls=[CALL | SIGNED], audio={"id": "x", "data": "BB"}),
     event(choices=[{"delta": {}, "finish_reason": "stop", "stop_reason": 7}]),
     event(usage={"prompt_tokens": 1, "cost": 2, "prompt_tokens_details": {"audio_tokens": 3}}),
@@ -29,7 +32,10 @@ def assert_whole(body):
     (choice,) = body["choices"]
     message, usage = choice["message"], body["usage"]
     assert (body["system_fingerprint"], choice["stop_reason"]) == ("fp", 7)
-    assert (message["annotations"], message["audio"]) == ([CITED] * 2, {"id": "x", "data": "AABB"})
+    assert (message["annotations"], message["audio"]) == (
+        [CITED | {"index": n} for n in (0, 1)],
+        {"id": "x", "data": "AABB"},
+    )
     assert message["tool_calls"][0].items() >= SIGNED.items()
     assert (usage["cost"], usage["prompt_tokens_details"]["audio_tokens"]) == (2, 3)
 

@@ -46,7 +46,9 @@ def run_check(path: Path, strict: bool, probe: bool) -> bool:
 def _faulty_secrets(config: Config) -> Iterator[str]:
     """Reads the keys and certificates that are on this machine, as the gateway would."""
     tenants = [each for each in config.tenants if _is_here(each.api_key_env, each.api_key_file)]
-    readers: list[Callable[[], object]] = [partial(Tenants, tenants)]
+    admin = config.admin
+    has_admin = admin and _is_here(admin.api_key_env, admin.api_key_file)
+    readers: list[Callable[[], object]] = [partial(Tenants, tenants, admin if has_admin else None)]
     if (tls := config.tls) and _is_here(None, tls.client_ca, tls.cert, tls.key):
         readers.append(
             partial(tls_context, ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from laneway.client import Client, GenerateRequest, LanewayError
+from laneway.client.calls import key_metadata, open_channel
+from laneway.client.errors import typed_errors
 from laneway.core.errors import SetupError
 from laneway.core.tuned import PUBLIC_PREFIX
+from laneway.v1.admin_pb2_grpc import AdminServiceStub
+
+ADMIN_TIMEOUT_S = 60
 
 
 @contextmanager
@@ -19,10 +26,7 @@ def connected(address: str, request: GenerateRequest | None = None) -> Iterator[
         except LanewayError as error:
             if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise
-            cause = (
-                f"no gRPC door answers at {address}; is `laneway serve` running, with the same TLS?"
-            )
-            raise SetupError(cause) from None
+            raise _no_answer(address) from None
         if request is not None and not request.model:
             if len(bases := [name for name in models if not name.startswith(PUBLIC_PREFIX)]) != 1:
                 raise SetupError(
@@ -30,3 +34,24 @@ def connected(address: str, request: GenerateRequest | None = None) -> Iterator[
                 )
             request.model = bases[0]
         yield client
+
+
+def call_admin(address: str, method: str, request: Message) -> Any:
+    """Calls a method of `AdminService`, with the key in `LANEWAY_API_KEY`."""
+    try:
+        with open_channel(grpc, address, None) as channel, typed_errors():
+            call = getattr(AdminServiceStub(channel), method)
+            return call(request, timeout=ADMIN_TIMEOUT_S, metadata=key_metadata(None))
+    except LanewayError as error:
+        if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
+            raise _no_answer(address) from None
+        hint = (
+            " Put it in LANEWAY_API_KEY." if error.code is grpc.StatusCode.UNAUTHENTICATED else ""
+        )
+        raise SetupError(f"{error.message}.{hint}" if hint else error.message) from None
+
+
+def _no_answer(address: str) -> SetupError:
+    return SetupError(
+        f"no gRPC door answers at {address}; is `laneway serve` running, with the same TLS?"
+    )

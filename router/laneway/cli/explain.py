@@ -21,6 +21,10 @@ def run_explain(address: str, request: GenerateRequest, unary: bool) -> None:
             verdict += f" (a move costs {candidate.move_cost.ToMilliseconds():,} ms)"
         table.add_row(candidate.backend, candidate.hardware, ttft + cached, cost, verdict)
     console = Console(highlight=False, markup=False)
+    if answer.requested_model:
+        console.print(f"model:   {answer.model} (for {answer.requested_model})")
+    for passed_over in answer.fallbacks:
+        console.print(f"not:     {passed_over}")
     console.print(f"class:   {answer.latency_class} ({answer.class_reason})")
     console.print(f"backend: {answer.backend or 'none'} ({answer.reason})")
     console.print(table)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from laneway.cli import job_commands, options
+from laneway.cli import admin_commands, job_commands, options
 from laneway.cli.options import (
     DEFAULT_ADDRESS,
     Address,
@@ -117,6 +117,10 @@ def chat(
 app.command()(job_commands.batch)
 app.command()(job_commands.tune)
 app.add_typer(job_commands.jobs, name="jobs")
+app.command()(admin_commands.usage)
+app.command()(admin_commands.why)
+app.add_typer(admin_commands.keys, name="keys")
+app.add_typer(admin_commands.backends, name="backends")
 
 
 @app.command()
@@ -151,6 +155,7 @@ def simulate(
     bulk: Annotated[
         int, typer.Option(min=0, max=10_000, help="Batch calls that a script keeps open beside it.")
     ] = 0,
+    model: Annotated[str, typer.Option(help="The name asked for, where a trace has none.")] = "",
     start: options.Start = 0,
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
@@ -166,7 +171,7 @@ def simulate(
 
     with plain_errors():
         traffic = Traffic(trace or ["bursty"], start, seconds, speed)
-        scenario = build_scenario(load_config(config), traffic, bulk, devices, seed)
+        scenario = build_scenario(load_config(config), traffic, bulk, devices, seed, model)
         run_simulation(scenario, as_json, plot)
 
 

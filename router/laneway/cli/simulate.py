@@ -11,23 +11,23 @@ from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, w
 from laneway.cli.traffic import Traffic
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
+from laneway.policy.virtual_models import VirtualModels
 from laneway.simulation.catalog import device_models
 from laneway.simulation.run import POLICIES, Run, Scenario, warm_up_for
 from laneway.simulation.summary import Summary, summarize
 
 
 def build_scenario(
-    config: Config, traffic: Traffic, bulk: int, devices: Path | None, seed: int
+    config: Config, traffic: Traffic, bulk: int, devices: Path | None, seed: int, model: str = ""
 ) -> Scenario:
     trace = traffic.arrivals(config.classes, seed)
-    models = {model for backend in config.backends for model in backend.models}
-    for arrival in trace:
-        if arrival.model and arrival.model not in models and all(b.models for b in config.backends):
-            raise SetupError(
-                f"the trace has the model {arrival.model!r}, and the configuration does not"
-            )
+    known = config.listed_models() | config.models.keys()
+    find_virtual = VirtualModels(config.models).find
+    for name in sorted({model, *(arrival.model for arrival in trace)} - known):
+        if name and config.lists_every_model() and not find_virtual(name, False):
+            raise SetupError(f"the trace has the model {name!r}, and the configuration does not")
     warm_up_s = warm_up_for(trace[-1].at)
-    return Scenario(config, device_models(config, devices), trace, bulk, warm_up_s, seed)
+    return Scenario(config, device_models(config, devices), trace, bulk, warm_up_s, seed, model)
 
 
 def run_simulation(scenario: Scenario, as_json: bool, plot: Path | None) -> None:

@@ -1,6 +1,12 @@
 """Text that is fit for a terminal."""
 
 import re
+import time
+from collections.abc import Collection, Sequence
+
+from google.protobuf.timestamp_pb2 import Timestamp
+from rich.console import Console
+from rich.table import Column, Table
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,3 +25,25 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{minutes:.0f} min" if minutes < 100 else f"{hours:.1f} h"
+
+
+def local_time(stamp: Timestamp) -> str:
+    return (
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(stamp.seconds)) if stamp.seconds else ""
+    )
+
+
+def print_table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    if_empty: str,
+    numbers: Collection[str] = (),
+) -> None:
+    """Prints a table so wide that no id is ever cut or folded."""
+    columns = (Column(name, justify="right" if name in numbers else "left") for name in headings)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(one_line, row))
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(
+        table if rows else if_empty
+    )

@@ -36,14 +36,8 @@ class Stubs:
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        address = address or os.environ.get("LANEWAY_ADDRESS") or "127.0.0.1:50051"
-        self._metadata = _metadata(api_key)
-        credentials = credentials or _tls_from_environment(address)
-        address = address.removeprefix("https://").removeprefix("http://").rstrip("/")
-        if credentials:
-            self._channel = self._API.secure_channel(address, credentials, _OPTIONS)
-        else:
-            self._channel = self._API.insecure_channel(address, _OPTIONS)
+        self._metadata = key_metadata(api_key)
+        self._channel = open_channel(self._API, address, credentials)
         self._inference: Any = InferenceServiceStub(self._channel)
         self._jobs: Any = JobServiceStub(self._channel)
 
@@ -66,6 +60,15 @@ class Stubs:
         return (*self._metadata, ("x-request-id", request_id)) if request_id else self._metadata
 
 
+def open_channel(api: Any, address: str | None, credentials: grpc.ChannelCredentials | None) -> Any:
+    address = address or os.environ.get("LANEWAY_ADDRESS") or "127.0.0.1:50051"
+    credentials = credentials or _tls_from_environment(address)
+    address = address.removeprefix("https://").removeprefix("http://").rstrip("/")
+    if credentials:
+        return api.secure_channel(address, credentials, _OPTIONS)
+    return api.insecure_channel(address, _OPTIONS)
+
+
 def explain_request(
     request: GenerateRequest, unary: bool, timeout_s: float | None
 ) -> ExplainRequest:
@@ -85,7 +88,7 @@ def _tls_from_environment(address: str) -> grpc.ChannelCredentials | None:
     return grpc.ssl_channel_credentials(*(Path(p).read_bytes() if p else None for p in paths))
 
 
-def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     key = (os.environ.get("LANEWAY_API_KEY", "") if api_key is None else api_key).strip()
     if not (key.isascii() and key.isprintable()):
         raise LanewayError(grpc.StatusCode.UNAUTHENTICATED, "an API key must be printable ASCII")

@@ -17,6 +17,7 @@ from pydantic import (
 
 from laneway.config.plugins import find_adapter
 from laneway.config.trainers import Trainer
+from laneway.config.virtual_models import VirtualModelMap, find_problems
 from laneway.core.section import (
     File,
     Section,
@@ -239,10 +240,18 @@ class Tenant(Section):
     require: Tags = ()
     storage: ByteSize | None = None
 
+
+class Admin(Section):
+    api_key_env: Variable | None = None
+    api_key_file: File | None = None
+    usage_retention_s: Annotated[Duration, Field(ge=86_400)] = Field(
+        400 * 86_400.0, alias="usage_retention"
+    )
+
     @model_validator(mode="after")
     def _has_a_key(self) -> Self:
         if not (self.api_key_env or self.api_key_file):
-            raise ValueError("a tenant needs `api_key_env` or `api_key_file`")
+            raise ValueError("it needs `api_key_env` or `api_key_file`")
         return self
 
 
@@ -307,6 +316,8 @@ class Config(Section):
     jobs: JobSettings = JobSettings()
     responses: ResponseSettings = ResponseSettings()
     cors: Cors = Cors()
+    admin: Admin | None = None
+    models: VirtualModelMap = {}
     backends: list[Annotated[BackendSettings, PlainValidator(_backend)]] = Field(min_length=1)
     classes: Annotated[
         dict[Tag, LatencyClass],
@@ -336,7 +347,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        checks = self._repeats, self._unknown_names, self._rules_without_target, self._exposure
+        checks = self._repeats, self._unknown_names, self._rules_without_target, self._access
         if problems := [problem for check in checks for problem in check()]:
             raise problems_at(*problems)
         return self
@@ -352,6 +363,7 @@ class Config(Section):
         """The keys and certificates that it names. A change in one is a change in it."""
         named = [tenant.api_key_file for tenant in self.tenants]
         named += [path for backend in self.backends for path in files_of(backend)]
+        named.append(self.admin.api_key_file if self.admin else None)
         if self.tls:
             named += self.tls.cert, self.tls.key, self.tls.client_ca
         return sorted({path for path in named if path})
@@ -366,16 +378,20 @@ class Config(Section):
     def _unknown_names(self) -> Iterator[_Problem]:
         tenants = {tenant.name for tenant in self.tenants}
         backends = {backend.name.lower() for backend in self.backends}
-        models = self.listed_models() if self.lists_every_model() else None
+        listed, lists_all = self.listed_models(), self.lists_every_model()
+        for name, problem in find_problems(self.models, listed, lists_all):
+            yield ("models", name), problem
+        models = listed if lists_all else None
+        names = listed | self.models.keys() if lists_all else None
         for number, rule in enumerate(self.rules):
             at = "rules", number
             yield from _unknown((*at, "class"), "class", [rule.latency_class], self.classes)
             yield from _unknown((*at, "when", "tenant"), "tenant", rule.when.tenant, tenants)
-            yield from _unknown((*at, "when", "model"), "model", rule.when.model, models)
+            yield from _unknown((*at, "when", "model"), "model", rule.when.model, names)
         for number, tenant in enumerate(self.tenants):
             at = "tenants", number
             yield from _unknown((*at, "max_class"), "class", [tenant.max_class], self.classes)
-            yield from _unknown((*at, "models"), "model", tenant.models, models)
+            yield from _unknown((*at, "models"), "model", tenant.models, names)
         for number, trainer in enumerate(self.trainers):
             at, shared = ("trainers", number), trainer.shares_gpus_with
             yield from _unknown((*at, "shares_gpus_with"), "backend", shared, backends)
@@ -388,7 +404,11 @@ class Config(Section):
                 cause = f"class {rule.latency_class} has no target for a rule to change"
                 yield ("rules", number, "class"), cause
 
-    def _exposure(self) -> Iterator[_Problem]:
+    def _access(self) -> Iterator[_Problem]:
+        for number, tenant in enumerate(self.tenants):
+            if not (tenant.api_key_env or tenant.api_key_file or self.admin):
+                cause = "a tenant needs `api_key_env` or `api_key_file`, or `admin` to issue keys"
+                yield ("tenants", number), cause
         if self.tenants and self.allow_anonymous:
             cause = "with tenants every call needs a key; remove one or the other"
             yield ("allow_anonymous",), cause

@@ -157,3 +157,7 @@ class Explanation(Struct, frozen=True):
     backend: str
     reason: str
     candidates: Sequence[Candidate]
+    model: str
+    #: The virtual model that was asked for, if any, and why it would fall back to `model`.
+    requested_model: str = ""
+    fallbacks: Sequence[str] = ()

@@ -130,6 +130,8 @@ class Call(Struct, frozen=True, kw_only=True):
     agent_mode: bool = False
     #: What part of its work an agent says this is: `main`, `subagent`, `auxiliary` and so on.
     agent_task: str = ""
+    #: Set by the gateway: the virtual models through which `request.model` was reached.
+    virtual_models: tuple[str, ...] = ()
     #: Set by the gateway for a fine-tuned model. `request.model` is then its base.
     tuned: TunedModel | None = None
 

@@ -28,3 +28,7 @@ def utf8_or_text(content: bytes) -> bytes | str:
 def without_half_characters(json: bytes) -> bytes:
     """Replaces each escaped lone surrogate, which JavaScript leaves where it cuts a string."""
     return _ESCAPES.sub(lambda found: b"\\ufffd" if found[1] else found[0], json)
+
+
+def short_duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"

@@ -35,6 +35,9 @@ CANARY_MODELS = 3
 STARTING = "it is starting"
 PAUSED = "it is paused or asleep"
 LENT = "its GPUs are lent to fine-tuning"
+DRAINED = "it is drained"
+DISABLED = "it is disabled in the configuration"
+_STATES = {"": "up", PAUSED: "paused", LENT: "lent", DRAINED: "draining", DISABLED: "disabled"}
 
 _METHODS = {Operation.EMBEDDING: "embed", Operation.RERANK: "rerank"}
 
@@ -77,6 +80,8 @@ class Backend:
         #: When it last finished a request or a canary, or was last seen to send a token.
         self.alive_at = -math.inf
         self.removed = self.lent = False
+        #: On the Unix clock.
+        self.drained_since: float | None = None
         self._fleet_size = 1
         self._on_change = on_change
         self._answering: Counter[Adapter] = Counter()
@@ -87,8 +92,10 @@ class Backend:
     @property
     def down_reason(self) -> str:
         """Why it is down. Empty while it is up."""
+        if self.drained_since:
+            return DRAINED
         if not self.settings.enabled:
-            return "it is disabled in the configuration"
+            return DISABLED
         if not self._unhealthy and self.status and self.status.paused:
             return PAUSED
         return self._unhealthy or self.breaker.down_reason or (LENT if self.lent else "")
@@ -96,6 +103,15 @@ class Backend:
     @property
     def up(self) -> bool:
         return not self.down_reason
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.removed else _STATES.get(self.down_reason, "down")
+
+    @property
+    def dollars_per_hour(self) -> float:
+        is_vacancy = self.settings.pool and not self.settings.address()
+        return 0.0 if is_vacancy else self.settings.price.per_hour
 
     @property
     def is_sound(self) -> bool:
@@ -123,6 +139,12 @@ class Backend:
     def lend(self, lent: bool) -> None:
         if lent != self.lent:
             self.lent = lent
+            self.note_change()
+
+    def drain(self, since: float | None) -> None:
+        """Gives it no new work, or with None, lets it have some again."""
+        if since != self.drained_since:
+            self.drained_since = since
             self.note_change()
 
     def lists(self, own_name: str) -> bool:
@@ -225,8 +247,8 @@ class Backend:
             self._logged_reason = self.down_reason
             if self.up:
                 log.info("backend is up", extra={"backend": self.name, "models": [*self.models]})
-            elif self.down_reason == PAUSED:
-                log.info("backend is paused", extra={"backend": self.name})
+            elif self.down_reason in (PAUSED, DRAINED):
+                log.info(f"backend is {self.state}", extra={"backend": self.name})
             else:
                 log.warning(
                     "backend is down", extra={"backend": self.name, "cause": self.down_reason}

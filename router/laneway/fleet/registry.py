@@ -1,7 +1,7 @@
 """All the backends, and which deployments a given request may use. It chooses none of them."""
 
 import asyncio
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from functools import partial
 from time import monotonic
 
@@ -65,6 +65,7 @@ class Fleet:
         self._lanes: dict[tuple[object, ...], Lane] = {}
         #: By tenant and backend, until when.
         self._avoided: dict[str, dict[str, float]] = {}
+        self._drained: Mapping[str, float] = {}
         self._indexing: asyncio.TimerHandle | None = None
 
     def __iter__(self) -> Iterator[Backend]:
@@ -85,9 +86,18 @@ class Fleet:
         for backend in was_enabled.keys() - self._configured:
             backend.remove()
         self._index()
+        self.set_drained(self._drained)
         for backend, enabled in was_enabled.items():
             if backend.settings.enabled != enabled:
                 backend.note_change()
+
+    def set_drained(self, since: Mapping[str, float]) -> None:
+        """Drains these backends and pools, by their lower-case names, and no others."""
+        self._drained = since
+        for backend in self:
+            backend.drain(
+                since.get(backend.name.lower()) or since.get(backend.settings.entry.lower())
+            )
 
     def forget(self, name: str) -> None:
         """Drops all trace of a backend that was removed and has drained."""
@@ -121,16 +131,21 @@ class Fleet:
             if allowed is None or model in allowed
         }
 
-    def check_model(self, model: str, allowed: Container[str] | None) -> None:
+    def check_model(
+        self,
+        model: str,
+        allowed: Container[str] | None,
+        suggest: Callable[[], Collection[str]] = tuple,
+    ) -> None:
         """Raises for a model that is unknown. To a tenant, so is one that it may not use."""
         may_use = allowed is None or model in allowed
         if may_use and model in self._by_model:
             return
-        known = f"the models are {', '.join(names)}" if (names := self.models(allowed)) else ""
+        known = f"the models are {', '.join(names)}" if (names := suggest()) else ""
         if may_use and (unlisted := self._unlisted()):
             detail = "; ".join(filter(None, (f"the model {quote(model)} is not known yet", known)))
             raise Unavailable(down_reasons(unlisted), detail=detail, retry_after_s=2)
-        cause = f"unknown model {quote(model)}; {known or 'no backend lists any'}"
+        cause = f"unknown model {quote(model)}; {known or 'no backend lists it'}"
         raise UnknownModel(cause, field="model")
 
     def lane(self, request: Request, verdict: Verdict, tuned: TunedModel | None = None) -> Lane:
@@ -174,16 +189,20 @@ class Fleet:
             ticket.lane, ticket.fallback_lane = others, ticket.lane
 
     def why_closed(
-        self, deployment: Deployment, request: Request, verdict: Verdict, tuned: TunedModel | None
+        self,
+        deployment: Deployment,
+        features: frozenset[str],
+        verdict: Verdict,
+        tuned: TunedModel | None = None,
     ) -> str:
         """Returns why `lane` leaves out a deployment of the request's model, if it does."""
         if tuned and not self._backend(deployment).lists(tuned.engine_name):
             return "does not have the fine-tuned model"
         if unmet := verdict.require - deployment.tags:
             return f"is not {' or '.join(sorted(unmet))}, which policy requires"
-        if deployment not in self._policy_lane(request.model, verdict, bool(tuned)).deployments:
+        if deployment not in self._policy_lane(deployment.model, verdict, bool(tuned)).deployments:
             return f"is in neither prefer nor spill of class {verdict.latency_class}"
-        if missing := deployment.missing(request.features):
+        if missing := deployment.missing(features):
             return f"does not support {', '.join(map(quote, sorted(missing)))}"
         return ""
 

@@ -8,14 +8,18 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from laneway.admin.controls import Controls
+from laneway.admin.ledger import Ledger
+from laneway.admin.recent import RecentRequests
 from laneway.config.schema import Address, Config, Coordination, Tracing
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
 from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
+from laneway.doors.grpc.admin import AdminService
 from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
-from laneway.fleet.backend import PAUSED, Backend
+from laneway.fleet.backend import DRAINED, PAUSED, Backend
 from laneway.fleet.reconciler import Reconciler
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
@@ -25,7 +29,7 @@ from laneway.gateway.sizer import Sizer
 from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
-from laneway.policy.tenants import Tenants
+from laneway.policy.tenants import IssuedKeys, Tenants
 from laneway.replicas.budget_sync import BudgetSync
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.admission import Admission
@@ -61,7 +65,9 @@ class Gateway:
         self.config, self.config_is_current = config, True
         self.scheduler, self.metrics, self.observers = Scheduler(), Metrics(), Observers()
         admission, budgets = Admission(self.scheduler), TenantBudgets()
-        self.gate = Gate(Tenants(config.tenants), budgets, memory_limit_bytes(), open_file_limit())
+        self._issued_keys = IssuedKeys()
+        tenants = Tenants(config.tenants, config.admin, self._issued_keys)
+        self.gate = Gate(tenants, budgets, memory_limit_bytes(), open_file_limit())
         self.shedder = LoadShedder(config.classes, self.gate)
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
@@ -83,10 +89,15 @@ class Gateway:
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
         self._history = History(time.monotonic)
+        self._recent = RecentRequests(self.fleet)
+        self._ledger = Ledger(self._database, self.fleet, self.metrics.usage_dropped.inc)
+        self._controls = Controls(
+            self._database, self._issued_keys, self.gate, self.fleet, self._has_peers
+        )
         self._request_log = RequestLog(config.request_log) if config.request_log else None
         self._tracer = _tracer(config.tracing) if config.tracing else None
         self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log])
-        self.observers.add([self._tracer, self._history, self._sizer])
+        self.observers.add([self._tracer, self._history, self._sizer, self._recent, self._ledger])
         self._link = self._join(config.coordination) if config.coordination else None
         shared = (
             self._link.member.budget_sync if self._link else BudgetSync(self.scheduler, budgets)
@@ -100,7 +111,8 @@ class Gateway:
             self._sizer,
             self._link,
             self.gate,
-            self._spending,
+            self._spending.health,
+            (self._ledger.health, self._controls.health),
         )
         self._draining = False
         self._health_changed = asyncio.Event()
@@ -123,7 +135,8 @@ class Gateway:
                 stack.push_async_callback(self._reconciler.close)
                 stack.push_async_callback(self._database.close)
                 stack.push_async_callback(self._responses.flush)
-                await self._spending.sync()
+                await asyncio.gather(self._spending.sync(), self._controls.refresh())
+                stack.push_async_callback(self._ledger.write)
                 stack.push_async_callback(self._spending.sync)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
@@ -131,7 +144,9 @@ class Gateway:
                         group.create_task(supervise("coordination", self._link.run)).cancel
                     )
                     await self._link.tried.wait()
-                admin = AdminDoor(self.metrics, self.why_unready, self.snapshot, self._history)
+                admin = AdminDoor(
+                    self.metrics, self.why_unready, self.snapshot, self._history, self._recent
+                )
                 self._doors = await open_doors(
                     stack,
                     self.config,
@@ -140,6 +155,7 @@ class Gateway:
                     self.jobs,
                     self.api,
                     admin,
+                    AdminService(self.gate, self._ledger, self._controls, self._recent),
                 )
                 self.addresses = self._doors.addresses
                 log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
@@ -157,10 +173,10 @@ class Gateway:
         """Applies all of it between two passes of the event loop, or raises and applies none."""
         if fixed := _needs_restart(self.config, config):
             raise SetupError(f"a change of `{fixed}` needs a restart")
-        tenants = Tenants(config.tenants)
+        tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         certificates = Certificates.read(config.tls) if config.tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
-        await self._spending.sync()
+        await asyncio.gather(self._spending.sync(), self._controls.refresh())
 
     async def probed(self) -> None:
         """Returns when every backend has started and been checked once, up or not."""
@@ -179,7 +195,10 @@ class Gateway:
     def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
-        if not needs_backend or any(backend.down_reason in ("", PAUSED) for backend in self.fleet):
+        # With every backend drained it must still be reached, to resume one.
+        if not needs_backend or any(
+            each.down_reason in ("", PAUSED, DRAINED) for each in self.fleet
+        ):
             return ""
         return down_reasons(self.fleet)
 
@@ -197,6 +216,8 @@ class Gateway:
             "job worker": self.jobs.worker.run,
             "LoRA loader": self.jobs.loader.run,
             "spending": self._spending.run,
+            "usage": self._ledger.run,
+            "keys and drains": self._controls.run,
             "response retention": self._responses.keep_purging,
         }
 
@@ -206,10 +227,10 @@ class Gateway:
         observe(self.metrics.configure, config)
         self.shedder.configure(config.classes)
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
-        self.api.cors = config.cors
+        self.api.cors, self._ledger.settings = config.cors, config.admin
         self.jobs.worker.tuner.configure(config.trainers)
         self.gate.configure(tenants)
-        dispatcher.resolver.classifier.configure(config)
+        dispatcher.resolver.configure(config)
         dispatcher.budgets.configure(config.tenants)
         dispatcher.retry_limits.configure(config.failover)
         if self._certificates and certificates:
@@ -222,7 +243,12 @@ class Gateway:
         budgets, sizer = self._dispatcher.budgets, self._sizer
         member = Member(self.scheduler, budgets, settings.assumed_replicas, sizer.add_work)
         sizer.on_work = member.note_work
+        member.queries.answer = self._recent.answer_peer
+        self._recent.ask_peers = partial(member.queries.ask, peers=member.peers)
         return Link(settings, member, self._dispatcher.admission.decide)
+
+    def _has_peers(self) -> bool:
+        return bool(self._link) or "://" in self.config.state
 
     def _on_fleet_change(self) -> None:
         self._health_changed.set()

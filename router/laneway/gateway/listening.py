@@ -9,6 +9,7 @@ from laneway.config.schema import Address, Config
 from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
+from laneway.doors.grpc.admin import AdminService
 from laneway.doors.grpc.server import GrpcServer
 from laneway.doors.http.server import Door, HttpServer
 from laneway.doors.tls import CertificateStore
@@ -44,6 +45,7 @@ async def open_doors(
     jobs: Jobs,
     api: ApiDoor,
     admin: AdminDoor,
+    admin_service: AdminService,
 ) -> Doors:
     listen, addresses, servers = config.listen, {}, {}
     secured = config.tls.doors if config.tls else frozenset()
@@ -63,7 +65,7 @@ async def open_doors(
     credentials = certificates.grpc if certificates and "grpc" in secured else None
     try:
         server = GrpcServer(
-            dispatcher, jobs, str(listen.grpc), credentials, config.connection_age_s
+            dispatcher, jobs, admin_service, str(listen.grpc), credentials, config.connection_age_s
         )
     except RuntimeError:
         raise SetupError(f"cannot listen on {listen.grpc} (listen.grpc)") from None

@@ -1,29 +1,23 @@
 """Keeps the spending against caps in the state, so that a restart does not refill them."""
 
 import asyncio
-import logging
 import time
 from weakref import WeakKeyDictionary, WeakSet
 
-from laneway.core.errors import GatewayError
 from laneway.replicas.budget_sync import BudgetSync
 from laneway.scheduling.meters import Cap
 from laneway.state import spending
 from laneway.state.database import Database
+from laneway.state.health import StorageHealth
 
 SAVE_EVERY_S = 1.0
-# How long a start or a stop waits for the state.
-PATIENCE_S = 5.0
 # Others' entries are read again from this far back, which allows for their clocks and commits.
 OVERLAP_S = 60.0
-
-log = logging.getLogger(__name__)
 
 
 class SpendingKeeper:
     def __init__(self, budgets: BudgetSync, database: Database) -> None:
-        #: False while the state cannot be read or written.
-        self.is_up = True
+        self.health = StorageHealth("spending")
         self._budgets, self._database = budgets, database
         self._loaded: WeakSet[Cap] = WeakSet()
         #: All that this process had spent of each cap when it was last saved, and when that was.
@@ -38,22 +32,10 @@ class SpendingKeeper:
 
     async def sync(self) -> None:
         """Stores what this process has spent, and takes up what others, or earlier ones, have."""
-        if not (caps := self._budgets.caps()):
-            self.is_up = True
-            return
-        try:
-            async with asyncio.timeout(PATIENCE_S):
+        async with self.health.trying():
+            if caps := self._budgets.caps():
                 await self._load(caps)
                 await self._save(caps)
-        except (GatewayError, TimeoutError) as error:
-            if self.is_up:
-                cause = error.cause if isinstance(error, GatewayError) else "it does not answer"
-                log.warning("spending is not being stored", extra={"cause": cause})
-            self.is_up = False
-        else:
-            if not self.is_up:
-                log.info("spending is being stored again")
-            self.is_up = True
 
     async def _load(self, caps: dict[str, Cap]) -> None:
         if self._database.exists:

@@ -12,11 +12,11 @@ from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
-from laneway.gateway.spending import SpendingKeeper
 from laneway.jobs.worker import Worker
 from laneway.scheduling import tuning
 from laneway.serving.gate import Gate
 from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.state.health import StorageHealth
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class StatusReader:
     sizer: Sizer
     link: "Link | None"
     gate: Gate
-    spending: SpendingKeeper
+    spending: StorageHealth
+    admin: tuple[StorageHealth, ...]
 
     def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
         scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
@@ -64,6 +65,7 @@ class StatusReader:
             config_is_current=config_is_current,
             memory_share=self.gate.memory.used / self.gate.memory.size,
             spending_is_stored=self.spending.is_up,
+            admin_storage_up=all(each.is_up for each in self.admin),
             backends_wanted=self.sizer.wanted(),
             replicas=(0 if link.error_message else len(link.member.peers) + 1) if link else None,
         )
@@ -76,7 +78,6 @@ class StatusReader:
         budgets = [state.budget, *(each.budget for each in deployments)]
         shares = [left for each in budgets if (left := each.least_left(now)) is not None]
         gpus = self.thermal.states.get(backend.name)
-        is_vacancy = settings.pool and not settings.address()
         return BackendView(
             name=backend.name,
             hardware=settings.hardware,
@@ -84,9 +85,9 @@ class StatusReader:
             models=list(islice(models, MODELS_SHOWN)),
             model_count=len(models),
             down_reason=backend.down_reason,
-            draining=backend.removed or backend.lent or state.is_paused or not settings.enabled,
+            state=backend.state,
             inflight=len(state.leases),
-            dollars_per_hour=0.0 if is_vacancy else settings.price.per_hour,
+            dollars_per_hour=backend.dollars_per_hour,
             metered=is_metered(settings),
             prediction_error=max(errors, default=tuning.PRIOR_ERROR),
             budget_left=min(shares, default=None),

@@ -12,6 +12,7 @@ from laneway.core.request import Call, parsed_size
 from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
+from laneway.policy.tenants import JOB_KEY_ID, Credential
 from laneway.protocols.openai.requests import count_values
 from laneway.protocols.openai.statuses import describe_error
 from laneway.protocols.writer import one_line
@@ -38,7 +39,8 @@ class LineCaller(Caller):
 
     async def send(self, dispatcher: Dispatcher) -> Reply:
         gate, body = dispatcher.gate, self._body
-        with gate.enter(gate.tenants.named(self._tenant), len(body), True) as self._entry:
+        credential = Credential(gate.tenants.named(self._tenant), JOB_KEY_ID)
+        with gate.enter(credential, len(body), True) as self._entry:
             if len(body) > SMALL_BODY_BYTES:
                 await self._entry.before_parsing(parsed_size(body, count_values(body)))
             return await dispatcher.serve(self)

@@ -149,8 +149,9 @@ class Account:
             return replace(order, spec=self._check_tuning(order.spec))
         fleet = self._jobs.dispatcher.fleet
         if model := str(order.spec.parameters.get("model") or ""):
-            tuned = fleet.find_tuned(self._tenant, model)
-            fleet.check_model(tuned.base if tuned else model, self._models)
+            tuned, dispatcher = fleet.find_tuned(self._tenant, model), self._jobs.dispatcher
+            tenant = dispatcher.tenants.get(self._tenant)
+            dispatcher.resolver.check_model(tuned.base if tuned else model, tenant)
         models = list(fleet.models(self._models))
         only = models[0] if len(models) == 1 else ""
         return replace(order, spec=replace(order.spec, default_model=only))

@@ -184,7 +184,10 @@ def matches(when: Condition, call: Call, tenant: Tenant | None, prompt_tokens: i
     size = when.prompt_tokens
     return (
         (when.tenant is None or (tenant is not None and tenant.name in when.tenant))
-        and (when.model is None or call.request.model in when.model)
+        and (
+            when.model is None
+            or not when.model.isdisjoint((call.request.model, *call.virtual_models))
+        )
         and (when.user is None or call.user in when.user)
         and (when.streaming is None or call.streaming == when.streaming)
         and (size is None or size.min <= prompt_tokens <= size.max)

@@ -50,12 +50,12 @@ def _examples(when: Condition, edges: Sequence[int], config: Config) -> Iterator
     """No condition asks for something to be absent, so the barest calls are the hardest to hide."""
     least, most = (span.min, span.max) if (span := when.prompt_tokens) else (0, 2**31)
     sizes = {size for size in (least, *edges) if least <= size <= most}
-    served = config.listed_models() if config.lists_every_model() else {""}
+    served = config.listed_models() | config.models.keys() if config.lists_every_model() else {""}
     tenants: Sequence[Tenant | None] = config.tenants
     for tenant in tenants or [None]:
         if when.tenant is not None and not (tenant and tenant.name in when.tenant):
             continue
-        allowed = tenant.models if tenant else None
+        allowed = tenant.models if tenant and not config.models else None
         models = when.model if when.model is not None else allowed or served
         choices: list[Iterable[Any]] = [
             [model for model in models if allowed is None or model in allowed],

@@ -16,6 +16,10 @@ def describe_lanes(config: Config) -> Iterator[str]:
             lane = find_tiers(latency_class, require.union(latency_class.require), serving)
             tiers = [", ".join(map(_describe, tier)) for tier in lane if tier]
             yield f"{', '.join(models)}: {class_name} -> {'; then '.join(tiers) or 'nowhere'}"
+    for name, model in config.models.items():
+        total = sum(model.split.values())
+        sides = (f"{side} ({100 * weight / total:.3g}%)" for side, weight in model.split.items())
+        yield f"{name} -> {'; then '.join(model.fallback) or ' or '.join(sides)}"
     for trainer in config.trainers:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
         yield f"{', '.join(trainer.models)}: fine-tuning -> {trainer.name}{leaves}"

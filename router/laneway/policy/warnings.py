@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator
+from itertools import combinations
 
 from laneway.config.schema import DEFAULT_CLASSES, Config
 from laneway.core.parameters import KNOWN_PARAMETERS
@@ -15,6 +17,12 @@ from laneway.policy.overview import model_groups, requirements
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 
+# The parts of a model's name that providers add or leave out for the same weights.
+_INCIDENTAL = re.compile(
+    r".*/|\b(meta|instruct|it|chat|versatile|instant|turbo|hf|gguf|awq|gptq|latest|[bf][fp]\d+"
+    r"|int\d|q\d\w*)\b|[\W_]"
+)
+
 #: Whose requests, what they require, the models that they can name, and their possible classes.
 _Asker = tuple[str, frozenset[str], frozenset[str] | None, list[str]]
 
@@ -24,8 +32,11 @@ def find_warnings(config: Config) -> Iterator[str]:
     yield from unreachable_rules(config)
     yield from _dead_ends(config)
     yield from _paid_bulk(config)
+    yield from _mixed_models(config)
     if config.coordination and config.jobs.max_active and "://" not in config.state:
         yield "`state` is a folder, so each replica has its own jobs; PostgreSQL would share them"
+    if config.coordination and config.admin and "://" not in config.state:
+        yield "`state` is a folder, so a key, a drain or usage is known to one replica alone"
     for backend in config.backends:
         if is_metered(backend) and "owned" in backend.tags and "owned" not in backend.labels:
             yield f"{backend.name} is paid by the token but counts as owned; give it a label"
@@ -36,6 +47,7 @@ def absent_secrets(config: Config) -> Iterator[str]:
     variables = [b.api_key_env for b in config.backends if not b.api_key_file]
     variables += [tenant.api_key_env for tenant in config.tenants]
     variables += [trainer.api_key_env for trainer in config.trainers]
+    variables.append(config.admin.api_key_env if config.admin else None)
     variables.append(config.coordination.password_env if config.coordination else None)
     for variable in dict.fromkeys(variables):
         if variable and not os.environ.get(variable):
@@ -58,7 +70,11 @@ def _likely_slips(config: Config) -> Iterator[str]:
     for name in config.classes.keys() - {*DEFAULT_CLASSES, "agent"}:
         for near in difflib.get_close_matches(name, DEFAULT_CLASSES, n=1, cutoff=0.85):
             yield f"{name!r} is a new class; did you mean {near!r}?"
-    models = config.listed_models()
+    models = config.listed_models() | config.models.keys()
+    for name, model in config.models.items():
+        for target in (each for each in model.targets if each not in models):
+            for near in difflib.get_close_matches(target, models, n=1, cutoff=0.85):
+                yield f"{name} names {target!r}, which no backend lists; did you mean {near!r}?"
     features = KNOWN_PARAMETERS | SHAPE_FEATURES
     for number, rule in enumerate(config.rules, start=1):
         for name in sorted((rule.when.model or frozenset()) - models):
@@ -112,3 +128,18 @@ def _paid_bulk(config: Config) -> Iterator[str]:
                         f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "
                         "token, for want of anything that it prefers; if that is meant, prefer it"
                     )
+
+
+def _mixed_models(config: Config) -> Iterator[str]:
+    """Finds a name that backends seem to give to different weights, going by their own names."""
+    for model in sorted(config.listed_models()):
+        own = sorted({each.models[model] for each in config.backends if model in each.models})
+        for pair in combinations(own, 2):
+            shorter, longer = sorted((_INCIDENTAL.sub("", name.lower()) for name in pair), key=len)
+            if shorter not in longer:
+                yield (
+                    f"{model} is {pair[0]} on one backend and {pair[1]} on another; if those are "
+                    "different models, a reply that fails over is made of both. Give each its own "
+                    f"name, and add `models: {{{model}: {{fallback: [FIRST, SECOND]}}}}`"
+                )
+                break

@@ -60,3 +60,6 @@ class Bulletin(Struct, omit_defaults=True, gc=False):
     awaited: dict[str, int] | None = None
     #: The seconds of a backend that have been asked of each pool.
     work: dict[str, float] = {}
+    #: By a random name: the id of a request to report on, and a list of reports in MessagePack.
+    questions: dict[str, str] = {}
+    answers: dict[str, bytes] = {}

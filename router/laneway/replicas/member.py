@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from laneway.replicas.budget_sync import BudgetSync
 from laneway.replicas.bulletin import Bulletin, WantUpdate
+from laneway.replicas.queries import Queries
 from laneway.scheduling.demand import Want
 from laneway.scheduling.peers import PeerLoad, Share, own_share
 from laneway.scheduling.scheduler import Scheduler
@@ -47,6 +48,7 @@ class Member:
     ) -> None:
         self.name = secrets.token_hex(6)
         self.budget_sync = BudgetSync(scheduler, tenant_budgets)
+        self.queries = Queries()
         self.peers: dict[str, _Peer] = {}
         #: Above 1 while it keeps to a safe share.
         self.sharers = assumed_replicas
@@ -102,7 +104,9 @@ class Member:
         due = now - self._spoke_at >= HEARTBEAT_S or whole or bulletin.asks
         self._tell_backends_and_budgets(bulletin, now, unix_now)
         self._tell_demand(bulletin, now)
-        changed = bulletin.shares or bulletin.budgets or bulletin.wants
+        changed = (
+            self.queries.tell(bulletin) or bulletin.shares or bulletin.budgets or bulletin.wants
+        )
         if not (due or changed or bulletin.awaited is not None):
             return None
         bulletin.work, self._untold_work = self._untold_work, {}
@@ -126,6 +130,7 @@ class Member:
         for owner, update in bulletin.budgets.items():
             self.budget_sync.receive(name, owner, update, now, unix_now)
         self._receive_demand(peer, bulletin, now)
+        self.queries.receive(bulletin)
         for pool, seconds in bulletin.work.items():
             self._on_work(pool, seconds)
         if bulletin.leaving:

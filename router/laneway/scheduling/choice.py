@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from operator import itemgetter
+from operator import attrgetter
 from typing import TypeVar
 
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
@@ -14,7 +14,7 @@ from laneway.scheduling.budget import too_large
 from laneway.scheduling.demand import Demand
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.placement import Headroom, Objection, Offer, Placement
-from laneway.scheduling.ranking import FLAWS, Rank, best_offer, rank
+from laneway.scheduling.ranking import FLAWS, best_offer, rank
 from laneway.scheduling.sessions import SessionTable
 from laneway.scheduling.ticket import Ticket
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _HARD = (Objection.DOWN, Objection.BUDGET, Objection.MOVE)
 _HARMFUL = (Objection.HARM, Objection.HOT, Objection.EVICTS)
+_BEST_RANK = attrgetter("best_rank")
 _WAITED = "has waited too long"
 
 
@@ -65,16 +66,19 @@ class Chooser:
         home = self._home(placement, headrooms)
         last = home.deployment if home else session.home if session else None
         offers: list[Offer] = []
-        may_stop = not complete
+        may_stop, ticket.offers = not complete, ()
         for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
             quoted = tier if complete else self._sample(tier, last)
             quotes = [placement.quote(each, spill) for each in quoted]
             for each in quotes if home else ():
                 if home and each.deployment is not home.deployment:
                     placement.price_move(each, home)
-            ranked = sorted(((rank(each, ticket, now), each) for each in quotes), key=itemgetter(0))
+            for each in quotes:
+                each.best_rank = rank(each, ticket, now)
+            ranked = sorted(quotes, key=_BEST_RANK)
+            ticket.offers = [*ticket.offers, *ranked]
             unbeaten, flawless, usable = None, False, 0
-            for best_case, offer in ranked if complete else self._with_rotation(ranked):
+            for offer in ranked if complete else self._with_rotation(ranked):
                 # A cheaper one that cannot take it now may still be worth waiting for.
                 if unbeaten and offer.dollars >= unbeaten.dollars:
                     continue
@@ -89,9 +93,9 @@ class Chooser:
                     may_stop
                     and not unbeaten
                     and offer.is_willing
-                    and rank(offer, ticket, now) == best_case
+                    and rank(offer, ticket, now) == offer.best_rank
                 ):
-                    unbeaten, flawless = offer, not any(best_case[FLAWS])
+                    unbeaten, flawless = offer, not any(offer.best_rank[FLAWS])
                 usable += offer.objection not in _HARD
                 if usable == tuning.MAX_JUDGED and not complete:
                     break
@@ -118,7 +122,9 @@ class Chooser:
         ):
             return Hold.WAIT
         spilled = best.spill and ticket.lane.preferred
-        return Send(best, "spilled to keep its target" if spilled else "keeps its target")
+        return Send(
+            best, "spilled to keep its target" if spilled else "expected to keep its target"
+        )
 
     def why_overdue(self, ticket: Ticket, stuck_s: float, now: float) -> str:
         """Returns why a ticket with no deadline to keep must go now, whatever that delays."""
@@ -152,7 +158,7 @@ class Chooser:
         sample = self._rotated(up)[: tuning.MAX_QUOTED]
         return [home, *sample] if home and home in up and home not in sample else sample
 
-    def _with_rotation(self, ranked: list[tuple[Rank, Offer]]) -> list[tuple[Rank, Offer]]:
+    def _with_rotation(self, ranked: list[Offer]) -> list[Offer]:
         """Rotates the tail of a large tier, in case its best quotes all fail the dear checks."""
         if len(ranked) <= tuning.MAX_JUDGED:
             return ranked
@@ -235,4 +241,8 @@ def _refusal(ticket: Ticket, offers: list[Offer], now: float) -> Refuse | Hold:
         error = Unavailable(cause, retry_after_s=2)
     else:
         may_wait, error = False, too_large(ticket, "its backends'")
-    return Hold.WAIT if may_wait and not ticket.fallback_lane else Refuse(error)
+    return (
+        Hold.WAIT
+        if may_wait and not (ticket.fallback_lane or ticket.has_next_model)
+        else Refuse(error)
+    )

@@ -48,8 +48,12 @@ class Lane:
         """Keeps those whose context may hold about `tokens`; failing any, the largest."""
         if tokens <= self._smallest_context:
             return self
-        needed = min(tokens, max(map(_context, self.deployments)))
+        needed = min(tokens, self.largest_context)
         return self.only(lambda each: _context(each) >= needed)
+
+    @cached_property
+    def largest_context(self) -> float:
+        return max(map(_context, self.deployments), default=0)
 
     @cached_property
     def _members(self) -> frozenset[Deployment]:

@@ -59,6 +59,8 @@ class Offer:
     move_s: float | None = None
     preempts: bool = False
     victims: tuple[Lease, ...] = ()
+    #: Its rank as quoted, which judging can only make worse.
+    best_rank: tuple[float, ...] = ()
 
     @property
     def is_willing(self) -> bool:

@@ -76,3 +76,12 @@ def why_worse(loser: Rank, winner: Rank) -> str:
         if own != other:
             return words if own > other else "is not needed"
     return "is no better"
+
+
+def why_lost(offer: Offer, chosen: Offer | None) -> str:
+    """Says why an offer was passed over, from no more than was worked out at the time."""
+    if not (offer.is_willing and chosen):
+        return str(offer.objection.value)
+    if offer.risky and not chosen.risky:
+        return _WHY_WORSE[1]
+    return _WHY_WORSE[4] if offer.scarcity else why_worse(offer.best_rank, chosen.best_rank)

@@ -219,7 +219,7 @@ class Scheduler:
                 offer.deployment.reset_if_idle_and_slow(now)
         choice = self._chooser.choose(ticket, offers, stuck_s, now)
         if choice is Hold.WAIT and not ticket.hedge:
-            priority = ticket.latency_class.priority
+            ticket.awaited_offers, priority = ticket.offers, ticket.latency_class.priority
             self.demand.await_backends(awaited_backends(ticket, offers), priority)
         return choice
 
@@ -271,6 +271,7 @@ class Scheduler:
     ) -> None:
         backend = lease.deployment.backend
         backend.close(lease, outcome, now, usage, error)
+        lease.ended_at = now
         self._touched.add(backend.name)
         if running := backend.turns.pop(lease, None):
             self.sessions.end(running[1], now)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from laneway.scheduling.prefixes import Prefixes
 if TYPE_CHECKING:
     from laneway.scheduling.deployment import Deployment
     from laneway.scheduling.lane import Lane
+    from laneway.scheduling.placement import Offer
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -46,6 +47,8 @@ class Ticket:
     wanted_ttft_s: float | None = None
     #: It replaces `lane` if that would refuse the ticket.
     fallback_lane: Lane | None = None
+    #: Another model can answer, so it does not wait for backends that are down or over budget.
+    has_next_model: bool = False
     #: A hedge starts at once or not at all.
     hedge: bool = False
     #: It follows a failed attempt, so it is never paused.
@@ -60,6 +63,9 @@ class Ticket:
     #: The deployment that it is likely to wait for, since that has its session.
     home: Deployment | None = None
     preemptions: int = 0
+    #: The offers when it was last judged, and when it last had to wait.
+    offers: Sequence[Offer] = ()
+    awaited_offers: Sequence[Offer] = ()
 
     def __post_init__(self) -> None:
         if math.isnan(self.due_at):
@@ -122,6 +128,7 @@ class Lease:
     pinged_at: float = -math.inf
     #: Set when it ends. From then on none of its tokens may reach the caller.
     result: AttemptResult | None = None
+    ended_at: float = math.inf
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
 

@@ -22,7 +22,8 @@ class WorkingSets:
         """Whether a ticket is a session's turn that must wait for memory."""
         if ticket.retry or ticket.hedge or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
             return False
-        if session := self._sessions.find(ticket):
+        # One that must leave its backend is admitted elsewhere as a new one would be.
+        if (session := self._sessions.find(ticket)) and not session.home.backend.down_reason:
             home = session.home.backend
             if session in home.residents.turns:
                 return (
@@ -32,7 +33,7 @@ class WorkingSets:
                 )
             if home.kv.cached_bytes(ticket.prefixes) > ticket.prompt_bytes * tuning.WARM_SHARE:
                 return False
-        elif not ticket.session:
+        elif not (session or ticket.session):
             return False
         if all(
             ticket.rough_tokens < each.backend.kv.long_tokens for each in ticket.lane.deployments

@@ -52,6 +52,7 @@ class AttemptLoop:
 
     async def _race(self, ticket: Ticket) -> Relay | None:
         """Makes an attempt, and returns it, or the hedge beside it if that took the lead."""
+        self.record.submitted(ticket)
         relay = await self._attempt(ticket)
         if self._hedge and not (relay and relay.output):
             hedge = await self._hedge

@@ -5,22 +5,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
+from msgspec.structs import replace
+
 from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
-from laneway.policy.tenants import Tenants
+from laneway.policy.tenants import Credential, Tenants
 from laneway.serving.admission import Admission
 from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
 from laneway.serving.drain import OpenCalls
 from laneway.serving.explain import explain
+from laneway.serving.fallback import FallbackPolicy
 from laneway.serving.gate import Gate
-from laneway.serving.resolver import Resolver
+from laneway.serving.resolver import Classified, Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
-from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.serving.tenant_budgets import TenantBudgets, TokenHold
 from laneway.serving.tokenizing import Tokenizing
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
@@ -41,50 +44,84 @@ class Dispatcher:
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
-        resolver, budgets = self.resolver, self.budgets
         with self._recording(caller) as record, self.open_calls.track():
-            call, verdict = await resolver.classify(caller, record)
+            models = await self.resolver.classify(caller, record)
+            _, verdict = models[0]
             await self.shedder.admit(verdict.target, record.tenant)
-            with resolver.classifier.counting(verdict, monotonic):
-                await caller.entry.give_way()
-                ticket, find_lane = resolver.ticket(call, verdict, record)
-                await caller.entry.give_way()
-                ticket.lane = budgets.affordable(ticket)
-                self.fleet.steer_from_failures(ticket)
-                with budgets.reserve_tokens(ticket, record):
-                    request = resolver.upstream_request(call, ticket)
-                    policy = RetryPolicy(
-                        self.retry_limits,
-                        request,
-                        ticket,
-                        find_lane,
-                        budgets.affordable,
-                        call.agent_mode,
-                    )
-                    return await self._attempts(caller, call, record, policy).run()
+            with (
+                self.resolver.classifier.counting(verdict, monotonic),
+                self.budgets.hold_tokens(record) as tokens,
+            ):
+                fallback = FallbackPolicy(len(models))
+                while True:
+                    attempts_before = len(record.leases)
+                    try:
+                        return await self._serve_model(caller, record, models, fallback, tokens)
+                    except GatewayError as error:
+                        if record.has_streamed or tokens.was_refused:
+                            raise
+                        fallback.after_failure(error, len(record.leases) > attempts_before)
+                        record.fell_back(error, monotonic())
+
+    async def _serve_model(
+        self,
+        caller: Caller,
+        record: RequestRecord,
+        models: list[Classified],
+        fallback: FallbackPolicy,
+        tokens: TokenHold,
+    ) -> Reply:
+        resolver, budgets = self.resolver, self.budgets
+        (call, verdict), *later = models[fallback.index :]
+        await caller.entry.give_way()
+        ticket, find_lane = resolver.ticket(
+            call, verdict, record, () if fallback.is_last else later
+        )
+        await caller.entry.give_way()
+        ticket.lane, ticket.has_next_model = budgets.affordable(ticket), not fallback.is_last
+        self.fleet.steer_from_failures(ticket)
+        tokens.take(ticket)
+        request = resolver.upstream_request(call, ticket)
+        policy = RetryPolicy(
+            self.retry_limits, request, ticket, find_lane, budgets.affordable, call.agent_mode
+        )
+        return await AttemptLoop(
+            self.fleet, self.admission, budgets, self.observers, caller, call, record, policy
+        ).run()
 
     async def explain(self, caller: Caller) -> Explanation:
         """Says what `serve` would do with a call now. Nothing is reserved or observed."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
-        call, verdict = await self.resolver.classify(caller, record)
-        ticket, _ = self.resolver.ticket(call, verdict, record)
-        fitting, ticket.lane = ticket.lane, self.budgets.affordable(ticket)
-        self.budgets.check_tokens(ticket)
-        return explain(call, verdict, ticket, fitting, self.fleet, monotonic())
+        models = await self.resolver.classify(caller, record)
+        fallback, passed_over = FallbackPolicy(len(models)), list[str]()
+        while True:
+            (call, verdict), *later = models[fallback.index :]
+            try:
+                ticket, _ = self.resolver.ticket(
+                    call, verdict, record, () if fallback.is_last else later
+                )
+                fitting, ticket.lane = ticket.lane, self.budgets.affordable(ticket)
+                ticket.has_next_model = not fallback.is_last
+                self.budgets.check_tokens(ticket)
+                found = explain(call, verdict, ticket, fitting, self.fleet, monotonic())
+                return replace(found, requested_model=record.requested_model, fallbacks=passed_over)
+            except GatewayError as error:
+                fallback.after_failure(error, was_sent=False)
+                passed_over.append(f"{call.request.model}: {error}")
 
     async def tokenize(self, caller: Caller, may_estimate: bool) -> Tokens:
         """Reads a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
-        call, verdict = await self.resolver.classify(caller, record)
+        call, verdict = (await self.resolver.classify(caller, record))[0]
         await self.shedder.admit(verdict.target, record.tenant)
         ticket, _ = self.resolver.ticket(call, verdict, record)
         read = self._tokenizing.count if may_estimate else self._tokenizing.tokenize
         return await read(call.request, ticket, self.fleet)
 
-    def refused(self, request_id: str, tenant: Tenant | None, error: GatewayError) -> None:
+    def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
         """Reports a request that its door turned away before it was read."""
         record = RequestRecord(request_id, monotonic())
-        record.identified(tenant.name if tenant else "")
+        record.identified(credential.name, credential.key_id)
         self.observers.request_started(record)
         record.failed(error)
         self.observers.request_ended(record)
@@ -94,7 +131,7 @@ class Dispatcher:
         return self.gate.tenants
 
     def list_models(self, tenant: Tenant | None) -> dict[str, int | None]:
-        models, name = self.fleet.models(tenant.models if tenant else None), tenant and tenant.name
+        models, name = self.resolver.models(tenant), tenant and tenant.name
         tuned = (each for each in self.fleet.tuned.values() if each.tenant == (name or ""))
         return models | {each.name: models[each.base] for each in tuned if each.base in models}
 
@@ -106,13 +143,6 @@ class Dispatcher:
         """Returns what policy requires of wherever a tenant's bulk work for a model is sent."""
         call = Call(request=Request(model=model), streaming=False)
         return self.resolver.classifier.requirement(call, self.tenants.get(tenant), "batch")
-
-    def _attempts(
-        self, caller: Caller, call: Call, record: RequestRecord, policy: RetryPolicy
-    ) -> AttemptLoop:
-        return AttemptLoop(
-            self.fleet, self.admission, self.budgets, self.observers, caller, call, record, policy
-        )
 
     @contextmanager
     def _recording(self, caller: Caller) -> Iterator[RequestRecord]:

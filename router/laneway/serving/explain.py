@@ -32,11 +32,13 @@ def explain(
             reason = "costs more than the tenant's budget has left"
             candidates.append(Candidate(name, hardware, reason))
         else:
-            reason = fleet.why_closed(deployment, call.request, verdict, call.tuned)
+            reason = fleet.why_closed(deployment, call.request.features, verdict, call.tuned)
             candidates.append(Candidate(name, hardware, reason or "has too small a context"))
     match choice:
         case Send(offer, reason):
             chosen = offer.deployment.backend.name
+        case Refuse(error) if ticket.has_next_model:
+            raise error
         case Refuse(error):
             chosen, reason = "", f"it would be refused: {error}"
         case Hold.PAUSE:
@@ -45,7 +47,9 @@ def explain(
             chosen, reason = "", "it would wait in the gateway's queue"
     if ahead := fleet.scheduler.queue.count[verdict.latency_class]:
         reason += f"; {ahead} of its class are waiting, and would go first"
-    return Explanation(verdict.latency_class, verdict.reason, chosen, reason, candidates)
+    return Explanation(
+        verdict.latency_class, verdict.reason, chosen, reason, candidates, ticket.model
+    )
 
 
 def _verdict(offer: Offer, choice: Choice, ranked: dict[Offer, Rank]) -> str:

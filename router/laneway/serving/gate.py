@@ -4,11 +4,10 @@ import asyncio
 from time import monotonic
 from typing import Self
 
-from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
 from laneway.core.request import BODY_COPIES
 from laneway.core.shares import FairShares
-from laneway.policy.tenants import Tenants
+from laneway.policy.tenants import NOBODY, Credential, Tenants
 from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, RefusalPacer, pause_after_s
 from laneway.serving.tenant_budgets import TenantBudgets
 
@@ -54,9 +53,9 @@ class Gate:
         most = min(MAX_OPEN_CALLS, share, self.memory_limit_bytes // each_bytes)
         return most + SPARE_DESCRIPTORS // 4
 
-    def enter(self, tenant: Tenant | None, body_bytes: int, generates: bool) -> "Entry":
+    def enter(self, credential: Credential, body_bytes: int, generates: bool) -> "Entry":
         """Takes a slot and memory for a call whose body has not been read, or raises why not."""
-        name, now = tenant.name if tenant else "", monotonic()
+        name, now = credential.name, monotonic()
         if name != self._latest:
             self._latest, self._other_at = name, self._latest_at
         self._latest_at = now
@@ -66,7 +65,7 @@ class Gate:
             self.parsing.wait_s(name, now)
         if not self.slots.fits(name, 1):
             raise GatewayFull(f"{self.whose_limit(self.slots)} on open requests is reached")
-        entry = Entry(self, tenant, name)
+        entry = Entry(self, credential, name)
         try:
             entry.hold("call", CALL_BYTES)
             if body_bytes > SMALL_BODY_BYTES:
@@ -78,7 +77,7 @@ class Gate:
 
     def hold_for(self, tenant: str) -> "Entry":
         """Opens an entry for the gateway's own work on a tenant's behalf. It takes no slot."""
-        return Entry(self, None, tenant, slots=0)
+        return Entry(self, NOBODY, tenant, slots=0)
 
     def has_company(self, tenant: str) -> bool:
         """Whether another tenant has a call open, or has lately made one."""
@@ -94,10 +93,11 @@ class Gate:
 class Entry:
     """One call's slot and memory. Whoever made it closes it, which a `with` does."""
 
-    __slots__ = ("_gate", "_parts", "_slots", "held_bytes", "name", "tenant")
+    __slots__ = ("_gate", "_parts", "_slots", "held_bytes", "key_id", "name", "tenant")
 
-    def __init__(self, gate: Gate, tenant: Tenant | None, name: str, slots: int = 1) -> None:
-        self.tenant, self.name, self._slots = tenant, name, slots
+    def __init__(self, gate: Gate, credential: Credential, name: str, slots: int = 1) -> None:
+        self.tenant, self.key_id = credential.tenant, credential.key_id
+        self.name, self._slots = name, slots
         gate.slots.add(name, slots)
         self.held_bytes = 0
         self._gate: Gate | None = gate

@@ -4,7 +4,6 @@ import asyncio
 import random
 from time import monotonic
 
-from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayFull
 from laneway.core.turns import Turns
 from laneway.scheduling.meters import Bucket
@@ -91,10 +90,10 @@ class RefusalPacer:
         self._buckets: dict[str, Bucket] = {}
         self._delayed = 0
 
-    async def wait(self, tenant: Tenant | None) -> None:
+    async def wait(self, tenant: str) -> None:
         """Call it before each refusal. All callers with no valid key count as one."""
-        if not (bucket := self._buckets.get(name := tenant.name if tenant else "")):
-            bucket = self._buckets[name] = Bucket(2 * REFUSALS_A_SECOND, 2)
+        if not (bucket := self._buckets.get(tenant)):
+            bucket = self._buckets[tenant] = Bucket(2 * REFUSALS_A_SECOND, 2)
         if bucket.level(now := monotonic()) >= 1:
             bucket.take(1, now)
         elif self._delayed < MAX_DELAYED_REFUSALS:

@@ -1,13 +1,15 @@
 """Works out from policy how urgent a call is, and where it may go."""
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
-from laneway.config.schema import Config
-from laneway.core.errors import InvalidRequest
+from laneway.config.schema import Config, Tenant
+from laneway.config.virtual_models import Path
+from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest
 from laneway.core.request import (
     BYTES_A_TOKEN,
     ONLY_MODEL,
@@ -15,10 +17,12 @@ from laneway.core.request import (
     Operation,
     Request,
     carries_token_ids,
+    message_text,
     prompt_bytes,
 )
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Classifier, Verdict
+from laneway.policy.virtual_models import VirtualModels
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.prefixes import hash_name, hash_prefixes
 from laneway.scheduling.ticket import Ticket
@@ -34,19 +38,43 @@ THREAD_BYTES = 32 << 20
 
 _NOWHERE = Lane()
 
+#: A call as it would be sent to one model, and its class there.
+Classified = tuple[Call, Verdict]
+
 
 class Resolver:
     def __init__(self, config: Config, fleet: Fleet, gate: Gate) -> None:
         self.classifier = Classifier(config)
+        self.virtual_models = VirtualModels(config.models)
         self._fleet, self._gate = fleet, gate
 
-    async def classify(self, caller: Caller, record: RequestRecord) -> tuple[Call, Verdict]:
-        """Reads a call and gives it a class.
+    def configure(self, config: Config) -> None:
+        self.classifier.configure(config)
+        self.virtual_models = VirtualModels(config.models)
+
+    def models(self, tenant: Tenant | None) -> dict[str, int | None]:
+        """Returns the names that a tenant can ask for, each with its context."""
+        listed = tenant.models if tenant else None
+        return self._fleet.models(listed) | self.virtual_models.contexts(
+            self._fleet.models(None), listed
+        )
+
+    def check_model(self, asked: str, tenant: Tenant | None) -> str:
+        """Raises for a name that a tenant cannot use. Returns its virtual model, if it has one."""
+        listed = tenant.models if tenant else None
+        name = self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))
+        if name and self.virtual_models.allowed(name, listed):
+            return name
+        self._fleet.check_model(asked, listed, partial(self.models, tenant))
+        return ""
+
+    async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:
+        """Reads a call, and gives it a class for each model that may answer it, in order.
 
         Each fact goes into `record` once it is known, so that a refusal is counted under it.
         """
         tenant = caller.entry.tenant
-        record.identified(caller.entry.name)
+        record.identified(caller.entry.name, caller.entry.key_id)
         await caller.fetch()
         is_large = caller.entry.held_bytes > THREAD_BYTES
         call = await asyncio.to_thread(caller.read) if is_large else caller.read()
@@ -58,17 +86,28 @@ class Resolver:
         if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
-        record.classified(verdict.latency_class, verdict.reason)
+        record.classified(verdict)
         if call.request.operation is Operation.EMBEDDING:
             caller.entry.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
-        self._fleet.check_model(call.request.model, tenant.models if tenant else None)
-        record.resolved(call.request.model)
-        return call, verdict
+        if tuned:
+            self._fleet.check_model(tuned.base, tenant.models if tenant else None)
+        elif name := self.check_model(call.request.model, tenant):
+            record.requested(name)
+            return self._resolve(name, call, tenant, caller.arrived_at)
+        record.resolved(call.request)
+        return [(call, verdict)]
 
     def ticket(
-        self, call: Call, verdict: Verdict, record: RequestRecord
+        self, call: Call, verdict: Verdict, record: RequestRecord, later: Sequence[Classified] = ()
     ) -> tuple[Ticket, Callable[[], Lane]]:
-        """Returns a call's first ticket, and a function that finds its lane for a later one."""
+        """Returns a call's first ticket, and a function that finds its lane for a later one.
+
+        It raises if the prompt is likely to be too long, and a `later` model holds more.
+        """
+        if call.virtual_models:
+            record.classified(verdict)
+            self._fleet.check_model(call.request.model, None)
+            record.resolved(call.request)
         request = call.request
         text, size = prompt_bytes(request)
         # One user may have many conversations, so a prompt that can be known by its prefix is.
@@ -100,7 +139,11 @@ class Resolver:
         record.accepted(ticket)
         find_lane = partial(self._lane, call, verdict, ticket, self._fleet.version)
         reply_tokens = ticket.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
-        ticket.lane = find_lane().with_context_for(ticket.rough_tokens + reply_tokens)
+        ticket.lane = find_lane().with_context_for(tokens := ticket.rough_tokens + reply_tokens)
+        if later and tokens > (most := ticket.lane.largest_context):
+            others = (d for each, _ in later for d in self._fleet.deployments(each.request.model))
+            if any((other.context_tokens or math.inf) > most for other in others):
+                raise ContextTooLong("its context is too small")
         return ticket, find_lane
 
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:
@@ -108,12 +151,43 @@ class Resolver:
         salt, priority = self._gate.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
         return replace(call.request, cache_salt=salt, priority=priority, streaming=call.streaming)
 
+    def _resolve(
+        self, name: str, call: Call, tenant: Tenant | None, now: float
+    ) -> list[Classified]:
+        allowed = self.virtual_models.allowed(name, tenant.models if tenant else None)
+        classified: dict[Path, Classified] = {}
+
+        def is_open(path: Path) -> bool:
+            if path[-1] not in allowed:
+                return False
+            request = replace(call.request, model=path[-1])
+            own = replace(call, request=request, virtual_models=path[:-1])
+            classified[path] = own, (verdict := self.classifier.classify(own, tenant, now))
+            serving = self._fleet.deployments(path[-1])
+            return not serving or any(each.tags >= verdict.require for each in serving)
+
+        sticky = call.user or call.session or _opening(call)
+        owner = f"{tenant.name if tenant else ''}\0{sticky}" if sticky else ""
+        if paths := self.virtual_models.resolve(name, owner, is_open):
+            return [classified[path] for path in paths]
+        raise Forbidden(f"policy leaves no model that may answer for {name}")
+
     def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.
             tenant = self._gate.tenants.get(ticket.tenant)
             more = self.classifier.requirement(call, tenant, verdict.latency_class)
             verdict = replace(verdict, require=verdict.require | more)
         return self._fleet.lane(call.request, verdict, call.tuned)
+
+
+def _opening(call: Call) -> str:
+    """Returns the start of an agent's conversation, if that is long enough to be worth caching."""
+    if not (call.agent_mode or "tools" in call.request.features):
+        return ""
+    messages = call.request.messages
+    end = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), None)
+    text = "".join(map(message_text, messages[:end]))
+    return text if len(text) >= MIN_SESSION_TOKENS * BYTES_A_TOKEN else ""
 
 
 def _choices_billed(request: Request) -> int:

@@ -4,8 +4,7 @@ Its estimates use nothing that was learned, since other tenants could sway that.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from time import monotonic
 from typing import Self
 
@@ -72,20 +71,8 @@ class TenantBudgets:
         ) < math.inf:
             raise OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
 
-    @contextmanager
-    def reserve_tokens(self, ticket: Ticket, record: RequestRecord) -> Iterator[None]:
-        """Sets a request's tokens aside, and at its end charges those that it used."""
-        if not (budget := self.budgets.get(ticket.tenant)):
-            yield
-            return
-        self.check_tokens(ticket)
-        reservation = budget.reserve(_tokens(ticket), monotonic())
-        self.touch(ticket.tenant)
-        try:
-            yield
-        finally:
-            reservation.settle(record.tokens, 0.0, monotonic())
-            self.touch(ticket.tenant)
+    def hold_tokens(self, record: RequestRecord) -> "TokenHold":
+        return TokenHold(self, record)
 
     def spare_tokens(self, lease: Lease) -> float:
         """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
@@ -110,6 +97,33 @@ class TenantBudgets:
         """Returns the tenants whose budgets have changed since the last call."""
         touched, self._touched = self._touched, set()
         return touched
+
+
+class TokenHold:
+    """Holds a request's tokens, as a `with`, and then charges those that it used."""
+
+    __slots__ = ("_budgets", "_record", "_reservation", "was_refused")
+
+    def __init__(self, budgets: TenantBudgets, record: RequestRecord) -> None:
+        self._budgets, self._record, self.was_refused = budgets, record, False
+        self._reservation: Reservation | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def take(self, ticket: Ticket) -> None:
+        """Reserves them, or raises. A request that goes on to another model has them already."""
+        if not self._reservation and (budget := self._budgets.budgets.get(ticket.tenant)):
+            if wait_s := budget.wait_s(amount := _tokens(ticket), monotonic()):
+                self.was_refused = True
+                raise _refusal(ticket, wait_s)
+            self._reservation = budget.reserve(amount, monotonic())
+            self._budgets.touch(ticket.tenant)
+
+    def __exit__(self, *_: object) -> None:
+        if self._reservation:
+            self._reservation.settle(self._record.tokens, 0.0, monotonic())
+            self._budgets.touch(self._record.tenant)
 
 
 class AttemptHold:

@@ -1,13 +1,18 @@
 """Plays a trace, and a flood of bulk work beside it, through one policy."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 
 from laneway.config.schema import Config
+from laneway.config.virtual_models import Path
 from laneway.core.request import Call, Request
+from laneway.core.settings import model_settings
 from laneway.policy.classify import Classifier
+from laneway.policy.virtual_models import VirtualModels
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel
 from laneway.simulation.gateway import Laneway
@@ -37,6 +42,8 @@ class Scenario:
     bulk_calls: int = 0
     warm_up_s: float = 0.0
     seed: int = 0
+    #: For traffic that names none. Left out, it is the first that a backend lists.
+    model: str = ""
 
     @property
     def seconds(self) -> float:
@@ -56,7 +63,9 @@ class Run:
         self._classifier = Classifier(scenario.config)
         self._tenants = {tenant.name: tenant for tenant in scenario.config.tenants}
         self._bulk = bulk_source or bulk_work(scenario.seed)
-        self._model = next((m for b in scenario.config.backends for m in b.models), "model")
+        listed = [model for backend in scenario.config.backends for model in backend.models]
+        self._model, self._listed = scenario.model or next(iter(listed), "model"), set(listed)
+        self._virtual_models, self._draws = VirtualModels(scenario.config.models), count()
         self._awaited = 0
         # By the `id` of a turn, the one that is sent after it.
         self._next_turns: dict[int, Arrival] = {}
@@ -80,10 +89,12 @@ class Run:
 
     def _arrive(self, arrival: Arrival, is_bulk: bool) -> None:
         on_end = partial(self._ended, is_bulk, self._next_turns.pop(id(arrival), None))
-        if not arrival.model:
-            arrival = replace(arrival, model=self._model)
+        path = self._resolve(arrival)
+        if path[-1] != arrival.model:
+            arrival = replace(arrival, model=path[-1])
         call = Call(
             request=Request(model=arrival.model),
+            virtual_models=path[:-1],
             streaming=arrival.streaming,
             declared_class=arrival.latency_class,
             user=arrival.user,
@@ -95,6 +106,24 @@ class Run:
         self._awaited += not is_bulk
         self._classifier.opened(verdict, now)
         self.router.submit(self.requests[-1])
+
+    def _resolve(self, arrival: Arrival) -> Path:
+        """Picks the side of each split, and falls back past models that are down or too small."""
+        asked, virtual = arrival.model or self._model, self._virtual_models
+        if not (name := virtual.find(asked, asked in self._listed)):
+            return (asked,)
+        tenant = self._tenants.get(arrival.tenant)
+        allowed = virtual.allowed(name, tenant.models if tenant else None)
+        sticky = arrival.user or str(arrival.session or f"draw {next(self._draws)}")
+        paths = virtual.resolve(name, sticky, lambda path: path[-1] in allowed) or [(asked,)]
+        return next((path for path in paths if self._can_answer(path[-1], arrival)), paths[0])
+
+    def _can_answer(self, model: str, arrival: Arrival) -> bool:
+        return any(
+            not self.devices[each.name].model.fault_at(self.clock.now)
+            and arrival.prompt_tokens < (model_settings(each, model).context_tokens or math.inf)
+            for each in self.router.serving(model)
+        )
 
     def _ended(self, is_bulk: bool, next_turn: Arrival | None, request: SimRequest) -> None:
         self._classifier.closed(request.verdict, self.clock.now)

@@ -20,6 +20,8 @@ class ClassSummary(Struct):
     finished: float
     ttft_ms: dict[str, int]
     backends: dict[str, int]
+    #: Those that answered.
+    models: dict[str, int]
     #: Of the prompt tokens of those that finished.
     cached: float
 
@@ -98,5 +100,6 @@ def _summarize_class(requests: list[SimRequest]) -> ClassSummary:
         finished=round(len(finished) / len(requests), 4),
         ttft_ms={f"p{p}": round(times[len(times) * p // 100] * 1e3) for p in _PERCENTILES if times},
         backends=dict(sorted(Counter(request.backend for request in finished).items())),
+        models=dict(sorted(Counter(request.arrival.model for request in finished).items())),
         cached=round(sum(each.cached_tokens for each in finished) / max(1, prompt_tokens), 4),
     )

@@ -59,6 +59,7 @@ class _LogLine(msgspec.Struct):
     latency_class: str = msgspec.field(name="class", default="")
     tenant: str = ""
     model: str = ""
+    requested_model: str = ""
     streaming: bool = True
     max_tokens: _Tokens | None = None
     prefixes: list[tuple[_Tokens, int]] = []
@@ -73,7 +74,7 @@ class _LogLine(msgspec.Struct):
             max(1, self.completion_tokens),
             self.latency_class,
             self.streaming,
-            self.model,
+            self.requested_model or self.model,
             self.tenant,
             max_tokens=self.max_tokens,
             prefixes=[(end * BYTES_A_TOKEN, key) for end, key in self.prefixes],

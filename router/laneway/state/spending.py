@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, select
-from sqlalchemy.dialects import postgresql, sqlite
 
-from laneway.state.tables import spending
+from laneway.state.tables import spending, upsert
 
 
 class Spent(NamedTuple):
@@ -17,10 +16,10 @@ class Spent(NamedTuple):
 
 
 def save(db: Connection, rows: list[Spent], now: float) -> None:
-    upsert = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(spending)
-    changed = {"amount": upsert.excluded.amount, "updated_at": now}
+    more = upsert(db, spending)
+    changed = {"amount": more.excluded.amount, "updated_at": now}
     db.execute(
-        upsert.on_conflict_do_update(index_elements=["cap", "entry"], set_=changed),
+        more.on_conflict_do_update(index_elements=["cap", "entry"], set_=changed),
         [row._asdict() | {"updated_at": now} for row in rows],
     )
     db.execute(delete(spending).where(spending.c.expires_at < now))

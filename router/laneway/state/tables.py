@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Connection,
     Double,
     Index,
     Integer,
@@ -14,6 +15,7 @@ from sqlalchemy import (
     Table,
     Text,
 )
+from sqlalchemy.dialects import postgresql, sqlite
 
 schema = MetaData()
 
@@ -114,3 +116,48 @@ spending = Table(
     Index("spending_by_change", "updated_at"),
     Index("spending_by_expiry", "expires_at"),
 )
+
+# `hour` counts from 1970. Everything is there twice: in rows of 1 `hours`, and of 24.
+usage = Table(
+    "usage",
+    schema,
+    *_key(Integer, "hours hour"),
+    *_key(Text, "backend tenant key_id model latency_class"),
+    *_required(BigInteger, "requests errors prompt_tokens cached_tokens completion_tokens"),
+    *_required(Double, "dollars seconds"),
+    sqlite_with_rowid=False,
+)
+
+# A row is for the day that begins at its `hour`.
+hardware_costs = Table(
+    "hardware_costs",
+    schema,
+    *_key(Integer, "hour"),
+    *_key(Text, "backend"),
+    *_required(Double, "dollars counted_until"),
+)
+
+api_keys = Table(
+    "api_keys",
+    schema,
+    *_key(Text, "id"),
+    *_required(Text, "tenant name"),
+    *_required(LargeBinary, "hash"),
+    *_required(Double, "created_at"),
+    *_required(Boolean, "revoked"),
+    Column("ends_at", Double),
+)
+
+drains = Table("drains", schema, *_key(Text, "backend"), *_required(Double, "since"))
+
+counters = Table(
+    "counters",
+    schema,
+    *_key(Text, "name"),
+    *_required(BigInteger, "value"),
+    *_required(Double, "updated_at"),
+)
+
+
+def upsert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)

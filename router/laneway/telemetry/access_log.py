@@ -31,7 +31,10 @@ def request_fields(record: RequestRecord) -> dict[str, Any]:
     fields = {
         "request_id": record.request_id,
         "outcome": record.outcome,
+        "miss": record.miss or None,
         "tenant": record.tenant or None,
+        "key": record.key_id or None,
+        "requested_model": record.requested_model or None,
         "model": record.model or None,
         "class": record.route.latency_class or None,
         "backend": record.route.backend or None,

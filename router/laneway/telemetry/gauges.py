@@ -11,7 +11,7 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
     (
         "backend_up",
         "1 while it is given requests.",
-        lambda b: None if b.draining else not b.down_reason,
+        lambda b: {"up": 1, "down": 0}.get(b.state),
     ),
     ("inflight_requests", "Requests running.", lambda b: b.inflight),
     ("backend_hourly_price_dollars", "Its configured price.", lambda b: b.dollars_per_hour),
@@ -69,6 +69,11 @@ class Gauges(Collector):
             ("jobs_at_risk", "Jobs that may not end within their window.", jobs.at_risk),
             ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
             ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
+            (
+                "admin_storage_up",
+                "0 while usage, keys or drains cannot reach the state.",
+                now.admin_storage_up,
+            ),
             ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
             ("config_current", "0 while the file has a rejected change.", now.config_is_current),
             ("coordination_up", "0 without the store.", replicas and min(1, replicas)),

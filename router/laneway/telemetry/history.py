@@ -1,4 +1,4 @@
-"""The last few minutes of ended requests, in slices of time, for the status page.
+"""The last few minutes of requests, in slices of time, for the status page.
 
 Every request passes through here, so it only counts; sums and percentiles wait for a viewer.
 """
@@ -6,11 +6,12 @@ Every request passes through here, so it only counts; sums and percentiles wait 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import cached_property
-from math import floor, inf, log2
+from math import floor, log2
 
 from msgspec import Struct
 
-from laneway.telemetry.decisions import Decision, Decisions
+from laneway.core.attempt import AttemptResult
+from laneway.scheduling.ticket import Lease
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, figures
@@ -47,7 +48,8 @@ class Recent(Struct, kw_only=True):
     flows: list[Flow]
     #: Paid by the token, by backend.
     dollars: dict[str, float]
-    decisions: list[Decision]
+    #: The same by tenant, since the history began.
+    tenant_dollars: dict[str, float]
 
 
 class _Slice:
@@ -69,27 +71,29 @@ class History(Observer):
         self._clock = clock
         self._began_at = clock()
         self._slices = deque([_Slice(0)], maxlen=KEPT_S // SLICE_S + 1)
-        self._decisions = Decisions()
+        self._tenant_dollars: defaultdict[str, float] = defaultdict(float)
+
+    def first_token(self, record: RequestRecord) -> None:
+        if record.ticket and record.ticket.streaming and not record.earlier_arrivals:
+            self._count_ttft(record)
+
+    def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
+        if result.dollars:
+            self._current().dollars[lease.backend] += result.dollars
+            if record.tenant:
+                self._tenant_dollars[record.tenant] += result.dollars
 
     def request_ended(self, record: RequestRecord) -> None:
-        now_s, current = self._clock() - self._began_at, self._slices[-1]
-        if now_s >= current.end_s:
-            self._slices.append(current := _Slice(now_s - now_s % SLICE_S))
-            self._decisions.forget_before(now_s - KEPT_S)
-        route, ttft_s, outcome = record.route, record.ttft_s, record.outcome
+        current, route = self._current(), record.route
         tally = current.tallies[route.latency_class]
-        tally.outcomes[outcome] += 1
+        tally.outcomes[record.outcome] += 1
+        tally.misses += bool(record.miss)
         tally.tokens += record.tokens
         tally.queue_s += record.queue_s
-        if ttft_s:
-            tally.ttft_steps[floor(log2(ttft_s) * STEPS_AN_OCTAVE)] += 1
+        if record.ticket and not record.ticket.streaming:
+            self._count_ttft(record)
         if route.backend:
             current.flows[route.latency_class, route.hardware, route.backend] += 1
-        for lease in record.leases:
-            if lease.result and lease.result.dollars:
-                current.dollars[lease.backend] += lease.result.dollars
-        due_s = record.ticket.due_at - record.arrived_at if record.ticket else inf
-        self._decisions.add(Decision(now_s, route, record.model, outcome, ttft_s, due_s))
 
     def view(self) -> Recent:
         now_s = self._clock() - self._began_at
@@ -113,5 +117,15 @@ class History(Observer):
             classes={name: figures(own) for name, own in tallies.items()},
             flows=[Flow(*way, requests) for way, requests in flows.items()],
             dollars=dollars,
-            decisions=self._decisions.sample(),
+            tenant_dollars=self._tenant_dollars,
         )
+
+    def _current(self) -> _Slice:
+        if (now_s := self._clock() - self._began_at) >= self._slices[-1].end_s:
+            self._slices.append(_Slice(now_s - now_s % SLICE_S))
+        return self._slices[-1]
+
+    def _count_ttft(self, record: RequestRecord) -> None:
+        if ttft_s := record.ttft_s:
+            steps = self._current().tallies[record.route.latency_class].ttft_steps
+            steps[floor(log2(ttft_s) * STEPS_AN_OCTAVE)] += 1

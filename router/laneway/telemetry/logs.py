@@ -11,6 +11,9 @@ from typing import Any
 
 import msgspec
 
+#: The logger of the admin's changes, which no level silences.
+AUDIT = "laneway.audit"
+
 _STANDARD_ATTRIBUTES = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
@@ -50,3 +53,4 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("laneway", "laneway_backends"):
         logging.getLogger(package).setLevel(level.upper())
+    logging.getLogger(AUDIT).setLevel(logging.INFO)

@@ -24,9 +24,10 @@ from prometheus_client import (
 from laneway.config.schema import Config, Rule
 from laneway.core.settings import BackendSettings, LatencyClass, entry_of
 from laneway.policy.lanes import find_tiers
+from laneway.policy.virtual_models import VirtualModels
+from laneway.telemetry.record import MISS_CAUSES
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")
-MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed")
 # An engine may list hundreds of adapters. The counters of the rest are made at their first use.
 MAX_EXPECTED_MODELS = 8
 SAMPLES_A_SLICE = 200
@@ -124,6 +125,15 @@ class Metrics:
         self.tenant_spend = counter(
             "tenant_spend_dollars", "Spent by the token on a tenant's attempts.", "tenant"
         )
+        self.model_requests = counter(
+            "model_requests",
+            "Requests for a virtual model that have ended.",
+            *("requested_model", "model", "outcome"),
+        )
+        self.model_fallbacks = counter(
+            "model_fallbacks", "Requests that went on from this model.", "requested_model", "model"
+        )
+        self.usage_dropped = counter("usage_dropped_rows", "Usage that had no room to wait.")
         self.spills = counter("spills", "Attempts on a spill backend.", "class", "backend")
         self.hedges = counter("hedges", "Second attempts beside a slow first.", "class", "outcome")
         self.failovers = counter(
@@ -175,6 +185,10 @@ class Metrics:
             self.moves.labels(backend.name)
         for tenant in config.tenants:
             self.of_tenant(tenant.name)
+        for name, models in VirtualModels(config.models).served.items():
+            for model, outcome in product(models, OUTCOMES):
+                self.model_requests.labels(name, model, outcome)
+                self.model_fallbacks.labels(name, model)
         self._is_expected = False
 
     def note_models(self, backend: str, models: Iterable[str]) -> None:
@@ -182,10 +196,6 @@ class Metrics:
         listed = list(islice(models, MAX_EXPECTED_MODELS))
         if listed != self._listed.get(backend, []):
             self._listed[backend], self._is_expected = listed, False
-
-    def has_target(self, class_name: str) -> bool:
-        latency_class = self._config.classes.get(class_name)
-        return bool(latency_class and latency_class.ttft_s)
 
     def of(self, class_name: str, backend: str, hardware: str, model: str) -> RouteSeries:
         labels = class_name, entry_of(backend), hardware, model

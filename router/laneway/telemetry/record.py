@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.errors import GatewayError
+from laneway.core.errors import Forbidden, GatewayError, InvalidRequest, OverBudget, Overloaded
 from laneway.core.events import Route, Usage
+from laneway.core.request import Request
 from laneway.core.target import is_on_target
+from laneway.policy.classify import Verdict
 from laneway.scheduling.ticket import Lease, Ticket
 
+MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed", "abandoned")
+#: The caller's mistake, its tenant's budget or a policy ended it, which is no miss of a target.
+EXCUSED = InvalidRequest, OverBudget, Forbidden
+
+_NO_FEATURES: frozenset[str] = frozenset()
 _NO_ROUTE = Route("", "", "", "")
 _NO_USAGE = Usage(0, 0)
 
@@ -21,10 +28,16 @@ class RequestRecord:
         #: The caller's W3C trace context, if it gave a well-formed one.
         self.traceparent = traceparent
         self.logs_success = logs_success
-        self.tenant = self.model = self.class_reason = ""
+        self.tenant = self.key_id = self.model = self.class_reason = ""
+        #: The virtual model that was asked for, and each model that it fell back from.
+        self.requested_model = ""
+        self.fallbacks: Sequence[tuple[str, GatewayError]] = ()
+        self.verdict: Verdict | None = None
+        self.features: frozenset[str] = _NO_FEATURES
         self.route = _NO_ROUTE
-        #: Its first ticket, by which its deadlines go.
+        #: Its first ticket, by which its deadlines go, and its latest but for a hedge.
         self.ticket: Ticket | None = None
+        self.latest_ticket: Ticket | None = None
         #: Those of all its attempts, and of the one that leads. None leads while it is queued.
         self.leases: list[Lease] = []
         self.lease: Lease | None = None
@@ -34,6 +47,8 @@ class RequestRecord:
         self.error: GatewayError | None = None
         #: It is this unless it finishes or fails.
         self.outcome = "cancelled"
+        #: Why the gateway missed its target, if it did: one of `MISS_CAUSES`.
+        self.miss = ""
         #: When each delta came that the caller had from attempts that then failed.
         self.earlier_arrivals: list[float] = []
         self._queued_at = arrived_at
@@ -67,17 +82,32 @@ class RequestRecord:
     def tokens(self) -> int:
         return self.used.prompt_tokens + self.used.completion_tokens
 
-    def identified(self, tenant: str) -> None:
-        self.tenant = tenant
+    @property
+    def has_streamed(self) -> bool:
+        return bool(self.ticket and self.ticket.streaming and self.arrivals)
 
-    def classified(self, class_name: str, reason: str) -> None:
-        self.route, self.class_reason = Route("", "", class_name, ""), reason
+    def identified(self, tenant: str, key_id: str) -> None:
+        self.tenant, self.key_id = tenant, key_id
 
-    def resolved(self, model: str) -> None:
-        self.model = model
+    def classified(self, verdict: Verdict) -> None:
+        self.verdict, self.class_reason = verdict, verdict.reason
+        self.route = Route("", "", verdict.latency_class, "")
+
+    def requested(self, virtual_model: str) -> None:
+        self.requested_model = virtual_model
+
+    def resolved(self, request: Request) -> None:
+        self.model, self.features = request.model, request.features
 
     def accepted(self, ticket: Ticket) -> None:
-        self.ticket = ticket
+        self.ticket = self.latest_ticket = ticket
+
+    def submitted(self, ticket: Ticket) -> None:
+        self.latest_ticket = ticket
+
+    def fell_back(self, error: GatewayError, now: float) -> None:
+        self.fallbacks = *self.fallbacks, (self.model, error.with_traceback(None))
+        self.requeued(now)
 
     def granted(self, lease: Lease) -> None:
         self.leases.append(lease)
@@ -101,18 +131,47 @@ class RequestRecord:
 
     def failed(self, error: GatewayError) -> None:
         self.error, self.outcome = error, error.outcome
+        has_target = self.verdict and self.verdict.target.ttft_s
+        if has_target and error.outcome in MISS_CAUSES and not isinstance(error, EXCUSED):
+            self.miss = error.outcome
 
     def ended(self, now: float) -> None:
         """Judges it by its class's target. A caller's own tighter one is a wish, not a target."""
         self.ended_at, ticket = now, self.ticket
-        if ticket and not self.lease:
-            self.queue_s += now - self._queued_at
+        self.queue_s += self.queued_for_s(now)
         if ticket and self._is_finished and not self.error:
             arrivals, pace_s = self.arrivals or [now], ticket.latency_class.tpot_s
             kept = is_on_target(
                 arrivals, self.reply_tokens, ticket.due_at, pace_s, ticket.streaming
             )
-            self.outcome = "on_target" if kept else "late"
+            self.outcome, self.miss = (
+                ("on_target", "") if kept else ("late", self._why_late(ticket))
+            )
+        elif ticket and not self.error and now > ticket.due_at and not self.arrivals:
+            self.miss = "abandoned" if not self.lease or self.lease.streamed else ""
+
+    def queued_for_s(self, now: float) -> float:
+        """Returns the length of its present wait in the queue, if it is there."""
+        return now - self._queued_at if self.ticket and not self.lease else 0.0
+
+    def failover_kind(self, lease: Lease, error: GatewayError) -> str:
+        if lease.ticket.streaming and lease.arrivals:
+            return "continuation"
+        if isinstance(error, Overloaded):
+            return "throttled"
+        # A prompt that only needs a larger context is no fault of the backend's.
+        return "" if isinstance(error, InvalidRequest) and not self.earlier_arrivals else "retry"
+
+    def _why_late(self, ticket: Ticket) -> str:
+        for lease in self.leases:
+            error = lease.result and lease.result.error
+            was_retried = lease is not self.lease and (lease.arrivals or not lease.ticket.hedge)
+            if error and was_retried and self.failover_kind(lease, error):
+                return "failover"
+        ttft_s = self.ttft_s or self.ended_at - self.arrived_at
+        if self.arrived_at + ttft_s <= ticket.due_at:
+            return "pace"
+        return "queue" if 2 * self.queue_s > ttft_s else "first_token"
 
     @property
     def reply_tokens(self) -> float:

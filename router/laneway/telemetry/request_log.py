@@ -62,6 +62,8 @@ class RequestLog(Observer):
                 for end, key in ticket.prefixes
             ],
         }
+        if record.requested_model:
+            line["requested_model"] = record.requested_model
         if record.lease and record.lease.session:
             line["session"], line["named"] = self._blind(record.lease.session), bool(ticket.session)
             line["duration_s"] = round(record.ended_at - ticket.arrived_at, 3)

@@ -1,14 +1,11 @@
 """Counts requests and their attempts in the Prometheus series."""
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
-from laneway.core.errors import Forbidden, GatewayError, InvalidRequest, OverBudget, Overloaded
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.core.errors import GatewayError
+from laneway.scheduling.ticket import Lease
 from laneway.telemetry.metrics import Metrics, RouteSeries
 from laneway.telemetry.observers import Observer
-from laneway.telemetry.record import RequestRecord
-
-#: The caller's mistake, its tenant's budget or a policy ended it, which is no miss of a target.
-_EXCUSED = InvalidRequest, OverBudget, Forbidden
+from laneway.telemetry.record import EXCUSED, RequestRecord
 
 
 class RequestMetrics(Observer):
@@ -23,7 +20,7 @@ class RequestMetrics(Observer):
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
         metrics, class_name, usage = self._metrics, lease.ticket.class_name, result.usage
         entry = lease.deployment.backend.settings.entry
-        series = metrics.of(class_name, entry, lease.deployment.hardware, record.model)
+        series = metrics.of(class_name, entry, lease.deployment.hardware, lease.ticket.model)
         series.prompt_tokens.inc(usage.prompt_tokens)
         series.completion_tokens.inc(usage.completion_tokens)
         if usage.cached_tokens > 0:
@@ -45,7 +42,7 @@ class RequestMetrics(Observer):
             metrics.hedges.labels(class_name, "won" if lease is record.lease else "lost").inc()
 
     def retrying(self, record: RequestRecord, lease: Lease, error: GatewayError) -> None:
-        if kind := _failover_kind(record, lease, error):
+        if kind := record.failover_kind(lease, error):
             self._metrics.failovers.labels(lease.deployment.backend.settings.entry, kind).inc()
 
     def request_ended(self, record: RequestRecord) -> None:
@@ -57,9 +54,13 @@ class RequestMetrics(Observer):
             arrivals, tokens = record.arrivals, record.reply_tokens
             if tokens > 1 and len(arrivals) > 1:
                 series.tpot.observe((arrivals[-1] - arrivals[0]) / (tokens - 1))
-        if cause := self._why_missed(record):
-            metrics.misses.labels(record.route.latency_class, record.model, cause).inc()
-        if record.route.backend or (ticket and not isinstance(record.error, _EXCUSED)):
+        if record.miss:
+            metrics.misses.labels(record.route.latency_class, record.model, record.miss).inc()
+        if name := record.requested_model:
+            metrics.model_requests.labels(name, record.model, record.outcome).inc()
+            for model, _ in record.fallbacks:
+                metrics.model_fallbacks.labels(name, model).inc()
+        if record.route.backend or (ticket and not isinstance(record.error, EXCUSED)):
             series.queue_wait.observe(record.queue_s)
         if record.tenant:
             tenant = metrics.of_tenant(record.tenant)
@@ -74,34 +75,3 @@ class RequestMetrics(Observer):
     def _observe_ttft(self, record: RequestRecord) -> None:
         if (ttft_s := record.ttft_s) is not None:
             self._series(record).ttft.observe(ttft_s)
-
-    def _why_missed(self, record: RequestRecord) -> str:
-        if record.outcome == "late" and record.ticket:
-            return _why_late(record, record.ticket)
-        is_miss = record.outcome in ("refused", "failed") and not isinstance(record.error, _EXCUSED)
-        return (
-            record.outcome
-            if is_miss and self._metrics.has_target(record.route.latency_class)
-            else ""
-        )
-
-
-def _why_late(record: RequestRecord, ticket: Ticket) -> str:
-    for lease in record.leases:
-        error = lease.result and lease.result.error
-        was_retried = lease is not record.lease and (lease.arrivals or not lease.ticket.hedge)
-        if error and was_retried and _failover_kind(record, lease, error):
-            return "failover"
-    ttft_s = record.ttft_s or record.ended_at - record.arrived_at
-    if record.arrived_at + ttft_s <= ticket.due_at:
-        return "pace"
-    return "queue" if 2 * record.queue_s > ttft_s else "first_token"
-
-
-def _failover_kind(record: RequestRecord, lease: Lease, error: GatewayError) -> str:
-    if lease.ticket.streaming and lease.arrivals:
-        return "continuation"
-    if isinstance(error, Overloaded):
-        return "throttled"
-    # A prompt that only needs a larger context is no fault of the backend's.
-    return "" if isinstance(error, InvalidRequest) and not record.earlier_arrivals else "retry"

@@ -12,8 +12,8 @@ class BackendView(Struct, kw_only=True):
     model_count: int
     #: Why it is down. Empty while it is up.
     down_reason: str
-    #: It has been removed, disabled or lent to fine-tuning, and takes no new request.
-    draining: bool
+    #: `up`, `down`, or why it takes no new request by design.
+    state: str
     inflight: int
     dollars_per_hour: float
     #: It is paid for by the token.
@@ -62,6 +62,7 @@ class Snapshot(Struct, kw_only=True):
     #: Of the memory that calls may take.
     memory_share: float = 0.0
     spending_is_stored: bool = True
+    admin_storage_up: bool = True
     #: How many backends each pool should have.
     backends_wanted: dict[str, int] = {}
     #: With `coordination`: the replicas that this one hears, itself included; 0 without the store.

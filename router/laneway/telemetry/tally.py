@@ -1,7 +1,7 @@
 """Sums over one class's ended requests, which take the same room however many there were."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ STEPS_AN_OCTAVE = 16
 
 class Figures(Struct, kw_only=True):
     outcomes: dict[str, int]
+    #: Those whose target the gateway missed, as `laneway_target_misses_total` counts them.
+    misses: int
     tokens: float
     mean_queue_s: float
     #: These are None if no request got a token.
@@ -19,15 +21,16 @@ class Figures(Struct, kw_only=True):
 
 
 class Tally:
-    __slots__ = ("outcomes", "queue_s", "tokens", "ttft_steps")
+    __slots__ = ("misses", "outcomes", "queue_s", "tokens", "ttft_steps")
 
     def __init__(self) -> None:
         self.outcomes: defaultdict[str, int] = defaultdict(int)
         self.ttft_steps: defaultdict[int, int] = defaultdict(int)
         self.tokens = self.queue_s = 0.0
+        self.misses = 0
 
 
-def figures(tallies: Iterable[Tally]) -> Figures:
+def figures(tallies: Sequence[Tally]) -> Figures:
     outcomes: Counter[str] = Counter()
     steps: Counter[int] = Counter()
     tokens = queue_s = 0.0
@@ -38,8 +41,9 @@ def figures(tallies: Iterable[Tally]) -> Figures:
         queue_s += tally.queue_s
     return Figures(
         outcomes=dict(outcomes),
+        misses=sum(tally.misses for tally in tallies),
         tokens=tokens,
-        mean_queue_s=queue_s / outcomes.total(),
+        mean_queue_s=queue_s / max(1, outcomes.total()),
         ttft_p50_s=_percentile_s(steps, 0.5),
         ttft_p95_s=_percentile_s(steps, 0.95),
     )

@@ -1256,6 +1256,9 @@ class ExplainResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    REQUESTED_MODEL_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
     latency_class: _builtins.str
     """The class that it would be given."""
     class_reason: _builtins.str
@@ -1264,9 +1267,17 @@ class ExplainResponse(_message.Message):
     """The backend that it would go to. Empty if it would wait or be refused."""
     reason: _builtins.str
     """Why there, or why nowhere."""
+    model: _builtins.str
+    """The model that would answer."""
+    requested_model: _builtins.str
+    """The name or pattern under the configuration's `models` that was asked for, if any."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """Every backend of its model."""
+
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each model that it would fall back from, and why."""
 
     def __init__(
         self,
@@ -1276,10 +1287,13 @@ class ExplainResponse(_message.Message):
         backend: _builtins.str = ...,
         reason: _builtins.str = ...,
         candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        model: _builtins.str = ...,
+        requested_model: _builtins.str = ...,
+        fallbacks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "candidates", b"candidates", "class_reason", b"class_reason", "latency_class", b"latency_class", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "candidates", b"candidates", "class_reason", b"class_reason", "fallbacks", b"fallbacks", "latency_class", b"latency_class", "model", b"model", "reason", b"reason", "requested_model", b"requested_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,12 @@
 """The admin port's routes. It asks for no key, and shows no key or prompt."""
 
+import time
 from collections.abc import Callable, Collection
 from importlib.resources import files
 
 import msgspec
 
+from laneway.admin.recent import RecentRequests
 from laneway.doors.http.exchange import Exchange
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
@@ -37,11 +39,12 @@ class AdminDoor:
         why_unready: Callable[[bool], str],
         snapshot: Callable[[], Snapshot],
         history: History,
+        recent: RecentRequests,
     ) -> None:
         self._metrics = metrics
         self._why_unready = why_unready
         self._snapshot = snapshot
-        self._history = history
+        self._history, self._recent = history, recent
         self._page = _read_page()
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
@@ -73,6 +76,8 @@ class AdminDoor:
             "unready": self._why_unready(True),
             "now": self._snapshot(),
             "recent": self._history.view(),
+            "requests": self._recent.sample(),
+            "time": time.time(),
         }
         return msgspec.json.encode(status)
 

@@ -67,13 +67,12 @@ class ApiDoor:
         self._dispatcher = dispatcher
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
-        gate, tenant = self._dispatcher.gate, None
+        gate = self._dispatcher.gate
         try:
-            tenant = gate.tenants.authenticate(authorization_in(exchange.headers))
-            exchange.entry = gate.enter(tenant, body_bytes, self._generates(exchange))
+            exchange.credential = gate.tenants.authenticate(authorization_in(exchange.headers))
+            exchange.entry = gate.enter(exchange.credential, body_bytes, self._generates(exchange))
         except GatewayError as error:
             exchange.refuse(error)
-        exchange.tenant = tenant
 
     async def handle(self, exchange: Exchange) -> None:
         if allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
@@ -93,7 +92,7 @@ class ApiDoor:
             failure = error.with_traceback(None)
         if not exchange.begun:
             exchange.close()
-            await self._dispatcher.gate.refusals.wait(exchange.tenant)
+            await self._dispatcher.gate.refusals.wait(exchange.credential.name)
         return responder.fail(failure, exchange.refusal_status)
 
     def _generates(self, exchange: Exchange) -> bool:
@@ -111,7 +110,7 @@ class ApiDoor:
         except GatewayError as error:
             exchange.refusal = None
             if self._generates(exchange):
-                self._dispatcher.refused(responder.request_id, exchange.tenant, error)
+                self._dispatcher.refused(responder.request_id, exchange.credential, error)
             raise
 
     async def _route(self, responder: Responder, path: str) -> None:
@@ -142,7 +141,7 @@ class ApiDoor:
             responder.exchange.reply_headers["allow"] = allowed
             responder.exchange.refusal_status = 405
         error = UnknownRoute(f"no route {asked}; try {routes}")
-        self._dispatcher.refused(responder.request_id, responder.entry.tenant, error)
+        self._dispatcher.refused(responder.request_id, responder.exchange.credential, error)
         raise error
 
 

@@ -116,6 +116,9 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
         class_reason=explanation.class_reason,
         backend=explanation.backend,
         reason=explanation.reason,
+        model=explanation.model,
+        requested_model=explanation.requested_model,
+        fallbacks=explanation.fallbacks,
     )
     for candidate in explanation.candidates:
         message = response.candidates.add(

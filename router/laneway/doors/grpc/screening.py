@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, SlowReader
 from laneway.doors.grpc.receiving import Context, Receiver, parse, turns_for
 from laneway.doors.grpc.statuses import abort
-from laneway.policy.tenants import authorization_in
+from laneway.policy.tenants import NOBODY, authorization_in
 from laneway.serving.caller import request_id, stall_timeout_s
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import Entry
@@ -27,6 +27,9 @@ MAX_KEYLESS_CALLS = 1000
 OWN_TIMEOUT_S = 5.0
 # The same for a health check, whose message comes with its headers.
 PROBE_TIMEOUT_S = 0.1
+
+#: Takes a call's `authorization` and its method's name, and raises if it may not come in.
+LetIn = Callable[[str, str], Entry]
 
 
 @dataclass(slots=True)
@@ -59,10 +62,17 @@ class Screening:
         self._receiver = Receiver(turns, (turns + 1) // 2, OWN_TIMEOUT_S)
         self._open_streams = max(2, turns // 4)
 
-    def with_keys(self, service: ServiceDescriptor, servicer: object) -> dict[str, Any]:
-        """Returns the handlers of a servicer whose methods take a first message and an `Rpc`."""
+    def with_keys(
+        self, service: ServiceDescriptor, servicer: object, let_in: LetIn | None = None
+    ) -> dict[str, Any]:
+        """Returns the handlers of a servicer whose methods take a first message and an `Rpc`.
+
+        With no `let_in`, a call needs a tenant's key.
+        """
         return {
-            method.name: _handler(method, self._screened(method, getattr(servicer, method.name)))
+            method.name: _handler(
+                method, self._screened(method, getattr(servicer, method.name), let_in)
+            )
             for method in service.methods
         }
 
@@ -74,7 +84,9 @@ class Screening:
             if hasattr(servicer, method.name)
         }
 
-    def _screened(self, method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+    def _screened(
+        self, method: MethodDescriptor, answer: Callable[..., Any], let_in: LetIn | None
+    ) -> Callable[..., Any]:
         kind, generates = GetMessageClass(method.input_type), method.name in GENERATING
         dispatcher, gate = self._dispatcher, self._dispatcher.gate
 
@@ -89,10 +101,14 @@ class Screening:
             self.called_at = arrived_at = monotonic()
             dispatcher.shedder.count_grpc_call()
             metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-            name, tenant, rpc = request_id(metadata.get("x-request-id", "")), None, None
+            name, credential, rpc = request_id(metadata.get("x-request-id", "")), NOBODY, None
             try:
-                tenant = gate.tenants.authenticate(authorization_in(metadata))
-                with gate.enter(tenant, 0, generates) as entry:
+                if let_in:
+                    entry = let_in(authorization_in(metadata), method.name)
+                else:
+                    credential = gate.tenants.authenticate(authorization_in(metadata))
+                    entry = gate.enter(credential, 0, generates)
+                with entry:
                     if (request := await read()) is None:
                         raise InvalidRequest("the call has no request")
                     rpc = Rpc(context, metadata, name, arrived_at, entry, read)
@@ -101,10 +117,10 @@ class Screening:
                     return
             except GatewayError as error:
                 if generates and not rpc:
-                    dispatcher.refused(name, tenant, error)
+                    dispatcher.refused(name, credential, error)
                 failure = error.with_traceback(None)
             request = rpc = None
-            await gate.refusals.wait(tenant)
+            await gate.refusals.wait(credential.name)
             await abort(context, failure, name)
 
         return serve
@@ -137,7 +153,7 @@ class Screening:
                 failure = error.with_traceback(None)
             finally:
                 open_calls -= 1
-            await self._dispatcher.gate.refusals.wait(None)
+            await self._dispatcher.gate.refusals.wait("")
             await abort(context, failure, "")
 
         return serve

@@ -1,6 +1,7 @@
 """The gRPC server: Laneway's services beside standard health and reflection."""
 
 import asyncio
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -9,15 +10,16 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from laneway.core.request import MAX_REQUEST_BYTES
+from laneway.doors.grpc.admin import AdminService
 from laneway.doors.grpc.inference import InferenceService
 from laneway.doors.grpc.jobs import JobService
 from laneway.doors.grpc.screening import Screening
 from laneway.doors.grpc.wakeups import merged_wakeups
 from laneway.jobs.service import Jobs
 from laneway.serving.dispatcher import Dispatcher
-from laneway.v1 import inference_pb2, jobs_pb2
+from laneway.v1 import admin_pb2, inference_pb2, jobs_pb2
 
-_SERVICES = ("laneway.v1.InferenceService", "laneway.v1.JobService")
+_SERVICES = ("laneway.v1.InferenceService", "laneway.v1.JobService", "laneway.v1.AdminService")
 MAX_CALLS = 60_000
 LULL_S = 1.0
 _AGE_JITTER = 1.1  # grpcio's own.
@@ -44,6 +46,7 @@ class GrpcServer:
         self,
         dispatcher: Dispatcher,
         jobs: Jobs,
+        admin: AdminService,
         address: str,
         tls: grpc.ServerCredentials | None,
         max_age_s: float,
@@ -73,6 +76,7 @@ class GrpcServer:
         for module, servicer, handlers_of in (
             (inference_pb2, InferenceService(dispatcher), screening.with_keys),
             (jobs_pb2, JobService(jobs), screening.with_keys),
+            (admin_pb2, admin, partial(screening.with_keys, let_in=admin.let_in)),
             (health_pb2, self._health, screening.without_keys),
             (reflection_pb2, described, screening.without_keys),
         ):

@@ -6,9 +6,9 @@ from functools import lru_cache
 from http import HTTPStatus
 from time import time
 
-from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError
 from laneway.core.request import BODY_COPIES
+from laneway.policy.tenants import NOBODY
 from laneway.serving.caller import until_read
 from laneway.serving.gate import Entry
 
@@ -34,7 +34,7 @@ class Exchange:
         #: For a route that takes uploads, in place of `body`: the body as it arrives.
         self.upload: asyncio.StreamReader | None = None
         self.body_bytes = 0
-        self.tenant: Tenant | None = None
+        self.credential = NOBODY
         #: What it holds of the gateway; or why it is refused, and any status but the error's own.
         self.entry: Entry | None = None
         self.refusal: GatewayError | None = None

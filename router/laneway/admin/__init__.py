@@ -1,0 +1,1 @@
+"""What an operator does while the gateway runs: usage, keys, drains, and reports on requests."""

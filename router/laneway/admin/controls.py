@@ -1,0 +1,171 @@
+"""Makes the admin's changes in the state, and follows those made through any replica."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from laneway.core.errors import Conflict, InvalidRequest, NotFound, quote
+from laneway.core.section import did_you_mean
+from laneway.fleet.backend import Backend
+from laneway.fleet.registry import Fleet
+from laneway.policy.tenants import ISSUED_PREFIX, IssuedKey, IssuedKeys, stored_hash
+from laneway.serving.gate import Gate
+from laneway.state import controls
+from laneway.state.controls import KeyRow
+from laneway.state.database import Database
+from laneway.state.health import StorageHealth
+from laneway.telemetry.logs import AUDIT
+
+READ_EVERY_S = 1.0
+# By then every replica has read a drain, and told of what it sent before that.
+SETTLED_AFTER_S = 2.5
+MAX_NAME_CHARS = 200
+
+audit = logging.getLogger(AUDIT)
+
+
+class BackendStanding(NamedTuple):
+    name: str
+    hardware: str
+    state: str
+    reason: str
+    open_requests: int
+
+
+class Controls:
+    def __init__(
+        self,
+        database: Database,
+        issued: IssuedKeys,
+        gate: Gate,
+        fleet: Fleet,
+        has_peers: Callable[[], bool],
+    ) -> None:
+        self.health = StorageHealth("keys and drains")
+        self._database, self._issued, self._gate, self._fleet = database, issued, gate, fleet
+        self._has_peers = has_peers
+        self._stored: controls.Stored | None = None
+        self._reading = asyncio.Lock()
+        self._empty: set[str] = set()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(READ_EVERY_S)
+            await self.refresh()
+            self._log_emptied()
+
+    async def refresh(self) -> None:
+        """Takes up any change. While the state is out of reach, what was known holds."""
+        async with self.health.trying():
+            await self._read()
+
+    async def create_key(
+        self, tenant: str, name: str, lifetime_s: float | None, peer: str
+    ) -> tuple[KeyRow, str]:
+        """Returns a new key and its secret."""
+        self._check_tenant(tenant)
+        if len(name) > MAX_NAME_CHARS or not name.isprintable():
+            cause = f"a key's name must be one line, of at most {MAX_NAME_CHARS} characters"
+            raise InvalidRequest(cause, field="name")
+        if lifetime_s is not None and lifetime_s <= 0:
+            raise InvalidRequest("a key's lifetime must be above 0", field="lifetime")
+        secret, now = ISSUED_PREFIX + secrets.token_hex(24), time.time()
+        ends_at = None if lifetime_s is None else now + lifetime_s
+        key = KeyRow(
+            f"key-{secrets.token_hex(6)}", tenant, name, stored_hash(secret), now, False, ends_at
+        )
+        await self._database.write(controls.add_key, key)
+        await self._changed("key created", peer, key=key.id, tenant=tenant, lifetime_s=lifetime_s)
+        return key, secret
+
+    async def keys(self, tenant: str) -> list[KeyRow]:
+        keys = [key for key in (await self._read()).keys if tenant in ("", key.tenant)]
+        if tenant and not keys:
+            self._check_tenant(tenant)
+        return keys
+
+    async def revoke_key(self, key_id: str, delay_s: float, peer: str) -> KeyRow:
+        if any(each.key_id == key_id for each in self._gate.tenants.configured_keys()):
+            raise Conflict("that key is in a file or a variable; remove it there", field="id")
+        if key_id.startswith(ISSUED_PREFIX) or not key_id.isprintable():
+            raise InvalidRequest("give the key's id, as listed, and not the key", field="id")
+        key = await self._database.write(controls.end_key, key_id, time.time(), max(0, delay_s))
+        await self._changed("key revoked", peer, key=key.id, tenant=key.tenant, delay_s=delay_s)
+        return key
+
+    def backends(self, name: str = "") -> list[BackendStanding]:
+        return list(map(self._standing, self._named(name) if name else self._fleet))
+
+    async def drain(self, name: str, peer: str) -> list[BackendStanding]:
+        self._named(name)
+        await self._database.write(controls.drain, name.lower(), time.time())
+        await self._changed("backend drained", peer, backend=name)
+        return self.backends(name)
+
+    async def resume(self, name: str, peer: str) -> list[BackendStanding]:
+        drains = (await self._read()).drains
+        named = self._named(name, must_exist=name.lower() not in drains)
+        for pool in {each.settings.entry.lower() for each in named} - {name.lower()}:
+            if pool in drains:
+                raise Conflict(f"its whole pool is drained; resume {pool}", field="name")
+        for each in {name.lower(), *(each.name.lower() for each in named)} & drains.keys():
+            await self._database.write(controls.resume, each, time.time())
+        await self._changed("backend resumed", peer, backend=name)
+        return list(map(self._standing, named))
+
+    async def _changed(self, message: str, peer: str, **fields: object) -> None:
+        audit.info(message, extra=fields | {"peer": peer})
+        await self.refresh()
+
+    async def _read(self) -> controls.Stored:
+        async with self._reading:
+            stored = self._stored or controls.Stored(0, [], {})
+            tenants = self._gate.tenants
+            if (tenants.has_admin or tenants.names or stored.drains) and self._database.exists:
+                known = self._stored.revision if self._stored else None
+                changed = await self._database.read(controls.read_if_changed, known)
+                stored = changed or stored
+            if stored is not self._stored:
+                self._stored = stored
+                self._issued.by_hash = {
+                    key.hash: IssuedKey(key.id, key.tenant, key.ends_at or math.inf)
+                    for key in stored.keys
+                    if not key.revoked
+                }
+                self._fleet.set_drained(stored.drains)
+            return stored
+
+    def _check_tenant(self, tenant: str) -> None:
+        if tenant not in (names := self._gate.tenants.names):
+            raise NotFound(
+                f"no tenant {quote(tenant)}; {did_you_mean(tenant[:80], names)}", field="tenant"
+            )
+
+    def _named(self, name: str, must_exist: bool = True) -> list[Backend]:
+        named = [
+            b for b in self._fleet if name.lower() in (b.name.lower(), b.settings.entry.lower())
+        ]
+        if must_exist and not named:
+            hint = did_you_mean(name[:80], {each.settings.entry for each in self._fleet})
+            raise NotFound(f"no backend {quote(name)}; {hint}", field="name")
+        return named
+
+    def _standing(self, backend: Backend) -> BackendStanding:
+        state = backend.state
+        count = self._fleet.scheduler.backends[backend.name].occupancy.sequences
+        if state == "draining" and not count and (since := backend.drained_since):
+            is_settled = not self._has_peers() or time.time() - since > SETTLED_AFTER_S
+            state = "drained" if is_settled else state
+        reason = backend.down_reason if state == "down" else ""
+        return BackendStanding(backend.name, backend.settings.hardware, state, reason, count)
+
+    def _log_emptied(self) -> None:
+        draining = (self._standing(each) for each in self._fleet if each.drained_since)
+        empty = {each.name for each in draining if each.state == "drained"}
+        for name in empty - self._empty:
+            audit.info("a drained backend is empty", extra={"backend": name})
+        self._empty = empty

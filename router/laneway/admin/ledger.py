@@ -1,0 +1,123 @@
+"""Counts usage in memory, and adds it to the state in batches."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from laneway.config.schema import Admin
+from laneway.core.attempt import AttemptResult
+from laneway.core.errors import InvalidRequest, Unauthenticated, quote
+from laneway.core.section import did_you_mean
+from laneway.core.settings import entry_of
+from laneway.fleet.registry import Fleet
+from laneway.scheduling.ticket import Lease
+from laneway.state import usage
+from laneway.state.database import Database
+from laneway.state.health import StorageHealth
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
+
+WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
+MAX_WAITING_ROWS, ROWS_A_BATCH = 50_000, 2000
+DEFAULT_PERIOD_S = 30 * 86_400
+
+_REQUESTS, _ERRORS, _PROMPT, _CACHED, _COMPLETION, _DOLLARS, _SECONDS = range(7)
+
+
+class Ledger(Observer):
+    def __init__(self, database: Database, fleet: Fleet, on_drop: Callable[[], None]) -> None:
+        #: With none, nothing is counted.
+        self.settings: Admin | None = None
+        self.health = StorageHealth("usage")
+        self._database, self._fleet, self._on_drop = database, fleet, on_drop
+        self._rows: dict[usage.Group, usage.Amounts] = {}
+        #: The last one that was made. It is written again until that is known to have worked.
+        self._batch = usage.Batch(secrets.token_hex(8), 0, {}, {}, 0.0, time.time())
+        self._is_written = True
+        self._purged_at = -math.inf
+        self._writing, self._reporting = asyncio.Lock(), asyncio.Lock()
+
+    def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
+        if self.settings:
+            row = self._row(record, lease.backend, lease.ticket.model)
+            row[_DOLLARS] += result.dollars
+            row[_SECONDS] += lease.ended_at - lease.started_at
+
+    def request_ended(self, record: RequestRecord) -> None:
+        if self.settings and not isinstance(record.error, Unauthenticated):
+            row, used = self._row(record, record.route.backend, record.model), record.used
+            row[_REQUESTS] += 1
+            row[_ERRORS] += record.outcome in ("invalid", "refused", "failed")
+            row[_PROMPT] += used.prompt_tokens
+            row[_CACHED] += used.cached_tokens
+            row[_COMPLETION] += used.completion_tokens
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(WRITE_EVERY_S)
+            is_due = time.time() - self._batch.until > IDLE_WRITE_EVERY_S
+            if self._rows or not self._is_written or is_due:
+                await self.write()
+
+    async def write(self) -> None:
+        """Stores all that has been counted, or keeps it for the next call."""
+        async with self.health.trying(), self._writing:
+            for _ in range(2 + len(self._rows) // ROWS_A_BATCH):
+                if self._is_written:
+                    self._make_batch()
+                if self._batch.rows or self._batch.prices:
+                    await self._database.write(usage.add, self._batch)
+                    await self._purge()
+                self._is_written = True
+                if not self._rows:
+                    break
+
+    async def report(
+        self, since: float | None, until: float | None, by: Sequence[str], tenant: str | None
+    ) -> dict[tuple[Any, ...], usage.Amounts]:
+        for name in by:
+            if name not in usage.GROUPS or by.count(name) > 1:
+                hint = (
+                    "it is named twice"
+                    if name in usage.GROUPS
+                    else did_you_mean(name[:80], usage.GROUPS)
+                )
+                raise InvalidRequest(f"cannot group by {quote(name)}; {hint}", field="group_by")
+        until = time.time() if until is None else until
+        since = until - DEFAULT_PERIOD_S if since is None else since
+        if since >= until:
+            raise InvalidRequest("the period ends before it begins", field="start_time")
+        async with self._reporting:  # One at a time, which leaves a reader for keys and jobs.
+            await self.write()
+            return await self._database.read(usage.report, since, until, by, tenant)
+
+    def _row(self, record: RequestRecord, backend: str, model: str) -> usage.Amounts:
+        hour, latency_class = int(time.time() // usage.HOUR_S), record.route.latency_class
+        group = hour, entry_of(backend), record.tenant, record.key_id, model, latency_class
+        if (row := self._rows.get(group)) is None:
+            row = [0] * (_SECONDS + 1)
+            if len(self._rows) < MAX_WAITING_ROWS:
+                self._rows[group] = row
+            else:
+                self._on_drop()
+        return row
+
+    def _make_batch(self) -> None:
+        prices: defaultdict[str, float] = defaultdict(float)
+        for backend in self._fleet if self.settings else ():
+            if backend.dollars_per_hour:
+                prices[backend.settings.entry] += backend.dollars_per_hour
+        rows = {group: self._rows.pop(group) for group in list(self._rows)[:ROWS_A_BATCH]}
+        last, self._is_written = self._batch, False
+        self._batch = usage.Batch(
+            last.writer, last.number + 1, rows, prices, last.until, time.time()
+        )
+
+    async def _purge(self) -> None:
+        if self.settings and time.monotonic() - self._purged_at > PURGE_EVERY_S:
+            self._purged_at = time.monotonic()
+            await self._database.write(usage.purge, time.time() - self.settings.usage_retention_s)

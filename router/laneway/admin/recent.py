@@ -1,0 +1,89 @@
+"""Keeps the reports of the latest requests, within a bound, and finds them on any replica."""
+
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from itertools import chain, islice, zip_longest
+from time import monotonic, time
+
+import msgspec
+
+from laneway.admin.reports import Draft, RequestReport, draft
+from laneway.core.errors import NotFound, quote
+from laneway.fleet.registry import Fleet
+from laneway.telemetry.history import KEPT_S
+from laneway.telemetry.observers import Observer
+from laneway.telemetry.record import RequestRecord
+
+MAX_KEPT, DROPPED_AT_ONCE = 10_000, 100
+MAX_FOUND, SHOWN = 10, 12
+
+_decode = msgspec.msgpack.Decoder(list[RequestReport]).decode
+
+#: Takes a request's id. Returns other replicas' answers, and how many gave none.
+AskPeers = Callable[[str], Awaitable[tuple[list[bytes], int]]]
+
+
+class RecentRequests(Observer):
+    """The commonest kind of request loses its oldest, so a flood pushes out only its own."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.ask_peers: AskPeers | None = None
+        self._fleet = fleet
+        self._open: set[RequestRecord] = set()
+        #: By class, tenant, outcome and cause.
+        self._kinds: dict[tuple[str, str, str, str], deque[Draft]] = defaultdict(deque)
+        self._count = 0
+
+    def request_started(self, record: RequestRecord) -> None:
+        self._open.add(record)
+
+    def request_ended(self, record: RequestRecord) -> None:
+        self._open.discard(record)
+        cause = record.error.code if record.error else record.miss
+        kind = record.route.latency_class, record.tenant, record.outcome, cause
+        self._kinds[kind].append(draft(record, monotonic()))
+        self._count += 1
+        if self._count > MAX_KEPT:
+            commonest = max(self._kinds.values(), key=len)
+            for _ in range(min(DROPPED_AT_ONCE, len(commonest) // 2 + 1)):
+                commonest.popleft()
+                self._count -= 1
+
+    async def find(self, request_id: str) -> list[RequestReport]:
+        """Returns the newest reports with an id, or raises if no replica has any."""
+        answers, silent = await self.ask_peers(request_id[:128]) if self.ask_peers else ([], 0)
+        found = [*self._own(request_id), *chain.from_iterable(map(_decode, filter(None, answers)))]
+        if not found:
+            unheard = f"; {silent} of the replicas did not answer" if silent else ""
+            cause = f"no request {quote(request_id)} is among a replica's last {MAX_KEPT:,}"
+            raise NotFound(cause + unheard, field="request_id")
+        return sorted(found, key=lambda each: -each.arrived_at)[:MAX_FOUND]
+
+    def answer_peer(self, request_id: str) -> bytes:
+        return msgspec.msgpack.encode(self._own(request_id))
+
+    def sample(self) -> list[RequestReport]:
+        """Returns a few of the last minutes, the newest first. Each kind has its turn."""
+        since = time() - KEPT_S
+        lines = [list(islice(reversed(kept), SHOWN)) for kept in self._kinds.values() if kept]
+        lines.sort(key=lambda line: (line[0].report.outcome == "on_target", -_ended_at(line[0])))
+        fresh = (
+            each
+            for each in chain.from_iterable(zip_longest(*lines))
+            if each and _ended_at(each) > since
+        )
+        shown = sorted(islice(fresh, SHOWN), key=_ended_at, reverse=True)
+        return [each.complete(self._fleet) for each in shown]
+
+    def _own(self, request_id: str) -> list[RequestReport]:
+        still_open = (each for each in self._open if each.request_id == request_id)
+        ended = chain.from_iterable(map(reversed, self._kinds.values()))
+        found = chain(
+            (draft(each, monotonic(), is_open=True) for each in still_open),
+            (each for each in ended if each.report.request_id == request_id),
+        )
+        return [each.complete(self._fleet) for each in islice(found, MAX_FOUND)]
+
+
+def _ended_at(each: Draft) -> float:
+    return each.report.arrived_at + each.report.total_s

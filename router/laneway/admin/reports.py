@@ -1,0 +1,205 @@
+"""What became of one request, in words and figures. It holds none of its caller's text."""
+
+import math
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from laneway.core.errors import GatewayError, Unauthenticated
+from laneway.core.text import short_duration
+from laneway.fleet.registry import Fleet
+from laneway.policy.classify import Verdict
+from laneway.scheduling.lane import Lane
+from laneway.scheduling.placement import Offer
+from laneway.scheduling.ranking import why_lost
+from laneway.scheduling.ticket import Lease, Ticket
+from laneway.telemetry.record import RequestRecord
+
+MAX_ATTEMPTS, MAX_BACKENDS, MAX_AWAITED = 16, 64, 3
+# A wait shorter than this needs no explaining.
+NOTABLE_WAIT_S = 0.02
+
+_HOST = socket.gethostname()
+
+
+class AttemptReport(Struct, gc=False):
+    backend: str
+    reason: str
+    outcome: str
+    start_s: float
+    predicted_ttft_s: float
+    ttft_s: float | None
+    total_s: float
+    prompt_tokens: int
+    expected_cached_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    dollars: float
+
+
+class BackendVerdict(Struct, gc=False):
+    backend: str
+    reason: str
+    predicted_ttft_s: float | None = None
+
+
+class RequestReport(Struct, gc=False):
+    """admin.proto describes the fields. Replicas exchange these, so a new one needs a default."""
+
+    request_id: str
+    arrived_at: float
+    replica: str
+    tenant: str
+    key_id: str
+    requested_model: str
+    model: str
+    latency_class: str
+    class_reason: str
+    outcome: str
+    summary: str
+    target_ttft_s: float | None
+    ttft_s: float | None
+    total_s: float
+    queue_s: float
+    queue_reason: str
+    fallbacks: Sequence[str]
+    attempts: Sequence[AttemptReport]
+    other_backends: Sequence[BackendVerdict]
+
+
+class Draft(Struct, gc=False):
+    """A report less the backends that were never asked, which are worked out if it is read."""
+
+    report: RequestReport
+    verdict: Verdict | None
+    features: frozenset[str]
+    lane: Lane | None
+
+    def complete(self, fleet: Fleet) -> RequestReport:
+        others = [*self.report.other_backends, *self._unasked(fleet)]
+        return replace(self.report, other_backends=others[:MAX_BACKENDS])
+
+    def _unasked(self, fleet: Fleet) -> Iterator[BackendVerdict]:
+        report = self.report
+        known = {each.backend for each in report.other_backends}
+        known.update(each.backend for each in report.attempts[-1:])
+        for deployment in fleet.deployments(report.model):
+            if not self.verdict or (name := deployment.backend.name) in known:
+                continue
+            if self.lane and deployment in self.lane.spill and report.attempts:
+                yield BackendVerdict(name, "is only for spills, and none was needed")
+            elif self.lane and deployment in self.lane:
+                yield BackendVerdict(name, "was not asked")
+            elif closed := fleet.why_closed(deployment, self.features, self.verdict):
+                yield BackendVerdict(name, closed)
+            elif any(each.backend == name for each in report.attempts):
+                yield BackendVerdict(name, "had been tried")
+            elif self.lane:
+                yield BackendVerdict(
+                    name, "was left out for its context, its price or recent failures"
+                )
+
+
+def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
+    """`now` is on the monotonic clock."""
+    first, lease, began_at = record.ticket, record.lease, record.arrived_at
+    ticket = lease.ticket if lease else record.latest_ticket
+    queue_s = record.queue_s + (record.queued_for_s(now) if is_open else 0)
+    report = RequestReport(
+        record.request_id,
+        time.time() - (now - began_at),
+        _HOST,
+        record.tenant,
+        record.key_id,
+        record.requested_model,
+        record.model,
+        record.route.latency_class,
+        record.class_reason,
+        "open" if is_open else record.outcome,
+        "",
+        first.due_at - began_at if first and first.due_at < math.inf else None,
+        record.ttft_s,
+        now - began_at,
+        queue_s,
+        _why_queued(ticket) if ticket and queue_s > NOTABLE_WAIT_S else "",
+        [f"{model}: {_cause(error)}" for model, error in record.fallbacks],
+        [_attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]],
+        _passed_over(ticket.offers, lease) if ticket else (),
+    )
+    report.summary = _summary(record, report)
+    return Draft(report, record.verdict, record.features, ticket.lane if ticket else None)
+
+
+def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
+    result, started_at = lease.result, lease.started_at
+    outcome = result.outcome.name.lower().replace("_", " ") if result else "open"
+    return AttemptReport(
+        lease.backend,
+        "a hedge" if lease.ticket.hedge else lease.reason,
+        f"{outcome}: {_cause(result.error)}" if result and result.error else outcome,
+        started_at - began_at,
+        lease.predicted_ttft_s,
+        lease.arrivals[0] - started_at if lease.arrivals else None,
+        (lease.ended_at if result else now) - started_at,
+        result.usage.prompt_tokens if result else lease.prompt_tokens,
+        lease.prompt_tokens - lease.new_tokens,
+        result.usage.cached_tokens if result else 0,
+        result.usage.completion_tokens if result else len(lease.arrivals),
+        result.dollars if result else 0.0,
+    )
+
+
+def _passed_over(offers: Sequence[Offer], lease: Lease | None) -> list[BackendVerdict]:
+    chosen = next((o for o in offers if lease and o.deployment is lease.deployment), None)
+    return [
+        BackendVerdict(o.deployment.backend.name, why_lost(o, chosen), o.forecast.ttft_s)
+        for o in offers[:MAX_BACKENDS]
+        if o is not chosen
+    ]
+
+
+def _why_queued(ticket: Ticket) -> str:
+    objecting = (each for each in ticket.awaited_offers if not each.is_willing)
+    causes = [
+        f"{o.deployment.backend.name} {o.objection.value}" for o in islice(objecting, MAX_AWAITED)
+    ]
+    if ticket.was_paused:
+        causes.insert(0, "its session waited for KV memory")
+    return "; ".join(causes) or "other requests were ahead of it"
+
+
+def _cause(error: GatewayError) -> str:
+    """A caller's mistake is told in its own words, so of that only the code is kept."""
+    is_quoted = error.outcome == "invalid" and not isinstance(error, Unauthenticated)
+    return error.code.replace("_", " ") if is_quoted else error.cause
+
+
+def _summary(record: RequestRecord, report: RequestReport) -> str:
+    target_s, ttft_s, lease = report.target_ttft_s, report.ttft_s or report.total_s, record.lease
+    if record.error:
+        return _cause(record.error)
+    if report.outcome == "on_target":
+        return "on time" if target_s else "done"
+    if report.outcome != "late":
+        where = f"on {lease.backend}" if lease else "in the queue"
+        what = "it is still" if report.outcome == "open" else "its caller left while it was"
+        when = "after" if report.ttft_s else "with no token in"
+        return f"{what} {where}, {when} {short_duration(report.total_s)}"
+    assert lease
+    if record.miss == "pace":
+        return f"its first token was on time, but later ones from {lease.backend} fell behind"
+    late = f"its first token took {short_duration(ttft_s)}"
+    late += f", for a target of {short_duration(target_s or 0)}"
+    if record.miss == "queue":
+        return f"{late}: it was queued for {short_duration(report.queue_s)}"
+    if record.miss == "failover":
+        return f"a backend failed it, and it went on on {lease.backend}"
+    taken_s = ttft_s - (lease.started_at - record.arrived_at)
+    predicted = short_duration(lease.predicted_ttft_s)
+    return (
+        f"{late}: {lease.backend} took {short_duration(taken_s)}, where {predicted} was predicted"
+    )

@@ -1,0 +1,123 @@
+"""The flags of the admin's commands. Each needs the admin key in LANEWAY_API_KEY."""
+
+from typing import Annotated
+
+import typer
+
+from laneway.cli.options import DEFAULT_ADDRESS, Address, AsJson, as_text, plain_errors
+
+keys = typer.Typer(help="Issue, list and revoke tenants' keys.", no_args_is_help=True)
+backends = typer.Typer(help="List, drain and resume backends.", no_args_is_help=True)
+
+_Backend = Annotated[str, typer.Argument(metavar="NAME", callback=as_text, help="Or a pool.")]
+_MOMENT = "A date or a time, in UTC unless it says, or an age such as 7d."
+
+
+def usage(
+    by: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES",
+            help="Some of tenant (the default), key, model, backend, class, hour and day.",
+        ),
+    ] = None,
+    since: Annotated[str, typer.Option(help=f"{_MOMENT} By default, 30 days.")] = "",
+    until: Annotated[str, typer.Option(help="The same. It is not included. By default, now.")] = "",
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, not a table.")] = False,
+) -> None:
+    """Show requests, tokens and dollars. A tenant's key shows that tenant alone."""
+    from laneway.cli.usage import show_usage
+
+    if as_json and as_csv:
+        raise typer.BadParameter("choose one of --json and --csv")
+    names = as_text(" ".join(by or ["tenant"])).lower().replace(",", " ").split()
+    with plain_errors():
+        show_usage(address, names, since, until, "json" if as_json else "csv" if as_csv else "")
+
+
+def why(
+    request_id: Annotated[str, typer.Argument(callback=as_text, help="Its x-request-id.")],
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Tell what became of a recent request, and why."""
+    from laneway.cli.why import show_why
+
+    with plain_errors():
+        show_why(address, request_id.strip(), as_json)
+
+
+@keys.command("create")
+def create_key(
+    tenant: Annotated[str, typer.Option(metavar="NAME", callback=as_text)],
+    name: Annotated[str, typer.Option(callback=as_text, help="A note of what it is for.")] = "",
+    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="Such as 90d.")] = "",
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """Issue a key. It is shown only this once."""
+    from laneway.cli import keys
+
+    with plain_errors():
+        keys.create(address, tenant, name, expires_in, as_json)
+
+
+@keys.command("list")
+def list_keys(
+    tenant: Annotated[str, typer.Option(metavar="NAME", callback=as_text)] = "",
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+) -> None:
+    """List keys by their ids."""
+    from laneway.cli import keys
+
+    with plain_errors():
+        keys.show(address, tenant, as_json)
+
+
+@keys.command("revoke")
+def revoke_key(
+    key_id: Annotated[str, typer.Argument(metavar="ID", callback=as_text)],
+    after: Annotated[
+        str, typer.Option(metavar="DURATION", help="Have it expire then, not now.")
+    ] = "",
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """End a key. Calls that are open go on."""
+    from laneway.cli import keys
+
+    with plain_errors():
+        keys.revoke(address, key_id.strip(), after)
+
+
+@backends.command("list")
+def list_backends(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -> None:
+    """Show each backend's state and open requests."""
+    from laneway.cli import backends
+
+    with plain_errors():
+        backends.show(address, as_json)
+
+
+@backends.command()
+def drain(
+    name: _Backend,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only once it is empty.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Send a backend no new work, and let its open requests end."""
+    from laneway.cli import backends
+
+    with plain_errors():
+        backends.drain(address, name, wait)
+
+
+@backends.command()
+def resume(name: _Backend, address: Address = DEFAULT_ADDRESS) -> None:
+    """Send a drained backend work again."""
+    from laneway.cli import backends
+
+    with plain_errors():
+        backends.resume(address, name)

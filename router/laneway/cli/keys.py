@@ -1,0 +1,66 @@
+"""Issues, lists and revokes keys."""
+
+import typer
+from google.protobuf.duration_pb2 import Duration
+
+from laneway.cli.connect import call_admin
+from laneway.cli.reports import print_json
+from laneway.cli.text import local_time, print_table
+from laneway.core.errors import SetupError
+from laneway.core.settings import parse_duration
+from laneway.v1 import admin_pb2 as pb
+
+_LONGEST_S = 100 * 365 * 86_400
+
+
+def create(address: str, tenant: str, name: str, expires_in: str, as_json: bool) -> None:
+    request = pb.CreateKeyRequest(tenant=tenant, name=name, lifetime=_duration(expires_in))
+    made = call_admin(address, "CreateKey", request)
+    if as_json:
+        print_json(_fields(made.key) | {"key": made.secret})
+    else:
+        typer.echo(f"The key {made.key.id} of {tenant}. It cannot be shown again.", err=True)
+        typer.echo(made.secret)
+
+
+def show(address: str, tenant: str, as_json: bool) -> None:
+    keys = call_admin(address, "ListKeys", pb.ListKeysRequest(tenant=tenant)).keys
+    if as_json:
+        print_json(list(map(_fields, keys)))
+    else:
+        rows = [
+            (k.id, k.tenant, k.state, local_time(k.create_time), local_time(k.end_time), k.name)
+            for k in keys
+        ]
+        print_table(
+            ("id", "tenant", "state", "created", "ends", "name"), rows, "There are no keys."
+        )
+
+
+def revoke(address: str, key_id: str, after: str) -> None:
+    key = call_admin(
+        address, "RevokeKey", pb.RevokeKeyRequest(id=key_id, delay=_duration(after))
+    ).key
+    fate = f"expires at {local_time(key.end_time)}" if key.state == "active" else f"is {key.state}"
+    typer.echo(f"The key {key.id} of {key.tenant} {fate}.")
+
+
+def _fields(key: pb.Key) -> dict[str, str | None]:
+    times = {"create_time": key.create_time, "end_time": key.end_time}
+    named: dict[str, str | None] = {
+        "id": key.id,
+        "tenant": key.tenant,
+        "name": key.name,
+        "state": key.state,
+    }
+    return named | {name: at.ToJsonString() if at.seconds else None for name, at in times.items()}
+
+
+def _duration(text: str) -> Duration | None:
+    if not text:
+        return None
+    try:
+        seconds, part = divmod(min(_LONGEST_S, parse_duration(text)), 1)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    return Duration(seconds=int(seconds), nanos=int(part * 1e9))

@@ -1,0 +1,83 @@
+"""Prints what became of a request."""
+
+import typer
+from google.protobuf.json_format import MessageToDict
+
+from laneway.cli.connect import call_admin
+from laneway.cli.reports import print_json
+from laneway.cli.text import local_time, one_line, print_table
+from laneway.core.text import short_duration
+from laneway.v1 import admin_pb2 as pb
+
+
+def show_why(address: str, request_id: str, as_json: bool) -> None:
+    request = pb.GetRequestReportsRequest(request_id=request_id)
+    reports = call_admin(address, "GetRequestReports", request).reports
+    if as_json:
+        options = {
+            "preserving_proto_field_name": True,
+            "always_print_fields_with_no_presence": True,
+        }
+        print_json([MessageToDict(each, **options) for each in reports])  # type: ignore[arg-type]
+        return
+    for number, report in enumerate(reports):
+        if number:
+            typer.echo("\nAn earlier request with the same id:\n")
+        _print(report)
+
+
+def _print(report: pb.RequestReport) -> None:
+    asked = f" (for {report.requested_model})" if report.requested_model else ""
+    due = f", due at {short_duration(report.target_ttft_s)}" if report.target_ttft_s else ""
+    lines = [
+        ("outcome", f"{report.outcome.replace('_', ' ')}: {report.summary}"),
+        ("arrived", f"{local_time(report.arrive_time)}, at {report.replica}"),
+        ("tenant", report.tenant and f"{report.tenant} ({report.key_id})"),
+        ("model", report.model + asked),
+        *(("not", each) for each in report.fallbacks),
+        ("class", report.latency_class and f"{report.latency_class} ({report.class_reason})"),
+        (
+            "queue",
+            short_duration(report.queue_s) + (report.queue_reason and f" ({report.queue_reason})"),
+        ),
+        ("TTFT", (_time(report, "ttft_s") or "none") + due),
+        ("total", short_duration(report.total_s)),
+    ]
+    for name, value in lines:
+        if value:
+            typer.echo(f"{name:<9}{one_line(value)}")
+    typer.echo()
+    headings = "attempt on", "from", "predicted", "prefill", "took", "prompt", "cached", "reply"
+    print_table(
+        (*headings, "outcome", "why there"),
+        list(map(_attempt, report.attempts)),
+        "It reached no backend.",
+        headings[1:],
+    )
+    if others := [
+        (o.backend, _time(o, "predicted_ttft_s"), o.reason) for o in report.other_backends
+    ]:
+        typer.echo()
+        print_table(("not on", "predicted", "because it"), others, "", ["predicted"])
+
+
+def _attempt(each: pb.AttemptReport) -> list[str]:
+    expected = (
+        f" of {each.expected_cached_tokens:,} expected" if each.expected_cached_tokens else ""
+    )
+    return [
+        each.backend,
+        short_duration(each.start_s),
+        short_duration(each.predicted_ttft_s),
+        _time(each, "ttft_s"),
+        short_duration(each.total_s),
+        f"{each.prompt_tokens:,}",
+        f"{each.cached_tokens:,}{expected}",
+        f"{each.completion_tokens:,}",
+        each.outcome,
+        each.reason,
+    ]
+
+
+def _time(message: pb.RequestReport | pb.AttemptReport | pb.BackendVerdict, field: str) -> str:
+    return short_duration(getattr(message, field)) if message.HasField(field) else ""  # type: ignore[arg-type]
