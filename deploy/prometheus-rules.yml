@@ -7,7 +7,7 @@ groups:
         expr: 0.01 * group by (job, class) (laneway_ttft_target_seconds)
       - record: job_class:laneway_target_misses:rate5m
         expr: sum by (job, class) (rate(laneway_target_misses_total[5m]))
-      # Cancelled and invalid requests, and tenants past their own limits, are in neither term.
+      # Invalid requests, those cancelled in time, and tenants past their limits are in neither term.
       - record: job_class:laneway_judged_requests:rate5m
         expr: |
           job_class:laneway_target_misses:rate5m
@@ -67,7 +67,7 @@ groups:
         annotations:
           summary: Class {{ $labels.class }} keeps missing its target more often than it may.
           runbook: docs/runbook.md#lanewaytargetsburningslowly
-      # Callers who give up burn no budget, so a fleet that hangs would otherwise look idle.
+      # Callers who give up early burn no budget, so a fleet that hangs would otherwise look idle.
       - alert: LanewayCallersGivingUp
         expr: |
           sum by (job, class) (increase(laneway_requests_total{outcome="cancelled"}[5m])) >= 10
@@ -179,6 +179,13 @@ groups:
         annotations:
           summary: Spending is not being stored, so a restart would refill the caps.
           runbook: docs/runbook.md#lanewayspendingnotstored
+      - alert: LanewayUsageNotStored
+        expr: min by (job) (laneway_admin_storage_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica can neither store usage nor learn of a revoked key or a drain.
+          runbook: docs/runbook.md#lanewayusagenotstored
       - alert: LanewayJobsAtRisk
         expr: max by (job) (laneway_jobs_at_risk) > 0
         for: 30m

@@ -13,6 +13,7 @@ from laneway.adapter import (
     Capabilities,
     Embeddings,
     Finish,
+    InvalidRequest,
     Overloaded,
     Ranking,
     Receiver,
@@ -84,7 +85,10 @@ class OpenAIAdapter(CompatibleAdapter):
         return await self._finding_routes(partial(super().embed, request, receiver))
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
-        return await self._finding_routes(partial(super().rerank, request, receiver))
+        try:
+            return await self._finding_routes(partial(super().rerank, request, receiver))
+        except NoRoute:
+            raise InvalidRequest("the backend does not rerank", field="model") from None
 
     async def _finding_routes(self, call: Callable[[], Awaitable[T]], proves: bool = True) -> T:
         """Makes a call, and after a 404, again at the other place where its routes may be."""

@@ -1,5 +1,6 @@
 """vLLM on GPUs or TPUs: a server that is already running, or one that Laneway launches."""
 
+import re
 import shutil
 import socket
 import sys
@@ -33,7 +34,7 @@ _LACKS = frozenset({"store", "suffix", "best_of", "modalities", "files"})
 # With these a caller could aim the engine at another host.
 _LACKS |= {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
 # These would replace the prompt that was priced, the request's id, or the format of vectors.
-_LACKS |= {"prompt_embeds", "mm_payload", "request_id", "embed_dtype", "endianness"}
+_LACKS |= {"prompt_embeds", "mm_payload", "features", "request_id", "embed_dtype", "endianness"}
 _LACKS |= {"more_than_4_stops"}
 # The TPU sampler refuses a seed, and applies only temperature, top-k and top-p.
 _TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias", "allowed_token_ids", "bad_words"}
@@ -70,7 +71,7 @@ class VllmSettings(PrioritySettings):
 
 class VllmAdapter(EngineAdapter):
     Settings = VllmSettings
-    serves_loras = True
+    serves_loras = knows_developer = True
     load_metrics = LoadMetrics(
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
@@ -107,10 +108,10 @@ class VllmAdapter(EngineAdapter):
             self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)  # It may come back in another mode.
             raise
         for name in (name for name, at in self._ask_at.items() if at <= time.monotonic()):
-            answer = await self.ask(f"/{name}", None, dict[str, Any]) or {}
-            if answer.get(name) is True:
+            reply = await self.endpoint.get(f"{self.root_path}/{name}")
+            if reply.status == 200 and re.search(rb'"%b": *true' % name.encode(), reply.content):
                 return replace(status, paused=True)
-            if name not in answer:
+            if reply.status < 500 and name.encode() not in reply.content:
                 self._ask_at[name] = time.monotonic() + ASK_AGAIN_S
         return status
 

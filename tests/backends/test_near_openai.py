@@ -91,6 +91,7 @@ async def test_a_url_may_be_azures_or_have_no_version(
         ([(0, None, "f", "{}"), (0, None, "g", "{}")], ["f{}", "g{}"]),
         ([(0, "a", "f", '{"x":1}'), (1, "a", "f", '{"x":1}')], ['f{"x":1}']),
         ([(0, "a", "f", "")], ["f{}"]),
+        ([(0, "a", "f", '{"s":"${a}'), (0, "a", "f", '{b}"}')], ['f{"s":"${a}{b}"}']),
         ([(None, None, "f", {"x": 1})], ['f{"x":1}']),
     ],
 )
@@ -110,6 +111,8 @@ async def test_tool_calls_come_out_whole_and_once(adapter, backend, pieces, expe
         ("openai", failure(400, "Input tokens exceed the limit"), ContextTooLong),
         ("sglang", failure(400, "max_completion_tokens is too large: 9"), ContextTooLong),
         ("openai", failure(429, code="insufficient_quota"), BackendError),
+        ("openai", failure(429, type="insufficient_quota", code="other"), BackendError),
+        ("openai", failure(400, "The input token count (9) exceeds the maximum"), ContextTooLong),
         ("openai", failure(503, "server busy, please try again"), Overloaded),
         ("vllm", failure(503, "The engine has faulted. Please try again later"), BackendError),
         ("llamacpp", failure(500, "Failed to load image or audio file"), InvalidRequest),
@@ -148,3 +151,39 @@ async def test_values_are_put_in_each_vendors_terms(adapter):
     assert adapter("sglang").body(chat(parameters={"top_k": 0}))["top_k"] == -1
     assert adapter("groq").body(chat(model="qwen/qwen3-32b"))["reasoning_format"] == "parsed"
     assert adapter("vllm", hardware="tpu").capabilities("m").missing(frozenset({"bad_words"}))
+
+
+async def test_a_server_that_forbids_earlier_reasoning_is_sent_none(adapter, backend):
+    refusal = failure(422, "extra_forbidden at messages.1.assistant.reasoning")
+    backend.default = lambda body: refusal if "reasoning" in body["messages"][1] else words("a")
+    history = [*HI, {"role": "assistant", "content": "a", "reasoning": "hm"}, *HI]
+    assert (await answer(adapter("openai"), chat(history))).text == "a"
+
+
+@pytest.mark.parametrize(("name", "later"), [("vllm", "developer"), ("llamacpp", "system")])
+async def test_the_opening_instructions_become_one_system_message(adapter, name, later):
+    history = [
+        {"role": role, "content": role} for role in ("system", "developer", "user", "developer")
+    ]
+    first, _, last = adapter(name).body(chat(history))["messages"]
+    assert (first, last["role"]) == ({"role": "system", "content": "system\n\ndeveloper"}, later)
+
+
+async def test_a_label_on_every_delta_is_not_joined_as_text(adapter, backend):
+    backend.answer([delta(reasoning="a", channel="analysis", refusal="no")] * 2 + ending())
+    assert (await answer(adapter("openai"))).extras.message == {
+        "channel": "analysis",
+        "refusal": "nono",
+    }
+
+
+async def test_like_calls_in_a_whole_reply_stay_apart(adapter, backend):
+    message = {"tool_calls": [{"function": {"name": "f"}}] * 2}
+    backend.answer(whole(choices=[{"message": message, "finish_reason": "tool_calls"}]))
+    assert len((await answer(adapter("openai"))).tool_calls) == 2
+
+
+async def test_unknown_fields_of_embeddings_are_carried(adapter, backend):
+    backend.answer(whole(data=[{"embedding": [1.0]}], provider="x", usage={"cost": 2}))
+    extras = (await adapter("openai").embed(embedding(["a"]), Kept())).extras
+    assert (extras.reply, extras.usage) == ({"provider": "x"}, {"cost": 2})

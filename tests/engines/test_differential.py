@@ -22,6 +22,7 @@ CITY = {
     "additionalProperties": False,
 }
 VISIT = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 SHARED = [
     {"temperature": 0.9},
     {"temperature": 1.2, "top_p": 0.8},
@@ -81,8 +82,13 @@ def seeded_request(seed, engine):
     for option in random.sample(SHARED + OWN[engine] + options, random.randint(0, 3)):
         body |= option
     if random.random() < 0.4:
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= STREAMED
     return body
+
+
+def other_way(body):
+    plain = {k: v for k, v in body.items() if k not in STREAMED}
+    return plain if "stream" in body else plain | STREAMED
 
 
 def merge(whole, piece):
@@ -93,7 +99,9 @@ def merge(whole, piece):
                 merge(whole.setdefault(name, {}).setdefault(each.get("index", 0), {}), each)
         elif isinstance(value, dict):
             merge(whole.setdefault(name, {}), value)
-        elif isinstance(value, list) or (name in ("content", "text", "arguments") and value):
+        elif isinstance(value, list) or (
+            name in ("content", "text", "arguments") and value is not None
+        ):
             whole[name] = whole.get(name, value[:0]) + value
         elif value is not None:
             whole[name] = value
@@ -211,12 +219,18 @@ def engine(request):
 
 async def test_every_door_answers_as_the_engine_does(serve, engine):
     adapter, url, model = engine
-    rig, differences, served = await serve({"name": "a", "adapter": adapter, "url": url}), [], 0
+    rig, differences = await serve({"name": "a", "adapter": adapter, "url": url}), []
+    served = by_other_way = 0
     for seed in range(REQUESTS):
         body = seeded_request(seed, adapter) | {"model": model}
         direct = await by_http(rig.session, url, body)
         pairs = [(direct, await by_http(rig.session, rig.url, body))]
-        if "choices" in direct and pairs[0][0] == pairs[0][1]:
+        if pairs[0][0] != pairs[0][1]:
+            # The gateway streams from an engine whenever it can, and only then.
+            by_other_way += 1
+            direct = await by_http(rig.session, url, other_way(body))
+            pairs = [(gist(direct), gist(pairs[0][1]))]
+        if "choices" in direct:
             served += 1
             if request := grpc_request(body):
                 pairs.append((gist(direct), await by_grpc(rig.grpc, request, "stream" in body)))
@@ -227,4 +241,5 @@ async def test_every_door_answers_as_the_engine_does(serve, engine):
     for each in differences:
         print(json.dumps(each))
     assert not differences
-    assert served > 0.8 * REQUESTS
+    print(f"{served} served; {by_other_way} compared with the engine's other way of replying")
+    assert served > 0.8 * REQUESTS > 8 * by_other_way

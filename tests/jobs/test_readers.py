@@ -206,3 +206,10 @@ def test_a_file_that_pandas_wrote_runs():
 
 def test_a_column_of_turns_gives_its_first():
     assert prompts(read(each_line([{"turns": ["a", "b"]}]), prompt_column="turns")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "others", [{"query": "q", "documents": ["d"]}, {"sampling_params": {}}, {"messages": None}]
+)
+def test_a_prompt_wins_over_a_rows_other_columns(others):
+    assert prompts(read(each_line([{"prompt": "a"} | others]))) == ["a"]

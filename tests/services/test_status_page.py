@@ -1,5 +1,6 @@
 """The status page, in Chromium."""
 
+import asyncio
 import re
 import shutil
 
@@ -8,9 +9,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from playwright.async_api import async_playwright, expect
 
-from tests.support.backend import HANG, Answer
+from tests.support.backend import HANG, Answer, delta, words
 from tests.support.jobs import numbered, submit
 from tests.support.process import LAUNCHED, serving
+from tests.support.rig import free_port, until
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(120)]
 
@@ -63,7 +65,7 @@ async def test_it_follows_traffic_without_a_reload(serve, fake, page):
     )
     await expect(page.locator("#ttft figure").first).to_contain_text("100% on target")
     await expect(page.locator("#ttft .median")).to_have_count(1)
-    await expect(page.locator("#decisions tbody tr")).to_contain_text(
+    await expect(page.locator("#requests tbody tr")).to_contain_text(
         [
             "declared by the caller; fills spare capacity",
             "the reply is streamed; expected to keep its target",
@@ -77,7 +79,7 @@ async def test_a_model_name_that_looks_like_markup_stays_text(serve, fake, page)
     await rig.ask("http", model=name)
     await page.goto(rig.admin)
     await expect(page.locator("#backends")).to_contain_text(name)
-    await expect(page.locator("#decisions")).to_contain_text(name)
+    await expect(page.locator("#requests")).to_contain_text(name)
     await expect(page.locator("main img, main script")).to_have_count(0)
     await expect(page.locator("main")).not_to_contain_text("NaN")
     assert await fits(page)
@@ -149,3 +151,96 @@ async def test_it_works_behind_a_path_prefix(rig, page):
         await page.goto(str(proxy.make_url("/ops/laneway/")))
         await expect(page.get_by_role("status")).to_have_text("Serving")
         await page.close()
+
+
+CONTRAST = """() => {
+  const canvas = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const light = (color) => {
+    canvas.fillStyle = color;
+    canvas.fillRect(0, 0, 1, 1);
+    const linear = (v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((v) => linear(v / 255));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (node) => {
+    const color = getComputedStyle(node).backgroundColor;
+    return color === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : color;
+  };
+  const hasText = (node) => [...node.childNodes].some((c) => c.nodeType === 3 && c.data.trim());
+  const ratios = [...document.querySelectorAll("body *")].filter(hasText).map((node) => {
+    const ratio = light(getComputedStyle(node).color) / light(behind(node));
+    return Math.max(ratio, 1 / ratio);
+  });
+  return Math.min(...ratios);
+}"""
+
+
+async def test_a_late_or_refused_request_opens_to_its_report(serve, fake, monkeypatch, page):
+    monkeypatch.setenv("KEY", "k")
+    slow, spare = await fake(), await fake()
+    slow.default = [0.7, *words("a")]
+    rig = await serve(
+        {"name": "slow", "url": slow.url, "hardware": "tpu", "price": {"input_per_mtok": 1e6}},
+        {"name": "spare", "url": spare.url, "enabled": False, "models": ["m"]},
+        tenants=[{"name": "evals", "api_key_env": "KEY", "limits": {"requests_per_minute": 1}}],
+    )
+    for key in ("k", "k", "wrong"):
+        await rig.ask("http", key=key)
+    await page.set_viewport_size(PHONE)
+    await page.goto(rig.admin)
+    rows = page.locator("#requests tbody tr")
+    await expect(rows).to_contain_text(["key is not valid", "budget is spent", "slow took 7"])
+    await expect(page.locator("#queues")).to_contain_text(re.compile(r"evals.*\$7\.00"))
+    await expect(page.get_by_role("status")).to_have_text("Serving")
+    await expect(page.locator("#backends")).to_contain_text("spareDisabled")
+    await rows.last.get_by_role("button").click()
+    await expect(page.get_by_role("dialog")).to_contain_text(
+        re.compile("evals.*due at 500 ms.*spare")
+    )
+    assert await page.get_by_role("dialog").evaluate("d => d.scrollWidth <= d.clientWidth")
+    assert await fits(page)
+    for scheme in ("light", "dark"):
+        await page.emulate_media(color_scheme=scheme)
+        assert await page.evaluate(CONTRAST) >= 4.5
+
+
+async def test_its_share_on_target_is_that_of_the_metrics(serve, backend, monkeypatch, page):
+    monkeypatch.setenv("KEY", "k")
+    limited = {"name": "t", "api_key_env": "KEY", "limits": {"requests_per_minute": 4}}
+    rig = await serve({"name": "a", "url": backend.url}, tenants=[limited])
+    backend.answer([HANG])
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(rig.ask("grpc", key="k"), 0.7)
+    for _ in range(9):
+        await rig.ask("http", key="k")
+    kept, missed = (
+        await rig.metric("requests_total", outcome="on_target"),
+        await rig.metric("target_misses_total"),
+    )
+    await page.goto(rig.admin)
+    await expect(page.locator(".tile").first).to_contain_text(f"{100 * kept / (kept + missed):g}%")
+    await expect(page.locator(".tile").first).to_contain_text(f"{missed:g} missed · 1 cancelled")
+
+
+async def test_an_open_stream_counts_at_its_first_token(rig, backend, page):
+    backend.answer([1.05, delta(content="a"), HANG])
+    call = asyncio.create_task(rig.ask("http"))
+    await page.goto(rig.admin)
+    await expect(page.locator("#ttft figure").first).to_contain_text(re.compile(r"p95 1(\.\d)? s"))
+    call.cancel()
+
+
+async def test_a_selection_stops_no_update_and_40_backends_all_show(
+    serve, backend, quick_probes, page
+):
+    entries = [{"name": f"b{n}", "url": backend.url} for n in range(40)]
+    rig = await serve(*entries, coordination=f"redis://127.0.0.1:{free_port()}")
+    await page.set_viewport_size(PHONE)
+    await page.goto(rig.admin)
+    await expect(page.get_by_role("alert")).to_contain_text("coordination store is out of reach")
+    await page.locator("#backends .lane").first.select_text()
+    backend.healthy = False
+    await until(lambda: not any(each.up for each in rig.gateway.fleet))
+    await expect(page.locator("#backends .note.bad")).to_have_count(40)
+    assert await page.locator("#backends").evaluate("e => e.scrollHeight <= e.clientHeight")
+    assert await fits(page)

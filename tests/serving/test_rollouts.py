@@ -113,3 +113,36 @@ async def test_new_requests_go_round_a_paused_engine(pair):
     backends["a"].pages["/is_paused"] = whole(is_paused=True)
     await rig.until_metric("backend_up", 1)
     assert {(await rig.ask("http", messages=HI * n)).backend for n in range(1, 6)} == {"b"}
+
+
+async def test_a_trainers_salt_divides_the_cache_and_is_never_sent_as_given(rig, backend):
+    backend.default = whole(choices=[CHOICE])
+    for salt in ("step 1", "step 1", "step 2"):
+        async with rig.session.post(rig.url + GENERATE, json=ASKED | {"cache_salt": salt}) as reply:
+            assert reply.status == 200
+    first, again, second = (seen.body["cache_salt"] for seen in backend.seen)
+    assert (first == again, first == second, "step" in first) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"n": 2}, 200),
+        ({"content_parts": [{"type": "image_url", "url": "x"}]}, 400),
+        ({"features": {"mm_hashes": {}}}, 400),
+    ],
+)
+async def test_fields_beside_the_ids_get_round_no_limit(serve, backend, fields, status):
+    rig = await serve({"name": "a", "url": backend.url, "lacks": ["images"]})
+    backend.default = whole(choices=[CHOICE])
+    async with rig.session.post(rig.url + GENERATE, json=ASKED | fields) as reply:
+        assert reply.status == status
+    await rig.until_idle()
+
+
+async def test_tokenize_finds_the_engine_that_can(serve, backend):
+    plain = {"name": "b", "adapter": "openai", "url": backend.url}
+    rig = await serve(plain, {"name": "a", "url": backend.url})
+    backend.pages["/tokenize"] = whole(count=1, tokens=[1])
+    async with rig.session.post(f"{rig.url}/tokenize", json={"prompt": "hi"}) as reply:
+        assert reply.status == 200

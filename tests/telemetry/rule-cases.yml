@@ -198,6 +198,7 @@ tests:
       - {series: 'laneway_config_current{job="j", instance="b"}', values: 1x20}
       - {series: 'laneway_job_storage_up{job="j", instance="a"}', values: 0x20}
       - {series: 'laneway_spending_storage_up{job="j", instance="a"}', values: 0x20}
+      - {series: 'laneway_admin_storage_up{job="j", instance="a"}', values: 0x20}
       - {series: 'laneway_job_storage_up{job="j", instance="b"}', values: 1x20}
     alert_rule_test:
       - alertname: LanewaySaturated
@@ -215,6 +216,13 @@ tests:
               summary: A change of the configuration was rejected, and a restart may fail on it.
               runbook: docs/runbook.md#lanewayconfigrejected
       - {alertname: LanewayConfigRejected, eval_time: 17m}
+      - alertname: LanewayUsageNotStored
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: j, severity: warning}
+            exp_annotations:
+              summary: A replica can neither store usage nor learn of a revoked key or a drain.
+              runbook: docs/runbook.md#lanewayusagenotstored
       - alertname: LanewaySpendingNotStored
         eval_time: 15m
         exp_alerts:

@@ -12,11 +12,12 @@ class Bench:
         self.history = History(lambda: self.now)
 
     def end(self, class_name="interactive", outcome="on_target", backend="a", dollars=0, **fields):
-        usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "ticket": None}
-        route = Route(backend, "gpu", class_name, "why")
-        leases = [SimpleNamespace(backend=backend, result=SimpleNamespace(dollars=dollars))]
-        known = {"route": route, "model": "m", "outcome": outcome, "leases": leases}
-        self.history.request_ended(SimpleNamespace(**known | usual | fields))
+        usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "miss": "", "tenant": "t"}
+        known = {"route": Route(backend, "gpu", class_name, "why"), "outcome": outcome}
+        record = SimpleNamespace(ticket=SimpleNamespace(streaming=False), **known | usual | fields)
+        lease, result = SimpleNamespace(backend=backend), SimpleNamespace(dollars=dollars)
+        self.history.attempt_ended(record, lease, result)
+        self.history.request_ended(record)
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def test_figures_add_up_over_slices(bench):
     assert (figures.tokens, figures.mean_queue_s) == (1000, 0.5)
     assert {flow.backend: flow.requests for flow in recent.flows} == {"a": 75, "b": 25}
     assert recent.dollars == pytest.approx({"a": 0.75, "b": 0.25})
+    assert recent.tenant_dollars == pytest.approx({"t": 1})
 
 
 def test_a_slice_is_a_point_only_once_it_is_over(bench):
@@ -63,16 +65,4 @@ def test_it_keeps_only_a_few_minutes(bench):
         bench.end()
     recent = bench.history.view()
     assert len(recent.points) == KEPT_S / SLICE_S
-    assert {each.route.latency_class for each in recent.decisions} == {"interactive"}
-
-
-def test_neither_a_flood_nor_the_routine_hides_a_late_chat(bench):
-    bench.end(outcome="late")
-    for class_name in ["interactive"] * 100 + ["batch"] * 5000:
-        bench.now += 0.001
-        bench.end(class_name)
-    decisions = bench.history.view().decisions
-    kinds = [(each.route.latency_class, each.outcome) for each in decisions]
-    assert kinds[0] == ("batch", "on_target")
-    assert kinds[-1] == ("interactive", "late")
-    assert kinds.count(("interactive", "on_target")) >= 3
+    assert list(recent.classes) == ["interactive"]

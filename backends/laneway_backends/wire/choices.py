@@ -105,6 +105,8 @@ class ChoiceReader:
             delta.text, delta.reasoning = chat.text_and_reasoning()
             extras.message = unknown_fields(given, _OF_A_MESSAGE)
             if chat.tool_calls:
+                for number, whole_call in enumerate(() if choice.delta else chat.tool_calls):
+                    whole_call.index = number
                 pieces = map(self._tool_calls[index].read, chat.tool_calls, given["tool_calls"])
                 delta.tool_calls = [piece for piece in pieces if piece]
             if chat.reasoning_content and not self.reasoning_key:

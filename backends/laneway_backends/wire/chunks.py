@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from laneway.adapter import TokenLogprob, Usage
+from laneway.adapter import Extras, TokenLogprob, Usage
 
 
 class Function(Struct, gc=False):
@@ -140,3 +140,12 @@ def usage_extras(raw: dict[str, Any]) -> dict[str, Any]:
         if others := unknown_fields(raw.get(name) or {}, _DETAILS):
             extras[name] = others
     return extras
+
+
+def extras_of_whole(content: bytes | bytearray, payload: str) -> Extras | None:
+    """Returns the unknown fields of a reply, without parsing its `payload` field again."""
+    known = {"id", "object", "model", "created", payload}
+    fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+    others = {k: msgspec.json.decode(v) for k, v in fields.items() if k not in known}
+    usage = usage_extras(others.pop("usage", None) or {})
+    return Extras(unknown_fields(others, frozenset()), usage=usage) if others or usage else None

@@ -35,7 +35,6 @@ from laneway_backends.wire.failures import NoRoute, StatusOverride, http_failure
 from laneway_backends.wire.history import without_developer
 from laneway_backends.wire.models import read_models
 from laneway_backends.wire.quirks import (
-    LASTING,
     REASONING_CONTENT,
     UNSTREAMED,
     Body,
@@ -59,7 +58,7 @@ _ROUTES = {Operation.CHAT: "/chat/completions", Operation.COMPLETION: "/completi
 _NEVER_STREAMED = frozenset(
     {"prompt_logprobs", "prompt_logprob_token_ids", "use_beam_search", "best_of"}
 )
-_BETTER_WHOLE = frozenset({"generate", "return_token_ids", "modalities", "audio"})
+_BETTER_WHOLE = frozenset({"generate", "return_token_ids", "echo", "modalities", "audio"})
 
 T = TypeVar("T")
 
@@ -98,6 +97,8 @@ class CompatibleAdapter(Adapter):
     prefills: ClassVar[bool] = False
     #: Whether the name under which it sends reasoning is the one that it reads.
     learns_reasoning_key: ClassVar[bool] = False
+    #: Whether it fits a developer's message in mid-conversation to its template by itself.
+    knows_developer: ClassVar[bool] = False
     #: The keys that a message may keep. None passes them all.
     message_keys: ClassVar[frozenset[str] | None] = None
 
@@ -156,7 +157,9 @@ class CompatibleAdapter(Adapter):
             del body[neutral]
         body |= {"model": request.model, "stream": True, "stream_options": {"include_usage": True}}
         if request.operation is Operation.CHAT:
-            body["messages"] = self.history(without_developer(self._conversation(request)))
+            body["messages"] = self.history(
+                without_developer(self._conversation(request), self.knows_developer)
+            )
         elif request.operation is Operation.GENERATE:
             body["token_ids"] = request.prompt
             if request.max_tokens:
@@ -226,7 +229,8 @@ class CompatibleAdapter(Adapter):
                 body = quirk.adapt(body)
                 tried.add(quirk)
             else:
-                self._quirks |= tried.intersection(LASTING)
+                if UNSTREAMED not in tried:  # Or that alone may have helped.
+                    self._quirks |= tried
                 return answer
 
     async def _generate(self, request: Request, receiver: Receiver, body: Body) -> Finish:

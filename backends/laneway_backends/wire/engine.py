@@ -88,18 +88,12 @@ class EngineAdapter(CompatibleAdapter):
         """A request's body, less what is only about its reply."""
         return {k: v for k, v in self.body(request).items() if k not in _NOT_OF_A_PROMPT}
 
-    async def ask(self, route: str, body: dict[str, Any] | None, expected: type[T]) -> T | None:
-        """Calls a route of the engine's own, by GET if there is no body.
-
-        Returns None if it has no such route, or does not answer as expected.
-        """
-        if body is None:
-            reply = await self.endpoint.get(self.root_path + route)
-        else:
-            reply = BufferedReply()
-            await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
-            if reply.status == 400:
-                raise http_failure(reply.status, {}, bytes(reply.content))
+    async def ask(self, route: str, body: dict[str, Any], expected: type[T]) -> T | None:
+        """Calls a route of the engine's own, and returns None if it has no such answer."""
+        reply = BufferedReply()
+        await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
+        if reply.status == 400:
+            raise http_failure(reply.status, {}, bytes(reply.content))
         try:
             return (
                 msgspec.json.decode(reply.content, type=expected) if reply.status == 200 else None

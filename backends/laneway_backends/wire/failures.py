@@ -19,7 +19,8 @@ _OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
     r"|(prompt|input) is too long|input tokens exceed|exceeds? the context (window|length|limit)"
-    r"|max_\w*tokens\W* is too large",
+    r"|max_\w*tokens\W* is too large(?!.*whereas)"  # With that word, OpenAI means the reply alone.
+    r"|input token count.* exceeds|maximum prompt length",
     re.IGNORECASE,
 )
 
@@ -85,7 +86,7 @@ def _failure(
         cause = "it refused the gateway's API key, or this use of it (status 403)"
         return BackendError(cause, detail=detail)
     # A provider's message about its limits names the operator's account, so it is left out.
-    if status == 402 or code == "insufficient_quota":
+    if status == 402 or "insufficient_quota" in (code, error.get("type")):
         return BackendError(f"its account needs payment (status {status})")
     if status in _OVERLOADED or means is Overloaded:
         return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
@@ -95,7 +96,7 @@ def _failure(
         return BadReply("its model wrote a malformed tool call or JSON", detail=detail)
     if status in _CALLERS_FAULT or means is InvalidRequest:
         field = error.get("param")
-        is_too_long = code == ContextTooLong.code or _TOO_LONG.search(detail)
+        is_too_long = code == ContextTooLong.code or _TOO_LONG.search(detail[:2000])
         return (ContextTooLong if is_too_long else InvalidRequest)(
             "the backend rejected the request",
             detail=detail,

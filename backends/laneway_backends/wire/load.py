@@ -32,7 +32,9 @@ def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
             for sample in family.samples:
                 if sample.name in names.cache_config:
                     configs.append(sample.labels)
-                elif math.isfinite(sample.value) and not _is_repeat(sample.labels):
+                elif math.isfinite(sample.value) and not _is_repeat(
+                    sample.labels, sample.name == names.waiting
+                ):
                     values[sample.name].append(sample.value)
     except ValueError:
         return None
@@ -43,9 +45,9 @@ def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
     return Load(running, waiting, sum(shares) / len(shares) if shares else None, _size(configs))
 
 
-def _is_repeat(labels: dict[str, str]) -> bool:
-    """SGLang gives each count again by priority, and again for each stage of a pipeline."""
-    return bool(labels.get("priority")) or labels.get("pp_rank", "0") != "0"
+def _is_repeat(labels: dict[str, str], is_queue: bool) -> bool:
+    """SGLang gives each count again by priority, and its queue for each stage of a pipeline."""
+    return bool(labels.get("priority")) or (is_queue and labels.get("pp_rank", "0") != "0")
 
 
 def _size(configs: list[dict[str, str]]) -> int | None:

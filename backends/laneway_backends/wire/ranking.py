@@ -1,13 +1,9 @@
 """Reads a reply of `/rerank`. It does no I/O."""
 
-from typing import Any
-
 import msgspec
 
-from laneway.adapter import BackendError, Extras, Ranking, Usage
-from laneway_backends.wire.chunks import unknown_fields
-
-_KNOWN = frozenset({"id", "object", "model", "results", "usage"})
+from laneway.adapter import BackendError, Ranking, Usage
+from laneway_backends.wire.chunks import extras_of_whole
 
 
 class _Result(msgspec.Struct):
@@ -27,17 +23,16 @@ class _Reply(msgspec.Struct):
 
 def read_ranking(content: bytes | bytearray, document_count: int) -> Ranking:
     try:
-        raw: dict[str, Any] = msgspec.json.decode(content)
-        reply = msgspec.convert(raw, _Reply)
+        reply = msgspec.json.decode(content, type=_Reply)
+        extras = extras_of_whole(content, "results")
     except (ValueError, RecursionError) as error:
         raise BackendError("it sent a malformed ranking", detail=str(error)) from None
     scores = {result.index: result.relevance_score for result in reply.results}
     if sorted(scores) != list(range(document_count)):
         raise BackendError(f"it did not send one score for each of {document_count} documents")
     tokens = reply.usage and (reply.usage.prompt_tokens or reply.usage.total_tokens)
-    extras = unknown_fields(raw, _KNOWN)
     return Ranking(
         [scores[index] for index in range(document_count)],
         Usage(tokens, 0) if tokens else None,
-        Extras(extras) if extras else None,
+        extras,
     )

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from laneway.adapter import BadReply, ToolCall
 from laneway_backends.wire.chunks import Function, ToolCallPiece, unknown_fields
 
@@ -26,8 +28,11 @@ class _Call:
 
     @property
     def has_ended(self) -> bool:
-        last = next((each.rstrip() for each in reversed(self.arguments) if each.strip()), "")
-        return last.endswith("}")
+        try:
+            msgspec.json.decode("".join(self.arguments), type=msgspec.Raw)
+        except (ValueError, RecursionError):
+            return False
+        return True
 
 
 class ToolCallNumbering:
@@ -78,7 +83,7 @@ class ToolCallNumbering:
             if piece.id and call.their_id and piece.id != call.their_id:
                 continue
             if name and call.name:
-                begins_again = call.has_ended and arguments.lstrip().startswith("{")
+                begins_again = arguments.lstrip().startswith("{") and call.has_ended
                 if name != call.name or begins_again:
                     return None
             call.their_id = call.their_id or piece.id or ""

@@ -9,7 +9,6 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from laneway.core.errors import GatewayError, Unauthenticated
 from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
@@ -126,7 +125,7 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
         now - began_at,
         queue_s,
         _why_queued(ticket) if ticket and queue_s > NOTABLE_WAIT_S else "",
-        [f"{model}: {_cause(error)}" for model, error in record.fallbacks],
+        [f"{model}: {error.safe_cause}" for model, error in record.fallbacks],
         [_attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]],
         _passed_over(ticket.offers, lease) if ticket else (),
     )
@@ -140,7 +139,7 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
     return AttemptReport(
         lease.backend,
         "a hedge" if lease.ticket.hedge else lease.reason,
-        f"{outcome}: {_cause(result.error)}" if result and result.error else outcome,
+        f"{outcome}: {result.error.safe_cause}" if result and result.error else outcome,
         started_at - began_at,
         lease.predicted_ttft_s,
         lease.arrivals[0] - started_at if lease.arrivals else None,
@@ -172,16 +171,10 @@ def _why_queued(ticket: Ticket) -> str:
     return "; ".join(causes) or "other requests were ahead of it"
 
 
-def _cause(error: GatewayError) -> str:
-    """A caller's mistake is told in its own words, so of that only the code is kept."""
-    is_quoted = error.outcome == "invalid" and not isinstance(error, Unauthenticated)
-    return error.code.replace("_", " ") if is_quoted else error.cause
-
-
 def _summary(record: RequestRecord, report: RequestReport) -> str:
     target_s, ttft_s, lease = report.target_ttft_s, report.ttft_s or report.total_s, record.lease
     if record.error:
-        return _cause(record.error)
+        return record.error.safe_cause
     if report.outcome == "on_target":
         return "on time" if target_s else "done"
     if report.outcome != "late":

@@ -73,6 +73,8 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
             ):
                 cells[f"{name}: requests"] = f"{figures.requests:,}"
                 cells[f"{name}: prompts cached"] = f"{figures.cached:.1%}"
+            if len(figures.models) > 1:
+                cells |= {f"{name}: by {model}": f"{n:,}" for model, n in figures.models.items()}
             cells |= {f"{name}: TTFT {p}": f"{ms:,} ms" for p, ms in figures.ttft_ms.items()}
         cells["bulk tokens a second"] = f"{summary.bulk_tokens_per_s:,}"
         if any(each.hedges or each.failovers for each in summaries.values()):

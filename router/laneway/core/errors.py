@@ -57,6 +57,11 @@ class GatewayError(Exception):
         self.field = shorten(field, 100)
         self.retry_after_s = retry_after_s
 
+    @property
+    def safe_cause(self) -> str:
+        """The cause, if it cannot hold a caller's words, and otherwise only the code."""
+        return self.cause
+
     def __str__(self) -> str:
         detail = _SURELY_INTERNAL.sub(HIDDEN, shorten(self.detail, MAX_MESSAGE_BYTES))
         text = shorten(f"{self.cause}: {detail}" if detail else self.cause, MAX_MESSAGE_BYTES)
@@ -79,6 +84,15 @@ class InvalidRequest(GatewayError):
 
     code = "invalid_request"
     outcome = "invalid"
+
+    @property
+    def safe_cause(self) -> str:
+        is_own = self.detail or isinstance(self, ContextTooLong | TooLarge | Unauthenticated)
+        return self.cause if is_own else self.code.replace("_", " ")
+
+
+class TooLarge(InvalidRequest):
+    """No wait would make room for it under a limit."""
 
 
 class Unsupported(InvalidRequest):

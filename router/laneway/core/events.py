@@ -65,6 +65,7 @@ class Embeddings(Struct, frozen=True):
 
     vectors: Sequence[bytes]
     usage: Usage | None = None
+    extras: Extras | None = None
 
 
 class Ranking(Struct, frozen=True):

@@ -7,8 +7,11 @@ from msgspec import Struct
 
 Fields = dict[str, Any]
 
-# These are repeated on each piece, where other strings are continued.
-_NAMES = frozenset({"id", "type", "name", "format", "role"})
+# Strings under names with these endings come in pieces. Others are repeated on each piece.
+_TEXTS = (
+    *("text", "content", "refusal", "transcript", "data", "input", "arguments", "summary"),
+    *("thinking", "reasoning", "signature"),
+)
 
 
 class Extras(Struct, gc=False):
@@ -42,12 +45,10 @@ def join_fields(pieces: Iterable[Fields], joins_text: bool = True) -> Fields:
         for name, value in piece.items():
             if value is not None:
                 by_name.setdefault(name, []).append(value)
-    return {
-        name: _join(values, joins_text and name not in _NAMES) for name, values in by_name.items()
-    }
+    return {name: _join(name, values, joins_text) for name, values in by_name.items()}
 
 
-def _join(values: list[Any], joins_text: bool) -> Any:
+def _join(name: str, values: list[Any], joins_text: bool) -> Any:
     last = values[-1]
     if len(values) == 1 or any(type(value) is not type(last) for value in values):
         return last
@@ -55,4 +56,5 @@ def _join(values: list[Any], joins_text: bool) -> Any:
         return [item for value in values for item in value]
     if isinstance(last, dict):
         return join_fields(values, joins_text)
-    return "".join(values) if joins_text and isinstance(last, str) else last
+    is_text = joins_text and isinstance(last, str) and name.endswith(_TEXTS)
+    return "".join(values) if is_text else last

@@ -177,6 +177,7 @@ def build_request(
         parameters=kept,
         features=frozenset(features),
         choice_count=choice_count,
+        cache_salt=_callers_salt(parameters),
     )
 
 
@@ -230,6 +231,8 @@ def build_generate_request(
     # Here `logprobs` is a count.
     known, sampled = read_parameters(sampling | {"logprobs": sampling.get("logprobs") is not None})
     check_nesting(sampling, "sampling_params")
+    parts = checked(kept.get("content_parts", []), list[_Part], "content_parts")
+    features.update(_PART_FEATURES.get(part.type, "files") for part in parts)
     return Request(
         model=model,
         operation=Operation.GENERATE,
@@ -238,7 +241,12 @@ def build_generate_request(
         parameters=kept | {"sampling_params": sampling},
         features=frozenset(features | sampled | {"generate"}),
         choice_count=known.get("n", 1),
+        cache_salt=_callers_salt(parameters),
     )
+
+
+def _callers_salt(parameters: dict[str, Any]) -> str:
+    return str(parameters.get("cache_salt") or "")
 
 
 def carries_token_ids(request: Request) -> bool:
@@ -307,6 +315,8 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
     for name, value in parameters.items():
         if name != "tools" and isinstance(value, str | list | dict) and name not in _UNBILLED:
             other_bytes += len(_encode(value))
+    if request.operation is Operation.GENERATE:
+        other_bytes += _MEDIA_BYTES * len(parameters.get("content_parts", ()))
     if isinstance(prompt := request.prompt, str):
         text = prompt.encode()
         return text, len(text) + other_bytes

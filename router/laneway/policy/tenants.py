@@ -103,14 +103,16 @@ class Tenants:
     def configured_keys(self) -> list[Credential]:
         return list(self._by_digest.values())
 
-    def cache_salt(self, name: str) -> str:
+    def cache_salt(self, name: str, callers_salt: str = "") -> str:
         """Returns what keeps a tenant from sharing, and so from probing, others' cached prompts.
 
         It comes from the tenant's first key, or else the admin's, so that every replica has the
-        same, also after a restart. With neither, it is this process's own.
+        same, also after a restart. With neither, it is this process's own. A caller's salt divides
+        its tenant's cache further, as a trainer's does for each version of the weights.
         """
-        salt = self._salts.get(name)
-        return _keyed(_SECRET, name) if salt is None else salt
+        if (salt := self._salts.get(name)) is None:
+            salt = _keyed(_SECRET, name)
+        return _keyed(salt.encode(), callers_salt) if callers_salt else salt
 
     @property
     def names(self) -> list[str]:

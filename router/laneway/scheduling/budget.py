@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from laneway.core.errors import InvalidRequest
+from laneway.core.errors import TooLarge
 from laneway.core.events import RateLimit
 from laneway.core.settings import Limits
 from laneway.scheduling import tuning
@@ -192,7 +192,7 @@ class Reservation:
         self._budget.spend(tokens, dollars, now)
 
 
-def too_large(ticket: Ticket, whose: str) -> InvalidRequest:
+def too_large(ticket: Ticket, whose: str) -> TooLarge:
     """Returns the refusal of a request that no wait would let in."""
     if ticket.max_tokens:
         subject = "with its max_tokens, the request is"
@@ -200,4 +200,4 @@ def too_large(ticket: Ticket, whose: str) -> InvalidRequest:
         subject = (
             f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
         )
-    return InvalidRequest(f"{subject} larger than {whose} limits allow", field="max_tokens")
+    return TooLarge(f"{subject} larger than {whose} limits allow", field="max_tokens")

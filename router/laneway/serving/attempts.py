@@ -163,7 +163,7 @@ class AttemptLoop:
         finish = (
             output
             if isinstance(output, Finish)
-            else Finish(["stop"], output.usage, [getattr(output, "extras", None)])
+            else Finish(["stop"], output.usage, [output.extras])
         )
         if transcript and (held := transcript.release(finish.reasons)):
             self.caller.deltas(held)

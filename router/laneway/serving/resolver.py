@@ -113,10 +113,8 @@ class Resolver:
         # One user may have many conversations, so a prompt that can be known by its prefix is.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         only_reads = request.operation.has_no_reply_tokens
-        owner = (
-            self._gate.tenants.cache_salt(record.tenant),
-            call.tuned.engine_name if call.tuned else request.model,
-        )
+        tenants, model = self._gate.tenants, call.tuned.engine_name if call.tuned else request.model
+        salt = tenants.cache_salt(record.tenant, request.cache_salt)
         max_tokens = request.max_tokens
         if call.agent_mode and max_tokens and max_tokens > ASSUMED_MAX_TOKENS:
             max_tokens = None  # `Hints` fits it to each attempt.
@@ -131,8 +129,8 @@ class Resolver:
             max_tokens=1 if only_reads else max_tokens,
             choice_count=_choices_billed(request),
             streaming=call.streaming,
-            prefixes=() if only_reads else hash_prefixes(text, owner),
-            session=hash_name(*owner, session) if session else 0,
+            prefixes=() if only_reads else hash_prefixes(text, (salt, model)),
+            session=hash_name(tenants.cache_salt(record.tenant), model, session) if session else 0,
             is_rollout=carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
         )
@@ -148,7 +146,8 @@ class Resolver:
 
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:
         """Adds to a request what only the gateway may set."""
-        salt, priority = self._gate.tenants.cache_salt(ticket.tenant), ticket.latency_class.priority
+        salt = self._gate.tenants.cache_salt(ticket.tenant, call.request.cache_salt)
+        priority = ticket.latency_class.priority
         return replace(call.request, cache_salt=salt, priority=priority, streaming=call.streaming)
 
     def _resolve(
@@ -192,5 +191,7 @@ def _opening(call: Call) -> str:
 
 def _choices_billed(request: Request) -> int:
     """With `best_of`, a backend writes more choices than it returns."""
+    if request.operation not in (Operation.CHAT, Operation.COMPLETION):
+        return request.choice_count
     returned, written = request.parameters.get("n", 1), request.parameters.get("best_of", 1)
     return int(request.choice_count // returned * max(returned, written))

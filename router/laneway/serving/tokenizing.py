@@ -27,22 +27,21 @@ class Tokenizing:
             raise Unavailable("no engine of the model is up", retry_after_s=2)
         if not self._at_engines.fits(ticket.tenant, 1):
             raise GatewayFull("too many prompts are being tokenized", retry_after_s=1)
-        tokens = None
-        if engine := min(sound, key=lambda each: each.backend.occupancy.sequences, default=None):
-            self._at_engines.add(ticket.tenant, 1)
-            try:
-                async with asyncio.timeout(TIMEOUT_S):
+        sound.sort(key=lambda each: -each.backend.occupancy.sequences)
+        # The least busy of each kind, since only some kinds have a tokenizer.
+        kinds = {each.backend.settings.adapter: each for each in sound}
+        self._at_engines.add(ticket.tenant, 1)
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                for engine in kinds.values():
                     backend = fleet.backends[engine.backend.name]
-                    tokens = await backend.tokenize(replace(request, model=engine.own_name))
-            except TimeoutError:
-                raise Unavailable(
-                    "the engine did not tokenize it in time", retry_after_s=2
-                ) from None
-            finally:
-                self._at_engines.add(ticket.tenant, -1)
-        if not tokens:
-            raise Unsupported("no backend of the model has a tokenizer to offer", field="model")
-        return tokens
+                    if tokens := await backend.tokenize(replace(request, model=engine.own_name)):
+                        return tokens
+        except TimeoutError:
+            raise Unavailable("the engine did not tokenize it in time", retry_after_s=2) from None
+        finally:
+            self._at_engines.add(ticket.tenant, -1)
+        raise Unsupported("no backend of the model has a tokenizer to offer", field="model")
 
     async def count(self, request: Request, ticket: Ticket, fleet: Fleet) -> Tokens:
         """Tokenizes if it can. Otherwise the count is an estimate, and there are no ids."""

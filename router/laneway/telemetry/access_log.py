@@ -50,6 +50,6 @@ def request_fields(record: RequestRecord) -> dict[str, Any]:
     }
     if isinstance(error, InternalError):
         fields |= describe_crash(error.__cause__ or error)
-    elif error and record.outcome != "invalid":  # A caller's mistake is told in its own words.
-        fields["cause"] = error.cause
+    elif error:
+        fields["cause"] = error.safe_cause
     return {name: value for name, value in fields.items() if value is not None}

@@ -97,13 +97,10 @@ def _request(value: Any, spec: BatchSpec) -> tuple[str, dict[str, Any]]:
         if "body" in value and column not in value:
             return _from_envelope(value, spec)
         embeds = "input" in value and ("model" in value or spec.endpoint == EMBEDDINGS)
-        has_own_route = "sampling_params" in value or value.keys() >= {"query", "documents"}
-        if (
-            "messages" in value
-            or embeds
-            or has_own_route
-            or ("model" in value and "prompt" in value)
-        ):
+        if column in value:  # pandas gives every row every column.
+            value = {k: v for k, v in value.items() if v is not None or k in (column, *_LIMITS)}
+        is_body = ("model" in value) if "prompt" in value else _own_route(value)
+        if "messages" in value or embeds or is_body:
             ids = (*_ID_KEYS, spec.id_column)
             return _from_body({k: v for k, v in value.items() if k not in ids}, spec)
     if column not in value:
@@ -133,11 +130,17 @@ def endpoint_named(url: str, field: str) -> str:
 def _from_body(body: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str, Any]]:
     if "messages" in body:
         return CHAT, body
-    if "token_ids" in body or "documents" in body:
-        return GENERATE if "token_ids" in body else RERANK, body
+    if "prompt" not in body and "input" not in body and (route := _own_route(body)):
+        return route, body
     if "prompt" in body and spec.endpoint == CHAT:
         return CHAT, {k: v for k, v in body.items() if k != "prompt"} | _turns(body["prompt"], "")
     return EMBEDDINGS if "input" in body else COMPLETIONS, body
+
+
+def _own_route(body: dict[str, Any]) -> str:
+    if "token_ids" in body:
+        return GENERATE
+    return RERANK if body.keys() >= {"query", "documents"} else ""
 
 
 def _from_prompt(prompt: Any, row: dict[str, Any], spec: BatchSpec) -> tuple[str, dict[str, Any]]:

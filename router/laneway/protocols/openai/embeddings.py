@@ -4,10 +4,11 @@ import base64
 from typing import Any, Literal
 
 from laneway.core.events import Reply, vector_floats
+from laneway.core.extras import Extras
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import Call, build_embedding_request
 from laneway.protocols.openai.requests import Envelope, decode_body
-from laneway.protocols.writer import WholeWriter, encode
+from laneway.protocols.writer import Json, WholeWriter, encode
 
 
 class _Embedding(Envelope, kw_only=True):
@@ -25,6 +26,14 @@ def read_embeddings(body: bytes, headers: dict[str, str], _: str) -> tuple[Call,
     return envelope.call(request, False, headers), writer
 
 
+def with_input_usage(body: Json, reply: Reply) -> Json:
+    """Completes the body of a reply that has no tokens of its own."""
+    extras = next(filter(None, reply.finish.extras), Extras())
+    tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
+    usage = extras.usage | {"prompt_tokens": tokens, "total_tokens": tokens}
+    return extras.reply | body | {"usage": usage}
+
+
 class _EmbeddingWriter(WholeWriter):
     def __init__(self, model: str, as_base64: bool) -> None:
         self._model, self._as_base64 = model, as_base64
@@ -34,9 +43,9 @@ class _EmbeddingWriter(WholeWriter):
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
             for index, vector in enumerate(reply.vectors)
         ]
-        tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return encode({"object": "list", "model": self._model, "data": data, "usage": usage})
+        return encode(
+            with_input_usage({"object": "list", "model": self._model, "data": data}, reply)
+        )
 
     def _encoded(self, vector: bytes) -> str | tuple[float, ...]:
         return base64.b64encode(vector).decode() if self._as_base64 else vector_floats(vector)

@@ -8,6 +8,7 @@ from laneway.core.choices import best_first
 from laneway.core.events import Reply
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import Call, build_rerank_request
+from laneway.protocols.openai.embeddings import with_input_usage
 from laneway.protocols.openai.requests import Envelope, decode_body
 from laneway.protocols.writer import WholeWriter, encode
 
@@ -18,7 +19,7 @@ class _Document(Struct):
 
 class _Rerank(Envelope, kw_only=True):
     query: str
-    documents: list[str | _Document]
+    documents: str | list[str | _Document]
     top_n: Annotated[int, Meta(ge=0)] | None = None
     return_documents: bool | None = None
 
@@ -28,7 +29,8 @@ def read_rerank(body: bytes, headers: dict[str, str], request_id: str) -> tuple[
     asked: _Rerank = checked(fields, _Rerank, "")
     own = GATEWAY_FIELDS.union(_Rerank.__struct_fields__)
     parameters = {name: value for name, value in fields.items() if name not in own}
-    texts = [each if isinstance(each, str) else each.text for each in asked.documents]
+    documents = [asked.documents] if isinstance(asked.documents, str) else asked.documents
+    texts = [each if isinstance(each, str) else each.text for each in documents]
     request = build_rerank_request(asked.model, asked.query, texts, parameters)
     shown = texts if asked.return_documents is not False else []
     return asked.call(request, False, headers), _RerankWriter(request_id, asked, shown)
@@ -45,7 +47,4 @@ class _RerankWriter(WholeWriter):
             | ({"document": {"text": self._texts[index]}} if self._texts else {})
             for index in best_first(reply.scores, self._top_n)
         ]
-        tokens = reply.finish.usage.prompt_tokens if reply.finish.usage else 0
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        extras = next((each.reply for each in reply.finish.extras if each), {})
-        return encode(extras | self._head | {"results": results, "usage": usage})
+        return encode(with_input_usage(self._head | {"results": results}, reply))

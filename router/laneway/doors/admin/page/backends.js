@@ -32,19 +32,20 @@ export function backends({ now, recent }, lanes) {
   return table(hasLimits ? { ...columns, Limits: "number limits" } : columns, rows);
 }
 
-const concern = (backend) => (backend.down_reason ? 2 : backend.draining || backend.heat ? 1 : 0);
+const concern = ({ state, heat }) => (state === "down" ? 2 : state !== "up" || heat ? 1 : 0);
+const RESTING = { draining: "Draining", disabled: "Disabled", paused: "Paused", lent: "Lent to fine-tuning" };
 
 function identity(backend) {
-  const { name, models, model_count, hosted, down_reason, draining } = backend;
+  const { name, models, model_count, hosted, down_reason, state } = backend;
   const more = model_count - models.length;
   const serves = models.join(", ") + (more ? ` and ${more} more` : "");
   return html(
     "div",
     "identity",
     html("span", `lane round ${["good", "warn", "bad"][concern(backend)]}`, name),
-    down_reason
+    state === "down"
       ? html("span", "note bad", `Down: ${down_reason}`)
-      : note(draining ? "Draining" : hosted ? `${serves} · hosted` : serves),
+      : note(RESTING[state] ?? (hosted ? `${serves} · hosted` : serves)),
   );
 }
 

@@ -42,14 +42,15 @@ export const note = (...children) => html("span", "note", children);
 export const empty = (text) => html("p", "empty", text);
 export const laneName = (lane) => html("span", `lane ${lane.color}`, lane.name);
 
-/** Leaves alone what the reader is selecting, so that it can be copied. */
-export function fill(id, ...children) {
-  const [element, selection] = [document.getElementById(id), getSelection()];
-  if (!selection.isCollapsed && element.contains(selection.anchorNode)) return;
-  const fresh = html("div", "", children);
-  const same = (node, n) => node.isEqualNode(element.childNodes[n]);
-  const nodes = [...fresh.childNodes];
-  if (nodes.length !== element.childNodes.length || !nodes.every(same)) {
-    element.replaceChildren(...nodes);
-  }
+/** Changes only the nodes that differ, so that a selection or the focus stays where it is. */
+export const fill = (id, ...children) => patch(document.getElementById(id), html("div", "", children));
+
+function patch(parent, wanted) {
+  const [old, fresh] = [[...parent.childNodes], [...wanted.childNodes]];
+  for (const extra of old.slice(fresh.length)) extra.remove();
+  fresh.forEach((node, n) => {
+    if (!old[n]) parent.append(node);
+    else if (old[n].cloneNode().isEqualNode(node.cloneNode())) patch(old[n], node);
+    else old[n].replaceWith(node);
+  });
 }

@@ -21,11 +21,13 @@ export function lanesOf({ now, recent }) {
     .sort((a, b) => b.priority - a.priority);
 }
 
-/** A request that was cancelled or invalid counts neither way. Null if there were no others. */
+export const ended = (outcome, figures) => sum(figures, (each) => each?.outcomes[outcome] ?? 0);
+
+/** As the metrics have it: on target, over those and the gateway's misses. Null if there are none. */
 export function shareOnTarget(figures) {
-  const total = (outcome) => sum(figures, (each) => each?.outcomes[outcome] ?? 0);
-  const judged = sum(["on_target", "late", "refused", "failed"], total);
-  return judged ? total("on_target") / judged : null;
+  const kept = ended("on_target", figures);
+  const judged = kept + sum(figures, (each) => each?.misses ?? 0);
+  return judged ? kept / judged : null;
 }
 
 export function toneOf(share) {

@@ -10,7 +10,7 @@ const LABEL_HEIGHT = 38;
 const GAP = 12;
 const FASTEST_FIRST = ["lpu", "tpu", "gpu", "cpu"];
 
-export function flow({ now, recent }, lanes, width) {
+export function flow({ now, recent, requests }, lanes, width) {
   const kinds = [...new Set(now.backends.map((backend) => backend.hardware))];
   const ordered = [...new Set([...FASTEST_FIRST.filter((kind) => kinds.includes(kind)), ...kinds])];
   const sources = lanes.map((lane) => ({ lane, size: 0 }));
@@ -25,7 +25,7 @@ export function flow({ now, recent }, lanes, width) {
     }),
   );
   const total = sum(links, (link) => link.size);
-  if (!total) return empty(whyEmpty(now, recent));
+  if (!total) return empty(whyEmpty(now, requests));
 
   const most = Math.max(sources.length, sinks.length);
   const height = Math.max(HEIGHT, most * (LABEL_HEIGHT + GAP) + 100);
@@ -53,11 +53,11 @@ export function flow({ now, recent }, lanes, width) {
   );
 }
 
-function whyEmpty(now, recent) {
+function whyEmpty(now, requests) {
   if (now.backends.some((backend) => backend.inflight) || now.classes.some((each) => each.queued)) {
     return "Requests are under way. They are counted when they end.";
   }
-  return recent.decisions.length ? "Nothing has reached a backend in the last minute." : "No traffic yet.";
+  return requests.length ? "Nothing has reached a backend in the last minute." : "No traffic yet.";
 }
 
 const describe = ({ from, to, size }) => `${percent(size / from.size)} of ${from.lane.name} to ${to.kind}`;

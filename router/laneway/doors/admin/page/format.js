@@ -6,7 +6,7 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 const cents = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 
 export const count = (value) => value.toLocaleString("en");
-export const dollars = (value) => cents.format(value);
+export const dollars = (value) => (value > 0 && value < 0.01 ? `$${value.toFixed(4)}` : cents.format(value));
 export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 

@@ -1,7 +1,7 @@
 // The figures across the top, each with its last few minutes.
 
 import { html, note, svg } from "./dom.js";
-import { own, requests, shareOnTarget, sum, timeline, toneOf } from "./figures.js";
+import { ended, own, requests, shareOnTarget, sum, timeline, toneOf } from "./figures.js";
 import { NONE, count, dollars, rate, score } from "./format.js";
 
 export function headlines({ now, recent }, lanes) {
@@ -9,7 +9,7 @@ export function headlines({ now, recent }, lanes) {
   const promised = lanes.filter((lane) => lane.ttft_s);
   const share = shareOnTarget(promised.map((lane) => lane.figures));
   const all = Object.values(recent.classes);
-  const ended = (outcome, figures) => count(sum(figures, (each) => each?.outcomes[outcome] ?? 0));
+  const judged = promised.map((lane) => lane.figures);
   const tokens = (figures) => figures?.tokens ?? 0;
   const byLane = (value) =>
     points.map((point) => lanes.map((lane) => [lane.color, value(own(point.classes, lane.name))]));
@@ -24,7 +24,8 @@ export function headlines({ now, recent }, lanes) {
     tile(
       "On target",
       html("b", toneOf(share), share === null ? NONE : score(share)),
-      `${ended("late", all)} late · ${ended("refused", all)} refused · ${ended("failed", all)} failed`,
+      `of classes with a target · ${count(sum(judged, (each) => each?.misses ?? 0))} missed · ` +
+        `${count(ended("cancelled", judged))} cancelled`,
       kept,
     ),
     tile(

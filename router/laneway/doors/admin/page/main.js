@@ -1,13 +1,13 @@
 // Polls the gateway, and draws each panel from the answer.
 
 import { backends } from "./backends.js";
-import { decisions } from "./decisions.js";
 import { fill, html } from "./dom.js";
 import { lanesOf } from "./figures.js";
 import { flow } from "./flow.js";
 import { age, plural } from "./format.js";
 import { headlines } from "./headlines.js";
 import { queues } from "./queues.js";
+import { reportOf, requests } from "./requests.js";
 import { ttft } from "./ttft.js";
 
 const POLL_MS = 1000;
@@ -27,18 +27,24 @@ function announce(tone, state, ...notices) {
 }
 
 function showState({ unready, now, recent }) {
-  const down = now.backends.filter((backend) => backend.down_reason).length;
+  const down = now.backends.filter((backend) => backend.state === "down").length;
+  const up = now.backends.filter((backend) => backend.state === "up").length;
   const notices = [
     unready && notice("bad", "The gateway is not ready:", `${unready.length > 400 ? `${unready.slice(0, 400)}…` : unready}.`),
     !now.config_is_current &&
       notice("warn", "The configuration file was rejected.", "The last good one still serves; the log says why."),
     !now.jobs.storage_up && notice("warn", "Job storage is down.", "Jobs wait for it; live requests are not affected."),
+    !(now.spending_is_stored && now.admin_storage_up) &&
+      notice("warn", "The state is out of reach.", "Usage waits in memory, and keys that were known still work."),
+    now.replicas === 0 &&
+      notice("warn", "The coordination store is out of reach.", "This replica keeps to a safe share of the fleet."),
+    !up && !unready && notice("bad", "No backend takes requests.", "They are drained or paused."),
   ];
   if (unready) announce("bad", "Not ready", notices);
   else if (down) announce("warn", `${plural(down, "backend")} down`, notices);
   else if (notices.some(Boolean)) announce("warn", "Needs attention", notices);
   else announce("good", "Serving");
-  fill("health", `${now.backends.length - down} of ${now.backends.length} up`);
+  fill("health", `${up} of ${now.backends.length} up`);
   fill("uptime", `up ${age(recent.uptime_s)} · figures are for the last minute`);
 }
 
@@ -56,7 +62,7 @@ function draw() {
   fill("flow", flow(latest, lanes, byId("flow").clientWidth));
   fill("backends", backends(latest, lanes));
   fill("queues", queues(latest, lanes));
-  fill("decisions", decisions(latest, lanes));
+  fill("requests", requests(latest, lanes));
 }
 
 async function fetchStatus() {
@@ -79,5 +85,13 @@ async function poll() {
   draw();
 }
 
+const dialog = document.querySelector("dialog");
+byId("requests").addEventListener("click", ({ target }) => {
+  const opener = target.closest("tr")?.querySelector("button");
+  if (!opener || (target !== opener && !getSelection().isCollapsed)) return;
+  fill("report", reportOf(latest.requests[opener.value]));
+  dialog.showModal();
+});
+byId("close").addEventListener("click", () => dialog.close());
 addEventListener("resize", draw);
 poll();

@@ -1,20 +1,25 @@
-// What is waiting: each class's queue, then any jobs and tenants' budgets.
+// Each class's queue and outcomes, then any jobs, and tenants' spending and budgets.
 
 import { bar, html, laneName, note, table } from "./dom.js";
-import { sum } from "./figures.js";
-import { count, duration, percent, plural } from "./format.js";
+import { ended, own, sum } from "./figures.js";
+import { NONE, count, dollars, duration, percent, plural } from "./format.js";
 
-export function queues({ now }, lanes) {
+const OUTCOMES = ["late", "refused", "failed", "cancelled"];
+
+export function queues({ now, recent }, lanes) {
   const longest = Math.max(10, ...lanes.map((lane) => lane.queued));
-  const rows = lanes.map((lane) => [
-    laneName(lane),
-    html("span", "meter", bar([lane.color, lane.queued / longest]), count(lane.queued)),
-    duration(lane.figures?.mean_queue_s),
-  ]);
+  const rows = lanes.map((lane) => {
+    const counts = OUTCOMES.map((outcome) => [ended(outcome, [lane.figures]), outcome]).filter(([n]) => n);
+    return [
+      [laneName(lane), html("div", "note", counts.map(([n, outcome]) => `${count(n)} ${outcome}`).join(" · "))],
+      html("span", "meter", bar([lane.color, lane.queued / longest]), count(lane.queued)),
+      duration(lane.figures?.mean_queue_s),
+    ];
+  });
   return [
     table({ Class: "words", "Waiting now": "", "Mean wait": "number" }, rows),
     jobs(now.jobs),
-    budgets(Object.entries(now.tenant_budgets)),
+    tenants(now.tenant_budgets, recent.tenant_dollars),
   ];
 }
 
@@ -31,9 +36,11 @@ function jobs({ by_state, lines_left, at_risk }) {
   );
 }
 
-function budgets(shares) {
-  const rows = shares
-    .sort(([, a], [, b]) => a - b)
-    .map(([name, left]) => [name, html("span", "meter", bar([left < 0.2 ? "warn" : "plain", left]), percent(left))]);
-  return rows.length > 0 && table({ Tenant: "words", "Budget left": "" }, rows);
+function tenants(budgets, spent) {
+  const left = (name) => own(budgets, name) ?? Infinity;
+  const meter = (share) => html("span", "meter", bar([share < 0.2 ? "warn" : "plain", share]), percent(share));
+  const rows = [...new Set([...Object.keys(budgets), ...Object.keys(spent)])]
+    .sort((a, b) => (own(spent, b) ?? 0) - (own(spent, a) ?? 0) || left(a) - left(b))
+    .map((name) => [name, left(name) <= 1 ? meter(left(name)) : NONE, dollars(own(spent, name) ?? 0)]);
+  return rows.length > 0 && table({ Tenant: "words", "Budget left": "", "Spent since start": "number" }, rows);
 }

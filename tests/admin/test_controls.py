@@ -1,0 +1,121 @@
+import asyncio
+import logging
+
+import pytest
+
+from laneway.core.errors import SetupError, StorageError
+from laneway.state.database import Database
+from tests.support.backend import delta, ending
+from tests.support.rig import until
+
+
+async def until_error(rig, key, error):
+    async def has_it():
+        return (await rig.ask("http", key=key)).error == error
+
+    await until(has_it)
+
+
+async def test_a_key_is_shown_once_and_works_until_it_is_revoked_anywhere(
+    company, state, caplog, door
+):
+    caplog.set_level(logging.INFO, "laneway")
+    here, there = [await company(state=state, tenants=[{"name": "new"}]) for _ in range(2)]
+    made = await here.run.json("keys", "create", "--tenant", "new", "--name", "CI")
+    assert not (await here.ask(door, key=made["key"])).error
+    await until_error(there, made["key"], "")
+    assert made["id"] in [row["key"] for row in await here.run.json("usage", "--by", "key")]
+    await here.run("keys", "revoke", made["id"])
+    assert (await here.ask(door, key=made["key"])).error == "invalid_api_key"
+    await until_error(there, made["key"], "invalid_api_key")
+    (listed,) = await there.run.json("keys", "list")
+    assert (listed["state"], listed["name"], "key" in listed) == ("revoked", "CI", False)
+    audit = [each.message for each in caplog.records if each.name == "laneway.audit"]
+    assert audit == ["key created", "key revoked"]
+    assert made["key"] not in str([vars(each) for each in caplog.records])
+
+
+async def test_a_key_is_stored_only_as_a_hash_and_outlives_a_restart(company, tmp_path):
+    rig = await company()
+    key = (await rig.run.json("keys", "create", "--tenant", "a"))["key"]
+    await rig.stop()
+    assert not any(key.encode() in each.read_bytes() for each in (tmp_path / "state").iterdir())
+    assert not (await (await company()).ask("http", key=key)).error
+
+
+async def test_a_key_expires(company):
+    rig = await company()
+    short = await rig.run.json("keys", "create", "--tenant", "a", "--expires-in", "300ms")
+    rotated = await rig.run.json("keys", "create", "--tenant", "b")
+    assert "expires at" in await rig.run("keys", "revoke", rotated["id"], "--after", "1h")
+    await until_error(rig, short["key"], "invalid_api_key")
+    states = [each["state"] for each in await rig.run.json("keys", "list")]
+    assert states == ["configured", "configured", "expired", "active"]
+
+
+async def test_known_keys_work_while_the_store_fails(company, monkeypatch):
+    async def fail(*_):
+        raise StorageError("it is away")
+
+    rig = await company()
+    key = (await rig.run.json("keys", "create", "--tenant", "a"))["key"]
+    monkeypatch.setattr(Database, "read", fail)
+    await rig.until_metric("admin_storage_up", 0)
+    assert not (await rig.ask("http", key=key)).error
+    restarted = await company()
+    assert [(await restarted.ask("http", key=k)).error for k in ("a", key)] == ["", "unavailable"]
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "cause"),
+    [
+        ("keys create --tenant a", "a", "needs the admin key"),
+        ("why x", "a", "needs the admin key"),
+        ("usage", "wrong", "not valid"),
+        ("backends list", "", "LANEWAY_API_KEY"),
+        ("keys create --tenant c", "admin", "choose from a, b"),
+        ("keys create --tenant a --expires-in soon", "admin", "not a duration"),
+        ("keys revoke key-1", "admin", "no issued key"),
+        ("keys revoke lw-secret", "admin", "not the key"),
+        ("backends drain gpv", "admin", "did you mean 'gpu'"),
+    ],
+)
+async def test_a_refused_command_says_why(company, words, key, cause):
+    assert cause in await (await company()).run(*words.split(), key=key, status=1)
+
+
+async def test_the_admins_key_is_no_tenants(company):
+    assert (await (await company()).ask("http", key="admin")).error == "invalid_api_key"
+    with pytest.raises(SetupError, match="admin's key"):
+        await company(tenants=[{"name": "a", "api_key_env": "admin"}])
+
+
+async def test_a_drain_lets_streams_end_and_holds_everywhere_until_resumed(company, fake, state):
+    first, second = await fake(), await fake()
+    entries = (
+        {"name": "First", "url": first.url, "hardware": "tpu"},
+        {"name": "b", "url": second.url},
+    )
+    here, there = await company(*entries, state=state), await company(*entries, state=state)
+    first.answer([delta(content="a"), go_on := asyncio.Event(), delta(content="b"), *ending()])
+    stream = asyncio.create_task(here.ask("grpc", key="a"))
+    await until(lambda: first.seen)
+    assert "Open requests: 1" in await here.run("backends", "drain", "first")
+    await until(lambda: there.gateway.fleet.backends["First"].state == "draining")
+    await there.reload(*entries, state=state)
+    for rig, key in ((here, "a"), (there, ""), (await company(*entries, state=state), "a")):
+        assert (await rig.ask("http", key=key)).backend == "b"
+    go_on.set()
+    assert "drained, and empty" in await here.run("backends", "drain", "first", "--wait")
+    assert ((await stream).text, len(first.seen)) == ("ab", 1)
+    assert "First is up" in await here.run("backends", "resume", "First")
+    assert (await here.ask("http", key="a")).backend == "First"
+    await until(lambda: there.gateway.fleet.backends["First"].up)
+
+
+async def test_a_gateway_whose_backends_are_all_drained_stays_ready(company):
+    rig = await company()
+    await rig.run("backends", "drain", "gpu")
+    assert "it is drained" in (await rig.ask("http", key="a")).message
+    assert not rig.gateway.why_unready()
+    assert [each["state"] for each in await rig.run.json("backends", "list")] == ["drained"]
