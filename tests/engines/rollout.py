@@ -31,4 +31,4 @@ async def roll_out(url, model):
 
 
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(roll_out(*sys.argv[1:]))))
+    print(json.dumps(asyncio.run(roll_out(*sys.argv[1:])), default=lambda array: array.tolist()))

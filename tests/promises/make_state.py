@@ -4,6 +4,7 @@ Add one when the schema changes. Never replace one: each stands for what users h
 """
 
 import asyncio
+import os
 import sqlite3
 import sys
 import tempfile
@@ -13,14 +14,16 @@ from pathlib import Path
 import openai
 
 from laneway.client import AsyncClient, JobSpec, TuningSpec
+from laneway.policy.tenants import stored_hash
 from laneway.scheduling.tuning import CAP_SLICES
 from tests.support.backend import HANG, FakeBackend
 from tests.support.fake_ray import FakeRay
 from tests.support.jobs import echo, ended, numbered, prompt_of, submit
-from tests.support.process import serving
+from tests.support.process import run, serving
 from tests.support.rig import until
 
 CENTURY_S = 100 * 365 * 86_400
+KEPT_HOUR = 24 * 365 * 99  # Late in 2068, so that no retention removes it.
 
 
 async def fill(folder, listen, ray):
@@ -51,6 +54,18 @@ async def fill(folder, listen, ray):
         await asyncio.sleep(2)  # Its spending is stored each second.
 
 
+def administer(folder, url):
+    """Issues a key, uses it, and drains a backend. The half-done job is of no tenant, so it waits."""
+    (folder / "admin").write_text("admin")
+    entries = [{"name": name, "adapter": "vllm", "url": url} for name in ("used", "spare")]
+    keys = {"admin": {"api_key_file": str(folder / "admin")}, "tenants": [{"name": "t"}]}
+    with serving(folder, *entries, state=str(folder), **keys) as (_, listen):
+        env = os.environ | {"LANEWAY_ADDRESS": listen["grpc"], "LANEWAY_API_KEY": "admin"}
+        run("backends", "drain", "spare", env=env, check=True)
+        key = run("keys", "create", "--tenant", "t", env=env, check=True).stdout.strip()
+        run("chat", "hi", env=env | {"LANEWAY_API_KEY": key}, check=True)
+
+
 async def main(out):
     backend = await FakeBackend().start()
     backend.default = lambda body: [HANG] if len(prompt_of(body)) == 3 else echo(body)
@@ -66,6 +81,7 @@ async def main(out):
             finally:
                 process.kill()
                 process.wait()
+        await asyncio.to_thread(administer, folder, backend.url)
         db = sqlite3.connect(folder / "laneway.db", isolation_level=None)
         db.execute(f"UPDATE files SET expires_at = expires_at + {CENTURY_S} WHERE expires_at > 0")
         db.execute(
@@ -78,6 +94,8 @@ async def main(out):
         far = f"old:{int((time.time() + CENTURY_S) * CAP_SLICES / 86_400)}"
         db.execute("DELETE FROM spending WHERE rowid > (SELECT min(rowid) FROM spending)")
         db.execute(f"UPDATE spending SET entry = ?, expires_at = expires_at + {CENTURY_S}", [far])
+        db.execute("UPDATE api_keys SET hash = ?", [stored_hash("lw-kept")])
+        db.execute(f"UPDATE usage SET hour = hour % 24 + {KEPT_HOUR}")
         db.execute("UPDATE workers SET alive_until = 0")
         db.execute("VACUUM INTO ?", [out])
 

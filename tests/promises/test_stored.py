@@ -11,6 +11,7 @@ import pytest
 
 from laneway.replicas.bulletin import Bulletin
 from laneway.simulation.traces import read_trace
+from tests.support.admin import ADMIN, Commands
 from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
 from tests.support.rig import until
 
@@ -81,6 +82,17 @@ async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
 async def test_spending_still_counts(rig, backend):
     await rig.reload({"name": "old", "url": backend.url, "limits": {"tokens_per_day": 100}})
     assert await rig.metric("backend_budget_left_ratio", backend="old") == 0
+
+
+@stored("state-00[3-9].db")
+async def test_keys_drains_and_usage_are_kept(rig, backend, monkeypatch):
+    monkeypatch.setenv("admin", "admin")
+    entries = [{"name": name, "url": backend.url} for name in ("spare", "other")]
+    await rig.reload(*entries, admin=ADMIN, tenants=[{"name": "t"}])
+    await until(lambda: rig.gateway.fleet.backends["spare"].state == "draining")
+    assert (await rig.ask("http", key="lw-kept")).backend == "other"
+    (row,) = await Commands(rig.address).json("usage", "--since", "2060-01", "--until", "2069-06")
+    assert (row["tenant"], row["requests"], row["prompt_tokens"]) == ("t", 1, 7)
 
 
 @stored("request-log-*.jsonl")
