@@ -1,10 +1,12 @@
 import asyncio
 import logging
+import threading
 
 import pytest
 
 from laneway.core.errors import SetupError, StorageError
 from laneway.state.database import Database
+from tests.support.admin import ADMIN
 from tests.support.backend import delta, ending
 from tests.support.rig import until
 
@@ -59,7 +61,7 @@ async def test_known_keys_work_while_the_store_fails(company, monkeypatch):
 
     rig = await company()
     key = (await rig.run.json("keys", "create", "--tenant", "a"))["key"]
-    monkeypatch.setattr(Database, "read", fail)
+    monkeypatch.setattr(Database, "read_apart", fail)
     await rig.until_metric("admin_storage_up", 0)
     assert not (await rig.ask("http", key=key)).error
     restarted = await company()
@@ -84,6 +86,30 @@ async def test_a_refused_command_says_why(company, words, key, cause):
     assert cause in await (await company()).run(*words.split(), key=key, status=1)
 
 
+async def test_without_admin_its_keys_and_drains_have_no_effect(company):
+    rig = await company()
+    key = (await rig.run.json("keys", "create", "--tenant", "a"))["key"]
+    await rig.run("backends", "drain", "gpu")
+    plain = await company(admin=None)
+    assert [(await plain.ask("http", key=k)).error for k in ("a", key)] == ["", "invalid_api_key"]
+
+
+async def test_a_report_that_hangs_holds_up_neither_a_revocation_nor_a_stop(company, monkeypatch):
+    rig, hang = await company(), threading.Event()
+    monkeypatch.setattr("laneway.state.usage.report", lambda *_: hang.wait(30) and {})
+    monkeypatch.setattr("laneway.state.threads.CLOSE_WITHIN_S", 0.05)
+    made = await rig.run.json("keys", "create", "--tenant", "a")
+    reports = [
+        asyncio.create_task(rig.gateway._ledger.report(None, None, [], "a")) for _ in range(4)
+    ]
+    await rig.run("keys", "revoke", made["id"])
+    assert (await rig.ask("http", key=made["key"])).error == "invalid_api_key"
+    await rig.stop()
+    assert not any(each.done() for each in reports)
+    hang.set()
+    await asyncio.gather(*reports)
+
+
 async def test_the_admins_key_is_no_tenants(company):
     assert (await (await company()).ask("http", key="admin")).error == "invalid_api_key"
     with pytest.raises(SetupError, match="admin's key"):
@@ -102,7 +128,7 @@ async def test_a_drain_lets_streams_end_and_holds_everywhere_until_resumed(compa
     await until(lambda: first.seen)
     assert "Open requests: 1" in await here.run("backends", "drain", "first")
     await until(lambda: there.gateway.fleet.backends["First"].state == "draining")
-    await there.reload(*entries, state=state)
+    await there.reload(*entries, state=state, admin=ADMIN)
     for rig, key in ((here, "a"), (there, ""), (await company(*entries, state=state), "a")):
         assert (await rig.ask("http", key=key)).backend == "b"
     go_on.set()
@@ -117,5 +143,5 @@ async def test_a_gateway_whose_backends_are_all_drained_stays_ready(company):
     rig = await company()
     await rig.run("backends", "drain", "gpu")
     assert "it is drained" in (await rig.ask("http", key="a")).message
-    assert not rig.gateway.why_unready()
+    assert not await rig.gateway.why_unready()
     assert [each["state"] for each in await rig.run.json("backends", "list")] == ["drained"]

@@ -93,6 +93,7 @@ async def test_hourly_prices_are_counted_once_and_shared_by_use(state):
 
     assert await costs(DAY_S, 2 * DAY_S, "tenant") == {("",): 12, ("a",): 18, ("b",): 6}
     assert await costs(DAY_S / 2, 3 * DAY_S, "backend") == {("idle",): 18, ("used",): 36}
+    assert await costs(DAY_S, 1.25 * DAY_S, "backend") == {("idle",): 3, ("used",): 18}
     assert (await costs(DAY_S, 1.5 * DAY_S, "tenant", "hour"))["a", 25] == 18
     await database.write(usage.purge, 2 * DAY_S)
     assert await costs(0, 2 * DAY_S, "tenant") == {}

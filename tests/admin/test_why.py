@@ -26,10 +26,10 @@ async def test_a_late_request_shows_what_was_predicted_and_why_others_lost(compa
         {"name": "slow", "url": slow.url, "hardware": "tpu"},
         {"name": "dear", "url": other.url, "hardware": "tpu", "price": {"input_per_mtok": 9}},
         {"name": "spill", "url": other.url},
-        {"name": "plain", "url": other.url, "hardware": "tpu", "lacks": ["top_k"]},
+        {"name": "plain", "url": other.url, "hardware": "tpu", "lacks": ["top_k", "a_secret_name"]},
         classes={"interactive": {"ttft": "250ms", "hedge": False}},
     )
-    await send(rig, "r1", messages=SECRET, top_k=5)
+    await send(rig, "r1", messages=SECRET, top_k=5, a_secret_name=1)
     found = await report(rig, "r1")
     (attempt,) = found["attempts"]
     assert attempt["predicted_ttft_s"] < found["target_ttft_s"] < attempt["ttft_s"]
@@ -103,7 +103,7 @@ async def test_a_flood_pushes_out_only_its_own_kind(company, monkeypatch):
 @pytest.mark.services
 async def test_any_replica_answers_for_the_others(company, store):
     here, there = [await company(coordination=store.url) for _ in range(2)]
-    await until(lambda: here.gateway.snapshot().replicas == 2)
+    await until(lambda: here.gateway._link.member.peers)
     await send(there, "r1")
     assert (await report(here, "r1"))["outcome"] == "on_target"
     assert "did not answer" not in await here.run("why", "r2", status=1)

@@ -44,9 +44,7 @@ async def test_a_rollout_is_the_same_through_the_gateway_also_across_a_pause(ser
     assert [turn["completion_ids"] for turn in await paused] == [
         t["completion_ids"] for t in direct
     ]
-    assert await rig.metric("requests_total") == await rig.metric(
-        "requests_total", outcome="on_target"
-    )
+    assert await rig.metric("requests_total", outcome="failed") == 0
     assert await rig.metric("failovers_total") == 0
 
 

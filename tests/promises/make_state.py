@@ -55,7 +55,7 @@ async def fill(folder, listen, ray):
 
 
 def administer(folder, url):
-    """Issues a key, uses it, and drains a backend. The half-done job is of no tenant, so it waits."""
+    """Issues a key, uses it, and drains a backend. The half-done job has no tenant, and waits."""
     (folder / "admin").write_text("admin")
     entries = [{"name": name, "adapter": "vllm", "url": url} for name in ("used", "spare")]
     keys = {"admin": {"api_key_file": str(folder / "admin")}, "tenants": [{"name": "t"}]}

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 import typer.main
+from msgspec.structs import asdict, replace
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from laneway.cli.main import app
@@ -21,6 +23,7 @@ from laneway.gateway import Gateway
 from laneway.planning.prices import PriceList
 from laneway.protocols.openai.statuses import describe_error
 from laneway.simulation.device import DeviceModel
+from laneway.telemetry.gauges import gauge_lines
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = "laneway.client", "laneway.adapter", "laneway.adapter.conformance"
@@ -117,14 +120,20 @@ async def unstarted_gateway():
     return Gateway(Config(backends=[{"name": "a", "adapter": "vllm", "url": "127.0.0.1:1"}]))
 
 
-def metric_facts(registry):
-    facts = []
-    for collector in registry._collector_to_names:
-        for family in collector.collect():
-            labels = getattr(collector, "_labelnames", None) or getattr(family, "_labelnames", ())
-            if (name := family.name).startswith("laneway_"):
-                facts += [f"{name} is a {family.type}", *(f"{name} has {each}" for each in labels)]
-    return facts
+def metric_facts(gateway):
+    """A gauge's labels are read from a sample, so each is given a value."""
+    now = asyncio.run(gateway.snapshot())
+    ones = {name: 1 for name, value in asdict(now.backends[0]).items() if value is None}
+    now.backends = [replace(now.backends[0], **ones)]
+    now.tenant_budgets = now.backends_wanted = {"a": 1}
+    own = {each.name: each.label_names for each in gateway.metrics.families.values()}
+    text = asyncio.run(gateway.metrics.render(gauge_lines(now))).decode()
+    for family in text_string_to_metric_families(text):
+        if (name := family.name).startswith("laneway_"):
+            labels = own.get(name) or own.get(f"{name}_total")
+            if labels is None:
+                labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+            yield from (f"{name} is a {family.type}", *(f"{name} has {each}" for each in labels))
 
 
 def http_facts(door):
@@ -141,7 +150,7 @@ def facts():
         "python": python_facts(),
         "command": command_facts(typer.main.get_command(app), "laneway"),
         "key": configuration_facts(),
-        "metric": metric_facts(gateway.metrics.registry),
+        "metric": metric_facts(gateway),
         "http": http_facts(gateway.api),
     }
     return {f"{kind}: {fact}" for kind, each in kinds.items() for fact in each}

@@ -201,5 +201,5 @@ async def test_a_newcomer_reads_what_each_of_many_tenants_has_spent(
             tenants.append({"name": f"t{n}", "api_key_env": f"KEY_{n}", "limits": limits})
             client.zadd(DAILY.replace(":t:", f":t{n}:"), {f"old:{time.time() // 720:.0f}": n})
     rig = await serve({"name": "a", "url": backend.url}, coordination=store.url, tenants=tenants)
-    left = rig.gateway.snapshot().tenant_budgets
+    left = (await rig.gateway.snapshot()).tenant_budgets
     assert left == pytest.approx({f"t{n}": 1 - n / 1000 for n in range(120)})

@@ -140,6 +140,8 @@ async def test_bulk_work_waits_for_its_first_model_when_all_are_down(pair):
         ({"require": ["eu"]}, [], "small"),
         ({}, [{"when": {"model": "chat"}, "require": ["eu"]}], "small"),
         ({}, [{"when": {"model": "big"}, "require": ["eu"]}], "small"),
+        ({}, [{"when": {"model": "outer-1"}, "require": ["eu"]}], "small"),
+        ({"models": ["outer-1"]}, [], "big"),
         ({"models": ["big"], "require": ["eu"]}, [], "forbidden_by_policy"),
         ({"limits": {"dollars_per_day": 0.01, "requests_per_minute": 1}}, [], "small"),
     ],
@@ -155,6 +157,23 @@ async def test_policy_holds_for_the_model_that_answers(pair, monkeypatch, tenant
     )
     result = await rig.ask("http", key="k", model="outer-1")
     assert (result.backend or result.error) == expected
+
+
+async def test_a_ping_names_no_model_that_may_not_answer(pair, monkeypatch):
+    monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.01)
+    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0)
+    rig, big, _ = await pair()
+    big.default = [0.2, DROP]
+    async with rig.post(model="chat", stream=True) as reply:
+        assert "x-laneway-model" not in reply.headers
+        assert ": x-laneway-model: small" in await reply.text()
+
+
+async def test_a_count_falls_back_past_a_model_that_is_not_known_yet(serve, backend):
+    entries = {"name": "away", "url": "127.0.0.1:1"}, {"name": "a", "url": backend.url}
+    rig = await serve(*entries, models={"chat": {"fallback": ["big", "m"]}})
+    async with rig.post("/v1/messages/count_tokens", model="chat") as reply:
+        assert reply.status == 200
 
 
 async def test_explain_names_both_models(pair):

@@ -8,6 +8,8 @@ import pytest
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import BackendError, Overloaded
 from laneway.core.events import Route, Usage
+from laneway.core.request import Request
+from laneway.policy.classify import Verdict
 from laneway.scheduling.ticket import Lease
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.record import RequestRecord
@@ -27,8 +29,10 @@ class Story:
         self.metrics = Metrics()
         self.metrics.configure(self.bench.config)
         self.record = RequestRecord("id", 0.0)
-        self.record.classified("interactive", "")
-        self.record.resolved("m")
+        self.record.classified(
+            Verdict("interactive", self.bench.config.classes["interactive"], "", frozenset())
+        )
+        self.record.resolved(Request(model="m"))
         self.record.accepted(self.bench.ticket(tokens=1))
 
     def attempt(self, started_at, tokens_at):

@@ -2,7 +2,9 @@ import pytest
 
 from laneway.config.schema import Config
 from laneway.core.target import is_on_target
+from laneway.telemetry.metrics import Metrics
 from tests.support.backend import delta, ending, tool_piece
+from tests.support.rig import total
 
 TTFT, TPOT = "time_to_first_token_seconds", "time_per_output_token_seconds"
 
@@ -86,12 +88,19 @@ async def test_a_reload_keeps_the_counts_and_starts_what_is_new_at_zero(rig, bac
     assert 'le="0.123"' in await rig.scrape()
 
 
-async def test_a_scrape_in_slices_is_the_same_as_a_whole_one(rig, monkeypatch):
-    def series(exposition):
-        return [line.rpartition(" ")[0] for line in exposition.splitlines()]
+async def test_any_model_name_stays_a_label(serve, fake):
+    name = 'a"} 1\n\\le=""'
+    rig = await serve({"name": "only", "url": (await fake(name)).url})
+    await rig.ask("grpc", model=name)
+    assert await rig.metric(f"{TTFT}_bucket", model=name, le="+Inf") == 1
 
+
+async def test_what_one_process_hands_over_another_adds_once(rig):
     await rig.ask("http")
-    monkeypatch.setattr("laneway.telemetry.metrics.SAMPLES_A_SLICE", 10**6)
-    whole = await rig.scrape()
-    monkeypatch.setattr("laneway.telemetry.metrics.SAMPLES_A_SLICE", 3)
-    assert series(await rig.scrape()) == series(whole)
+    whole = Metrics()
+    whole.configure(rig.gateway.config)
+    for _ in range(2):
+        whole.add(await rig.gateway.metrics.take())
+    exposition = (await whole.render()).decode()
+    assert total(exposition, "requests_total") == total(exposition, f"{TTFT}_count") == 1
+    assert 'backend="only",class="batch"' in exposition

@@ -5,7 +5,6 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from laneway.core.errors import Conflict, InvalidRequest, NotFound, quote
@@ -13,6 +12,7 @@ from laneway.core.section import did_you_mean
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import ISSUED_PREFIX, IssuedKey, IssuedKeys, stored_hash
+from laneway.replicas.queries import Queries
 from laneway.serving.gate import Gate
 from laneway.state import controls
 from laneway.state.controls import KeyRow
@@ -24,6 +24,9 @@ READ_EVERY_S = 1.0
 # By then every replica has read a drain, and told of what it sent before that.
 SETTLED_AFTER_S = 2.5
 MAX_NAME_CHARS = 200
+
+_TOPIC = "read controls"
+_NOTHING = controls.Stored(0, [], {})
 
 audit = logging.getLogger(AUDIT)
 
@@ -43,11 +46,11 @@ class Controls:
         issued: IssuedKeys,
         gate: Gate,
         fleet: Fleet,
-        has_peers: Callable[[], bool],
+        queries: Queries,
     ) -> None:
         self.health = StorageHealth("keys and drains")
         self._database, self._issued, self._gate, self._fleet = database, issued, gate, fleet
-        self._has_peers = has_peers
+        self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.refresh()
         self._stored: controls.Stored | None = None
         self._reading = asyncio.Lock()
         self._empty: set[str] = set()
@@ -119,15 +122,16 @@ class Controls:
 
     async def _changed(self, message: str, peer: str, **fields: object) -> None:
         audit.info(message, extra=fields | {"peer": peer})
-        await self.refresh()
+        await asyncio.gather(self.refresh(), self._queries.ask(_TOPIC))
 
     async def _read(self) -> controls.Stored:
         async with self._reading:
-            stored = self._stored or controls.Stored(0, [], {})
-            tenants = self._gate.tenants
-            if (tenants.has_admin or tenants.names or stored.drains) and self._database.exists:
-                known = self._stored.revision if self._stored else None
-                changed = await self._database.read(controls.read_if_changed, known)
+            stored = self._stored or _NOTHING
+            if not self._gate.tenants.has_admin:  # Nobody could undo what is stored.
+                stored = _NOTHING
+            elif self._database.exists:
+                read = controls.read_if_changed
+                changed = await self._database.read_apart("controls", read, stored.revision)
                 stored = changed or stored
             if stored is not self._stored:
                 self._stored = stored
@@ -158,7 +162,8 @@ class Controls:
         state = backend.state
         count = self._fleet.scheduler.backends[backend.name].occupancy.sequences
         if state == "draining" and not count and (since := backend.drained_since):
-            is_settled = not self._has_peers() or time.time() - since > SETTLED_AFTER_S
+            has_peers = self._queries.peers or "://" in self._database.state
+            is_settled = not has_peers or time.time() - since > SETTLED_AFTER_S
             state = "drained" if is_settled else state
         reason = backend.down_reason if state == "down" else ""
         return BackendStanding(backend.name, backend.settings.hardware, state, reason, count)

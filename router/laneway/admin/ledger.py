@@ -14,6 +14,7 @@ from laneway.core.errors import InvalidRequest, Unauthenticated, quote
 from laneway.core.section import did_you_mean
 from laneway.core.settings import entry_of
 from laneway.fleet.registry import Fleet
+from laneway.replicas.queries import Queries
 from laneway.scheduling.ticket import Lease
 from laneway.state import usage
 from laneway.state.database import Database
@@ -25,21 +26,25 @@ WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
 MAX_WAITING_ROWS, ROWS_A_BATCH = 50_000, 2000
 DEFAULT_PERIOD_S = 30 * 86_400
 
+_TOPIC = "write usage"
 _REQUESTS, _ERRORS, _PROMPT, _CACHED, _COMPLETION, _DOLLARS, _SECONDS = range(7)
 
 
 class Ledger(Observer):
-    def __init__(self, database: Database, fleet: Fleet, on_drop: Callable[[], None]) -> None:
+    def __init__(
+        self, database: Database, fleet: Fleet, queries: Queries, on_drop: Callable[[], None]
+    ) -> None:
         #: With none, nothing is counted.
         self.settings: Admin | None = None
         self.health = StorageHealth("usage")
         self._database, self._fleet, self._on_drop = database, fleet, on_drop
+        self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.write()
         self._rows: dict[usage.Group, usage.Amounts] = {}
         #: The last one that was made. It is written again until that is known to have worked.
         self._batch = usage.Batch(secrets.token_hex(8), 0, {}, {}, 0.0, time.time())
         self._is_written = True
         self._purged_at = -math.inf
-        self._writing, self._reporting = asyncio.Lock(), asyncio.Lock()
+        self._writing = asyncio.Lock()
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
         if self.settings:
@@ -91,9 +96,8 @@ class Ledger(Observer):
         since = until - DEFAULT_PERIOD_S if since is None else since
         if since >= until:
             raise InvalidRequest("the period ends before it begins", field="start_time")
-        async with self._reporting:  # One at a time, which leaves a reader for keys and jobs.
-            await self.write()
-            return await self._database.read(usage.report, since, until, by, tenant)
+        await asyncio.gather(self.write(), self._queries.ask(_TOPIC))
+        return await self._database.read_apart("usage", usage.report, since, until, by, tenant)
 
     def _row(self, record: RequestRecord, backend: str, model: str) -> usage.Amounts:
         hour, latency_class = int(time.time() // usage.HOUR_S), record.route.latency_class

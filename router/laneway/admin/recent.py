@@ -1,34 +1,37 @@
 """Keeps the reports of the latest requests, within a bound, and finds them on any replica."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable
 from itertools import chain, islice, zip_longest
 from time import monotonic, time
+from typing import TypeVar
 
 import msgspec
 
 from laneway.admin.reports import Draft, RequestReport, draft
 from laneway.core.errors import NotFound, quote
 from laneway.fleet.registry import Fleet
+from laneway.replicas.queries import Queries
 from laneway.telemetry.history import KEPT_S
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
+
+T = TypeVar("T")
 
 MAX_KEPT, DROPPED_AT_ONCE = 10_000, 100
 MAX_FOUND, SHOWN = 10, 12
 
 _decode = msgspec.msgpack.Decoder(list[RequestReport]).decode
 
-#: Takes a request's id. Returns other replicas' answers, and how many gave none.
-AskPeers = Callable[[str], Awaitable[tuple[list[bytes], int]]]
+_TOPIC = "report"
 
 
 class RecentRequests(Observer):
     """The commonest kind of request loses its oldest, so a flood pushes out only its own."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.ask_peers: AskPeers | None = None
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, queries: Queries) -> None:
+        self._fleet, self._queries = fleet, queries
+        queries.handlers[_TOPIC] = self._answer_peer
         self._open: set[RequestRecord] = set()
         #: By class, tenant, outcome and cause.
         self._kinds: dict[tuple[str, str, str, str], deque[Draft]] = defaultdict(deque)
@@ -51,7 +54,7 @@ class RecentRequests(Observer):
 
     async def find(self, request_id: str) -> list[RequestReport]:
         """Returns the newest reports with an id, or raises if no replica has any."""
-        answers, silent = await self.ask_peers(request_id[:128]) if self.ask_peers else ([], 0)
+        answers, silent = await self._queries.ask(_TOPIC, request_id[:128])
         found = [*self._own(request_id), *chain.from_iterable(map(_decode, filter(None, answers)))]
         if not found:
             unheard = f"; {silent} of the replicas did not answer" if silent else ""
@@ -59,21 +62,19 @@ class RecentRequests(Observer):
             raise NotFound(cause + unheard, field="request_id")
         return sorted(found, key=lambda each: -each.arrived_at)[:MAX_FOUND]
 
-    def answer_peer(self, request_id: str) -> bytes:
+    async def _answer_peer(self, request_id: str) -> bytes:
         return msgspec.msgpack.encode(self._own(request_id))
 
     def sample(self) -> list[RequestReport]:
         """Returns a few of the last minutes, the newest first. Each kind has its turn."""
-        since = time() - KEPT_S
-        lines = [list(islice(reversed(kept), SHOWN)) for kept in self._kinds.values() if kept]
-        lines.sort(key=lambda line: (line[0].report.outcome == "on_target", -_ended_at(line[0])))
-        fresh = (
-            each
-            for each in chain.from_iterable(zip_longest(*lines))
-            if each and _ended_at(each) > since
+        since, lines = time() - KEPT_S, []
+        for kept in self._kinds.values():
+            if fresh := [d for d in islice(reversed(kept), SHOWN) if _ended_at(d.report) > since]:
+                lines.append(fresh)
+        lines.sort(
+            key=lambda line: (line[0].report.outcome == "on_target", -_ended_at(line[0].report))
         )
-        shown = sorted(islice(fresh, SHOWN), key=_ended_at, reverse=True)
-        return [each.complete(self._fleet) for each in shown]
+        return _newest_first(each.complete(self._fleet) for each in _take_turns(lines))
 
     def _own(self, request_id: str) -> list[RequestReport]:
         still_open = (each for each in self._open if each.request_id == request_id)
@@ -85,5 +86,19 @@ class RecentRequests(Observer):
         return [each.complete(self._fleet) for each in islice(found, MAX_FOUND)]
 
 
-def _ended_at(each: Draft) -> float:
-    return each.report.arrived_at + each.report.total_s
+def newest_of_each_worker(samples: list[list[RequestReport]]) -> list[RequestReport]:
+    """Makes one sample of several, with what went wrong first in line."""
+    lines = [sorted(each, key=lambda report: report.outcome == "on_target") for each in samples]
+    return _newest_first(_take_turns(lines))
+
+
+def _take_turns(lines: list[list[T]]) -> Iterable[T]:
+    return islice(filter(None, chain.from_iterable(zip_longest(*lines))), SHOWN)
+
+
+def _newest_first(reports: Iterable[RequestReport]) -> list[RequestReport]:
+    return sorted(reports, key=_ended_at, reverse=True)
+
+
+def _ended_at(report: RequestReport) -> float:
+    return report.arrived_at + report.total_s

@@ -9,6 +9,8 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
+from laneway.core.parameters import KNOWN_PARAMETERS
+from laneway.core.request import SHAPE_FEATURES
 from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
@@ -22,6 +24,8 @@ MAX_ATTEMPTS, MAX_BACKENDS, MAX_AWAITED = 16, 64, 3
 # A wait shorter than this needs no explaining.
 NOTABLE_WAIT_S = 0.02
 
+# Any other is a caller's word.
+_KNOWN_FEATURES = KNOWN_PARAMETERS | SHAPE_FEATURES
 _HOST = socket.gethostname()
 
 
@@ -85,7 +89,7 @@ class Draft(Struct, gc=False):
     def _unasked(self, fleet: Fleet) -> Iterator[BackendVerdict]:
         report = self.report
         known = {each.backend for each in report.other_backends}
-        known.update(each.backend for each in report.attempts[-1:])
+        known.update(each.backend for each in report.attempts)
         for deployment in fleet.deployments(report.model):
             if not self.verdict or (name := deployment.backend.name) in known:
                 continue
@@ -95,11 +99,9 @@ class Draft(Struct, gc=False):
                 yield BackendVerdict(name, "was not asked")
             elif closed := fleet.why_closed(deployment, self.features, self.verdict):
                 yield BackendVerdict(name, closed)
-            elif any(each.backend == name for each in report.attempts):
-                yield BackendVerdict(name, "had been tried")
             elif self.lane:
                 yield BackendVerdict(
-                    name, "was left out for its context, its price or recent failures"
+                    name, "was left out for a parameter, its context or price, or failures"
                 )
 
 
@@ -130,7 +132,9 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
         _passed_over(ticket.offers, lease) if ticket else (),
     )
     report.summary = _summary(record, report)
-    return Draft(report, record.verdict, record.features, ticket.lane if ticket else None)
+    return Draft(
+        report, record.verdict, record.features & _KNOWN_FEATURES, ticket.lane if ticket else None
+    )
 
 
 def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:

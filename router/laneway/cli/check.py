@@ -21,7 +21,7 @@ from laneway.fleet.thermal import try_reading
 from laneway.policy.overview import describe_lanes
 from laneway.policy.tenants import Tenants
 from laneway.policy.warnings import absent_secrets, find_warnings
-from laneway.replicas.link import store_client
+from laneway.replicas.redis_transport import RedisTransport
 
 _Finding = tuple[bool, str]
 
@@ -57,7 +57,7 @@ def _faulty_secrets(config: Config) -> Iterator[str]:
         if _is_here(None if backend.api_key_file else backend.api_key_env, *files_of(backend)):
             readers += backend.api_key, backend.ssl_context
     if (store := config.coordination) and _is_here(store.password_env):
-        readers.append(partial(store_client, store))  # It connects only when it is used.
+        readers.append(partial(RedisTransport, store))  # It connects only when it is used.
     for read in readers:
         try:
             read()

@@ -53,6 +53,7 @@ DEFAULT_CLASSES: dict[str, dict[str, Any]] = {
     "batch": {"priority": 0, "prefer": ["gpu"], "preemptible": True},
 }
 AGENT_TTFT_S_PER_1K_TOKENS = 0.1
+MAX_WORKERS = 64
 
 _Keys = tuple[str | int, ...]
 _Problem = tuple[_Keys, str]
@@ -98,6 +99,14 @@ def files_of(backend: BackendSettings) -> list[Path]:
     if tls := backend.tls:
         named += tls.ca, tls.cert, tls.key
     return [path for path in named if path]
+
+
+def _workers(value: Any) -> int | str:
+    if (text := str(value).strip().lower()) == "auto":
+        return text
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS):
+        raise ValueError(f"expected `auto`, or a number from 1 to {MAX_WORKERS}")
+    return int(text)
 
 
 def _state(value: str) -> str:
@@ -307,6 +316,10 @@ class Failover(Section):
 
 class Config(Section):
     listen: Listen = Listen()
+    workers: Annotated[
+        int | Literal["auto"],
+        PlainValidator(_workers, json_schema_input_type=int | Literal["auto"]),
+    ] = 1
     tls: DoorTls | None = None
     tracing: Tracing | None = None
     state: Annotated[str, AfterValidator(_state)] = "./laneway-state"
@@ -348,7 +361,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         checks = self._repeats, self._unknown_names, self._rules_without_target, self._access
-        if problems := [problem for check in checks for problem in check()]:
+        problems = [problem for check in checks for problem in check()]
+        if self.workers not in (1, "auto") and self.runs_an_engine():
+            cause = "each worker would start its own engine; run that apart, and give its `url`"
+            problems.append((("workers",), cause))
+        if problems:
             raise problems_at(*problems)
         return self
 
@@ -358,6 +375,11 @@ class Config(Section):
     def lists_every_model(self) -> bool:
         """If not, some backend will be asked for its models, and may serve any."""
         return all(backend.models for backend in self.backends)
+
+    def runs_an_engine(self) -> bool:
+        return any(
+            b.adapter.lower() == "local" or getattr(b, "launch", None) for b in self.backends
+        )
 
     def files(self) -> list[Path]:
         """The keys and certificates that it names. A change in one is a change in it."""
@@ -382,7 +404,8 @@ class Config(Section):
         for name, problem in find_problems(self.models, listed, lists_all):
             yield ("models", name), problem
         models = listed if lists_all else None
-        names = listed | self.models.keys() if lists_all else None
+        has_patterns = any("*" in name for name in self.models)
+        names = listed | self.models.keys() if lists_all and not has_patterns else None
         for number, rule in enumerate(self.rules):
             at = "rules", number
             yield from _unknown((*at, "class"), "class", [rule.latency_class], self.classes)

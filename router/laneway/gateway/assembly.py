@@ -2,21 +2,24 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from laneway.admin.controls import Controls
 from laneway.admin.ledger import Ledger
 from laneway.admin.recent import RecentRequests
-from laneway.config.schema import Address, Config, Coordination, Tracing
+from laneway.admin.reports import RequestReport
+from laneway.config.schema import Address, Config, Tracing
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
 from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
 from laneway.doors.grpc.admin import AdminService
+from laneway.doors.grpc.server import Services
 from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import DRAINED, PAUSED, Backend
@@ -24,13 +27,18 @@ from laneway.fleet.reconciler import Reconciler
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.host import memory_limit_bytes, open_file_limit
-from laneway.gateway.listening import open_doors
+from laneway.gateway.listening import open_admin_port, open_doors
+from laneway.gateway.reloading import check_reloadable
+from laneway.gateway.siblings import Siblings
 from laneway.gateway.sizer import Sizer
 from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import IssuedKeys, Tenants
 from laneway.replicas.budget_sync import BudgetSync
+from laneway.replicas.link import Link
+from laneway.replicas.member import Member
+from laneway.replicas.queries import Queries
 from laneway.scheduling.scheduler import Scheduler
 from laneway.serving.admission import Admission
 from laneway.serving.dispatcher import Dispatcher
@@ -43,31 +51,38 @@ from laneway.serving.watchdog import Watchdog
 from laneway.state.database import Database
 from laneway.state.responses import ResponseStore
 from laneway.telemetry.access_log import AccessLog
-from laneway.telemetry.gauges import Gauges
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.observers import Observers, observe
-from laneway.telemetry.request_log import RequestLog
+from laneway.telemetry.request_log import RequestLog, RequestLogFile
 from laneway.telemetry.request_metrics import RequestMetrics
 from laneway.telemetry.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from laneway.replicas.link import Link
     from laneway.telemetry.tracing import Tracer
+
+# How long a new worker leaves callers to the others, while it checks the backends.
+WORKER_WARM_UP_S = 5.0
 
 log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, config: Config, make_adapter: MakeAdapter = installed_adapter) -> None:
+    def __init__(
+        self,
+        config: Config,
+        make_adapter: MakeAdapter = installed_adapter,
+        siblings: Siblings | None = None,
+    ) -> None:
         #: Where each door listens, once running.
         self.addresses: dict[str, Address] = {}
         self.config, self.config_is_current = config, True
         self.scheduler, self.metrics, self.observers = Scheduler(), Metrics(), Observers()
         admission, budgets = Admission(self.scheduler), TenantBudgets()
-        self._issued_keys = IssuedKeys()
+        self._siblings, self._issued_keys, queries = siblings, IssuedKeys(), Queries()
+        memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
-        self.gate = Gate(tenants, budgets, memory_limit_bytes(), open_file_limit())
+        self.gate = Gate(tenants, budgets, memory_bytes, open_file_limit())
         self.shedder = LoadShedder(config.classes, self.gate)
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
@@ -88,17 +103,15 @@ class Gateway:
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
-        self._history = History(time.monotonic)
-        self._recent = RecentRequests(self.fleet)
-        self._ledger = Ledger(self._database, self.fleet, self.metrics.usage_dropped.inc)
-        self._controls = Controls(
-            self._database, self._issued_keys, self.gate, self.fleet, self._has_peers
-        )
-        self._request_log = RequestLog(config.request_log) if config.request_log else None
+        self.history = History(time.monotonic, siblings.began_at if siblings else None)
+        self._recent = RecentRequests(self.fleet, queries)
+        self._ledger = Ledger(self._database, self.fleet, queries, self.metrics.usage_dropped.inc)
+        self._controls = Controls(self._database, self._issued_keys, self.gate, self.fleet, queries)
+        self._log_file: RequestLogFile | None = None
         self._tracer = _tracer(config.tracing) if config.tracing else None
-        self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log])
-        self.observers.add([self._tracer, self._history, self._sizer, self._recent, self._ledger])
-        self._link = self._join(config.coordination) if config.coordination else None
+        self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log()])
+        self.observers.add([self._tracer, self.history, self._sizer, self._recent, self._ledger])
+        self._link = self._join(queries)
         shared = (
             self._link.member.budget_sync if self._link else BudgetSync(self.scheduler, budgets)
         )
@@ -109,7 +122,7 @@ class Gateway:
             budgets,
             self.jobs.worker,
             self._sizer,
-            self._link,
+            self._link if config.coordination else None,
             self.gate,
             self._spending.health,
             (self._ledger.health, self._controls.health),
@@ -118,7 +131,6 @@ class Gateway:
         self._health_changed = asyncio.Event()
         self._apply(config, dispatcher.tenants, None)
         self._reconciler = Reconciler(config, make_adapter, self.fleet, self._on_fleet_change)
-        self.metrics.registry.register(Gauges(self.snapshot))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -128,8 +140,8 @@ class Gateway:
         """
         try:
             async with AsyncExitStack() as stack:
-                if self._request_log:
-                    stack.enter_context(self._request_log)
+                if self._log_file:
+                    stack.enter_context(self._log_file)
                 if self._tracer:
                     stack.push_async_callback(self._tracer.close)
                 stack.push_async_callback(self._reconciler.close)
@@ -144,22 +156,7 @@ class Gateway:
                         group.create_task(supervise("coordination", self._link.run)).cancel
                     )
                     await self._link.tried.wait()
-                admin = AdminDoor(
-                    self.metrics, self.why_unready, self.snapshot, self._history, self._recent
-                )
-                self._doors = await open_doors(
-                    stack,
-                    self.config,
-                    self._certificates,
-                    self._dispatcher,
-                    self.jobs,
-                    self.api,
-                    admin,
-                    AdminService(self.gate, self._ledger, self._controls, self._recent),
-                )
-                self.addresses = self._doors.addresses
-                log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
-                await self._reconciler.start()
+                await self._start(stack)
                 stack.callback(group.create_task(self._reconciler.confirm_start()).cancel)
                 for name, run in self._background_tasks().items():
                     stack.callback(group.create_task(supervise(name, run)).cancel)
@@ -171,8 +168,7 @@ class Gateway:
 
     async def reload(self, config: Config) -> None:
         """Applies all of it between two passes of the event loop, or raises and applies none."""
-        if fixed := _needs_restart(self.config, config):
-            raise SetupError(f"a change of `{fixed}` needs a restart")
+        check_reloadable(self.config, config)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         certificates = Certificates.read(config.tls) if config.tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
@@ -192,7 +188,7 @@ class Gateway:
         await self._doors.drain(self.config.shutdown_delay_s)
         await self._dispatcher.open_calls.drain(self.config.shutdown_grace_s)
 
-    def why_unready(self, needs_backend: bool = True) -> str:
+    async def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
         # With every backend drained it must still be reached, to resume one.
@@ -202,8 +198,36 @@ class Gateway:
             return ""
         return down_reasons(self.fleet)
 
-    def snapshot(self) -> Snapshot:
-        return self._status.snapshot(self.config, self.config_is_current)
+    async def snapshot(self) -> Snapshot:
+        return await self._status.snapshot(self.config, self.config_is_current)
+
+    def recent_requests(self) -> list[RequestReport]:
+        return self._recent.sample()
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        """Opens the doors and starts the backends. A worker first learns which of them are up."""
+        admin = AdminService(self.gate, self._ledger, self._controls, self._recent)
+        services, config = Services(self._dispatcher, self.jobs, admin), self.config
+        open_ = partial(open_doors, stack, config, self._certificates, self.api, services)
+        if self._siblings:
+            await self._reconciler.start()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.probed(), WORKER_WARM_UP_S)
+            self._doors = await open_(self._siblings.listen)
+            return
+        admin_port = await open_admin_port(stack, config, self._certificates, AdminDoor(self))
+        self._doors = await open_(None)
+        self.addresses = {"admin": admin_port} | self._doors.addresses
+        log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
+        await self._reconciler.start()
+
+    def _request_log(self) -> RequestLog | None:
+        if not self.config.request_log:
+            return None
+        if self._siblings:
+            return RequestLog(self._siblings.write_log_line, self._siblings.log_secret)
+        self._log_file = RequestLogFile(self.config.request_log)
+        return RequestLog(self._log_file.write, os.urandom(16))
 
     def _background_tasks(self) -> dict[str, Callable[[], Awaitable[None]]]:
         dispatcher = self._dispatcher
@@ -236,19 +260,20 @@ class Gateway:
         if self._certificates and certificates:
             self._certificates.current = certificates
 
-    def _join(self, settings: Coordination) -> "Link":
-        from laneway.replicas.link import Link
-        from laneway.replicas.member import Member
+    def _join(self, queries: Queries) -> Link | None:
+        """To the other replicas, and to each other, workers are replicas."""
+        count = self._siblings.count if self._siblings else 1
+        transport = self._siblings.transport if self._siblings else None
+        if settings := self.config.coordination:
+            from laneway.replicas.redis_transport import RedisTransport
 
+            transport, count = RedisTransport(settings), count * settings.assumed_replicas
+        if not transport:
+            return None
         budgets, sizer = self._dispatcher.budgets, self._sizer
-        member = Member(self.scheduler, budgets, settings.assumed_replicas, sizer.add_work)
+        member = Member(self.scheduler, budgets, count, sizer.add_work, queries)
         sizer.on_work = member.note_work
-        member.queries.answer = self._recent.answer_peer
-        self._recent.ask_peers = partial(member.queries.ask, peers=member.peers)
-        return Link(settings, member, self._dispatcher.admission.decide)
-
-    def _has_peers(self) -> bool:
-        return bool(self._link) or "://" in self.config.state
+        return Link(transport, member, self._dispatcher.admission.decide)
 
     def _on_fleet_change(self) -> None:
         self._health_changed.set()
@@ -265,21 +290,9 @@ class Gateway:
         published = None
         while True:
             self._health_changed.clear()
-            if published != (ready := not self.why_unready()):
+            if published != (ready := not await self.why_unready()):
                 await self._doors.grpc.set_serving(published := ready)
             await self._health_changed.wait()
-
-
-def _needs_restart(old: Config, new: Config) -> str:
-    def fixed(config: Config) -> dict[str, object]:
-        tls = config.tls
-        keys = ("listen", "state", "coordination", "request_log", "tracing")
-        return {key: getattr(config, key) for key in keys} | {
-            "connection_age": config.connection_age_s,
-            "tls": tls and (tls.doors, bool(tls.client_ca)),
-        }
-
-    return next((key for key, value in fixed(old).items() if value != fixed(new)[key]), "")
 
 
 def _tracer(settings: Tracing) -> "Tracer":

@@ -5,16 +5,13 @@ import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from laneway.config.schema import Address, Config
+from laneway.config.schema import Address, Config, Listen
 from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
-from laneway.doors.grpc.admin import AdminService
-from laneway.doors.grpc.server import GrpcServer
-from laneway.doors.http.server import Door, HttpServer
+from laneway.doors.grpc.server import GrpcServer, Services
+from laneway.doors.http.server import HttpServer
 from laneway.doors.tls import CertificateStore
-from laneway.jobs.service import Jobs
-from laneway.serving.dispatcher import Dispatcher
 
 MAX_ADMIN_CONNECTIONS = 256
 
@@ -37,47 +34,68 @@ class Doors:
         self.grpc.stop_listening()
 
 
+async def open_admin_port(
+    stack: AsyncExitStack, config: Config, certificates: CertificateStore | None, door: AdminDoor
+) -> Address:
+    listener = stack.enter_context(_bind("admin", config.listen.admin))
+    context = certificates.http if certificates and _has_tls(config, "admin") else None
+    await stack.enter_async_context(HttpServer(door, listener, MAX_ADMIN_CONNECTIONS, context))
+    return config.listen.admin._replace(port=listener.getsockname()[1])
+
+
+def reserve_ports(stack: AsyncExitStack, listen: Listen) -> Listen:
+    """Checks that nothing has the ports that workers will share, and chooses any that are 0."""
+    chosen = {}
+    for door in ("grpc", "http"):
+        with _bind(door, address := getattr(listen, door)) as alone:
+            chosen[door], family = address._replace(port=alone.getsockname()[1]), alone.family
+        if not address.port:  # Or the system could give it to another program.
+            held = stack.enter_context(socket.socket(family))
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            held.bind(chosen[door])
+    return listen.model_copy(update=chosen)
+
+
 async def open_doors(
     stack: AsyncExitStack,
     config: Config,
     certificates: CertificateStore | None,
-    dispatcher: Dispatcher,
-    jobs: Jobs,
     api: ApiDoor,
-    admin: AdminDoor,
-    admin_service: AdminService,
+    services: Services,
+    shared: Listen | None,
 ) -> Doors:
-    listen, addresses, servers = config.listen, {}, {}
-    secured = config.tls.doors if config.tls else frozenset()
-    doors: dict[str, tuple[Door, int]] = {
-        "admin": (admin, MAX_ADMIN_CONNECTIONS),
-        "http": (api, dispatcher.gate.max_connections("http", "http" in secured)),
-    }
-    for door, (routes, max_connections) in doors.items():
-        address = getattr(listen, door)
-        listener = stack.enter_context(_bind(door, address))
-        addresses[door] = address._replace(port=listener.getsockname()[1])
-        context = certificates.http if certificates and door in secured else None
-        servers[door] = HttpServer(routes, listener, max_connections, context)
-        await stack.enter_async_context(servers[door])
-    servers["http"].max_age_s = config.connection_age_s
-    _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.
-    credentials = certificates.grpc if certificates and "grpc" in secured else None
+    """Opens the doors for callers, at `shared` if other workers listen there too."""
+    listen, gate = shared or config.listen, services.dispatcher.gate
+    listener = stack.enter_context(_bind("http", listen.http, bool(shared)))
+    context = certificates.http if certificates and _has_tls(config, "http") else None
+    http = HttpServer(api, listener, gate.max_connections("http", bool(context)), context)
+    http.max_age_s = config.connection_age_s
+    await stack.enter_async_context(http)
+    if not shared:
+        _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.
+    credentials = certificates.grpc if certificates and _has_tls(config, "grpc") else None
     try:
-        server = GrpcServer(
-            dispatcher, jobs, admin_service, str(listen.grpc), credentials, config.connection_age_s
+        grpc = GrpcServer(
+            services, str(listen.grpc), bool(shared), credentials, config.connection_age_s
         )
     except RuntimeError:
         raise SetupError(f"cannot listen on {listen.grpc} (listen.grpc)") from None
-    addresses["grpc"] = listen.grpc._replace(port=server.port)
-    await stack.enter_async_context(server)
-    return Doors(server, servers["http"], addresses)
+    await stack.enter_async_context(grpc)
+    addresses = {
+        "http": listen.http._replace(port=listener.getsockname()[1]),
+        "grpc": listen.grpc._replace(port=grpc.port),
+    }
+    return Doors(grpc, http, addresses)
 
 
-def _bind(door: str, address: Address) -> socket.socket:
+def _has_tls(config: Config, door: str) -> bool:
+    return bool(config.tls and door in config.tls.doors)
+
+
+def _bind(door: str, address: Address, is_shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server(address, family=family)
+        return socket.create_server(address, family=family, reuse_port=is_shared)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0].lower()
         raise SetupError(f"cannot listen on {address} (listen.{door}): {cause}") from None

@@ -6,19 +6,42 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
 from laneway.config.loading import MAX_FILE_BYTES, load_config
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
-from laneway.gateway.assembly import Gateway
 from laneway.policy.overview import describe_lanes
 from laneway.policy.warnings import find_warnings
 from laneway.telemetry.logs import describe_crash
+from laneway.telemetry.metrics import Metrics
 
 POLL_S = 1.0
 
 log = logging.getLogger(__name__)
+
+
+class Reloadable(Protocol):
+    config: Config
+    config_is_current: bool
+    metrics: Metrics
+
+    async def reload(self, config: Config) -> None: ...
+
+
+def check_reloadable(old: Config, new: Config) -> None:
+    def fixed(config: Config) -> dict[str, object]:
+        tls = config.tls
+        keys = ("listen", "workers", "state", "coordination", "request_log", "tracing")
+        return {key: getattr(config, key) for key in keys} | {
+            "connection_age": config.connection_age_s,
+            "tls": tls and (tls.doors, bool(tls.client_ca)),
+        }
+
+    for key, value in fixed(old).items():
+        if value != fixed(new)[key]:
+            raise SetupError(f"a change of `{key}` needs a restart")
 
 
 def announce(config: Config) -> None:
@@ -42,7 +65,7 @@ class Reloader:
     def ask(self) -> None:
         self._asked.set()
 
-    async def run(self, gateway: Gateway) -> None:
+    async def run(self, gateway: Reloadable) -> None:
         self._named = gateway.config.files()
         seen = self._tried = await self._look() | self._tried
         while True:
@@ -54,7 +77,7 @@ class Reloader:
                 self._asked.clear()
                 await self._reload(gateway, seen)
 
-    async def _reload(self, gateway: Gateway, seen: dict[Path, bytes]) -> None:
+    async def _reload(self, gateway: Reloadable, seen: dict[Path, bytes]) -> None:
         self._tried = seen
         try:
             config = await asyncio.to_thread(load_config, self._path)

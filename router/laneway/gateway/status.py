@@ -4,25 +4,27 @@ import math
 import time
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+
+from prometheus_client import ProcessCollector
 
 from laneway.config.schema import Config
 from laneway.core.settings import is_metered
+from laneway.core.slices import gather_in_slices
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
 from laneway.jobs.worker import Worker
+from laneway.replicas.link import Link
 from laneway.scheduling import tuning
 from laneway.serving.gate import Gate
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.state.health import StorageHealth
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 
-if TYPE_CHECKING:
-    from laneway.replicas.link import Link
-
 MODELS_SHOWN = 3
+
+_PROCESS = ProcessCollector(registry=None)
 
 
 @dataclass(slots=True)
@@ -32,20 +34,22 @@ class StatusReader:
     tenant_budgets: TenantBudgets
     worker: Worker
     sizer: Sizer
-    link: "Link | None"
+    link: Link | None
     gate: Gate
     spending: StorageHealth
     admin: tuple[StorageHealth, ...]
 
-    def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
+    async def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
         scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
+        shown = (
+            self._view(backend, now)
+            for name, backend in list(self.fleet.backends.items())
+            if name in scheduler.backends
+            and (not backend.removed or scheduler.backends[name].leases)
+        )
         scheduler.expire_sessions(now)
         return Snapshot(
-            backends=[
-                self._view(backend, now)
-                for name, backend in self.fleet.backends.items()
-                if not backend.removed or scheduler.backends[name].leases
-            ],
+            backends=await gather_in_slices(shown),
             classes=[
                 ClassView(
                     name=name,
@@ -68,6 +72,11 @@ class StatusReader:
             admin_storage_up=all(each.is_up for each in self.admin),
             backends_wanted=self.sizer.wanted(),
             replicas=(0 if link.error_message else len(link.member.peers) + 1) if link else None,
+            process={
+                sample.name.removeprefix("process_"): sample.value
+                for family in _PROCESS.collect()
+                for sample in family.samples
+            },
         )
 
     def _view(self, backend: Backend, now: float) -> BackendView:

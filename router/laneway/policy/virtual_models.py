@@ -29,16 +29,18 @@ class VirtualModels:
             return ""
         return next((name for name, match in self._patterns.items() if match(asked)), "")
 
-    def allowed(self, name: str, listed: Collection[str] | None) -> set[str]:
+    def allowed(self, name: str, listed: Collection[str] | None, asked: str = "") -> set[str]:
         """Returns the models behind a name that a tenant with these `models` may use.
 
-        A list that has the name and none of those models allows them all.
+        A list that has the name, or one `asked` that it matches, and none of those, allows all.
         """
         served = self.served[name]
         if listed is None:
             return served
         if named := served.intersection(listed):
             return named
+        if asked in listed:
+            return served
         above = (p for p in paths_from(self._models, (name,)) if not set(p).isdisjoint(listed))
         return {path[-1] for path in above}
 

@@ -14,6 +14,7 @@ from laneway.core.settings import is_metered
 from laneway.policy.dead_rules import unreachable_rules
 from laneway.policy.lanes import find_tiers
 from laneway.policy.overview import model_groups, requirements
+from laneway.policy.virtual_models import VirtualModels
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 
@@ -78,6 +79,8 @@ def _likely_slips(config: Config) -> Iterator[str]:
     features = KNOWN_PARAMETERS | SHAPE_FEATURES
     for number, rule in enumerate(config.rules, start=1):
         for name in sorted((rule.when.model or frozenset()) - models):
+            if VirtualModels(config.models).find(name, False):
+                continue
             yield f"rule {number} has no effect on {name!r} unless a backend lists that very name"
         for name in sorted(set(rule.when.features or ()) - features):
             for near in difflib.get_close_matches(name, features, n=1):

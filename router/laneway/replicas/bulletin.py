@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from laneway.scheduling.peers import Share
 
@@ -60,6 +60,10 @@ class Bulletin(Struct, omit_defaults=True, gc=False):
     awaited: dict[str, int] | None = None
     #: The seconds of a backend that have been asked of each pool.
     work: dict[str, float] = {}
-    #: By a random name: the id of a request to report on, and a list of reports in MessagePack.
-    questions: dict[str, str] = {}
+    #: By a random name: a question's topic and subject, and its answer.
+    questions: dict[str, tuple[str, str]] = {}
     answers: dict[str, bytes] = {}
+
+
+encode = msgpack.Encoder().encode
+decode = msgpack.Decoder(Bulletin).decode

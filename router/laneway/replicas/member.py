@@ -45,11 +45,13 @@ class Member:
         tenant_budgets: TenantBudgets,
         assumed_replicas: int,
         on_work: Callable[[str, float], None],
+        queries: Queries | None = None,
     ) -> None:
         self.name = secrets.token_hex(6)
         self.budget_sync = BudgetSync(scheduler, tenant_budgets)
-        self.queries = Queries()
         self.peers: dict[str, _Peer] = {}
+        self._queries = queries or Queries()
+        self._queries.peers = self.peers
         #: Above 1 while it keeps to a safe share.
         self.sharers = assumed_replicas
         self.echo_at = -math.inf
@@ -105,7 +107,7 @@ class Member:
         self._tell_backends_and_budgets(bulletin, now, unix_now)
         self._tell_demand(bulletin, now)
         changed = (
-            self.queries.tell(bulletin) or bulletin.shares or bulletin.budgets or bulletin.wants
+            self._queries.tell(bulletin) or bulletin.shares or bulletin.budgets or bulletin.wants
         )
         if not (due or changed or bulletin.awaited is not None):
             return None
@@ -130,7 +132,7 @@ class Member:
         for owner, update in bulletin.budgets.items():
             self.budget_sync.receive(name, owner, update, now, unix_now)
         self._receive_demand(peer, bulletin, now)
-        self.queries.receive(bulletin)
+        self._queries.receive(bulletin)
         for pool, seconds in bulletin.work.items():
             self._on_work(pool, seconds)
         if bulletin.leaving:

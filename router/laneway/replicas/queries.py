@@ -2,13 +2,21 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from laneway.replicas.bulletin import Bulletin
 
 # A replica of an earlier release never answers.
 PATIENCE_S = 1.5
+MAX_ANSWERING = 100
+
+
+class Answers(NamedTuple):
+    given: list[bytes]
+    #: How many replicas gave none in time.
+    missing: int
 
 
 @dataclass(slots=True)
@@ -20,23 +28,24 @@ class _Open:
 
 class Queries:
     def __init__(self) -> None:
-        #: Returns this replica's answer to a question.
-        self.answer: Callable[[str], bytes] = lambda _: b""
+        #: By topic. Each takes a question's subject, and returns this replica's answer, if any.
+        self.handlers: dict[str, Callable[[str], Awaitable[bytes | None]]] = {}
+        self.peers: Collection[str] = ()
         self._open: dict[str, _Open] = {}
-        self._questions: dict[str, str] = {}
+        self._questions: dict[str, tuple[str, str]] = {}
         self._answers: dict[str, bytes] = {}
+        self._answering: set[asyncio.Task[None]] = set()
 
-    async def ask(self, question: str, peers: Collection[str]) -> tuple[list[bytes], int]:
-        """Returns the answers, and how many of the peers gave none in time."""
-        if not peers:
-            return [], 0
+    async def ask(self, topic: str, subject: str = "") -> Answers:
+        if not self.peers:
+            return Answers([], 0)
         name = secrets.token_hex(8)
-        query = self._open[name] = _Open(set(peers))
-        self._questions[name] = question
+        query = self._open[name] = _Open(set(self.peers))
+        self._questions[name] = topic, subject
         timer = asyncio.get_running_loop().call_later(PATIENCE_S, query.done.set)
         try:
             await query.done.wait()
-            return query.answers, len(query.awaited)
+            return Answers(query.answers, len(query.awaited))
         finally:
             timer.cancel()
             del self._open[name]
@@ -51,11 +60,17 @@ class Queries:
         return True
 
     def receive(self, bulletin: Bulletin) -> None:
-        for name, question in bulletin.questions.items():
-            self._answers[name] = self.answer(question)
+        for name, (topic, subject) in bulletin.questions.items():
+            if topic in self.handlers and len(self._answering) < MAX_ANSWERING:
+                self._answering.add(task := asyncio.create_task(self._answer(name, topic, subject)))
+                task.add_done_callback(self._answering.discard)
         for name, answer in bulletin.answers.items():
             if query := self._open.get(name):
                 query.answers.append(answer)
                 query.awaited.discard(bulletin.sender)
                 if not query.awaited:
                     query.done.set()
+
+    async def _answer(self, name: str, topic: str, subject: str) -> None:
+        answer = await self.handlers[topic](subject)
+        self._answers[name] = answer or b""

@@ -91,7 +91,8 @@ class AttemptLoop:
         )
         if not ticket.hedge:
             self.record.started(route, lease)
-            self.caller.started(route)
+            # Until its first token, another model may yet answer.
+            self.caller.started(replace(route, model="") if ticket.has_next_model else route)
         transcript = self.policy.transcript
         return Relay(lease, route, self.caller, transcript, self.admission, hold, self._take_lead)
 

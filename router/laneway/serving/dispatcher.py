@@ -8,7 +8,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from laneway.config.schema import Tenant
-from laneway.core.errors import GatewayError, InternalError
+from laneway.core.errors import GatewayError, InternalError, InvalidRequest, Unavailable
 from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
@@ -112,11 +112,19 @@ class Dispatcher:
     async def tokenize(self, caller: Caller, may_estimate: bool) -> Tokens:
         """Reads a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
-        call, verdict = (await self.resolver.classify(caller, record))[0]
-        await self.shedder.admit(verdict.target, record.tenant)
-        ticket, _ = self.resolver.ticket(call, verdict, record)
+        models = await self.resolver.classify(caller, record)
+        await self.shedder.admit(models[0][1].target, record.tenant)
+        fallback = FallbackPolicy(len(models))
         read = self._tokenizing.count if may_estimate else self._tokenizing.tokenize
-        return await read(call.request, ticket, self.fleet)
+        while True:
+            call, verdict = models[fallback.index]
+            try:
+                ticket, _ = self.resolver.ticket(call, verdict, record)
+                return await read(call.request, ticket, self.fleet)
+            except GatewayError as error:
+                if not (may_estimate and isinstance(error, Unavailable | InvalidRequest)):
+                    raise  # Another model's ids would be of no use.
+                fallback.after_failure(error, was_sent=False)
 
     def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
         """Reports a request that its door turned away before it was read."""

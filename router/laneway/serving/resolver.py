@@ -63,7 +63,7 @@ class Resolver:
         """Raises for a name that a tenant cannot use. Returns its virtual model, if it has one."""
         listed = tenant.models if tenant else None
         name = self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))
-        if name and self.virtual_models.allowed(name, listed):
+        if name and self.virtual_models.allowed(name, listed, asked):
             return name
         self._fleet.check_model(asked, listed, partial(self.models, tenant))
         return ""
@@ -106,8 +106,8 @@ class Resolver:
         """
         if call.virtual_models:
             record.classified(verdict)
-            self._fleet.check_model(call.request.model, None)
             record.resolved(call.request)
+            self._fleet.check_model(call.request.model, None)
         request = call.request
         text, size = prompt_bytes(request)
         # One user may have many conversations, so a prompt that can be known by its prefix is.
@@ -153,14 +153,15 @@ class Resolver:
     def _resolve(
         self, name: str, call: Call, tenant: Tenant | None, now: float
     ) -> list[Classified]:
-        allowed = self.virtual_models.allowed(name, tenant.models if tenant else None)
+        asked = call.request.model
+        allowed = self.virtual_models.allowed(name, tenant.models if tenant else None, asked)
         classified: dict[Path, Classified] = {}
 
         def is_open(path: Path) -> bool:
             if path[-1] not in allowed:
                 return False
             request = replace(call.request, model=path[-1])
-            own = replace(call, request=request, virtual_models=path[:-1])
+            own = replace(call, request=request, virtual_models=(asked, *path[:-1]))
             classified[path] = own, (verdict := self.classifier.classify(own, tenant, now))
             serving = self._fleet.deployments(path[-1])
             return not serving or any(each.tags >= verdict.require for each in serving)

@@ -114,10 +114,12 @@ class TokenHold:
     def take(self, ticket: Ticket) -> None:
         """Reserves them, or raises. A request that goes on to another model has them already."""
         if not self._reservation and (budget := self._budgets.budgets.get(ticket.tenant)):
-            if wait_s := budget.wait_s(amount := _tokens(ticket), monotonic()):
-                self.was_refused = True
-                raise _refusal(ticket, wait_s)
-            self._reservation = budget.reserve(amount, monotonic())
+            self.was_refused = True
+            self._budgets.check_tokens(ticket)
+            self._reservation, self.was_refused = (
+                budget.reserve(_tokens(ticket), monotonic()),
+                False,
+            )
             self._budgets.touch(ticket.tenant)
 
     def __exit__(self, *_: object) -> None:

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     drains: dict[str, float]
 
 
-def read_if_changed(db: Connection, known_revision: int | None) -> Stored | None:
+def read_if_changed(db: Connection, known_revision: int) -> Stored | None:
     revision = db.scalar(select(counters.c.value).where(counters.c.name == _REVISION)) or 0
     if revision == known_revision:
         return None

@@ -6,10 +6,8 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -21,6 +19,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, TimeoutError
 
 from laneway.core.errors import Overloaded, SetupError, StorageError
+from laneway.state.threads import Threads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,8 +56,9 @@ class Database:
         self._file = None if "://" in state else Path(state).expanduser().absolute() / "laneway.db"
         self.engine = _sqlite(self._file) if self._file else _postgres(state)
         self._migrated = False
-        self._readers = ThreadPoolExecutor(2, "store-read")
-        self._writers = ThreadPoolExecutor(1 if self._file else 3, "store-write")
+        self._readers = Threads(2, "store-read")
+        self._own_readers: dict[str, Threads] = {}
+        self._writers = Threads(1 if self._file else 3, "store-write")
         self._waiting = 0
         self._warned_at = -math.inf
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(
@@ -79,13 +79,28 @@ class Database:
     async def read(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._run(False, lambda connection: work(connection, *args, **kwargs))
+        return await self._run(
+            self._readers, False, lambda connection: work(connection, *args, **kwargs)
+        )
+
+    async def read_apart(
+        self,
+        purpose: str,
+        work: Callable[Concatenate[Connection, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Reads on a thread that is kept for one purpose, so that no other read holds it up."""
+        threads = self._own_readers.setdefault(purpose, Threads(1, f"store-{purpose}"))
+        return await self._run(threads, False, lambda connection: work(connection, *args, **kwargs))
 
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Runs a write transaction. If it raises or is cancelled, it may still have committed."""
-        return await self._run(True, lambda connection: work(connection, *args, **kwargs))
+        return await self._run(
+            self._writers, True, lambda connection: work(connection, *args, **kwargs)
+        )
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[Connection]:
@@ -102,11 +117,14 @@ class Database:
             raise StorageError(f"storage failed: {_cause(error)}", retry_after_s=2) from None
 
     async def close(self) -> None:
-        for threads in (self._readers, self._writers):
-            await asyncio.to_thread(partial(threads.shutdown, cancel_futures=True))
-        self.engine.dispose()
+        """Waits a while for the calls that are under way. One that hangs is left behind."""
+        closing = (
+            each.close() for each in (self._readers, self._writers, *self._own_readers.values())
+        )
+        if all(await asyncio.gather(*closing)):
+            self.engine.dispose()
 
-    async def _run(self, writes: bool, work: Callable[[Connection], T]) -> T:
+    async def _run(self, threads: Threads, writes: bool, work: Callable[[Connection], T]) -> T:
         def run() -> T:
             with self.transaction(writes) as connection:
                 return work(connection)
@@ -115,9 +133,7 @@ class Database:
             raise Overloaded("storage has too many calls waiting", retry_after_s=2)
         self._waiting += 1
         try:
-            return await asyncio.wrap_future(
-                (self._writers if writes else self._readers).submit(run)
-            )
+            return await threads.run(run)
         finally:
             self._waiting -= 1
 

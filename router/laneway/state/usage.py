@@ -99,7 +99,7 @@ def report(
         sums[tuple(row[: len(by)])] = [float(amount or 0) for amount in row[len(by) :]]
     if len(sums) > MAX_ROWS:
         raise InvalidRequest(f"that is over {MAX_ROWS:,} rows; ask for less", field="group_by")
-    for group, dollars in _unused(db, days, first) if tenant is None else ():
+    for group, dollars in _unused(db, days, first, end) if tenant is None else ():
         sums[tuple(group.get(name, "") for name in by)][-1] += dollars
     return dict(sorted(sums.items()))
 
@@ -157,18 +157,23 @@ def _days(first: int, end: int) -> Subquery:
         usage.c.hours == DAY_HOURS, usage.c.hour == costs.hour, usage.c.backend == costs.backend
     )
     return (
-        select(costs.hour, costs.backend, costs.dollars, func.sum(usage.c.seconds).label("seconds"))
+        select(hardware_costs, func.sum(usage.c.seconds).label("seconds"))
         .select_from(hardware_costs.outerjoin(usage, same))
         .where(costs.hour > first - DAY_HOURS, costs.hour < end)
-        .group_by(costs.hour, costs.backend, costs.dollars)
+        .group_by(*costs)
         .subquery()
     )
 
 
-def _unused(db: Connection, days: Subquery, first: int) -> Iterator[tuple[dict[str, Any], float]]:
-    """Yields the cost of each backend for a day on which it served nothing."""
+def _unused(
+    db: Connection, days: Subquery, first: int, end: int
+) -> Iterator[tuple[dict[str, Any], float]]:
+    """Yields the cost of each backend on a day when it served nothing, spread over its hours."""
     for row in db.execute(select(days).where(func.coalesce(days.c.seconds, 0) == 0)):
-        yield {"backend": row.backend, "day": row.hour, "hour": max(first, row.hour)}, row.dollars
+        day_end = max(row.hour + 1, math.ceil(row.counted_until / HOUR_S))
+        for hour in range(max(first, row.hour), min(end, day_end)):
+            group = {"backend": row.backend, "day": row.hour, "hour": hour}
+            yield group, row.dollars / (day_end - row.hour)
 
 
 def _storable(name: object) -> str:

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
+from laneway.telemetry.series import header, label_text
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 
 _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...] = (
@@ -35,56 +33,63 @@ _OF_CLASSES: tuple[tuple[str, str, Callable[[ClassView], float | None]], ...] = 
 )
 
 
-class Gauges(Collector):
-    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
-        self._take_snapshot = take_snapshot
-
-    def collect(self) -> Iterator[Metric]:
-        now = self._take_snapshot()
-        for name, description, read in _OF_BACKENDS:
-            yield _by("backend", name, description, {b.name: read(b) for b in now.backends})
-        info = GaugeMetricFamily(
-            "laneway_backend_info", "Always 1.", labels=["backend", "hardware"]
-        )
-        energy = CounterMetricFamily(
-            "laneway_backend_energy_joules", "Used by its GPUs.", labels=["backend"]
-        )
-        for backend in now.backends:
-            info.add_metric([backend.name, backend.hardware], 1)
-            if backend.energy_joules is not None:
-                energy.add_metric([backend.name], backend.energy_joules)
-        yield from (info, energy)
-        for name, description, of_class in _OF_CLASSES:
-            yield _by("class", name, description, {c.name: of_class(c) for c in now.classes})
-        jobs, replicas = now.jobs, now.replicas
-        yield _by(
-            "tenant", "tenant_budget_left_ratio", "Of its emptiest limit.", now.tenant_budgets
-        )
-        yield _by(
-            "state", "active_jobs", "Jobs that have not ended, over all replicas.", jobs.by_state
-        )
-        yield _by("pool", "backends_wanted", "How many a pool should have.", now.backends_wanted)
-        for name, description, value in (
-            ("job_lines_left", "Lines with no result yet, over all replicas.", jobs.lines_left),
-            ("jobs_at_risk", "Jobs that may not end within their window.", jobs.at_risk),
-            ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
-            ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
-            (
-                "admin_storage_up",
-                "0 while usage, keys or drains cannot reach the state.",
-                now.admin_storage_up,
-            ),
-            ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
-            ("config_current", "0 while the file has a rejected change.", now.config_is_current),
-            ("coordination_up", "0 without the store.", replicas and min(1, replicas)),
-            ("replicas", "Those that it hears, with itself.", 1 if replicas == 0 else replicas),
-        ):
-            yield GaugeMetricFamily(f"laneway_{name}", description, value=value)
+_OF_THE_PROCESS = {
+    "virtual_memory_bytes": "Virtual memory size in bytes.",
+    "resident_memory_bytes": "Resident memory size in bytes.",
+    "start_time_seconds": "When it started, on the Unix clock.",
+    "cpu_seconds_total": "User and system CPU time.",
+    "open_fds": "Open file descriptors.",
+    "max_fds": "The limit on them.",
+}
 
 
-def _by(label: str, name: str, description: str, values: Mapping[str, float | None]) -> Metric:
-    family = GaugeMetricFamily(f"laneway_{name}", description, labels=[label])
+def gauge_lines(now: Snapshot) -> Iterator[str]:
+    for name, description, read in _OF_BACKENDS:
+        yield from _by("backend", name, description, {b.name: read(b) for b in now.backends})
+    yield header("laneway_backend_info", "gauge", "Always 1.")
+    for each in now.backends:
+        labels = label_text([("backend", each.name), ("hardware", each.hardware)])
+        yield f"laneway_backend_info{labels} 1.0\n"
+    energy = {each.name: each.energy_joules for each in now.backends}
+    yield from _by("backend", "backend_energy_joules_total", "Used by its GPUs.", energy)
+    for name, description, of_class in _OF_CLASSES:
+        yield from _by("class", name, description, {c.name: of_class(c) for c in now.classes})
+    jobs, replicas = now.jobs, now.replicas
+    yield from _by(
+        "tenant", "tenant_budget_left_ratio", "Of its emptiest limit.", now.tenant_budgets
+    )
+    yield from _by(
+        "state", "active_jobs", "Jobs that have not ended, over all replicas.", jobs.by_state
+    )
+    yield from _by("pool", "backends_wanted", "How many a pool should have.", now.backends_wanted)
+    for name, description, value in (
+        ("job_lines_left", "Lines with no result yet, over all replicas.", jobs.lines_left),
+        ("jobs_at_risk", "Jobs that may not end within their window.", jobs.at_risk),
+        ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
+        ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
+        ("admin_storage_up", "0 while usage or keys cannot reach the state.", now.admin_storage_up),
+        ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
+        ("config_current", "0 while the file has a rejected change.", now.config_is_current),
+        ("coordination_up", "0 without the store.", replicas and min(1, replicas)),
+        ("replicas", "Those that it hears, with itself.", 1 if replicas == 0 else replicas),
+        ("workers", "Its processes that are serving.", now.workers),
+    ):
+        yield _header(f"laneway_{name}", description)
+        if value is not None:
+            yield f"laneway_{name} {float(value)}\n"
+    for name in filter(now.process.__contains__, _OF_THE_PROCESS):
+        yield _header(f"process_{name}", _OF_THE_PROCESS[name])
+        yield f"process_{name} {now.process[name]}\n"
+
+
+def _by(
+    label: str, name: str, description: str, values: Mapping[str, float | None]
+) -> Iterator[str]:
+    yield _header(f"laneway_{name}", description)
     for key, value in values.items():
         if value is not None:
-            family.add_metric([key], value)
-    return family
+            yield f"laneway_{name}{label_text([(label, key)])} {float(value)}\n"
+
+
+def _header(name: str, description: str) -> str:
+    return header(name, "counter" if name.endswith("_total") else "gauge", description)

@@ -3,9 +3,8 @@
 Every request passes through here, so it only counts; sums and percentiles wait for a viewer.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import cached_property
 from math import floor, log2
 
 from msgspec import Struct
@@ -14,7 +13,7 @@ from laneway.core.attempt import AttemptResult
 from laneway.scheduling.ticket import Lease
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
-from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, figures
+from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, add_counts, figures
 
 SLICE_S = 2
 KEPT_S = 180
@@ -58,19 +57,35 @@ class _Slice:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.flows: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self.dollars: defaultdict[str, float] = defaultdict(float)
+        self._point: Point | None = None
 
-    @cached_property
+    def add(self, other: "_Slice") -> None:
+        for name, tally in other.tallies.items():
+            self.tallies[name].add(tally)
+        add_counts(self.flows, other.flows)
+        add_counts(self.dollars, other.dollars)
+        self._point = None
+
+    @property
     def point(self) -> Point:
         """Only for a slice that is over."""
-        classes = {name: figures([tally]) for name, tally in self.tallies.items()}
-        return Point(start_s=self.start_s, classes=classes, dollars=sum(self.dollars.values()))
+        if not self._point:
+            classes = {name: figures([tally]) for name, tally in self.tallies.items()}
+            self._point = Point(
+                start_s=self.start_s, classes=classes, dollars=sum(self.dollars.values())
+            )
+        return self._point
+
+
+#: Slices, and tenants' dollars.
+Gains = tuple[list[_Slice], dict[str, float]]
 
 
 class History(Observer):
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], began_at: float | None = None) -> None:
         self._clock = clock
-        self._began_at = clock()
-        self._slices = deque([_Slice(0)], maxlen=KEPT_S // SLICE_S + 1)
+        self._began_at = clock() if began_at is None else began_at
+        self._slices: dict[float, _Slice] = {}
         self._tenant_dollars: defaultdict[str, float] = defaultdict(float)
 
     def first_token(self, record: RequestRecord) -> None:
@@ -95,13 +110,25 @@ class History(Observer):
         if route.backend:
             current.flows[route.latency_class, route.hardware, route.backend] += 1
 
+    def take(self) -> Gains:
+        """Hands over all that has been counted since the last call, for another's `add`."""
+        gains = list(self._slices.values()), self._tenant_dollars
+        self._slices, self._tenant_dollars = {}, defaultdict(float)
+        return gains
+
+    def add(self, gains: Gains) -> None:
+        for each in gains[0]:
+            self._slice_at(each.start_s).add(each)
+        add_counts(self._tenant_dollars, gains[1])
+
     def view(self) -> Recent:
         now_s = self._clock() - self._began_at
         since_s = max(0, now_s - now_s % SLICE_S - WINDOW_S)
         tallies: defaultdict[str, list[Tally]] = defaultdict(list)
         flows: Counter[tuple[str, str, str]] = Counter()
         dollars: defaultdict[str, float] = defaultdict(float)
-        for each in self._slices:
+        slices = [self._slices[start_s] for start_s in sorted(self._slices)]
+        for each in slices:
             if each.start_s >= since_s:
                 flows.update(each.flows)
                 for name, tally in each.tallies.items():
@@ -112,7 +139,7 @@ class History(Observer):
             uptime_s=now_s,
             slice_s=SLICE_S,
             kept_s=KEPT_S,
-            points=[s.point for s in self._slices if s.tallies and 0 <= now_s - s.end_s < KEPT_S],
+            points=[s.point for s in slices if s.tallies and 0 <= now_s - s.end_s < KEPT_S],
             window_s=max(now_s - since_s, SLICE_S),
             classes={name: figures(own) for name, own in tallies.items()},
             flows=[Flow(*way, requests) for way, requests in flows.items()],
@@ -121,9 +148,13 @@ class History(Observer):
         )
 
     def _current(self) -> _Slice:
-        if (now_s := self._clock() - self._began_at) >= self._slices[-1].end_s:
-            self._slices.append(_Slice(now_s - now_s % SLICE_S))
-        return self._slices[-1]
+        return self._slice_at((self._clock() - self._began_at) // SLICE_S * SLICE_S)
+
+    def _slice_at(self, start_s: float) -> _Slice:
+        if not (found := self._slices.get(start_s)):
+            self._slices = {at: each for at, each in self._slices.items() if at >= start_s - KEPT_S}
+            found = self._slices[start_s] = _Slice(start_s)
+        return found
 
     def _count_ttft(self, record: RequestRecord) -> None:
         if ttft_s := record.ttft_s:

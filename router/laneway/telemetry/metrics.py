@@ -4,33 +4,26 @@ Prometheus sees no increase in a series that is born above zero, so counters are
 A pool's members come and go, so they are counted under the pool's name.
 """
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice, product
-from typing import NamedTuple
-
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+from itertools import chain, islice, product
+from typing import Any
 
 from laneway.config.schema import Config, Rule
 from laneway.core.settings import BackendSettings, LatencyClass, entry_of
+from laneway.core.slices import gather_in_slices
 from laneway.policy.lanes import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 from laneway.telemetry.record import MISS_CAUSES
+from laneway.telemetry.series import Buckets, Counter, Family, Histogram, Labels
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")
 # An engine may list hundreds of adapters. The counters of the rest are made at their first use.
 MAX_EXPECTED_MODELS = 8
-SAMPLES_A_SLICE = 200
+
+#: By family.
+Gains = dict[str, dict[Labels, Any]]
 
 _ROUTE_LABELS = ("class", "backend", "hardware", "model")
 # The OpenTelemetry GenAI edges, extended down for LPUs and up for queued bulk work.
@@ -43,13 +36,6 @@ _TPOT_EDGES_S = (
     *(0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5),
 )
 _LAG_EDGES_S = (0.002, 0.005, 0.01, 0.02, 0.04, 0.075, 0.125, 0.2, 0.5, 1, 5)
-
-
-class _Alone(NamedTuple):
-    family: Metric
-
-    def collect(self) -> list[Metric]:
-        return [self.family]
 
 
 class RouteSeries:
@@ -69,15 +55,15 @@ class RouteSeries:
 
     # A histogram is dozens of series, too many to make for a route that may never be taken.
     @cached_property
-    def ttft(self) -> Histogram:
+    def ttft(self) -> Buckets:
         return self._metrics.ttft.labels(*self._labels)
 
     @cached_property
-    def tpot(self) -> Histogram:
+    def tpot(self) -> Buckets:
         return self._metrics.tpot.labels(*self._labels)
 
     @cached_property
-    def queue_wait(self) -> Histogram:
+    def queue_wait(self) -> Buckets:
         return self._metrics.queue_wait.labels(self._labels[0])
 
 
@@ -93,10 +79,7 @@ class Metrics:
     """What is counted as it happens. What can be read at any time is in `gauges`."""
 
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self._histograms: dict[str, tuple[Histogram, set[float]]] = {}
+        self.families: dict[str, Family[Any]] = {}
         self._routes: dict[tuple[str, str, str, str], RouteSeries] = {}
         self._tenants: dict[str, TenantSeries] = {}
         self._listed: dict[str, list[str]] = {}
@@ -133,7 +116,10 @@ class Metrics:
         self.model_fallbacks = counter(
             "model_fallbacks", "Requests that went on from this model.", "requested_model", "model"
         )
-        self.usage_dropped = counter("usage_dropped_rows", "Usage that had no room to wait.")
+        self.usage_dropped = counter(
+            "usage_dropped_rows", "Usage that had no room to wait."
+        ).labels()
+        self.worker_restarts = counter("worker_restarts", "Workers that were replaced.").labels()
         self.spills = counter("spills", "Attempts on a spill backend.", "class", "backend")
         self.hedges = counter("hedges", "Second attempts beside a slow first.", "class", "outcome")
         self.failovers = counter(
@@ -153,7 +139,7 @@ class Metrics:
             self.job_lines.labels(outcome)
         self.loop_lag = self._histogram(
             "event_loop_lag", "How late the event loop runs, sampled at 20 Hz.", (), _LAG_EDGES_S
-        )
+        ).labels()
         self.queue_wait = self._histogram(
             "queue_wait", "A request's time in the gateway's queue.", ("class",), _TTFT_EDGES_S
         )
@@ -208,26 +194,33 @@ class Metrics:
             series = self._tenants[tenant] = TenantSeries(self, tenant)
         return series
 
-    async def render(self) -> bytes:
-        """Renders the series in slices, or a large fleet's would hold up every stream."""
+    async def render(self, gauges: Iterable[str] = ()) -> bytes:
+        await self._expect()
+        families = (each.lines() for each in list(self.families.values()))
+        lines = chain(*families, gauges)
+        pieces = iter(lambda: "".join(islice(lines, 16)).encode(), b"")
+        return b"".join(await gather_in_slices(pieces))
+
+    async def take(self) -> Gains:
+        """Hands over all that has been counted since the last call, for another's `add`."""
+        await self._expect()
+        return {
+            name: dict(filter(None, await gather_in_slices(family.take())))
+            for name, family in list(self.families.items())
+        }
+
+    def add(self, gains: Gains) -> None:
+        for name, own in gains.items():
+            self.families[name].add(own)
+
+    async def _expect(self) -> None:
         if not self._is_expected:
             self._is_expected = True
-            self._expect_routes()
-        pieces, unyielded = [], 0
-        for family in self.registry.collect():
-            samples = family.samples
-            for start in range(0, len(samples) or 1, SAMPLES_A_SLICE):
-                family.samples = samples[start : start + SAMPLES_A_SLICE]
-                text = generate_latest(_Alone(family))
-                pieces.append(text.split(b"\n", 2)[2] if start else text)  # Its HELP and TYPE.
-                if (unyielded := unyielded + len(family.samples)) >= SAMPLES_A_SLICE:
-                    unyielded = 0
-                    await asyncio.sleep(0)
-        return b"".join(pieces)
+            await gather_in_slices(self._expected_routes())
 
-    def _expect_routes(self) -> None:
+    def _expected_routes(self) -> Iterator[RouteSeries]:
         # A request can end before its class or its model is known.
-        self.of("", "", "", "")
+        yield self.of("", "", "", "")
         serving: dict[str, list[BackendSettings]] = defaultdict(list, {"": []})
         for backend in self._config.backends:
             for model in list(backend.models) or self._listed.get(backend.name, []):
@@ -240,28 +233,21 @@ class Metrics:
             for backend in tiers.spill if tiers.preferred else ():
                 self.spills.labels(name, backend.name)
             for backend in tiers.all:
-                self.of(name, backend.name, backend.hardware, model)
+                yield self.of(name, backend.name, backend.hardware, model)
                 if latency_class.preemptible:
                     self.preemptions.labels(name, backend.name)
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
-        return Counter(f"laneway_{name}_total", description, labels, registry=self.registry)
+        counter = self.families[name] = Counter(f"laneway_{name}_total", description, labels)
+        return counter
 
     def _histogram(
         self, name: str, description: str, labels: tuple[str, ...], edges: Iterable[float | None]
     ) -> Histogram:
         wanted = {round(edge, 9) for edge in edges if edge}
-        if name in self._histograms:
-            old, had = self._histograms[name]
-            if wanted <= had:
-                return old
-            self.registry.unregister(old)
-        histogram = Histogram(
-            f"laneway_{name}_seconds",
-            description,
-            labels,
-            buckets=sorted(wanted),
-            registry=self.registry,
+        if isinstance(old := self.families.get(name), Histogram) and wanted.issubset(old.edges):
+            return old
+        new = self.families[name] = Histogram(
+            f"laneway_{name}_seconds", description, labels, wanted
         )
-        self._histograms[name] = histogram, wanted
-        return histogram
+        return new

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-import os
 import queue
 import time
+from collections.abc import Callable
 from logging.handlers import QueueListener, RotatingFileHandler
 from pathlib import Path
 from typing import Self
@@ -20,12 +20,11 @@ MAX_FILE_BYTES = 256 << 20
 MAX_UNWRITTEN = 10_000
 
 
-class RequestLog(Observer):
+class RequestLogFile:
     """A thread does the writing. If the disk falls too far behind, lines are dropped."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._secret = os.urandom(16)
         self._lines: queue.Queue[logging.LogRecord] = queue.Queue()
 
     def __enter__(self) -> Self:
@@ -42,6 +41,15 @@ class RequestLog(Observer):
     def __exit__(self, *_: object) -> None:
         self._writer.stop()
         self._file.close()
+
+    def write(self, line: str) -> None:
+        if self._lines.qsize() < MAX_UNWRITTEN:
+            self._lines.put(logging.makeLogRecord({"msg": line}))
+
+
+class RequestLog(Observer):
+    def __init__(self, write: Callable[[str], None], secret: bytes) -> None:
+        self._write, self._secret = write, secret
 
     def request_ended(self, record: RequestRecord) -> None:
         if not (ticket := record.ticket) or record.outcome not in ("on_target", "late"):
@@ -67,10 +75,9 @@ class RequestLog(Observer):
         if record.lease and record.lease.session:
             line["session"], line["named"] = self._blind(record.lease.session), bool(ticket.session)
             line["duration_s"] = round(record.ended_at - ticket.arrived_at, 3)
-        if self._lines.qsize() < MAX_UNWRITTEN:
-            self._lines.put(logging.makeLogRecord({"msg": msgspec.json.encode(line).decode()}))
+        self._write(msgspec.json.encode(line).decode())
 
     def _blind(self, key: int) -> int:
-        """Hashes a key under a secret of this process, so that no guess can be checked."""
+        """Hashes a key under a secret that is never stored, so that no guess can be checked."""
         digest = hashlib.blake2s(str(key).encode(), digest_size=6, key=self._secret).digest()
         return int.from_bytes(digest)

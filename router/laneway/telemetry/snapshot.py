@@ -1,6 +1,9 @@
 """How the gateway stands at one moment, for its gauges and its status page. It has no secrets."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class BackendView(Struct, kw_only=True):
@@ -67,3 +70,47 @@ class Snapshot(Struct, kw_only=True):
     backends_wanted: dict[str, int] = {}
     #: With `coordination`: the replicas that this one hears, itself included; 0 without the store.
     replicas: int | None = None
+    workers: int = 1
+    #: The standard `process_` series, less that prefix.
+    process: dict[str, float] = {}
+
+
+def merged(snapshots: Sequence[Snapshot], spent_cpu_s: float) -> Snapshot:
+    """Returns how workers stand together. `spent_cpu_s` is that of those that have ended."""
+    backends: dict[str, BackendView] = {}
+    for view in (view for each in snapshots for view in each.backends):
+        if other := backends.get(view.name):
+            worse = view if view.down_reason else other
+            view = replace(worse, inflight=view.inflight + other.inflight)
+        backends[view.name] = view
+    classes: dict[str, ClassView] = {}
+    for own in (own for each in snapshots for own in each.classes):
+        if rest := classes.get(own.name):
+            waiting = own.waiting_sessions + rest.waiting_sessions
+            own = replace(own, queued=own.queued + rest.queued, waiting_sessions=waiting)
+        classes[own.name] = own
+    first = snapshots[0]
+    process = {
+        name: (min if name == "start_time_seconds" else sum)(s.process[name] for s in snapshots)
+        + (spent_cpu_s if name == "cpu_seconds_total" else 0)
+        for name in first.process
+    }
+    return replace(
+        first,
+        backends=list(backends.values()),
+        classes=list(classes.values()),
+        jobs=replace(
+            first.jobs,
+            at_risk=max(each.jobs.at_risk for each in snapshots),
+            storage_up=all(each.jobs.storage_up for each in snapshots),
+        ),
+        memory_share=max(each.memory_share for each in snapshots),
+        spending_is_stored=all(each.spending_is_stored for each in snapshots),
+        admin_storage_up=all(each.admin_storage_up for each in snapshots),
+        backends_wanted={
+            pool: max(each.backends_wanted.get(pool, 0) for each in snapshots)
+            for pool in first.backends_wanted
+        },
+        replicas=first.replicas and min(each.replicas or 0 for each in snapshots),
+        process=process,
+    )

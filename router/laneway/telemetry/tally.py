@@ -1,7 +1,8 @@
 """Sums over one class's ended requests, which take the same room however many there were."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -29,28 +30,35 @@ class Tally:
         self.tokens = self.queue_s = 0.0
         self.misses = 0
 
+    def add(self, other: "Tally") -> None:
+        add_counts(self.outcomes, other.outcomes)
+        add_counts(self.ttft_steps, other.ttft_steps)
+        self.tokens += other.tokens
+        self.queue_s += other.queue_s
+        self.misses += other.misses
+
+
+def add_counts(counts: defaultdict[Any, Any], more: Mapping[Any, float]) -> None:
+    for key, amount in more.items():
+        counts[key] += amount
+
 
 def figures(tallies: Sequence[Tally]) -> Figures:
-    outcomes: Counter[str] = Counter()
-    steps: Counter[int] = Counter()
-    tokens = queue_s = 0.0
+    whole = Tally()
     for tally in tallies:
-        outcomes.update(tally.outcomes)
-        steps.update(tally.ttft_steps)
-        tokens += tally.tokens
-        queue_s += tally.queue_s
+        whole.add(tally)
     return Figures(
-        outcomes=dict(outcomes),
-        misses=sum(tally.misses for tally in tallies),
-        tokens=tokens,
-        mean_queue_s=queue_s / max(1, outcomes.total()),
-        ttft_p50_s=_percentile_s(steps, 0.5),
-        ttft_p95_s=_percentile_s(steps, 0.95),
+        outcomes=dict(whole.outcomes),
+        misses=whole.misses,
+        tokens=whole.tokens,
+        mean_queue_s=whole.queue_s / max(1, sum(whole.outcomes.values())),
+        ttft_p50_s=_percentile_s(whole.ttft_steps, 0.5),
+        ttft_p95_s=_percentile_s(whole.ttft_steps, 0.95),
     )
 
 
-def _percentile_s(steps: Counter[int], share: float) -> float | None:
-    left = share * steps.total()
+def _percentile_s(steps: Mapping[int, int], share: float) -> float | None:
+    left = share * sum(steps.values())
     for step in sorted(steps):
         if (left := left - steps[step]) <= 0:
             return float(2 ** ((step + 0.5) / STEPS_AN_OCTAVE))

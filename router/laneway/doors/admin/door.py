@@ -1,13 +1,16 @@
 """The admin port's routes. It asks for no key, and shows no key or prompt."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from importlib.resources import files
+from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
-from laneway.admin.recent import RecentRequests
+from laneway.admin.reports import RequestReport
 from laneway.doors.http.exchange import Exchange
+from laneway.telemetry.gauges import gauge_lines
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import Snapshot
@@ -29,23 +32,26 @@ _POLICY = (
 )
 
 
+class Observed(Protocol):
+    """A gateway, or the supervisor of several workers."""
+
+    metrics: Metrics
+    history: History
+
+    async def why_unready(self, needs_backend: bool = True) -> str: ...
+
+    async def snapshot(self) -> Snapshot | None:
+        """Returns None until it has started. It also brings the others up to date."""
+
+    def recent_requests(self) -> list[RequestReport]: ...
+
+
 class AdminDoor:
     upload_routes: Collection[tuple[str, str]] = ()
     max_body_bytes = 64 << 10
 
-    def __init__(
-        self,
-        metrics: Metrics,
-        why_unready: Callable[[bool], str],
-        snapshot: Callable[[], Snapshot],
-        history: History,
-        recent: RecentRequests,
-    ) -> None:
-        self._metrics = metrics
-        self._why_unready = why_unready
-        self._snapshot = snapshot
-        self._history, self._recent = history, recent
-        self._page = _read_page()
+    def __init__(self, gateway: Observed) -> None:
+        self._gateway, self._page = gateway, _read_page()
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
         """It lets everything in."""
@@ -56,27 +62,29 @@ class AdminDoor:
                 status = exchange.refusal_status or 500
                 exchange.respond(status, _TEXT, f"{exchange.refusal}\n".encode())
             case "/metrics":
-                exchange.respond(200, _EXPOSITION, await self._metrics.render())
+                gauges = gauge_lines(now) if (now := await self._gateway.snapshot()) else ()
+                exchange.respond(200, _EXPOSITION, await self._gateway.metrics.render(gauges))
             case "/healthz":
                 exchange.respond(200, _TEXT, b"ok\n")
             case "/readyz":
-                cause = self._why_unready(exchange.query != "backends=ignore")
+                cause = await self._gateway.why_unready(exchange.query != "backends=ignore")
                 exchange.respond(503 if cause else 200, _TEXT, f"{cause or 'ok'}\n".encode())
             case "/page/status.json" as path:
-                exchange.respond(200, _headers(path), self._status())
+                now = await self._gateway.snapshot()
+                exchange.respond(200 if now else 503, _headers(path), await self._status(now))
             case path if path in self._page:
                 exchange.respond(200, *self._page[path])
             case _:
                 index = b"Laneway's admin port serves /, /metrics, /healthz and /readyz.\n"
                 exchange.respond(404, _TEXT, index)
 
-    def _status(self) -> bytes:
+    async def _status(self, now: Snapshot | None) -> bytes:
         """Encodes the status page's data, whose shape may change in any release."""
         status = {
-            "unready": self._why_unready(True),
-            "now": self._snapshot(),
-            "recent": self._history.view(),
-            "requests": self._recent.sample(),
+            "unready": await self._gateway.why_unready(),
+            "now": now,
+            "recent": self._gateway.history.view(),
+            "requests": [replace(each, key_id="") for each in self._gateway.recent_requests()],
             "time": time.time(),
         }
         return msgspec.json.encode(status)

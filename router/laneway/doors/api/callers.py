@@ -60,8 +60,10 @@ class HttpCaller(Responder, Caller):
         if not self.exchange.begun:
             self._begin(route)
         elif route is not self._route:  # The headers have gone. Clients skip a comment.
-            comment = f": x-laneway-backend: {route.backend}\n\n".encode()
-            self.exchange.write(self._writer.moved() + comment)
+            comment = f": x-laneway-backend: {route.backend}\n\n"
+            if not self._route or route.model != self._route.model:
+                comment += f": x-laneway-model: {_header_value(route.model)}\n\n"
+            self.exchange.write(self._writer.moved() + comment.encode())
         self._route = route
 
     def deltas(self, deltas: Sequence[Delta]) -> int:
@@ -159,9 +161,11 @@ def _header_value(name: str) -> str:
 
 
 def _route_headers(route: Route) -> dict[str, str]:
-    return {
+    headers = {
         "x-laneway-backend": route.backend,
-        "x-laneway-model": _header_value(route.model),
         "x-laneway-class": route.latency_class,
         "x-laneway-reason": route.reason,
     }
+    if route.model:
+        headers["x-laneway-model"] = _header_value(route.model)
+    return headers

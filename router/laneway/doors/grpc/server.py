@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2
@@ -25,7 +25,6 @@ LULL_S = 1.0
 _AGE_JITTER = 1.1  # grpcio's own.
 _LONGER_THAN_ANY_DRAIN_S = 7 * 86_400.0
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # By default a second server would share the port in silence.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Past these it cancels calls that wait to be taken in, at random and with no cause given.
     ("grpc.server.max_pending_requests", MAX_CALLS),
@@ -41,13 +40,18 @@ _OPTIONS = (
 )
 
 
+class Services(NamedTuple):
+    dispatcher: Dispatcher
+    jobs: Jobs
+    admin: AdminService
+
+
 class GrpcServer:
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        jobs: Jobs,
-        admin: AdminService,
+        services: Services,
         address: str,
+        shares_port: bool,
         tls: grpc.ServerCredentials | None,
         max_age_s: float,
     ) -> None:
@@ -55,9 +59,10 @@ class GrpcServer:
 
         At `max_age_s` a connection takes no new call, so that callers find new replicas.
         """
-        self._max_age_s = max_age_s
+        self._max_age_s, (dispatcher, jobs, admin) = max_age_s, services
         options = (
             *_OPTIONS,
+            ("grpc.so_reuseport", int(shares_port)),  # By default any server could share it.
             ("grpc.max_connection_age_ms", int(max_age_s * 1000)),
             (
                 "grpc.max_allowed_incoming_connections",

@@ -45,7 +45,7 @@ function identity(backend) {
     html("span", `lane round ${["good", "warn", "bad"][concern(backend)]}`, name),
     state === "down"
       ? html("span", "note bad", `Down: ${down_reason}`)
-      : note(RESTING[state] ?? (hosted ? `${serves} · hosted` : serves)),
+      : note((state === "draining" && !backend.inflight ? "Drained" : RESTING[state]) ?? (hosted ? `${serves} · hosted` : serves)),
   );
 }
 

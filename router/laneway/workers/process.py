@@ -1,0 +1,52 @@
+"""One worker's process, as the supervisor sees it."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from laneway.core.errors import SetupError
+from laneway.workers.channel import Channel
+from laneway.workers.update import Update
+
+
+class WorkerProcess:
+    def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
+        self.channel, self.pid = channel, process.pid
+        self.is_listening = False
+        #: Why it could not start, if it has said.
+        self.error: SetupError | None = None
+        self.last_update: Update | None = None
+        self.collecting: asyncio.Task[None] | None = None
+        self._process = process
+
+    @classmethod
+    async def start(cls) -> Self:
+        """Starts it in a session of its own, so that Ctrl-C reaches only the supervisor."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "laneway.workers", str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return cls(process, await Channel.open(ours))
+
+    async def run(self, handlers: Mapping[str, Callable[..., Any]]) -> int:
+        """Handles its calls until it has ended, and returns its status."""
+        try:
+            await self.channel.serve({**handlers, "failed": self._failed})
+            self.is_listening = False
+            return await self._process.wait()
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    def _failed(self, error: SetupError) -> None:
+        self.error = error

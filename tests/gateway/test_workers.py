@@ -1,0 +1,138 @@
+"""Several workers, as real processes, are one gateway."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import socket
+
+import aiohttp
+import grpc
+import psutil
+import pytest
+
+from laneway.client import GenerateRequest
+from tests.support.admin import ADMIN, Commands
+from tests.support.backend import delta, ending
+from tests.support.process import LAUNCHED, run, serving, write_config
+from tests.support.rig import HI, Rig, until
+
+pytestmark = pytest.mark.timeout(120)
+
+
+@pytest.fixture
+async def start(backend, tmp_path, monkeypatch):
+    """Starts two workers. Each HTTP call has a connection of its own, and so goes to either."""
+    monkeypatch.setenv("admin", "admin")
+    async with contextlib.AsyncExitStack() as stack:
+        connector = aiohttp.TCPConnector(force_close=True)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+
+        async def start(**keys):
+            entry = {"name": "a", "adapter": "vllm", "url": backend.url}
+            running = serving(tmp_path, entry, workers=2, ready_s=90, **keys)
+            process, listen = await asyncio.to_thread(stack.enter_context, running)
+            rig = Rig.at(listen, session)
+            stack.push_async_callback(rig.close)
+            rig.process, rig.listen = psutil.Process(process.pid), listen
+            rig.write = lambda **more: write_config(
+                tmp_path, entry, workers=2, listen=listen, **keys | more
+            )
+            return rig
+
+        yield start
+
+
+def connections(process, port):
+    own = process.net_connections()
+    return sum(each.laddr.port == port and each.status == "ESTABLISHED" for each in own)
+
+
+async def test_they_share_keys_caps_metrics_the_page_and_the_log(start, tmp_path):
+    tenants = [{"name": "t", "limits": {"requests_per_minute": 20}}]
+    rig = await start(admin=ADMIN, tenants=tenants, request_log="requests.jsonl")
+    command = Commands(rig.address)
+    key = (await command.json("keys", "create", "--tenant", "t"))["key"]
+    errors = []
+    for n in range(24):
+        async with rig.post(headers={"x-api-key": key, "x-request-id": f"r{n}"}) as reply:
+            errors.append(reply.status)
+        await asyncio.sleep(0.03)
+    assert errors[:20] == [200] * 20
+    assert errors[-1] == 429
+    assert await rig.metric("requests_total") == 24
+    assert (await command.json("usage"))[0]["requests"] == 24
+    for n in range(6):
+        assert "on target" in await command("why", f"r{n}")
+    async with rig.session.get(f"{rig.admin}/page/status.json") as reply:
+        classes = (await reply.json())["recent"]["classes"].values()
+    assert sum(sum(each["outcomes"].values()) for each in classes) == 24
+    await until(lambda: (tmp_path / "requests.jsonl").read_text().count("\n") == errors.count(200))
+
+
+async def test_grpc_connections_spread_and_a_dead_worker_costs_only_its_own(
+    start, backend, tmp_path
+):
+    rig = await start()
+    backend.default = [delta(content="a"), go_on := asyncio.Event(), *ending()]
+    request = GenerateRequest(model="m", messages=HI).SerializeToString()
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    channels = [grpc.aio.insecure_channel(rig.address, options) for _ in range(24)]
+    calls = [
+        each.unary_stream("/laneway.v1.InferenceService/Generate")(request) for each in channels
+    ]
+    await rig.until_metric("inflight_requests", 24)
+    first, second = rig.process.children()
+    own, others = (
+        connections(each, int(rig.address.partition(":")[2])) for each in (first, second)
+    )
+    assert (own + others, min(own, others) > 0) == (24, True)
+    counted = await rig.metric("time_to_first_token_seconds_count")
+    (tmp_path / "laneway.yaml").write_text("no longer: [valid")
+    first.kill()
+    go_on.set()
+    for call in calls:
+        with contextlib.suppress(grpc.RpcError):
+            _ = [each async for each in call]
+    assert [await call.code() for call in calls].count(grpc.StatusCode.OK) == others
+    await rig.until_metric("worker_restarts_total", 1)
+    while await rig.metric("workers") < 2:
+        assert not (await rig.ask("http")).error
+    assert await rig.metric("time_to_first_token_seconds_count") > counted
+    for channel in channels:
+        await channel.close()
+
+
+async def test_one_reload_and_one_shutdown(start, backend):
+    rig = await start()
+    rig.write(models={"new": "m"})
+    rig.process.send_signal(signal.SIGHUP)
+    await rig.until_metric("config_reloads_total", 1, outcome="applied")
+    backend.default = [delta(content="a"), go_on := asyncio.Event(), delta(content="b"), *ending()]
+    calls = asyncio.gather(*(rig.ask("http", model="new") for _ in range(8)))
+    await until(lambda: len(backend.seen) == 8)
+    workers = rig.process.children()
+    rig.process.terminate()
+    await asyncio.sleep(0.5)
+    async with rig.session.get(f"{rig.admin}/readyz") as reply:
+        assert reply.status == 503
+    go_on.set()
+    assert {result.text for result in await calls} == {"ab"}
+    assert not (await asyncio.to_thread(psutil.wait_procs, [rig.process, *workers], 20))[1]
+
+
+async def test_no_worker_outlives_its_supervisor(start):
+    rig = await start()
+    workers = rig.process.children()
+    rig.process.kill()
+    await until(lambda: all(not w.is_running() or w.status() == "zombie" for w in workers), 30)
+
+
+def test_what_stops_a_start_is_said_once(tmp_path):
+    entry = {"name": "a", "adapter": "vllm", "url": "127.0.0.1:1"}
+    path, listen = write_config(tmp_path, entry | {"api_key_env": "NOT_SET"}, workers=2)
+    assert run("serve", "--config", path, cwd=tmp_path).stderr.count("NOT_SET is not set") == 1
+    with socket.create_server(("127.0.0.1", int(listen["http"][10:])), reuse_port=True):
+        assert "already in use" in run("serve", "--config", path, cwd=tmp_path).stderr
+    path.write_text(json.dumps({"workers": 2, "backends": [LAUNCHED]}))
+    assert "its own engine" in run("check", path).stderr
