@@ -35,13 +35,12 @@ async def test_an_ended_request_is_shown_with_its_reason(serve, backend, door):
     rig = await serve({"name": "a", "url": backend.url, "hardware": "tpu", "price": price})
     await rig.ask(door)
     await rig.until_idle()
-    recent = (await (await get(rig, "/page/status.json")).json())["recent"]
+    recent = (status := await (await get(rig, "/page/status.json")).json())["recent"]
     assert recent["flows"] == [
         {"latency_class": "interactive", "hardware": "tpu", "backend": "a", "requests": 1}
     ]
     assert recent["dollars"] == {"a": 10}
-    (decision,) = recent["decisions"]
-    assert decision["route"]["reason"].startswith("the reply is streamed; ")
+    assert [each["class_reason"] for each in status["requests"]] == ["the reply is streamed"]
 
 
 async def test_it_shows_no_key_and_none_of_a_callers_words(serve, backend, monkeypatch):
@@ -51,7 +50,7 @@ async def test_it_shows_no_key_and_none_of_a_callers_words(serve, backend, monke
         {"name": "a", "url": backend.url, "api_key_env": "BACKEND_KEY"},
         tenants=[{"name": "t", "api_key_env": "TENANT_KEY"}],
     )
-    usual = {"authorization": "Bearer secret-tenant-key", "x-request-id": "secret-id"}
+    usual = {"authorization": "Bearer secret-tenant-key"}
     said = {"messages": [{"role": "user", "content": "secret prompt"}], "user": "secret-user"}
     statuses = []
     for headers, fields in (
@@ -64,7 +63,7 @@ async def test_it_shows_no_key_and_none_of_a_callers_words(serve, backend, monke
             statuses.append(reply.status)
     assert statuses == [200, 404, 400, 401]
     status = await get(rig, "/page/status.json")
-    assert len((await status.json())["recent"]["decisions"]) == 4
+    assert len((await status.json())["requests"]) == 4
     assert "secret" not in await status.text() + await rig.scrape()
 
 

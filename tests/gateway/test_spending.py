@@ -56,7 +56,7 @@ async def test_a_gateway_that_cannot_store_it_says_so_and_serves(serve, backend,
     rig = await serve(entry, tenants=tenants, state=f"{os.devnull}/state")
     assert not (await rig.ask("http", key="k")).error
     await rig.until_metric("spending_storage_up", 0)
-    assert "spending is not being stored" in caplog.text
+    assert "the state is out of reach" in caplog.text
     assert not (await rig.ask("http", key="k")).error
 
 

@@ -21,7 +21,7 @@ _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 # The parts of a model's name that providers add or leave out for the same weights.
 _INCIDENTAL = re.compile(
     r".*/|\b(meta|instruct|it|chat|versatile|instant|turbo|hf|gguf|awq|gptq|latest|[bf][fp]\d+"
-    r"|int\d|q\d\w*)\b|[\W_]"
+    r"|int\d|q\d\w*)\b"
 )
 
 #: Whose requests, what they require, the models that they can name, and their possible classes.
@@ -138,11 +138,15 @@ def _mixed_models(config: Config) -> Iterator[str]:
     for model in sorted(config.listed_models()):
         own = sorted({each.models[model] for each in config.backends if model in each.models})
         for pair in combinations(own, 2):
-            shorter, longer = sorted((_INCIDENTAL.sub("", name.lower()) for name in pair), key=len)
-            if shorter not in longer:
+            shorter, longer = sorted(map(_name_parts, pair), key=len)
+            if not (set(shorter) <= set(longer) or "".join(shorter) in "".join(longer)):
                 yield (
                     f"{model} is {pair[0]} on one backend and {pair[1]} on another; if those are "
                     "different models, a reply that fails over is made of both. Give each its own "
                     f"name, and add `models: {{{model}: {{fallback: [FIRST, SECOND]}}}}`"
                 )
                 break
+
+
+def _name_parts(name: str) -> list[str]:
+    return re.findall(r"[a-z]+|[\d.]+", _INCIDENTAL.sub("", name.lower()))

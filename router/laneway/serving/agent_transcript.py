@@ -86,7 +86,7 @@ class AgentTranscript(Transcript):
     def cut(self, tokens: int) -> None:
         if self._starts_again():
             self.tokens = self._earlier_reasoning_tokens = 0
-            self.owed_space = ""
+            self.owed_space = "" if self._text.strip() else self._text.decode()
             self._text_is_whole |= bool(self._calls and self._text.strip())
         else:
             self._earlier_reasoning_tokens += tokens - self._text_tokens(tokens)
