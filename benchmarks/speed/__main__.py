@@ -12,7 +12,7 @@ import gc
 
 import uvloop
 
-from benchmarks.speed.gateways import NAMES, PEER, install_peer, stand
+from benchmarks.speed.gateways import NAMES, PEERS, install_peer, stand
 from benchmarks.speed.measures import MEASURES, Figures
 
 
@@ -22,7 +22,9 @@ async def measure(name: str, gateway: str) -> Figures:
         return await MEASURES[name](running)
 
 
-def cell(value: float, peers: float | None) -> str:
+def cell(value: float | None, peers: float | None) -> str:
+    if value is None:
+        return ""
     shown = f"{value:,.0f}" if value >= 100 else f"{value:.2g}" if value < 10 else f"{value:.0f}"
     return f"{shown} ({value / peers:.2f}x)" if peers else shown
 
@@ -33,15 +35,17 @@ def main() -> None:
     parser.add_argument("--gateway", action="append", choices=NAMES)
     arguments = parser.parse_args()
     gateways = arguments.gateway or NAMES[:3]
-    install_peer()
+    peer = next((name for name in gateways if name in PEERS), "")
+    for name in PEERS.keys() & gateways:
+        install_peer(name)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     gc.disable()  # The callers' own pauses would be blamed on the gateway.
     print("| |", " | ".join(gateways), f"|\n{'|---' * (len(gateways) + 1)}|")
     for name in arguments.measure or MEASURES:
         figures = {gateway: uvloop.run(measure(name, gateway)) for gateway in gateways}
         for row in figures[gateways[0]]:
-            peers = figures.get(PEER, {}).get(row)
-            cells = [cell(figures[g][row], None if g == PEER else peers) for g in gateways]
+            peers = figures.get(peer, {}).get(row)
+            cells = [cell(figures[g].get(row), None if g == peer else peers) for g in gateways]
             print(f"| {row} |", " | ".join(cells), "|", flush=True)
 
 

@@ -79,11 +79,13 @@ APIS = {
 
 class HttpClient:
     def __init__(self, port: int, api: str = "chat") -> None:
-        self._port = port
+        self.api, self._port = api, port
         self._route, self._history, self._fields = APIS[api]
         self._idle: list[_Connection] = []
 
-    async def call(self, tally: Tally, conversation: list[dict], latency_class: str) -> None:
+    async def call(
+        self, tally: Tally, conversation: list[dict], latency_class: str, **more: object
+    ) -> None:
         loop = asyncio.get_running_loop()
         while self._idle and self._idle[-1].transport.is_closing():
             self._idle.pop()
@@ -93,7 +95,7 @@ class HttpClient:
             )
         connection = self._idle.pop()
         fields = {"model": MODEL, "stream": True, self._history: conversation} | self._fields
-        body = json.dumps(fields).encode()
+        body = json.dumps(fields | more).encode()
         head = (
             f"POST {self._route} HTTP/1.1\r\nhost: gateway\r\n"
             f"x-laneway-class: {latency_class}\r\n{_KEY}"

@@ -17,8 +17,12 @@ from benchmarks.speed.clients import Client, GrpcClient, HttpClient, Tally, mess
 from tests.support.process import LANEWAY, started, write_config
 from tests.support.rig import free_port
 
-PEER, PEER_VERSION = "vllm-router", "0.1.17"
-NAMES = (PEER, "laneway", "laneway-grpc", "laneway-responses", "laneway-messages")
+#: Each peer's version, and its arguments. SMG is the peer for an agent's turn.
+PEERS = {
+    "vllm-router": ("0.1.17", ["--policy", "round_robin"]),
+    "smg": ("1.13.0", ["launch", "--disable-tokenizer-autoload", "--policy", "cache_aware"]),
+}
+NAMES = ("vllm-router", "laneway", "laneway-grpc", "laneway-responses", "laneway-messages", "smg")
 ENGINES = 16
 
 _PEERS = Path(".venv-peers")
@@ -41,11 +45,11 @@ class Stand:
         return self.process.memory_info().rss
 
 
-def install_peer() -> None:
-    if not (_PEERS / "bin" / PEER).exists():
-        subprocess.run([sys.executable, "-m", "venv", _PEERS], check=True)
-        pip = [_PEERS / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, f"{PEER}=={PEER_VERSION}"], check=True)
+def install_peer(name: str) -> None:
+    if not (folder := _PEERS / name).joinpath("bin", name).exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip = [folder / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, f"{name}=={PEERS[name][0]}"], check=True)
 
 
 @contextlib.asynccontextmanager
@@ -73,11 +77,18 @@ async def stand(name: str) -> AsyncIterator[Stand]:
 
 
 def _command(name: str, urls: list[str], folder: Path) -> tuple[list, dict[str, int]]:
-    if name == PEER:
+    if name in PEERS:
         port = free_port()
-        command = [_PEERS / "bin" / PEER, "--host", "127.0.0.1", "--port", port]
+        command = [
+            _PEERS / name / "bin" / name,
+            *PEERS[name][1],
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+        ]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--policy", "round_robin", "--log-level", "error", "--worker-urls", *urls]
+        command += ["--log-level", "error", "--worker-urls", *urls]
         return command, {"http": port}
     backends = [{"name": f"e{n}", "adapter": "vllm", "url": url} for n, url in enumerate(urls)]
     path, listen = write_config(folder, *backends, classes=_CLASSES, state=str(folder / "state"))

@@ -8,7 +8,8 @@ import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 
-from benchmarks.speed.clients import Client, Tally, messages
+from benchmarks.speed.agents import agent_turn
+from benchmarks.speed.clients import Client, HttpClient, Tally, messages
 from benchmarks.speed.gateways import Stand
 
 Figures = dict[str, float]
@@ -146,6 +147,23 @@ async def prompts(stand: Stand) -> Figures:
     return figures
 
 
+async def agent(stand: Stand) -> Figures:
+    """Each turn repeats its conversation's last, but for a new end. gRPC is left out."""
+    if not isinstance(stand.client, HttpClient):
+        return {}
+    await warm_up(stand)
+    added = []
+    for number in range(400):
+        through, direct, last = Tally(), Tally(), messages(1, 1, 64)[0]["content"]
+        for client, tally in ((stand.client, through), (stand.direct, direct)):
+            history, tools = agent_turn(client.api, number % 8, last)
+            await client.call(tally, history, "interactive", tools=tools)
+        if not through.tokens:
+            raise SystemExit("the gateway refused a turn")
+        added.append((through.ttft_s - direct.ttft_s) * 1e3)
+    return {"an agent's turn of 250 KB: added to TTFT, ms": statistics.median(added)}
+
+
 async def flood(stand: Stand) -> Figures:
     """Bulk callers ask again once they are answered, or after the wait that a refusal asks for."""
     await warm_up(stand)
@@ -185,5 +203,6 @@ MEASURES: dict[str, Measure] = {
     "saturated": offering(2_000_000),
     "crowd": crowd,
     "prompts": prompts,
+    "agent": agent,
     "flood": flood,
 }

@@ -190,16 +190,21 @@ async def test_reflection_describes_the_service(rig):
 
 
 async def test_deltas_that_wait_together_leave_as_one_message_a_choice():
-    outbox, sent = Outbox(), []
+    sent, written = [], asyncio.get_running_loop().create_future()
 
     async def write(message):
         sent.append((message.route.backend, message.delta.text, message.finish.reason))
+        await written
 
+    outbox = Outbox(write)
     outbox.put_route(pb.Route(backend="a"))
-    outbox.put_deltas([Delta("x"), Delta("1", index=1), Delta("y")])
-    outbox.close(pb.Finish(reason="stop"))
-    await outbox.write_all(write)
-    assert sent == [("a", "xy", ""), ("", "1", "stop")]
+    outbox.put_text("first", False)
+    assert sent == [("a", "first", "")]
+    outbox.put_deltas([Delta("x"), Delta("1", index=1)])
+    assert outbox.put_text("y", False) > 0
+    written.get_loop().call_soon(written.set_result, None)
+    await outbox.close(finish=pb.Finish(reason="stop"))
+    assert sent[1:] == [("", "xy", ""), ("", "1", "stop")]
 
 
 async def test_an_old_connection_is_replaced_while_its_stream_goes_on(serve, backend, door):

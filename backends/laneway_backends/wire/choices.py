@@ -15,6 +15,7 @@ _OF_A_REPLY = frozenset(
     {*Chunk.__struct_fields__, "id", "object", "created", "model", "obfuscation"}
 )
 _OF_A_CHOICE = frozenset(Choice.__struct_fields__)
+_OF_PLAIN_TEXT = frozenset({"role", "content"})
 _OF_A_MESSAGE = frozenset({*ChatDelta.__struct_fields__, "role"})
 
 
@@ -54,7 +55,10 @@ class ChoiceReader:
             index = choice.index or 0
             if not 0 <= index < len(self.reasons):
                 raise BackendError("it sent a choice that was not asked for")
-            self._add(self._delta(choice, given, index), deltas)
+            if (text := _only_text(choice, given)) is None:
+                self._add(self._delta(choice, given, index), deltas)
+            elif text:
+                self._add(Delta(text, index=index), deltas)
             if reason := choice.finish_reason:
                 if reason == "error":
                     raise BackendError("it aborted the reply")
@@ -114,3 +118,11 @@ class ChoiceReader:
         if extras.choice or extras.message or extras.reasoning_key:
             delta.extras, self.was_plain = extras, False
         return delta
+
+
+def _only_text(choice: Choice, raw: dict[str, Any]) -> str | None:
+    """Returns the text, which may be empty, of a chat delta that has nothing else."""
+    if not choice.delta or choice.logprobs or isinstance(text := choice.delta.content, list):
+        return None
+    is_plain = _OF_PLAIN_TEXT.issuperset(raw["delta"]) and not unknown_fields(raw, _OF_A_CHOICE)
+    return text or "" if is_plain else None

@@ -41,9 +41,10 @@ class ChatDelta(Struct, gc=False):
     tool_calls: list[ToolCallPiece] | None = None
 
     def text_and_reasoning(self) -> tuple[str, str]:
-        parts = self.content if isinstance(self.content, list) else ()
-        thinking = "".join(_text_of(part.thinking) for part in parts)
-        return _text_of(self.content), self.reasoning or self.reasoning_content or thinking
+        reasoning = self.reasoning or self.reasoning_content
+        if not isinstance(parts := self.content, list):
+            return parts or "", reasoning or ""
+        return _text_of(parts), reasoning or "".join(_text_of(part.thinking) for part in parts)
 
 
 class _ChatLogprob(Struct, gc=False):
@@ -125,16 +126,21 @@ class Chunk(Struct, gc=False):
     x_groq: _GroqExtension | None = None
 
 
-_COUNTS = frozenset({*TokenCounts.__struct_fields__, "total_tokens"})
+_TOTALS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
+_COUNTS = _TOTALS.union(TokenCounts.__struct_fields__)
 _DETAILS = frozenset(_TokenDetails.__struct_fields__)
 
 
 def unknown_fields(raw: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """Returns the fields that are not `known`, less those that are null or empty."""
+    if known.issuperset(raw):
+        return {}
     return {k: v for k, v in raw.items() if k not in known and v not in (None, "", [], {})}
 
 
 def usage_extras(raw: dict[str, Any]) -> dict[str, Any]:
+    if _TOTALS.issuperset(raw):
+        return {}
     extras = unknown_fields(raw, _COUNTS)
     for name in ("prompt_tokens_details", "completion_tokens_details"):
         if others := unknown_fields(raw.get(name) or {}, _DETAILS):

@@ -25,6 +25,9 @@ class EventParser:
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         """Returns the name and the data of each event that `chunk` completes."""
+        if self.is_between_events and (plain := _plain_events(chunk)):
+            self._first_line = False
+            return plain
         events = []
         for line in self._lines(chunk):
             if not line:
@@ -62,3 +65,12 @@ class EventParser:
         if rest:
             self._partial += rest
         return lines
+
+
+def _plain_events(chunk: bytes) -> list[tuple[bytes, bytes]]:
+    """Returns the events of a chunk that is only whole, unnamed events of one line, as most are."""
+    if chunk.startswith(b"data: ") and chunk.endswith(b"\n\n") and b"\r" not in chunk:
+        payloads = chunk[len(b"data: ") : -2].split(b"\n\ndata: ")
+        if chunk.count(b"\n") == 2 * len(payloads) and len(chunk) <= MAX_EVENT_BYTES:
+            return [(b"", payload) for payload in payloads]
+    return []

@@ -32,8 +32,15 @@ _REQUESTS, _ERRORS, _PROMPT, _CACHED, _COMPLETION, _DOLLARS, _SECONDS = range(7)
 
 class Ledger(Observer):
     def __init__(
-        self, database: Database, fleet: Fleet, queries: Queries, on_drop: Callable[[], None]
+        self,
+        database: Database,
+        fleet: Fleet,
+        queries: Queries,
+        flush: Callable[[], None],
+        on_drop: Callable[[], None],
     ) -> None:
+        """`flush` delivers the events that observers have yet to hear of."""
+        self._flush = flush
         #: With none, nothing is counted.
         self.settings: Admin | None = None
         self.health = StorageHealth("usage")
@@ -70,6 +77,7 @@ class Ledger(Observer):
 
     async def write(self) -> None:
         """Stores all that has been counted, or keeps it for the next call."""
+        self._flush()
         async with self.health.trying(), self._writing:
             for _ in range(2 + len(self._rows) // ROWS_A_BATCH):
                 if self._is_written:

@@ -1,7 +1,7 @@
 """Keeps the reports of the latest requests, within a bound, and finds them on any replica."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, islice, zip_longest
 from time import monotonic, time
 from typing import TypeVar
@@ -29,8 +29,9 @@ _TOPIC = "report"
 class RecentRequests(Observer):
     """The commonest kind of request loses its oldest, so a flood pushes out only its own."""
 
-    def __init__(self, fleet: Fleet, queries: Queries) -> None:
-        self._fleet, self._queries = fleet, queries
+    def __init__(self, fleet: Fleet, queries: Queries, flush: Callable[[], None]) -> None:
+        """`flush` delivers the events that observers have yet to hear of."""
+        self._fleet, self._queries, self._flush = fleet, queries, flush
         queries.handlers[_TOPIC] = self._answer_peer
         self._open: set[RequestRecord] = set()
         #: By class, tenant, outcome and cause.
@@ -44,7 +45,7 @@ class RecentRequests(Observer):
         self._open.discard(record)
         cause = record.error.code if record.error else record.miss
         kind = record.route.latency_class, record.tenant, record.outcome, cause
-        self._kinds[kind].append(draft(record, monotonic()))
+        self._kinds[kind].append(draft(record, record.ended_at))
         self._count += 1
         if self._count > MAX_KEPT:
             commonest = max(self._kinds.values(), key=len)
@@ -77,6 +78,7 @@ class RecentRequests(Observer):
         return _newest_first(each.complete(self._fleet) for each in _take_turns(lines))
 
     def _own(self, request_id: str) -> list[RequestReport]:
+        self._flush()
         still_open = (each for each in self._open if each.request_id == request_id)
         ended = chain.from_iterable(map(reversed, self._kinds.values()))
         found = chain(

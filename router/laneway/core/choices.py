@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from laneway.core.events import Delta, Finish, ToolCall
 from laneway.core.extras import join_extras, join_fields
 
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
 
 def join_deltas(deltas: Sequence[Delta], index: int) -> Delta:
     """One delta that says the same as `deltas`, which are all for the choice `index`."""
@@ -54,7 +56,7 @@ def best_first(scores: Sequence[float], top_n: int | None) -> list[int]:
 def json_object(arguments: str) -> dict[str, Any] | None:
     """Decodes a call's arguments. None if they are not a JSON object."""
     try:
-        return msgspec.json.decode(arguments, type=dict[str, Any])
+        return _decode_object(arguments)
     except (msgspec.DecodeError, RecursionError):
         return None
 

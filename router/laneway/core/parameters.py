@@ -3,6 +3,7 @@
 docs/api.md shows the same table to callers. Names are those of the OpenAI API.
 """
 
+import gc
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
@@ -136,8 +137,6 @@ def checked(value: Any, expected: Any, field: str) -> Any:
 def check_nesting(value: Any, field: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
+        if not (level := gc.get_referents(*level)):  # All that they contain, with no Python loop.
             return
-        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
     raise InvalidRequest(f"{quote(field)} is nested more than {MAX_NESTING} deep", field=field)

@@ -328,12 +328,14 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
         other_bytes *= len(prompt)
     pieces = [_encode(part) for part in (prompt, parameters.get("tools")) if part]
     for message in request.messages:
-        pieces.append(f"<{message['role']}>{message_text(message)}".encode())
-        if len(message) > len(_SPOKEN_KEYS) or "content" not in message:
-            pieces += [
-                _encode(v) for k, v in sorted(message.items()) if v and k not in _SPOKEN_KEYS
-            ]
-        if isinstance(content := message.get("content"), list):
+        content = message.get("content")
+        spoken = content if isinstance(content, str) else message_text(message)
+        pieces += b"<%b>" % message["role"].encode(), spoken.encode()
+        if len(message) > len(_SPOKEN_KEYS) or content is None:
+            for key in sorted(message.keys() - _SPOKEN_KEYS):
+                if value := message[key]:
+                    pieces.append(_encode(value))
+        if isinstance(content, list):
             for part in (part for part in content if part["type"] != "text"):
                 pieces.append(b"%x" % xxh3_64_intdigest(encoded := _encode(part)))
                 is_media = part["type"] in _PART_FEATURES

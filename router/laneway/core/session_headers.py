@@ -13,10 +13,13 @@ SESSION_HEADERS = (
     ("x-smg-routing-key",),
     ("x-dynamo-session-id",),
 )
+_NAMES = frozenset(name for names in SESSION_HEADERS for name in names)
 
 
 def session_in(headers: Mapping[str, str]) -> str:
     """Returns the session that lower-case headers or gRPC metadata name, or else nothing."""
+    if _NAMES.isdisjoint(headers):
+        return ""
     for names in SESSION_HEADERS:
         if parts := [headers[name] for name in names if headers.get(name)]:
             return "\n".join(parts)

@@ -104,8 +104,14 @@ class Gateway:
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
         self.history = History(time.monotonic, siblings.began_at if siblings else None)
-        self._recent = RecentRequests(self.fleet, queries)
-        self._ledger = Ledger(self._database, self.fleet, queries, self.metrics.usage_dropped.inc)
+        self._recent = RecentRequests(self.fleet, queries, self.observers.flush)
+        self._ledger = Ledger(
+            self._database,
+            self.fleet,
+            queries,
+            self.observers.flush,
+            self.metrics.usage_dropped.inc,
+        )
         self._controls = Controls(self._database, self._issued_keys, self.gate, self.fleet, queries)
         self._log_file: RequestLogFile | None = None
         self._tracer = _tracer(config.tracing) if config.tracing else None
@@ -150,6 +156,7 @@ class Gateway:
                 await asyncio.gather(self._spending.sync(), self._controls.refresh())
                 stack.push_async_callback(self._ledger.write)
                 stack.push_async_callback(self._spending.sync)
+                stack.callback(self.observers.flush)
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 if self._link:  # What has been spent must be known before anything more is.
                     stack.callback(
@@ -199,6 +206,7 @@ class Gateway:
         return down_reasons(self.fleet)
 
     async def snapshot(self) -> Snapshot:
+        self.observers.flush()
         return await self._status.snapshot(self.config, self.config_is_current)
 
     def recent_requests(self) -> list[RequestReport]:
@@ -247,6 +255,7 @@ class Gateway:
 
     def _apply(self, config: Config, tenants: Tenants, certificates: Certificates | None) -> None:
         """Gives every part the new configuration. Nothing here may fail or wait."""
+        self.observers.flush()
         self.config, dispatcher = config, self._dispatcher
         observe(self.metrics.configure, config)
         self.shedder.configure(config.classes)

@@ -1,13 +1,14 @@
 """Decides how urgent a call is, and says why. It does not know the backends."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
 
 from msgspec import Struct
 
 from laneway.config.schema import AGENT_TTFT_S_PER_1K_TOKENS, Condition, Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
-from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, prompt_bytes
+from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, message_text, prompt_bytes
 from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 
@@ -32,6 +33,9 @@ class Verdict(Struct, frozen=True):
     watched_user: int = 0
 
 
+_NOT_COUNTED = nullcontext()
+
+
 class Classifier:
     def __init__(self, config: Config) -> None:
         self._floods = Floods(config.flood)
@@ -54,7 +58,7 @@ class Classifier:
 
         The tenant's `max_class` is a ceiling on all three.
         """
-        rules = self._matching(call, tenant, prompt_tokens)
+        rules = self._matching(call, tenant, prompt_tokens) if self._rules else []
         ruled, declared = _ruled(rules), self._declared(call)
         watched = 0
         if call.user and not (ruled or declared):
@@ -100,8 +104,13 @@ class Classifier:
         if verdict.watched_user:
             self._floods.closed(verdict.watched_user, now)
 
+    def counting(
+        self, verdict: Verdict, clock: Callable[[], float]
+    ) -> AbstractContextManager[None]:
+        return self._counting(verdict, clock) if verdict.watched_user else _NOT_COUNTED
+
     @contextmanager
-    def counting(self, verdict: Verdict, clock: Callable[[], float]) -> Iterator[None]:
+    def _counting(self, verdict: Verdict, clock: Callable[[], float]) -> Iterator[None]:
         self.opened(verdict, clock())
         try:
             yield
@@ -170,7 +179,12 @@ def _fastest(target: LatencyClass) -> LatencyClass:
 
 
 def _is_long_turn(call: Call) -> bool:
-    return call.agent_mode and prompt_bytes(call.request)[1] >= AGENT_PROMPT_TOKENS * BYTES_A_TOKEN
+    if not call.agent_mode:
+        return False
+    long_bytes = AGENT_PROMPT_TOKENS * BYTES_A_TOKEN
+    # Most turns are long by their first texts alone, which saves measuring the whole.
+    sizes = accumulate(len(message_text(each)) for each in call.request.messages)
+    return any(size >= long_bytes for size in sizes) or prompt_bytes(call.request)[1] >= long_bytes
 
 
 def _ruled(rules: _Rules) -> tuple[str, str] | None:

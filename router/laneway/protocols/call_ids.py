@@ -20,9 +20,11 @@ def packed_id(call: ToolCall) -> str:
 
 def unpacked_id(call_id: str) -> tuple[str, Json]:
     """Returns the backend's own id, and the call's extra fields."""
+    if _MARK not in call_id:
+        return call_id, {}
     own, _, packed = call_id.partition(_MARK)
     try:
-        extras = json_object(base64.urlsafe_b64decode(f"{packed}==").decode()) if packed else None
+        extras = json_object(base64.urlsafe_b64decode(f"{packed}==").decode())
     except ValueError:
         extras = None
     return (own, extras) if extras else (call_id, {})

@@ -4,9 +4,10 @@ The form suits strict chat templates, and a history that grows keeps its earlier
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
+
+from msgspec import Struct
 
 from laneway.core.choices import json_object
 from laneway.core.request import Message
@@ -17,12 +18,11 @@ from laneway.protocols.writer import encode
 Part = str | dict[str, Any]
 
 
-@dataclass(slots=True)
-class _Turn:
+class _Turn(Struct):
     role: str
-    parts: list[Part] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    parts: list[Part] = []
+    reasoning: list[str] = []
+    calls: list[dict[str, Any]] = []
     call_id: str = ""
 
 
@@ -37,7 +37,7 @@ class Conversation:
         many templates refuse them there, and at the front each would spoil the cached prefix."""
         if role in ("system", "developer"):
             role = "user" if self._turns and self._turns[-1].role != "system" else "system"
-        if (parts := [part for part in parts if part]) or role == "user":
+        if (parts := list(filter(None, parts))) or role == "user":
             self._turn(role).parts += parts
 
     def reason(self, text: str) -> None:
@@ -51,16 +51,19 @@ class Conversation:
             extras | {"id": own_id, "type": "function", "function": function}
         )
 
-    def result(self, call_id: str, parts: list[Part]) -> None:
+    def result(self, call_id: str, parts: Iterable[Part]) -> None:
         """Adds a tool's result, straight after its call. Its images follow as the user's, since
         most backends take only text from a tool."""
         turns = self._turns
         follows_call = len(turns) > 1 and (turns[-2].calls or turns[-2].role == "tool")
         place = len(turns) - bool(follows_call and turns[-1].role == "user")
-        texts: list[Part] = [part for part in parts if part and isinstance(part, str)]
-        turns.insert(place, _Turn("tool", texts, call_id=unpacked_id(call_id)[0]))
-        if others := [part for part in parts if not isinstance(part, str)]:
-            self.say("user", others)
+        turn = _Turn("tool", call_id=unpacked_id(call_id)[0])
+        turns.insert(place, turn)
+        for part in filter(None, parts):
+            if isinstance(part, str):
+                turn.parts.append(part)
+            else:
+                self.say("user", [part])
 
     def take_prefill(self) -> str:
         """Removes and returns a final assistant's turn that is only text."""
@@ -116,8 +119,10 @@ def _message(turn: _Turn) -> Message:
     return message
 
 
-def chat_content(parts: Iterable[Part]) -> str | list[Any]:
+def chat_content(parts: list[Part]) -> str | list[Any]:
     """Joins neighbouring texts. Content that is all text becomes one string."""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
     content: list[Any] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:

@@ -106,6 +106,8 @@ class Chooser:
     def choose(self, ticket: Ticket, offers: list[Offer], stuck_s: float, now: float) -> Choice:
         """Decides a ticket's fate. `stuck_s` is how long its queue has not moved."""
         placement, willing = Placement(ticket, now), [o for o in offers if o.is_willing]
+        if len(offers) == len(willing) == 1 and ticket.has_deadline:
+            return _on_time(ticket, willing[0])
         if not willing and ticket.due_at < math.inf and (provider := _provider_anyway(offers)):
             return Send(provider, "has nowhere better")
         if not willing and ticket.tenant and (owed := _owed_to_tenant(ticket, offers, now)):
@@ -121,10 +123,7 @@ class Chooser:
             if not other.is_willing and placement.may_yet_keep(other)
         ):
             return Hold.WAIT
-        spilled = best.spill and ticket.lane.preferred
-        return Send(
-            best, "spilled to keep its target" if spilled else "expected to keep its target"
-        )
+        return _on_time(ticket, best)
 
     def why_overdue(self, ticket: Ticket, stuck_s: float, now: float) -> str:
         """Returns why a ticket with no deadline to keep must go now, whatever that delays."""
@@ -137,11 +136,12 @@ class Chooser:
         if not (session := placement.session):
             return None
         ticket, home = placement.ticket, placement.admitted_to or session.home
-        if home not in ticket.lane:
+        is_kept = placement.admitted_to or (ticket.is_rollout and ticket.session)
+        least_tokens = 0 if is_kept else home.backend.kv.long_tokens
+        if home.tokens.in_prompt(ticket.prompt_bytes) < least_tokens or home not in ticket.lane:
             return None
         offer = placement.quote(home, spill=False)
-        is_kept = placement.admitted_to or (ticket.is_rollout and ticket.session)
-        if not is_kept and offer.forecast.cached_tokens < home.backend.kv.long_tokens:
+        if offer.forecast.cached_tokens < least_tokens:
             return None
         is_overdue = placement.now > ticket.waits_until(offer.forecast.ttft_s)
         if is_overdue and offer.objection is Objection.FULL:
@@ -196,6 +196,11 @@ def awaited_backends(ticket: Ticket, offers: list[Offer]) -> Iterable[str]:
     usable = [(o.scarcity, o.deployment.backend.name) for o in offers if o.objection not in _HARD]
     # For one that is late, one backend will do, and always the same one.
     return [min(usable)[1]] if ticket.late and usable else [name for _, name in usable]
+
+
+def _on_time(ticket: Ticket, offer: Offer) -> Send:
+    spilled = offer.spill and ticket.lane.preferred
+    return Send(offer, "spilled to keep its target" if spilled else "expected to keep its target")
 
 
 def _provider_anyway(offers: list[Offer]) -> Offer | None:

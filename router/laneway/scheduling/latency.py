@@ -60,6 +60,7 @@ class LatencyModel(ABC):
             )
         )
         self._step = LinearModel(prior.step)
+        self._second, self._samples_this_second = 0, 0
         self.reset()
 
     def reset(self) -> None:
@@ -140,14 +141,10 @@ class LatencyModel(ABC):
 
     def prefill(self, backend: BackendState, forecast: Forecast, now: float) -> Prefill:
         """Splits a forecast that is being acted on into the terms from which it will learn."""
-        features, known_s = self._terms(backend, forecast)
-        ends_at = now + forecast.ttft_s - self.fixed_s
-        return Prefill(
-            None if backend.capacity.foreign_waiting else features,
-            known_s,
-            now + forecast.wait_s,
-            ends_at,
-        )
+        starts_at, ends_at = now + forecast.wait_s, now + forecast.ttft_s - self.fixed_s
+        if backend.capacity.foreign_waiting or not self._takes_sample(now):
+            return Prefill(None, 0.0, starts_at, ends_at)
+        return Prefill(*self._terms(backend, forecast), starts_at, ends_at)
 
     def learn_first_token(self, prefill: Prefill, predicted_s: float, observed_s: float) -> None:
         if not prefill.features:
@@ -194,6 +191,12 @@ class LatencyModel(ABC):
     @abstractmethod
     def _terms(self, backend: BackendState, forecast: Forecast) -> tuple[tuple[float, ...], float]:
         """Returns the features of a first token, and the part of its time that steps explain."""
+
+    def _takes_sample(self, now: float) -> bool:
+        if int(now) != self._second:
+            self._second, self._samples_this_second = int(now), 0
+        self._samples_this_second += 1
+        return self._samples_this_second <= tuning.MAX_SAMPLES_A_SECOND
 
     def _name_weights(self) -> None:
         (

@@ -18,6 +18,8 @@ def hash_name(*words: str) -> int:
 
 def hash_prefixes(prompt: bytes, owner: tuple[str, str]) -> Prefixes:
     """Hashes a prompt's whole blocks. Nothing is shared between owners: a tenant and a model."""
+    if len(prompt) < tuning.MIN_BLOCK_BYTES:
+        return []
     hasher, view = xxh3_64(seed=hash_name(*owner)), memoryview(prompt)
     prefixes, start = [], 0
     while (end := block_end(start)) <= len(prompt):

@@ -95,7 +95,7 @@ class Scheduler:
         self.demand.note(ticket, now)
         if ticket.paused or self._should_pause(ticket, now):
             self._pause(ticket)
-        elif not self.queue.has_rival(ticket):
+        elif not (self.queue and self.queue.has_rival(ticket)):
             choice = self._choose(ticket, 0.0, now)
             if isinstance(choice, Send):
                 self._send(ticket, choice, now)
@@ -172,13 +172,8 @@ class Scheduler:
         if now >= self.wake_at:
             self.wake_at = math.inf
             self.demand.new_round()
-            for queue in reversed(list(self.queue.by_priority())):
-                if not queue.key.paused:
-                    self._send_overdue(queue, now)
-            for queue in self.queue.by_priority():
-                move = self._resume_one if queue.key.paused else self._move_one
-                while queue and move(queue, now):
-                    pass
+            if self.queue:
+                self._move_queues(now)
         decisions, self._decisions = self._decisions, []
         return decisions
 
@@ -282,6 +277,15 @@ class Scheduler:
         backend.kv.evict(
             min(tuning.MAX_BLOCKS_A_BACKEND, tuning.MAX_BLOCKS // max(1, len(self.backends)))
         )
+
+    def _move_queues(self, now: float) -> None:
+        for queue in reversed(list(self.queue.by_priority())):
+            if not queue.key.paused:
+                self._send_overdue(queue, now)
+        for queue in self.queue.by_priority():
+            move = self._resume_one if queue.key.paused else self._move_one
+            while queue and move(queue, now):
+                pass
 
     def _send_overdue(self, queue: FairQueue, now: float) -> None:
         """Sends what is overdue first, or more urgent queues would take every free slot."""

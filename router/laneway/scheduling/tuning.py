@@ -62,6 +62,9 @@ MAX_RESCALE, MAX_FIRST_RESCALE, FIRST_SAMPLES = 4.0, 1000.0, 3
 MIN_WEIGHT_SHARE, MIN_DRIFT_SHARE = 0.01, 0.1
 # What another replica's fit is worth, and how many samples make one worth passing on.
 ADOPTED_SAMPLES, ADOPTED_UNCERTAINTY, TRAINED_SAMPLES = 5, 0.2, 20
+# A deployment's TTFTs are fitted up to this rate, which a busy GPU does not reach. Each fit takes
+# a tenth of a request's CPU, and more of them teach nothing.
+MAX_SAMPLES_A_SECOND = 50
 # The weight of a new sample in a running mean. Tokens a delta vary less, and can follow faster.
 SMOOTHING, DELTA_SMOOTHING = 0.05, 0.1
 # The standard deviation of a TTFT: a share of it, from the mean error (times 1.25 for a normal

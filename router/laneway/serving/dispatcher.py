@@ -1,7 +1,5 @@
 """A request's life, from top to bottom. docs/architecture.md tells the same story."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -16,7 +14,7 @@ from laneway.policy.tenants import Credential, Tenants
 from laneway.serving.admission import Admission
 from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
-from laneway.serving.drain import OpenCalls
+from laneway.serving.drain import OpenCall, OpenCalls
 from laneway.serving.explain import explain
 from laneway.serving.fallback import FallbackPolicy
 from laneway.serving.gate import Gate
@@ -44,7 +42,7 @@ class Dispatcher:
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
-        with self._recording(caller) as record, self.open_calls.track():
+        with _Recording(caller, self.observers) as record, OpenCall(self.open_calls):
             models = await self.resolver.classify(caller, record)
             _, verdict = models[0]
             await self.shedder.admit(verdict.target, record.tenant)
@@ -152,22 +150,31 @@ class Dispatcher:
         call = Call(request=Request(model=model), streaming=False)
         return self.resolver.classifier.requirement(call, self.tenants.get(tenant), "batch")
 
-    @contextmanager
-    def _recording(self, caller: Caller) -> Iterator[RequestRecord]:
-        """Reports a request once, however it ends. A crash becomes an `InternalError`."""
-        record = RequestRecord(
+
+class _Recording:
+    """Reports a request once, however its block ends. A crash becomes an `InternalError`."""
+
+    __slots__ = ("_caller", "_observers", "_record")
+
+    def __init__(self, caller: Caller, observers: Observers) -> None:
+        self._caller, self._observers = caller, observers
+        self._record = RequestRecord(
             caller.request_id, caller.arrived_at, caller.traceparent, caller.logs_success
         )
-        self.observers.request_started(record)
+
+    def __enter__(self) -> RequestRecord:
+        self._observers.request_started(self._record)
+        return self._record
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        record = self._record
         try:
-            yield record
-        except GatewayError as error:
-            record.failed(error)
-            raise
-        except Exception as crash:
-            record.failed(internal := InternalError(caller.request_id))
-            raise internal from crash
+            if isinstance(error, GatewayError):
+                record.failed(error)
+            elif isinstance(error, Exception):
+                record.failed(internal := InternalError(record.request_id))
+                raise internal from error
         finally:
             record.ended(monotonic())
-            caller.billed(record.dollars)
-            self.observers.request_ended(record)
+            self._caller.billed(record.dollars)
+            self._observers.request_ended(record)

@@ -31,6 +31,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Tracer(Observer):
+    is_immediate = True
+
     def __init__(self, settings: Tracing) -> None:
         endpoint = settings.endpoint
         if endpoint and not endpoint.rstrip("/").endswith("/traces"):

@@ -16,6 +16,7 @@ from laneway.protocols.responses.replies import ResponseWriter, response_of_item
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.protocols.writer import encode
 from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.drain import OpenCall
 from laneway.state.responses import ResponseStore, StoredResponse
 
 _decode_items = msgspec.json.Decoder(list[Any]).decode
@@ -32,7 +33,7 @@ class ResponseCaller(HttpCaller):
         self._referenced: dict[int, Any] = {}
 
     async def answer(self, dispatcher: Dispatcher) -> None:
-        with dispatcher.open_calls.track():  # It is open until it has been stored.
+        with OpenCall(dispatcher.open_calls):  # It is open until it has been stored.
             await super().answer(dispatcher)
 
     async def fetch(self) -> None:

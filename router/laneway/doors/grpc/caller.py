@@ -31,7 +31,7 @@ class GrpcCaller(Caller):
             request.latency_class = declared
         if isinstance(request, pb.GenerateRequest) and not request.session_id:
             request.session_id = session_in(metadata)
-        self.outbox = Outbox()
+        self.outbox = Outbox(rpc.context.write)
         self._request = request
         self.timeout_s: float | None = rpc.context.time_remaining()
         self._streaming = streaming
@@ -75,13 +75,11 @@ class GrpcCaller(Caller):
         return self.outbox.put_deltas(deltas)
 
     def text(self, text: str, is_reasoning: bool) -> int:
-        return self.outbox.put_deltas([Delta("", text) if is_reasoning else Delta(text)])
+        return self.outbox.put_text(text, is_reasoning)
 
     async def drained(self) -> None:
         await self.outbox.drained()
 
-    def finish(self, reply: Reply) -> None:
+    async def finish(self, reply: Reply) -> None:
         self.route(reply.route)
-        if last := last_deltas(reply.finish):
-            self.outbox.put_deltas(last)
-        self.outbox.close(finish_message(reply))
+        await self.outbox.close(last_deltas(reply.finish), finish_message(reply))

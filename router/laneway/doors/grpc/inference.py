@@ -1,13 +1,7 @@
 """The methods of `laneway.v1.InferenceService`."""
 
-import asyncio
-
-import grpc
-
 from laneway.core.errors import GatewayError, SlowReader
 from laneway.doors.grpc.caller import GrpcCaller
-from laneway.doors.grpc.outbox import Outbox
-from laneway.doors.grpc.receiving import Context
 from laneway.doors.grpc.replies import (
     embed_response,
     explain_response,
@@ -28,19 +22,16 @@ class InferenceService:
 
     async def Generate(self, request: pb.GenerateRequest, rpc: Rpc) -> None:
         caller = GrpcCaller(request, rpc, streaming=True)
-        writer = asyncio.create_task(_write_all(caller.outbox, rpc.context))
         caller.keep_pinging()
         try:
-            caller.finish(await self._dispatcher.serve(caller))
-            await caller.outbox.wait_for(writer)
+            await caller.finish(await self._dispatcher.serve(caller))
         except GatewayError as error:
             if not isinstance(error, SlowReader):
-                caller.outbox.close(None)
-                await caller.outbox.wait_for(writer)
+                await caller.outbox.close()
             raise
         finally:
-            writer.cancel()
             caller.stop_pinging()
+            caller.outbox.discard()
 
     async def GenerateUnary(
         self, request: pb.GenerateRequest, rpc: Rpc
@@ -72,10 +63,3 @@ class InferenceService:
         return pb.ListModelsResponse(
             models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()]
         )
-
-
-async def _write_all(outbox: Outbox, context: Context) -> None:
-    try:
-        await outbox.write_all(context.write)
-    except (grpc.aio.BaseError, asyncio.InvalidStateError):
-        return  # The caller has left, and grpcio is about to cancel the method.

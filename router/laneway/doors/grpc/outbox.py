@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -11,6 +11,7 @@ import msgspec
 from laneway.core.choices import join_deltas
 from laneway.core.events import Delta
 from laneway.doors.grpc.replies import fill_output
+from laneway.doors.grpc.writes import Write, Writes
 from laneway.serving.caller import LAST_POLL_S, until_read
 from laneway.v1 import inference_pb2 as pb
 
@@ -22,14 +23,16 @@ _MAX_MESSAGE_BYTES = 64 << 10
 class Outbox:
     """A write costs the same whatever it holds, so deltas that wait together leave together."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Write) -> None:
+        self._writes = Writes(write)
         self._deltas: list[Delta] = []
         #: Each message, with the size of its deltas.
         self._ready: deque[tuple[pb.GenerateResponse, int]] = deque()
         self._route: pb.Route | None = None
-        self._unread_bytes = self._unsealed_bytes = 0
-        self._closed = self._has_written = False
-        self._wake: asyncio.Future[None] | None = None
+        self._unread_bytes = self._unsealed_bytes = self._writing_bytes = 0
+        self._is_watching = self._has_written = False
+        #: Once it is closed, this is done when all has been written.
+        self._flushed: asyncio.Future[None] | None = None
 
     def put_route(self, route: pb.Route) -> None:
         """The route leaves with whatever is put next."""
@@ -39,68 +42,97 @@ class Outbox:
     def was_idle(self) -> bool:
         """Whether nothing has been written since the last call, and nothing waits to be."""
         was_idle, self._has_written = not self._has_written, False
-        return was_idle and bool(self._wake)
+        return was_idle and not (self._is_watching or self._writes.is_busy())
 
     def put_ping(self) -> None:
         self._add()
-        self._wake_writer()
+        self._write_waiting()
 
-    def put_deltas(self, deltas: Sequence[Delta]) -> int:
-        """Returns about how many bytes wait for the writer."""
-        if self._wake and len(deltas) == 1:  # The writer is about to take it.
-            self._deltas += deltas
-        else:
-            for delta in deltas:
-                self._deltas.append(delta)
-                self._unread_bytes += (size := _size(delta))
-                self._unsealed_bytes += size
-                if self._unsealed_bytes > _MAX_MESSAGE_BYTES:
-                    self._seal()
-        self._wake_writer()
+    def put_text(self, text: str, is_reasoning: bool) -> int:
+        if self._is_watching or self._route or self._writes.is_busy():
+            return self.put_deltas([Delta("", text) if is_reasoning else Delta(text)])
+        message = pb.GenerateResponse()
+        setattr(message.delta, "reasoning" if is_reasoning else "text", text)
+        self._write(message, 0)
         return self._unread_bytes
 
-    def close(self, finish: pb.Finish | None) -> None:
+    def put_deltas(self, deltas: Sequence[Delta]) -> int:
+        """Returns about how many bytes have yet to be written."""
+        self._take(deltas)
+        self._write_waiting()
+        return self._unread_bytes
+
+    async def close(self, deltas: Sequence[Delta] = (), finish: pb.Finish | None = None) -> None:
+        """Adds the last output, and waits until all has been written, or raises `SlowReader`."""
+        self._take(deltas)
         self._seal()
         if finish:
             last = self._ready[-1][0] if self._ready and not self._route else self._add()
             last.finish.CopyFrom(finish)
-        self._closed = True
-        self._wake_writer()
+        loop = asyncio.get_running_loop()
+        self._flushed = loop.create_future()
+        timer = loop.call_later(LAST_POLL_S, self._stop_waiting)
+        self._write_waiting()
+        await self._flushed
+        timer.cancel()
+        if self._is_watching:
+            await until_read(lambda: self._is_watching and 1 + self._unread_bytes)
 
     async def drained(self) -> None:
-        await until_read(lambda: self._unread_bytes)
+        def unread() -> int:
+            self._write_waiting()
+            return self._unread_bytes
 
-    async def wait_for(self, writer: asyncio.Task[None]) -> None:
-        """Waits for the task that runs `write_all` to end, or raises `SlowReader`."""
-        await asyncio.wait([writer], timeout=LAST_POLL_S)
-        await until_read(lambda: 0 if writer.done() else 1 + self._unread_bytes)
-        writer.result()
+        await until_read(unread)
 
-    async def write_all(self, write: Callable[[pb.GenerateResponse], Awaitable[None]]) -> None:
-        while True:
+    def discard(self) -> None:
+        self._deltas.clear()
+        self._ready.clear()
+        self._writes.cancel()
+
+    def _take(self, deltas: Sequence[Delta]) -> None:
+        for delta in deltas:
+            self._deltas.append(delta)
+            self._unread_bytes += (size := _size(delta))
+            self._unsealed_bytes += size
+            if self._unsealed_bytes > _MAX_MESSAGE_BYTES:
+                self._seal()
+
+    def _write_waiting(self) -> None:
+        """Writes what it can now, and has itself called again if anything must wait."""
+        while not self._is_watching:
+            if self._writes.is_busy():
+                if self._writes.awaited and (self._ready or self._deltas or self._flushed):
+                    self._is_watching = True
+                    self._writes.awaited.add_done_callback(self._written)
+                return
             if not self._ready:
                 self._seal()
-            if self._ready:
-                message, size = self._ready.popleft()
-                await write(message)
-                self._unread_bytes, self._has_written = self._unread_bytes - size, True
-            elif self._closed:
+            if not self._ready:
+                self._unread_bytes = self._writing_bytes = 0
+                self._stop_waiting()
                 return
-            else:
-                self._wake = asyncio.get_running_loop().create_future()
-                await self._wake
+            self._write(*self._ready.popleft())
 
-    def _wake_writer(self) -> None:
-        wake, self._wake = self._wake, None
-        if wake is not None and not wake.done():
-            wake.set_result(None)
+    def _write(self, message: pb.GenerateResponse, size_bytes: int) -> None:
+        self._unread_bytes -= self._writing_bytes
+        self._writing_bytes, self._has_written = size_bytes, True
+        self._writes.start(message)
+
+    def _written(self, _: object) -> None:
+        self._is_watching = False
+        self._write_waiting()
+
+    def _stop_waiting(self) -> None:
+        if self._flushed and not self._flushed.done():
+            self._flushed.set_result(None)
 
     def _seal(self) -> None:
         """Turns the waiting deltas into messages, one for each choice."""
         deltas = self._deltas
         if len(deltas) == 1:
             fill_output(self._add().delta, deltas[0])
-        else:
+        elif deltas:
             for index, own in groupby(sorted(deltas, key=attrgetter("index")), attrgetter("index")):
                 fill_output(self._add().delta, join_deltas(list(own), index))
         deltas.clear()
@@ -114,7 +146,9 @@ class Outbox:
 
 
 def _size(delta: Delta) -> int:
-    items = 1 + sum(1 + len(entry.top_logprobs) for entry in delta.logprobs)
-    arguments = sum(len(call.arguments) for call in delta.tool_calls)
-    arguments += len(msgspec.json.encode(delta.extras)) if delta.extras else 0
-    return items * _ITEM_BYTES + len(delta.text) + len(delta.reasoning) + arguments
+    size = _ITEM_BYTES + len(delta.text) + len(delta.reasoning)
+    for entry in delta.logprobs:
+        size += _ITEM_BYTES * (1 + len(entry.top_logprobs))
+    for call in delta.tool_calls:
+        size += len(call.arguments)
+    return size + len(msgspec.json.encode(delta.extras)) if delta.extras else size

@@ -187,8 +187,10 @@ def _parts(message: pb.Message, field: str) -> str | list[dict[str, Any]]:
     if message.content or message.images:
         raise InvalidRequest(f"{field} takes the place of content and images", field=field)
     return chat_content(
-        _image(part.image, f"{field}[{place}].image") if part.HasField("image") else part.text
-        for place, part in enumerate(message.parts)
+        [
+            _image(part.image, f"{field}[{place}].image") if part.HasField("image") else part.text
+            for place, part in enumerate(message.parts)
+        ]
     )
 
 

@@ -52,6 +52,8 @@ class Connection(asyncio.Protocol):
         self.tenant: str | None = None
         self._server = server
         self._opened_at = monotonic()
+        self._raw_headers: dict[bytes, bytes] = {}
+        self.on_header = self._raw_headers.__setitem__  # The parser does not enter Python for it.
         self._parser = httptools.HttpRequestParser(self)
         #: The request that is arriving, and those that are to be answered.
         self._incoming: Exchange | None = None
@@ -101,17 +103,9 @@ class Connection(asyncio.Protocol):
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        headers = self._arriving.headers
-        self._head_bytes += len(name) + len(value)
-        self._check_head(self._head_bytes + len(self._target))
-        if not self._in_body:  # A trailer must not pass for a header.
-            headers[name.decode("latin-1").lower()] = value.strip().decode("latin-1")
-            if len(headers) > MAX_HEADERS:
-                raise _Refused(431, f"a request may have at most {MAX_HEADERS} headers")
-
     def on_headers_complete(self) -> None:
         exchange = self._arriving
+        self._take_headers(exchange)
         exchange.method = self._parser.get_method().decode()
         path, _, exchange.query = self._target.decode("latin-1").partition("?")
         exchange.path = path if path.startswith("/") else _ORIGIN.sub("", path)
@@ -130,9 +124,9 @@ class Connection(asyncio.Protocol):
                 raise exchange.refusal
             self._enqueue(exchange)
             return
-        if (head_bytes := self._parsed_head_bytes()) > FREE_HEAD_BYTES:
+        if self._head_bytes > FREE_HEAD_BYTES:
             if exchange.entry:
-                exchange.entry.hold("head", head_bytes)
+                exchange.entry.hold("head", self._head_bytes)
             elif self._waiting:
                 raise _Refused(431, "requests with large headers may not be pipelined here")
         self._server.busy(self, exchange.entry.name if exchange.entry else None)
@@ -163,6 +157,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         exchange = self._arriving
         self._in_body, self._unparsed_bytes = False, 0
+        self._raw_headers.clear()
         if self._parser.should_upgrade():
             return
         # Until now, a reply would have had to end the connection.
@@ -199,21 +194,31 @@ class Connection(asyncio.Protocol):
             )
             self._refuse(cause if isinstance(cause, _Refused | GatewayError) else malformed)
 
+    def _take_headers(self, exchange: Exchange) -> None:
+        raw = self._raw_headers
+        self._head_bytes = sum(map(len, raw)) + sum(map(len, raw.values())) + len(self._target)
+        self._check_head(self._head_bytes)
+        exchange.headers = {
+            name.decode("latin-1").lower(): value.strip().decode("latin-1")
+            for name, value in raw.items()
+        }
+        self._head_bytes += HEADER_OVERHEAD_BYTES * len(raw)
+        raw.clear()
+
     def _note_unfinished(self) -> None:
         """Bounds what is held of a request that a read has left unfinished."""
         exchange = self._incoming
         self._check_head(self._unparsed_bytes)
+        if self._in_body:
+            self._raw_headers.clear()  # Those are trailers, which are ignored.
         if exchange and exchange.refusal:
             self._discard()
         held_bytes = 0
         if exchange and not self._discard_until:
-            held_bytes = self._unparsed_bytes + self._parsed_head_bytes()
+            held_bytes = self._head_bytes + self._unparsed_bytes
+            held_bytes += HEADER_OVERHEAD_BYTES * len(self._raw_headers)
         if not self._hold_head(held_bytes):
             raise _Refused(503, "the gateway is receiving too many large headers at once")
-
-    def _parsed_head_bytes(self) -> int:
-        overhead_bytes = HEADER_OVERHEAD_BYTES * len(self._arriving.headers)
-        return self._head_bytes + len(self._target) + overhead_bytes
 
     def _hold_head(self, size_bytes: int) -> bool:
         before, self._held_head_bytes = self._held_head_bytes, size_bytes
@@ -232,6 +237,8 @@ class Connection(asyncio.Protocol):
     def _check_head(self, head_bytes: int) -> None:
         if head_bytes > MAX_HEAD_BYTES:
             raise _Refused(431, f"headers may be at most {MAX_HEAD_BYTES >> 10} KiB")
+        if len(self._raw_headers) > MAX_HEADERS:
+            raise _Refused(431, f"a request may have at most {MAX_HEADERS} headers")
 
     def _check_size(self, body_bytes: int) -> None:
         if body_bytes > (most := self._server.door.max_body_bytes):
@@ -270,6 +277,7 @@ class Connection(asyncio.Protocol):
     def _discard(self) -> None:
         """Ignores further input for a while, since closing at once could reset the answer away."""
         self._discard_until, self._body = monotonic() + SEND_TIMEOUT_S, bytearray()
+        self._raw_headers.clear()
         self._hold_head(0)
 
     def _pause(self, delay_s: float) -> None:

@@ -110,15 +110,14 @@ class Exchange:
 
     def _head(self, status: int, headers: dict[str, str]) -> bytes:
         self.begun = True
-        lines = "".join(
-            [f"{name}: {value}\r\n" for name, value in (self.reply_headers | headers).items()]
-        )
-        closing = "" if self.keep_alive else "connection: close\r\n"
-        return f"{_STATUS_LINES[status]}{_date_line(int(time()))}{lines}{closing}\r\n".encode(
-            "latin-1"
-        )
+        fields = self.reply_headers | headers
+        if not self.keep_alive:
+            fields["connection"] = "close"
+        fields["date"] = _date(int(time()))
+        lines = "\r\n".join(map(": ".join, fields.items()))
+        return f"{_STATUS_LINES[status]}{lines}\r\n\r\n".encode("latin-1")
 
 
 @lru_cache(1)
-def _date_line(unix_time: int) -> str:
-    return f"date: {formatdate(unix_time, usegmt=True)}\r\n"
+def _date(unix_time: int) -> str:
+    return formatdate(unix_time, usegmt=True)

@@ -1,6 +1,5 @@
 """Reads the `system` and `messages` of the Messages API as a conversation."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -109,7 +108,9 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
     kind = checked(block, _Block, field).type
     if (owner := _OWNERS.get(kind, role)) != role:
         raise InvalidRequest(f"{field}: a {kind} block must be the {owner}'s", field=field)
-    if kind == "thinking":
+    if kind == "text":
+        conversation.say(role, [checked(block, _Text, field).text])
+    elif kind == "thinking":
         conversation.reason(checked(block, _Thinking, field).thinking)
     elif kind == "tool_use":
         use: _ToolUse = checked(block, _ToolUse, field)
@@ -117,17 +118,15 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
         conversation.call(use.id, use.name, use.input)
     elif kind == "tool_result":
         result: _ToolResult = checked(block, _ToolResult, field)
-        parts = _parts(result.content or "", f"{field}.content")
-        conversation.result(result.tool_use_id, list(parts))
+        conversation.result(result.tool_use_id, _parts(result.content or "", f"{field}.content"))
     elif kind not in _SKIPPED and not kind.endswith("_tool_result"):
         conversation.say(role, [_part(block, field)])
 
 
-def _parts(content: _Content, field: str) -> Iterator[Part]:
+def _parts(content: _Content, field: str) -> list[Part]:
     if isinstance(content, str):
-        yield content
-    else:
-        yield from (_part(block, f"{field}[{place}]") for place, block in enumerate(content))
+        return [content]
+    return [_part(block, f"{field}[{place}]") for place, block in enumerate(content)]
 
 
 def _part(block: Any, field: str) -> Part:

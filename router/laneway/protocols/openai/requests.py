@@ -11,6 +11,8 @@ from laneway.core.session_headers import session_in
 from laneway.core.settings import parse_duration
 from laneway.core.text import utf8_or_text, without_half_characters
 
+_NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
+
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
@@ -85,7 +87,7 @@ def _wanted_ttft_s(given: str | None) -> float | None:
 
 def count_values(body: bytes) -> int:
     """Returns the most values that JSON can hold, and refuses one that may hold too many."""
-    if (values := sum(map(body.count, b",[{"))) > MAX_VALUES:
+    if (values := len(body.translate(None, _NOT_BEFORE_A_VALUE))) > MAX_VALUES:
         raise InvalidRequest(f"the body may have at most {MAX_VALUES:,} commas and brackets")
     return values
 

@@ -79,6 +79,8 @@ class _Part(Struct):
 
 def referenced_id(item: Any, field: str) -> str | None:
     """Returns the id that an `item_reference` names, or None for any other item."""
+    if isinstance(item, dict) and item.get("type") not in (None, "", "item_reference"):
+        return None
     read: _Item = checked(item, _Item, field)
     if read.type == "item_reference" or (read.id and not (read.type or read.role)):
         return str(checked(read.id, Name, f"{field}.id"))
@@ -106,7 +108,7 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
             conversation.call(call.call_id, function_name(call.name, call.namespace), arguments)
         case "function_call_output" | "custom_tool_call_output":
             result: _Output = checked(item, _Output, field)
-            conversation.result(result.call_id, list(_parts(result.output, f"{field}.output")))
+            conversation.result(result.call_id, _parts(result.output, f"{field}.output"))
         case "additional_tools":
             toolbox.declare(checked(item, _Tools, field).tools, f"{field}.tools")
         case _ if kind not in _SKIPPED:
