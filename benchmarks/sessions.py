@@ -86,7 +86,8 @@ def laneway(port: int, engines: list[str], folder: Path) -> list[str]:
         "listen": {"http": f"127.0.0.1:{port}", "grpc": "127.0.0.1:0", "admin": "127.0.0.1:0"},
         "state": str(folder),
         "backends": [
-            {"name": f"vllm-{n}", "adapter": "vllm", "url": url} for n, url in enumerate(engines)
+            {"name": f"vllm-{n}", "adapter": "vllm", "hardware": "cpu", "url": url}
+            for n, url in enumerate(engines)
         ],
         "classes": {"interactive": {"ttft": "30s", "tpot": "5s"}},
     }

@@ -53,6 +53,12 @@ def best_first(scores: Sequence[float], top_n: int | None) -> list[int]:
     return sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
 
 
+def text_or_refusal(delta: Delta) -> str:
+    """Returns a delta's text, for a door that has no other place for a refusal."""
+    refusal = delta.extras and delta.extras.message.get("refusal")
+    return delta.text or (refusal if isinstance(refusal, str) else "")
+
+
 def json_object(arguments: str) -> dict[str, Any] | None:
     """Decodes a call's arguments. None if they are not a JSON object."""
     try:

@@ -37,12 +37,6 @@ class Delta(Struct, gc=False):
     index: int = 0
     extras: Extras | None = None
 
-    @property
-    def text_or_refusal(self) -> str:
-        """Its text, for a door that has no other place for a refusal."""
-        refusal = self.extras and self.extras.message.get("refusal")
-        return self.text or (refusal if isinstance(refusal, str) else "")
-
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from laneway.core.choices import whole_tool_calls
+from laneway.core.choices import text_or_refusal, whole_tool_calls
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Finish, Reply, ToolCall
 
@@ -66,7 +66,7 @@ class BlockWriter(Writer):
         for delta in deltas:
             if delta.reasoning:
                 events.append(self.text_event(delta.reasoning, True))
-            if text := delta.text_or_refusal:
+            if text := text_or_refusal(delta):
                 events.append(self.text_event(text, False))
             events += [self._close() + self._call_block(call) for call in delta.tool_calls]
         return b"".join(events)
@@ -95,7 +95,7 @@ class BlockWriter(Writer):
 def only_choice(reply: Reply) -> Delta:
     """Returns the output of a reply that was not streamed, with its tool calls whole."""
     (choice,), (reason,) = reply.choices, reply.finish.reasons
-    return Delta(choice.text_or_refusal, choice.reasoning, whole_tool_calls(choice, reason))
+    return Delta(text_or_refusal(choice), choice.reasoning, whole_tool_calls(choice, reason))
 
 
 def named_event(name: str, fields: Json) -> bytes:
