@@ -118,6 +118,13 @@ async def test_what_cannot_be_served_gets_a_status(connect, pieces, status):
     assert (await reader.readline()).split()[1] == b"%d" % status
 
 
+async def test_an_unfinished_head_behind_another_request_is_bounded_too(connect):
+    reader, writer = await connect()
+    headers = b"".join(b"x%d: %b\r\n" % (n, b"y" * 2000) for n in range(40))
+    writer.write(POST + b"content-length: 0\r\n\r\n" + POST + headers)
+    assert b"HTTP/1.1 431" in await reader.read()
+
+
 async def test_large_headers_share_a_bound_and_small_ones_still_pass(connect, send, monkeypatch):
     monkeypatch.setattr(http, "MAX_ARRIVING_HEAD_BYTES", 100_000)
     large = POST + CLOSE + b"x: " + b"y" * 60_000

@@ -12,10 +12,13 @@ import psutil
 import pytest
 
 from laneway.client import GenerateRequest
+from laneway.config.schema import Listen
+from laneway.core.errors import SetupError
+from laneway.gateway.listening import reserve_ports
 from tests.support.admin import ADMIN, Commands
 from tests.support.backend import delta, ending
 from tests.support.process import LAUNCHED, run, serving, write_config
-from tests.support.rig import HI, Rig, until
+from tests.support.rig import ANY_PORTS, HI, Rig, until
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -112,13 +115,43 @@ async def test_one_reload_and_one_shutdown(start, backend):
     calls = asyncio.gather(*(rig.ask("http", model="new") for _ in range(8)))
     await until(lambda: len(backend.seen) == 8)
     workers = rig.process.children()
-    rig.process.terminate()
+    for process in (rig.process, *workers):  # As systemd does.
+        process.terminate()
     await asyncio.sleep(0.5)
     async with rig.session.get(f"{rig.admin}/readyz") as reply:
         assert reply.status == 503
     go_on.set()
     assert {result.text for result in await calls} == {"ab"}
     assert not (await asyncio.to_thread(psutil.wait_procs, [rig.process, *workers], 20))[1]
+
+
+async def test_it_is_ready_while_one_worker_is(start, backend):
+    rig = await start()
+    backend.default = [delta(content="a"), go_on := asyncio.Event(), *ending()]
+    calls = asyncio.gather(*(rig.ask("http") for _ in range(12)))
+    await until(lambda: len(backend.seen) == 12)
+    rig.process.children()[0].terminate()
+    await asyncio.sleep(0.3)
+    async with rig.session.get(f"{rig.admin}/readyz") as reply:
+        assert reply.status == 200
+    go_on.set()
+    assert {result.text for result in await calls} == {"a"}
+
+
+async def test_it_ends_if_no_worker_can_be_replaced(start, tmp_path):
+    (key := tmp_path / "key").write_text("secret")
+    rig = await start(tenants=[{"name": "t", "api_key_file": str(key)}])
+    key.unlink()
+    for worker in rig.process.children():
+        worker.kill()
+    await until(lambda: rig.process.status() == "zombie", 60)
+
+
+async def test_ports_are_taken_before_any_worker_listens():
+    async with contextlib.AsyncExitStack() as stack:
+        listen = reserve_ports(stack, Listen.model_validate(ANY_PORTS))
+        with pytest.raises(SetupError, match="already in use"):
+            reserve_ports(stack, listen)
 
 
 async def test_no_worker_outlives_its_supervisor(start):

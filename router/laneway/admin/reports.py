@@ -112,7 +112,7 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
     queue_s = record.queue_s + (record.queued_for_s(now) if is_open else 0)
     report = RequestReport(
         record.request_id,
-        time.time() - (now - began_at),
+        time.time() - (time.monotonic() - began_at),
         _HOST,
         record.tenant,
         record.key_id,

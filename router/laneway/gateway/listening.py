@@ -44,15 +44,17 @@ async def open_admin_port(
 
 
 def reserve_ports(stack: AsyncExitStack, listen: Listen) -> Listen:
-    """Checks that nothing has the ports that workers will share, and chooses any that are 0."""
+    """Takes the ports that workers will share, if nothing has them, and chooses any that are 0."""
     chosen = {}
     for door in ("grpc", "http"):
         with _bind(door, address := getattr(listen, door)) as alone:
             chosen[door], family = address._replace(port=alone.getsockname()[1]), alone.family
-        if not address.port:  # Or the system could give it to another program.
-            held = stack.enter_context(socket.socket(family))
-            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-            held.bind(chosen[door])
+        held = stack.enter_context(socket.socket(family))
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(chosen[door])
+        # Without this option on it, another gateway's check fails, though no worker listens yet.
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return listen.model_copy(update=chosen)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +14,7 @@ from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.gateway import Gateway
 from laneway.gateway.garbage import collect_when_needed
-from laneway.gateway.process import prepare_process, serve_until_stopped, stop_signals
+from laneway.gateway.process import prepare_process, serve_until_stopped
 from laneway.gateway.siblings import Siblings
 from laneway.replicas.bulletin import Bulletin, encode
 from laneway.replicas.link import Transport
@@ -52,8 +53,22 @@ async def _update(gateway: Gateway) -> Update:
     return Update(metrics, gateway.history.take(), snapshot, gateway.recent_requests())
 
 
+class _Stops(asyncio.Queue[None]):
+    """A signal only starts the drain, since systemd sends one to the supervisor too."""
+
+    _is_draining = False
+
+    def stop(self, at_once: bool = False) -> None:
+        for _ in range((not self._is_draining) + at_once):
+            self.put_nowait(None)
+        self._is_draining = True
+
+
 async def _work(descriptor: int) -> None:
-    stops, channel = stop_signals(), await Channel.open(socket.socket(fileno=descriptor))
+    stops, channel = _Stops(), await Channel.open(socket.socket(fileno=descriptor))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stops.stop)
     _, _, (config, log_level, count, listen, began_at, log_secret) = await channel.receive()
     prepare_process(log_level)
     transport, has_started = _ThroughSupervisor(channel), asyncio.Event()
@@ -76,10 +91,10 @@ async def _work(descriptor: int) -> None:
             "update": partial(_update, gateway),
             "why_unready": gateway.why_unready,
             "reload": reload,
-            "stop": partial(stops.put_nowait, None),
+            "stop": stops.stop,
         }
         listening = asyncio.create_task(channel.serve(handlers))
-        listening.add_done_callback(lambda _: stops.put_nowait(None))  # The supervisor has died.
+        listening.add_done_callback(lambda _: stops.stop())  # The supervisor has died.
         await serve_until_stopped(gateway, stops, {"garbage collection": after_start})
         channel.tell("last_update", await _update(gateway))
     except SetupError as error:

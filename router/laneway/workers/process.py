@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -10,6 +11,8 @@ from typing import Any, Self
 from laneway.core.errors import SetupError
 from laneway.workers.channel import Channel
 from laneway.workers.update import Update
+
+log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
@@ -20,6 +23,8 @@ class WorkerProcess:
         self.error: SetupError | None = None
         self.last_update: Update | None = None
         self.collecting: asyncio.Task[None] | None = None
+        #: By backend, the energy that had been counted before it began to count.
+        self.missed_joules: dict[str, float] = {}
         self._process = process
 
     @classmethod
@@ -43,6 +48,16 @@ class WorkerProcess:
             return await self._process.wait()
         finally:
             self.kill()
+
+    async def ask_or_kill(self, timeout_s: float, name: str, *arguments: object) -> Any:
+        """Asks as its channel does. If no answer comes in time, it hangs, and is killed."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self.channel.ask(name, *arguments)
+        except TimeoutError:
+            log.error("a worker hangs", extra={"pid": self.pid})
+            self.kill()
+            raise ConnectionError from None
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -30,7 +30,7 @@ from laneway.workers.update import Update
 MAX_AUTO_WORKERS, BYTES_A_WORKER = 16, 384 << 20
 # A worker that dies takes this much of its counts with it.
 COLLECT_EVERY_S = 2.0
-ANSWER_TIMEOUT_S, HUNG_AFTER_S = 2.0, 30.0
+ANSWER_TIMEOUT_S, HUNG_AFTER_S, START_TIMEOUT_S = 2.0, 30.0, 120.0
 FIRST_RESTART_S, MAX_RESTART_S = 0.1, 30.0
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class Supervisor:
         self._has_started = self._is_stopping = False
         self._snapshot: Snapshot | None = None
         self._spent_cpu_s = 0.0
+        self._energy_joules: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,7 +93,7 @@ class Supervisor:
         told: set[WorkerProcess] = set()
         while untold := self._workers - told:  # One may be started meanwhile.
             told |= untold
-            asked = (each.channel.ask("reload", config) for each in untold)
+            asked = (each.ask_or_kill(HUNG_AFTER_S, "reload", config) for each in untold)
             for answer in await asyncio.gather(*asked, return_exceptions=True):
                 if isinstance(answer, SetupError):
                     raise answer
@@ -108,12 +109,16 @@ class Supervisor:
             *(self._ask(each, "why_unready", needs_backend) for each in self._listening())
         )
         answered = [cause for cause in causes if cause is not None]
-        return max(answered) if answered and self._has_started else "no worker is serving yet"
+        return min(answered) if answered and self._has_started else "no worker is serving yet"
 
     async def snapshot(self) -> Snapshot | None:
         """Collects from every worker, and returns how they stand together."""
         if updates := [each.last_update for each in await self._collect() if each.last_update]:
             self._snapshot = merged([each.snapshot for each in updates], self._spent_cpu_s)
+            for view in self._snapshot.backends:
+                view.energy_joules = self._energy_joules.get(view.name)
+        elif self._snapshot:
+            self._snapshot.backends = []  # Nothing is known of them.
         if self._snapshot:
             self._snapshot.config_is_current = self.config_is_current
             self._snapshot.workers = len(self._listening())
@@ -134,7 +139,7 @@ class Supervisor:
             status = await self._run(worker)
             if self._is_stopping:
                 return
-            if not self._has_started:
+            if not self._has_started or (worker.error and not self._listening()):
                 raise worker.error or SetupError(f"a worker ended at once, with status {status}")
             if time.monotonic() - started_at > MAX_RESTART_S:
                 delay_s = FIRST_RESTART_S
@@ -150,16 +155,18 @@ class Supervisor:
         if self._is_stopping:
             worker.channel.tell("stop")
         self._workers.add(worker)
+        deadline = asyncio.get_running_loop().call_later(START_TIMEOUT_S, worker.kill)
         try:
             return await worker.run(
                 {
                     "bulletin": partial(self._pass_on, worker),
                     "log": self._log_file.write if self._log_file else len,
-                    "listening": partial(self._note_listening, worker),
+                    "listening": partial(self._note_listening, worker, deadline),
                     "last_update": partial(self._add, worker),
                 }
             )
         finally:
+            deadline.cancel()
             self._workers.remove(worker)
             if worker.last_update:
                 self._spent_cpu_s += worker.last_update.snapshot.process.get("cpu_seconds_total", 0)
@@ -169,7 +176,8 @@ class Supervisor:
             if worker is not sender:
                 worker.channel.tell("bulletin", bulletin)
 
-    def _note_listening(self, worker: WorkerProcess) -> None:
+    def _note_listening(self, worker: WorkerProcess, deadline: asyncio.TimerHandle) -> None:
+        deadline.cancel()
         worker.is_listening = True
         if len(self._listening()) == self._count and not self._has_started:
             self._has_started, fields = True, {door: str(at) for door, at in self._listen}
@@ -179,6 +187,11 @@ class Supervisor:
         worker.last_update = update
         self.metrics.add(update.metrics)
         self.history.add(update.history)
+        for view in update.snapshot.backends:  # Each counts the same energy, from its own start.
+            if (own := view.energy_joules) is not None:
+                total = self._energy_joules.get(view.name, own)
+                missed = worker.missed_joules.setdefault(view.name, total - own)
+                self._energy_joules[view.name] = max(total, own + missed)
 
     async def _collect(self) -> list[WorkerProcess]:
         """Has each worker hand over its counts, which are added even if they come late."""
@@ -190,14 +203,8 @@ class Supervisor:
         return workers
 
     async def _collect_one(self, worker: WorkerProcess) -> None:
-        try:
-            async with asyncio.timeout(HUNG_AFTER_S):
-                self._add(worker, await worker.channel.ask("update"))
-        except TimeoutError:
-            log.error("a worker hangs", extra={"pid": worker.pid})
-            worker.kill()
-        except (ConnectionError, SetupError):
-            pass
+        with contextlib.suppress(ConnectionError, SetupError):
+            self._add(worker, await worker.ask_or_kill(HUNG_AFTER_S, "update"))
 
     async def _keep_collecting(self) -> None:
         while True:
@@ -210,11 +217,9 @@ class Supervisor:
                 return await worker.channel.ask(name, *arguments)
 
     async def _stop(self, at_once: bool) -> None:
-        """To a worker, a first stop is a drain, and a second ends its open requests."""
         self._is_stopping = True
         for worker in self._workers:
-            for _ in range(1 + at_once):
-                worker.channel.tell("stop")
+            worker.channel.tell("stop", at_once)
         await asyncio.wait(self._slots, timeout=HUNG_AFTER_S if at_once else None)
         for slot in self._slots if at_once else ():
             slot.cancel()

@@ -196,7 +196,7 @@ class Connection(asyncio.Protocol):
 
     def _take_headers(self, exchange: Exchange) -> None:
         raw = self._raw_headers
-        self._head_bytes = sum(map(len, raw)) + sum(map(len, raw.values())) + len(self._target)
+        self._head_bytes = self._raw_head_bytes()
         self._check_head(self._head_bytes)
         exchange.headers = {
             name.decode("latin-1").lower(): value.strip().decode("latin-1")
@@ -208,17 +208,23 @@ class Connection(asyncio.Protocol):
     def _note_unfinished(self) -> None:
         """Bounds what is held of a request that a read has left unfinished."""
         exchange = self._incoming
-        self._check_head(self._unparsed_bytes)
+        # A head that began in the same read as another request's end is not among the unparsed.
+        arriving_bytes = max(self._unparsed_bytes, 0 if self._in_body else self._raw_head_bytes())
+        self._check_head(arriving_bytes)
         if self._in_body:
             self._raw_headers.clear()  # Those are trailers, which are ignored.
         if exchange and exchange.refusal:
             self._discard()
         held_bytes = 0
         if exchange and not self._discard_until:
-            held_bytes = self._head_bytes + self._unparsed_bytes
+            held_bytes = self._head_bytes + arriving_bytes
             held_bytes += HEADER_OVERHEAD_BYTES * len(self._raw_headers)
         if not self._hold_head(held_bytes):
             raise _Refused(503, "the gateway is receiving too many large headers at once")
+
+    def _raw_head_bytes(self) -> int:
+        raw = self._raw_headers
+        return len(self._target) + sum(map(len, raw)) + sum(map(len, raw.values()))
 
     def _hold_head(self, size_bytes: int) -> bool:
         before, self._held_head_bytes = self._held_head_bytes, size_bytes
