@@ -105,11 +105,13 @@ class Supervisor:
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._is_stopping:
             return "the gateway is shutting down"
-        causes = await asyncio.gather(
-            *(self._ask(each, "why_unready", needs_backend) for each in self._listening())
-        )
-        answered = [cause for cause in causes if cause is not None]
-        return min(answered) if answered and self._has_started else "no worker is serving yet"
+        cause, workers = "no worker is serving", self._listening() if self._has_started else []
+        asked = [self._ask(each, "why_unready", needs_backend) for each in workers]
+        for answer in asyncio.as_completed(asked):
+            if (own := await answer) == "":
+                return ""
+            cause = own or cause
+        return cause
 
     async def snapshot(self) -> Snapshot | None:
         """Collects from every worker, and returns how they stand together."""
@@ -213,7 +215,7 @@ class Supervisor:
 
     async def _ask(self, worker: WorkerProcess, name: str, *arguments: object) -> Any:
         with contextlib.suppress(ConnectionError, SetupError, TimeoutError):
-            async with asyncio.timeout(ANSWER_TIMEOUT_S / 4):
+            async with asyncio.timeout(2 * ANSWER_TIMEOUT_S):
                 return await worker.channel.ask(name, *arguments)
 
     async def _stop(self, at_once: bool) -> None:
