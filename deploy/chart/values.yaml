@@ -7,9 +7,17 @@ imagePullSecrets: []
 
 # More than one needs config.coordination, and a PostgreSQL URL in config.state.
 replicas: 1
+# Processes in each pod, or `auto`. They share `resources`: request a CPU and 512Mi for each.
+workers: 1
+
+# Turns on usage, issued keys, drains and `laneway why`. It needs persistence or PostgreSQL.
+admin:
+  existingSecret: "" # A Secret that holds the admin key. It is followed while the gateway runs.
+  secretKey: key
 
 # The gateway's configuration, as in docs/configuration.md. It goes into a ConfigMap, so it names
-# keys and never holds them. The chart sets listen, connection_age and the two shutdown_ keys.
+# keys and never holds them. The chart sets listen, workers, connection_age, the two shutdown_ keys
+# and the admin's key.
 config: {}
 
 # Names of Secrets that already exist.
@@ -27,7 +35,8 @@ drain:
   connectionAgeSeconds: 30 # How soon long-lived connections spread over new pods.
   graceSeconds: 120 # The longest reply that should outlive a rollout.
 
-# A volume for one replica's SQLite. With neither this nor PostgreSQL, jobs are lost with the pod.
+# A volume for one replica's SQLite. With neither this nor PostgreSQL, jobs, stored responses and
+# the spending against caps are lost with the pod.
 persistence:
   enabled: false
   existingClaim: ""
@@ -42,7 +51,8 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# A replica relays on one core. A CPU limit would stall every stream each time that it bit.
+# For the whole pod. A worker relays on one core, and each of several needs 384Mi of the limit.
+# A CPU limit would stall every stream each time that it bit.
 resources:
   requests: {cpu: "1", memory: 512Mi}
   limits: {memory: 2Gi}

@@ -9,49 +9,26 @@ import pytest
 import yaml
 
 from laneway.config.schema import Config
+from tests.support.chart import (
+    ADMIN,
+    CHART,
+    FLEET,
+    GPU,
+    IMAGE,
+    POSTGRES,
+    REDIS,
+    TLS,
+    VALUE_SETS,
+    VOLUME,
+    least,
+)
 from tests.support.process import LANEWAY, get, run, started, wait_for, write_config
 from tests.support.prometheus import DASHBOARD, RULES
 from tests.support.rig import free_port
 
 pytestmark = pytest.mark.services
 
-CHART = "deploy/chart"
 CUSTOM_KINDS = {"ServiceMonitor", "PrometheusRule", "ScaledObject"}
-GPU = {"name": "gpu", "adapter": "vllm", "url": "http://vllm:8000", "models": ["m"]}
-TLS = {"cert": "/etc/laneway-secrets/tls/tls.crt", "key": "/etc/laneway-secrets/tls/tls.key"}
-REDIS, POSTGRES = "redis://store:6379", "postgresql://laneway@db/laneway"
-IMAGE = {"image": "laneway:0.1.0"}
-FLEET = IMAGE | yaml.safe_load(Path("deploy/keda/values.yaml").read_text())
-
-
-def least(config=(), **values):
-    return IMAGE | {"config": {"backends": [GPU], "allow_anonymous": True} | dict(config)} | values
-
-
-VALUE_SETS = {
-    "least": least(),
-    "fleet": FLEET,
-    "volume": least(persistence={"enabled": True, "storageClass": "fast"}),
-    "no jobs": least({"coordination": REDIS, "jobs": {"max_active": 0}}, replicas=3),
-    "tuned": least(
-        {
-            "tls": TLS | {"doors": ["grpc", "http", "admin"]},
-            "backends": [GPU | {"limits": {"tokens_per_day": 200_000_000}}],
-        },
-        secrets={"files": ["tls"]},
-        env=[{"name": "PGSSLMODE", "value": "require"}],
-        listenHost="[::]",
-        drain={"delaySeconds": 0, "connectionAgeSeconds": 7, "graceSeconds": 600},
-        service={"type": "LoadBalancer", "annotations": {"a": "b"}},
-        serviceMonitor={"enabled": True, "labels": {"a": "b"}, "tlsConfig": {"serverName": "x"}},
-        podDisruptionBudget={"maxUnavailable": "25%"},
-        imagePullSecrets=[{"name": "pull"}],
-        nodeSelector={"a": "b"},
-        tolerations=[{"operator": "Exists"}],
-        podLabels={"a": "b"},
-        podAnnotations={"a": "b"},
-    ),
-}
 
 
 def helm(*arguments, values):
@@ -122,6 +99,17 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
         (least({"coordination": "redis://:word@store"}), "put it in a Secret"),
         (least({"backends": [GPU | {"api_key": "word"}]}), "put it in a Secret"),
         (least({"tls": TLS | {"client_ca": "ca", "doors": "admin"}}), "leave admin out"),
+        (least({"workers": 2}), "use the top-level value `workers`"),
+        (least(workers=0), "workers"),
+        (least(workers="many"), "workers"),
+        (least(workers=6), "resources.limits.memory to 2304Mi"),
+        (least(workers=2, resources={"limits": {"memory": "0.8G"}}), "to 768Mi"),
+        (least(workers=2, resources={"limits": {"memory": 800_000_000}}), "to 768Mi"),
+        (least(admin=ADMIN), "outlives a pod"),
+        (VALUE_SETS["no jobs"] | {"admin": ADMIN}, "outlives a pod"),
+        (least({"admin": {"api_key_env": "KEY"}}), "set admin.existingSecret"),
+        (least({"admin": {"api_key": "word"}}), "put it in a Secret"),
+        (least({"admin": {"API-key-env": "KEY"}}, admin=ADMIN, persistence=VOLUME), "take it out"),
         (least(replicaCount=2), "replicaCount"),
     ],
 )
@@ -149,6 +137,10 @@ def test_pods_roll_only_for_a_change_that_cannot_be_reloaded(change, rolls):
     before, after = render(least({"tls": TLS})), render(least({"tls": TLS} | change))
     assert file_in(before) != file_in(after)
     assert (pod(before) != pod(after)) == rolls
+
+
+def test_pods_roll_for_a_change_of_workers():
+    assert pod(render(least(workers=2))) != pod(render(least(workers=3)))
 
 
 def test_the_rendered_configuration_starts_and_passes_the_probes_with_no_backend_up(tmp_path):

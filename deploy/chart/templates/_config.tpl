@@ -14,7 +14,7 @@
 {{- if not $config.backends }}
   {{- fail "config.backends is empty: list at least one, as in docs/configuration.md" }}
 {{- end }}
-{{- $owned := dict "listen" "listenHost" "shutdown_delay" "drain.delaySeconds" "shutdown_grace" "drain.graceSeconds" "connection_age" "drain.connectionAgeSeconds" }}
+{{- $owned := dict "listen" "listenHost" "workers" "the top-level value `workers`" "shutdown_delay" "drain.delaySeconds" "shutdown_grace" "drain.graceSeconds" "connection_age" "drain.connectionAgeSeconds" }}
 {{- range $key, $instead := $owned }}
   {{- if hasKey $config $key }}
     {{- fail (printf "the chart sets config.%s, so that the pod agrees with it: use %s" $key $instead) }}
@@ -43,6 +43,25 @@
   {{- end }}
 {{- end }}
 
+{{- /* Parentheses, because `helm upgrade --reuse-values` brings no defaults for newer values. */}}
+{{- if (.Values.admin).existingSecret }}
+  {{- if not (or $postgres .Values.persistence.enabled) }}
+    {{- fail "admin needs a state that outlives a pod, or issued keys, usage and drains would be lost: set persistence.enabled=true for one replica, or a postgresql:// URL in config.state" }}
+  {{- end }}
+  {{- if regexMatch `(?i)"api[_-]key` (toJson $config.admin) }}
+    {{- fail "the admin key comes from admin.existingSecret: take it out of config.admin" }}
+  {{- end }}
+  {{- $_ := set $config "admin" (merge (dict "api_key_file" "/etc/laneway-admin/key") ($config.admin | default dict)) }}
+{{- else if hasKey $config "admin" }}
+  {{- fail "config.admin needs a key: put it in a Secret, and set admin.existingSecret" }}
+{{- end }}
+
+{{- include "laneway.checkMemory" . }}
+{{- /* One is left unsaid, so that an image from before `workers` can read the file. */}}
+{{- if ne (.Values.workers | default 1 | toString) "1" }}
+  {{- $_ := set $config "workers" .Values.workers }}
+{{- end }}
+
 {{- $host := .Values.listenHost }}
 {{- $_ := set $config "listen" (dict "grpc" (print $host ":50051") "http" (print $host ":8080") "admin" (print $host ":9464")) }}
 {{- $_ := set $config "state" ($config.state | default "/var/lib/laneway/laneway-state") }}
@@ -54,7 +73,7 @@
 
 {{/* Takes the parsed file. Changes with whatever a running gateway refuses to reload. */}}
 {{- define "laneway.restartChecksum" -}}
-{{- $fixed := pick . "listen" "state" "coordination" "connection_age" "request_log" "tracing" }}
+{{- $fixed := pick . "listen" "workers" "state" "coordination" "connection_age" "request_log" "tracing" }}
 {{- with .tls }}
   {{- $_ := set $fixed "tls" (list .doors (empty .client_ca)) }}
 {{- end }}

@@ -7,7 +7,7 @@ metadata:
   labels:
     {{- include "laneway.labels" . | nindent 4 }}
   annotations:
-    helm.sh/resource-policy: keep # It holds jobs' results.
+    helm.sh/resource-policy: keep # It holds jobs' results, usage and issued keys.
 spec:
   accessModes: [ReadWriteOnce]
   {{- with .Values.persistence.storageClass }}

@@ -96,6 +96,9 @@ spec:
             - {name: config, mountPath: /etc/laneway, readOnly: true}
             - {name: state, mountPath: /var/lib/laneway}
             - {name: tmp, mountPath: /tmp}
+            {{- if $config.admin }}
+            - {name: admin-key, mountPath: /etc/laneway-admin, readOnly: true}
+            {{- end }}
             {{- range $number, $name := .Values.secrets.files }}
             - {name: secret-{{ $number }}, mountPath: /etc/laneway-secrets/{{ $name }}, readOnly: true}
             {{- end }}
@@ -111,6 +114,12 @@ spec:
           {{- end }}
         - name: tmp
           emptyDir: {}
+        {{- if $config.admin }}
+        - name: admin-key
+          secret:
+            secretName: {{ quote .Values.admin.existingSecret }}
+            items: [{key: {{ .Values.admin.secretKey | default "key" | quote }}, path: key}]
+        {{- end }}
         {{- range $number, $name := .Values.secrets.files }}
         - name: secret-{{ $number }}
           secret: {secretName: {{ quote $name }}}
