@@ -27,6 +27,15 @@ test: .venv/dev
 test-services: .venv/dev
 	$(BIN)/pytest -m services
 
+# Needs micromamba, PostgreSQL and Redis. It installs Kubernetes' control plane in .venv-cluster.
+.PHONY: test-cluster
+test-cluster: .venv/dev .venv-cluster/env/bin/kube-apiserver
+	PATH="$(CURDIR)/.venv-cluster/env/bin:$$PATH" $(BIN)/pytest -m cluster
+
+.venv-cluster/env/bin/kube-apiserver:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-cluster/env --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 etcd
+
 # Needs npm, iproute2 and the Go packages in docs/development.md. The clients can reach only loopback.
 test-clients: .venv/dev .venv-clients/ready
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m clients'
