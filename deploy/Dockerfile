@@ -1,4 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t laneway:0.1.0 .
+# Another base needs Python 3.11 or later with venv, useradd, and libstdc++ for grpcio.
 ARG BASE=python:3.11.14-slim
 
 FROM ${BASE} AS build
