@@ -11,6 +11,7 @@ import pytest
 
 from laneway.replicas.bulletin import Bulletin
 from laneway.simulation.traces import read_trace
+from laneway.state.database import Database
 from tests.support.admin import ADMIN, Commands
 from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
 from tests.support.rig import until
@@ -93,6 +94,17 @@ async def test_keys_drains_and_usage_are_kept(rig, backend, monkeypatch):
     assert (await rig.ask("http", key="lw-kept")).backend == "other"
     (row,) = await Commands(rig.address).json("usage", "--since", "2060-01", "--until", "2069-06")
     assert (row["tenant"], row["requests"], row["prompt_tokens"]) == ("t", 1, 7)
+
+
+@stored("state-00[3-9].db")
+async def test_a_state_that_was_rolled_back_is_upgraded_again(path, tmp_path):
+    shutil.copy(path, tmp_path / "laneway.db")
+    with closing(sqlite3.connect(tmp_path / "laneway.db", isolation_level=None)) as db:
+        db.execute("UPDATE alembic_version SET version_num = '001'")
+    database = Database(str(tmp_path))
+    keys = await database.read(lambda db: db.exec_driver_sql("SELECT tenant FROM api_keys").all())
+    await database.close()
+    assert keys == [("t",)]
 
 
 @stored("request-log-*.jsonl")

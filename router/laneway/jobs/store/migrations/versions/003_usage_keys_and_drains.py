@@ -8,6 +8,7 @@ down_revision = "002"
 
 
 def upgrade() -> None:
+    # A rollback leaves the tables in place, and the next upgrade finds them.
     op.create_table(
         "usage",
         sa.Column("hours", sa.Integer, primary_key=True, autoincrement=False),
@@ -25,6 +26,7 @@ def upgrade() -> None:
         sa.Column("dollars", sa.Double, nullable=False),
         sa.Column("seconds", sa.Double, nullable=False),
         sqlite_with_rowid=False,
+        if_not_exists=True,
     )
     op.create_table(
         "hardware_costs",
@@ -32,6 +34,7 @@ def upgrade() -> None:
         sa.Column("backend", sa.Text, primary_key=True),
         sa.Column("dollars", sa.Double, nullable=False),
         sa.Column("counted_until", sa.Double, nullable=False),
+        if_not_exists=True,
     )
     op.create_table(
         "api_keys",
@@ -42,15 +45,18 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("revoked", sa.Boolean, nullable=False),
         sa.Column("ends_at", sa.Double),
+        if_not_exists=True,
     )
     op.create_table(
         "drains",
         sa.Column("backend", sa.Text, primary_key=True),
         sa.Column("since", sa.Double, nullable=False),
+        if_not_exists=True,
     )
     op.create_table(
         "counters",
         sa.Column("name", sa.Text, primary_key=True),
         sa.Column("value", sa.BigInteger, nullable=False),
         sa.Column("updated_at", sa.Double, nullable=False),
+        if_not_exists=True,
     )
