@@ -1,4 +1,11 @@
+import asyncio
+
 import pytest
+
+from laneway.config.schema import Config
+from laneway.gateway import Gateway
+from tests.support.backend import Answer
+from tests.support.rig import ANY_PORTS, until
 
 
 async def get(rig, path):
@@ -65,6 +72,22 @@ async def test_it_shows_no_key_and_none_of_a_callers_words(serve, backend, monke
     status = await get(rig, "/page/status.json")
     assert len((await status.json())["requests"]) == 4
     assert "secret" not in await status.text() + await rig.scrape()
+
+
+async def test_a_gateway_is_not_ready_before_it_has_checked_its_backends(backend):
+    answer = asyncio.Event()
+    backend.pages["/v1/models"] = Answer([answer, b'{"data": [{"id": "m"}]}'], headers={})
+    entry = {"name": "a", "adapter": "vllm", "url": backend.url}
+    gateway = Gateway(Config.model_validate({"listen": ANY_PORTS, "backends": [entry]}))
+
+    async def is_ready():
+        return not await gateway.why_unready(needs_backend=False)
+
+    async with gateway.running():
+        await asyncio.sleep(0.05)
+        assert not await is_ready()
+        answer.set()
+        await until(is_ready, 2)
 
 
 async def test_readiness_may_leave_backends_out_but_never_a_drain(serve):

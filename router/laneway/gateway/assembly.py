@@ -61,8 +61,8 @@ from laneway.telemetry.snapshot import Snapshot
 if TYPE_CHECKING:
     from laneway.telemetry.tracing import Tracer
 
-# How long a new worker leaves callers to the others, while it checks the backends.
-WORKER_WARM_UP_S = 5.0
+# How long a new replica or worker leaves callers to the others, while it checks the backends.
+WARM_UP_S = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +134,7 @@ class Gateway:
             (self._ledger.health, self._controls.health),
         )
         self._draining = False
+        self._warm = False
         self._health_changed = asyncio.Event()
         self._apply(config, dispatcher.tenants, None)
         self._reconciler = Reconciler(config, make_adapter, self.fleet, self._on_fleet_change)
@@ -165,6 +166,7 @@ class Gateway:
                     await self._link.tried.wait()
                 await self._start(stack)
                 stack.callback(group.create_task(self._reconciler.confirm_start()).cancel)
+                stack.callback(group.create_task(self._warm_up()).cancel)
                 for name, run in self._background_tasks().items():
                     stack.callback(group.create_task(supervise(name, run)).cancel)
                 stack.push_async_callback(self._dispatcher.open_calls.drain, 0)
@@ -198,10 +200,10 @@ class Gateway:
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
+        if not needs_backend:
+            return "" if self._warm else "the backends have not been checked yet"
         # With every backend drained it must still be reached, to resume one.
-        if not needs_backend or any(
-            each.down_reason in ("", PAUSED, DRAINED) for each in self.fleet
-        ):
+        if any(each.down_reason in ("", PAUSED, DRAINED) for each in self.fleet):
             return ""
         return down_reasons(self.fleet)
 
@@ -219,8 +221,7 @@ class Gateway:
         open_ = partial(open_doors, stack, config, self._certificates, self.api, services)
         if self._siblings:
             await self._reconciler.start()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.probed(), WORKER_WARM_UP_S)
+            await self._warm_up()
             self._doors = await open_(self._siblings.listen)
             return
         admin_port = await open_admin_port(stack, config, self._certificates, AdminDoor(self))
@@ -228,6 +229,12 @@ class Gateway:
         self.addresses = {"admin": admin_port} | self._doors.addresses
         log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
         await self._reconciler.start()
+
+    async def _warm_up(self) -> None:
+        """Waits a while for each backend's first check. Until then, calls for it are refused."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.probed(), WARM_UP_S)
+        self._warm = True
 
     def _request_log(self) -> RequestLog | None:
         if not self.config.request_log:
