@@ -1,0 +1,40 @@
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+LAST_RELEASE = "8fd15fa"
+
+
+@dataclass
+class Version:
+    """A source tree, and a `laneway` command that runs it with this environment's libraries."""
+
+    source: Path
+    laneway: Path
+
+    @classmethod
+    def of(cls, source, folder):
+        laneway = folder / "laneway"
+        laneway.write_text(
+            "#!/bin/sh\n"
+            f'export PYTHONPATH="{source}/router:{source}/backends:$PYTHONPATH"\n'
+            f'exec "{sys.executable}" -m laneway "$@"\n'
+        )
+        laneway.chmod(0o755)
+        return cls(source, laneway)
+
+
+@pytest.fixture(scope="session")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    archive = subprocess.check_output(["git", "archive", LAST_RELEASE])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return Version.of(folder, folder)
+
+
+@pytest.fixture(scope="session")
+def new(tmp_path_factory):
+    return Version.of(Path.cwd(), tmp_path_factory.mktemp("new"))
