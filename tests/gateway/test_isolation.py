@@ -74,3 +74,14 @@ async def test_a_crash_in_a_doors_writer_is_the_gateways_fault(
     assert (result.error, len(backend.seen), backend.canaries) == ("internal", 1, canaries)
     assert "a prompt" not in result.message
     await rig.until_idle()
+
+
+async def test_observers_hear_of_every_request_unasked_and_in_order(rig):
+    heard = []
+    events = ("request_started", "first_token", "attempt_ended", "request_ended")
+    handlers = {name: lambda *_, name=name: heard.append(name) for name in events}
+    rig.gateway.observers.add([type("Listener", (Observer,), handlers)()])
+    for _ in range(20):
+        await rig.ask("http")
+    await until(lambda: len(heard) == 20 * len(events))
+    assert heard == [*events] * 20

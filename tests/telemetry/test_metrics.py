@@ -97,6 +97,7 @@ async def test_any_model_name_stays_a_label(serve, fake):
 
 async def test_what_one_process_hands_over_another_adds_once(rig):
     await rig.ask("http")
+    rig.gateway.observers.flush()
     whole = Metrics()
     whole.configure(rig.gateway.config)
     for _ in range(2):
