@@ -313,6 +313,9 @@ async def test_calls_that_race_with_one_key_make_one_job(rig, tmp_path):
 
 
 async def test_an_upload_cannot_fill_the_disk_and_its_space_comes_back(rig, tmp_path, monkeypatch):
+    if rig.gateway.config.state.startswith("postgres"):
+        pytest.skip("PostgreSQL's disk is not watched")
+
     def disk_usage(folder):
         used = sum(file.stat().st_size for file in folder.iterdir())
         return SimpleNamespace(free=(40 << 20) - used)

@@ -1,6 +1,7 @@
 """Whole gateways around a real Redis or Valkey."""
 
 import asyncio
+import inspect
 import signal
 import time
 
@@ -46,7 +47,7 @@ async def test_each_replica_knows_the_others_streams(replica, backend):
         asyncio.create_task(a.ask("grpc", key="t")),
         b.gateway.scheduler.backends["a"].occupancy,
     )
-    await until(lambda: occupancy.peer_decoding == 1)
+    await until(lambda: occupancy.peers.decoding == 1)
     call.cancel()
     await until(lambda: occupancy.sequences == 0)
 
@@ -70,7 +71,11 @@ async def test_spending_outlives_the_replica_that_did_it(replica, backend):
     first = await replica(tokens_per_day=1000)
     await first.ask("http", key="t", max_tokens=100)
     await first.gateway.drain()
-    leaving = next(t for t in asyncio.all_tasks() if t.get_coro().__qualname__ == "Link.run")
+    leaving = next(
+        t
+        for t in asyncio.all_tasks()
+        if "coordination" in inspect.getcoroutinelocals(t.get_coro()).values()
+    )
     leaving.cancel()
     await asyncio.wait([leaving])
     second = await replica(tokens_per_day=1000)

@@ -21,7 +21,10 @@ VARIABLES = {"$job": ".*", "$model": ".*", "$class": "interactive", "$__rate_int
 # Healthy traffic leaves these at 0. Every other query must show something.
 QUIET = {("Jobs", "at risk"), ("Jobs", "replicas without storage"), ("Queued", "{{class}}")}
 QUIET |= {("Reloads", "{{outcome}}"), ("Reloads", "replicas with a rejected file")}
+QUIET |= {("Resident and waiting sessions", "waiting in {{class}}")}
+QUIET |= {("Session moves a minute", "to {{backend}}")}
 MEMBER = "gpu@127.0.0.1"
+LONG = [{"role": "user", "content": "word " * 4000}]
 USAGE = {"prompt_tokens": 7, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
 REPLY = [delta(content="a"), 0.01, delta("stop", content="b"), event(choices=[], usage=USAGE), DONE]
 
@@ -67,6 +70,7 @@ class Fleet:
     async def make_trouble(self, rig):
         """A hedge, a failover, a failure, a tenant's refusal, a preemption and a spill."""
         scheduler = rig.gateway.scheduler
+        scheduler.backends["tpu"].kv.state_size(100_000)
         for answer in (REPLY, [HANG], failure(500), [delta(reasoning="hm"), DONE]):
             self.tpu.answer(answer)
             await self.ask(rig)
@@ -93,7 +97,9 @@ class Fleet:
     async def chat(self):
         while True:
             for rig in self.replicas:
-                await self.ask(rig)
+                await self.ask(rig, model="chat")
+                await self.ask(rig, model="retired")
+                await self.ask(rig, messages=LONG, session_id="agent")
             await asyncio.sleep(0.2)
 
 
@@ -110,7 +116,9 @@ async def fleet(store, serve, fake, monkeypatch):
         await serve(
             {"name": "tpu", "url": tpu.url, "hardware": "tpu"} | metered,
             {"name": "gpu", "price": {"per_hour": 12}, "dcgm": by_name(exporter)} | pool,
+            {"name": "off", "url": tpu.url, "models": ["old"], "enabled": False},
             coordination=store.url,
+            models={"chat": {"fallback": ["old", "m"]}, "retired": "old"},
             classes={"interactive": {"ttft": "2s"}},
             tenants=[
                 {"name": "chat", "api_key_env": "chat"},
@@ -152,7 +160,7 @@ def check_busy(query):
 
     with contextlib.suppress(TimeoutError):
         wait_for(all_have_data, 20)
-    assert not list(empty)
+    assert not empty, "\n".join(map(str, empty))
     # Both replicas report these, and neither may be counted twice.
     wait_for(lambda: values(query("laneway_job_lines_left")) == [1, 1])
     for name, expected in {
