@@ -12,7 +12,8 @@ from pathlib import Path
 
 import uvloop
 
-from laneway.cli.fleet_demo.emulator import EmulatedAdapter, write_prompt
+from laneway.cli.fleet_demo.emulator import EmulatedAdapter
+from laneway.cli.fleet_demo.prompts import write_prompt
 from laneway.client import AsyncClient, GenerateRequest
 from laneway.config.schema import Config
 from laneway.gateway import Gateway

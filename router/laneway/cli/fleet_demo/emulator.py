@@ -14,31 +14,14 @@ from laneway.adapter import (
     Request,
     Status,
     Usage,
-    message_text,
 )
-from laneway.core.request import BYTES_A_TOKEN
+from laneway.cli.fleet_demo.prompts import TOKEN, read_prompt
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel, Sequence
-from laneway.simulation.traffic import Arrival
 
 TICK_S = 0.01
 # Tokens between the first and the last go out in bunches, which saves most of the demo's CPU.
 BUNCH_S = 0.04
-
-
-def write_prompt(arrival: Arrival) -> str:
-    """Writes a prompt that holds the reply's length, which `max_tokens` would give away.
-
-    The random part keeps the gateway from taking two prompts to share a prefix.
-    """
-    opening = f"{arrival.reply_tokens} {random.getrandbits(64):x} "
-    return opening.ljust(arrival.prompt_tokens * BYTES_A_TOKEN, ".")
-
-
-def _read_prompt(prompt: str) -> Arrival:
-    wanted = prompt.partition(" ")[0]
-    is_ours = wanted.isdecimal() and len(wanted) < 5
-    return Arrival(0, len(prompt) // BYTES_A_TOKEN + 1, max(1, int(wanted)) if is_ours else 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +49,7 @@ class _Stream:
         tokens, self.sent_tokens = made_tokens - self.sent_tokens, made_tokens
         self.due_at = now + BUNCH_S
         try:
-            self.receiver.text("tok " * tokens, tokens, False)
+            self.receiver.text(TOKEN * tokens, tokens, False)
         except Exception as error:  # It belongs to this request, not to the device's task.
             self.ended.set_exception(error)
         else:
@@ -89,7 +72,7 @@ class EmulatedAdapter(Adapter):
         return Status(models={}, load=None if self._hosted else self._device.load())
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
-        arrival = _read_prompt(message_text(request.messages[-1]))
+        arrival = read_prompt(request)
         limit, wait_s = self._device.admit(arrival)
         if limit:
             receiver.rate_limits([limit])
@@ -103,7 +86,8 @@ class EmulatedAdapter(Adapter):
         finally:
             sequence.stopped = True
             del self._streams[stream]
-        return Finish(["stop"], Usage(arrival.prompt_tokens, arrival.reply_tokens))
+        usage = Usage(arrival.prompt_tokens, arrival.reply_tokens, sequence.cached_tokens)
+        return Finish(["stop"], usage)
 
     async def close(self) -> None:
         if self._ticking:

@@ -59,9 +59,9 @@ async def _show(console: Console, state: str, seconds: float) -> None:
     async with gateway.running(), AsyncClient(str(gateway.addresses["grpc"])) as client:
         await gateway.probed()
         console.print(
-            "A real gateway is routing bursts of chat and a flood of bulk work over two GPU "
-            "servers, a TPU slice and a hosted LPU. All four are emulated: no model runs, and "
-            "their speeds and prices are assumed.\n"
+            "A real gateway is routing bursts of chat, coding agents' sessions and a flood of bulk "
+            "work over two GPU servers, a TPU slice and a hosted LPU. All four are emulated: no "
+            "model runs, and their speeds and prices are assumed.\n"
         )
         console.print(f"Watch it at http://{gateway.addresses['admin']}/", style="bold")
         console.print(f"It ends in {seconds:g} s, or on Ctrl-C.\n")
