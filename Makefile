@@ -10,7 +10,7 @@ PROMISED_PROTOS := tests/promises/protos.binpb
 export HF_HUB_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo demo-training test test-services test-cluster test-upgrade test-clients test-engines fuzz lint format protos schema promises constraints
+.PHONY: demo demo-training test test-services test-cluster test-upgrade test-clients test-engines benchmark fuzz lint format protos schema promises constraints
 
 demo: .venv/local
 	@$(BIN)/laneway demo
@@ -19,6 +19,10 @@ demo: .venv/local
 TRAINER ?= .venv-trainer/bin
 demo-training: .venv/local $(TRAINER)/ray
 	@$(BIN)/python -m laneway.cli.training_demo $(TRAINER)
+
+# Takes about 8 minutes, and installs SMG and vllm-router in .venv-peers. ARGS=--help lists options.
+benchmark: .venv/dev
+	@$(BIN)/python -m benchmarks.routers $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest -n 3
