@@ -22,12 +22,12 @@ class _Reply(Receiver):
     def __init__(self) -> None:
         self.headers: dict[str, str] = {}
         self.tokens = 0
-        #: An empty piece marks the end.
-        self.pieces: asyncio.Queue[str] = asyncio.Queue()
+        #: How many tokens came each time. Zero marks the end.
+        self.bunches: asyncio.Queue[int] = asyncio.Queue()
 
     def text(self, text: str, tokens: int, is_reasoning: bool) -> None:
         self.tokens += tokens
-        self.pieces.put_nowait(text)
+        self.bunches.put_nowait(tokens)
 
     def rate_limits(self, limits: Sequence[RateLimit]) -> None:
         for each in limits:
@@ -50,7 +50,7 @@ class Server:
         body, reply = msgspec.json.decode(await http.read()), _Reply()
         request = _request(body["messages"])
         work = asyncio.create_task(self._device.generate(request, reply))
-        work.add_done_callback(lambda _: reply.pieces.put_nowait(""))
+        work.add_done_callback(lambda _: reply.bunches.put_nowait(0))
         await asyncio.sleep(0)  # The device admits or refuses a call before it first waits.
         if work.done() and isinstance(error := work.exception(), Overloaded):
             headers = reply.headers | {"retry-after": str(math.ceil(error.retry_after_s or 1))}
@@ -103,8 +103,9 @@ async def _stream(
     response = web.StreamResponse(headers=reply.headers | {"content-type": "text/event-stream"})
     with contextlib.suppress(ConnectionError):  # The gateway has dropped the call.
         await response.prepare(http)
-        while piece := await reply.pieces.get():
-            await response.write(_event(choices=[{"index": 0, "delta": {"content": piece}}]))
+        token = _event(choices=[{"index": 0, "delta": {"content": TOKEN}}])
+        while count := await reply.bunches.get():
+            await response.write(token * count)
         stop = _event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
         usage = _event(choices=[], usage=_usage(await work))
         await response.write_eof(stop + usage + b"data: [DONE]\n\n")
