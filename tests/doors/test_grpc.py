@@ -198,7 +198,7 @@ async def test_deltas_that_wait_together_leave_as_one_message_a_choice():
 
     outbox = Outbox(write)
     outbox.put_route(pb.Route(backend="a"))
-    outbox.put_text("first", False)
+    outbox.put_deltas([Delta("first")])
     assert sent == [("a", "first", "")]
     outbox.put_deltas([Delta("x"), Delta("1", index=1)])
     assert outbox.put_text("y", False) > 0

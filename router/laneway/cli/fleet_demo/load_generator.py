@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from laneway.cli.fleet_demo.agents import run_agents
 from laneway.cli.fleet_demo.prompts import write_prompt
-from laneway.client import AsyncClient, GenerateRequest, LanewayError
+from laneway.client import AsyncClient, GenerateRequest, LanewayError, Message
 from laneway.simulation.traffic import Arrival, bulk_work, bursty_chat, steady_chat
 
 CHATS_PER_S = 5.0
@@ -49,7 +49,7 @@ class LoadGenerator:
     async def _send(self, arrival: Arrival, messages: list[dict[str, str]]) -> None:
         request = GenerateRequest(
             model=self._model,
-            messages=messages,
+            messages=[Message(role=each["role"], content=each["content"]) for each in messages],
             session_id=str(arrival.session or ""),
             latency_class=arrival.latency_class,
         )

@@ -24,13 +24,15 @@ class Outbox:
     """A write costs the same whatever it holds, so deltas that wait together leave together."""
 
     def __init__(self, write: Write) -> None:
-        self._writes = Writes(write)
+        self._writes, self._loop = Writes(write), asyncio.get_running_loop()
         self._deltas: list[Delta] = []
         #: Each message, with the size of its deltas.
         self._ready: deque[tuple[pb.GenerateResponse, int]] = deque()
         self._route: pb.Route | None = None
         self._unread_bytes = self._unsealed_bytes = self._writing_bytes = 0
-        self._is_watching = self._has_written = False
+        #: Whether `_write_again` is due to be called.
+        self._is_due = False
+        self._has_written = False
         #: Once it is closed, this is done when all has been written.
         self._flushed: asyncio.Future[None] | None = None
 
@@ -42,18 +44,18 @@ class Outbox:
     def was_idle(self) -> bool:
         """Whether nothing has been written since the last call, and nothing waits to be."""
         was_idle, self._has_written = not self._has_written, False
-        return was_idle and not (self._is_watching or self._writes.is_busy())
+        return was_idle and not (self._is_due or self._writes.is_busy())
 
     def put_ping(self) -> None:
         self._add()
         self._write_waiting()
 
     def put_text(self, text: str, is_reasoning: bool) -> int:
-        if self._is_watching or self._route or self._writes.is_busy():
-            return self.put_deltas([Delta("", text) if is_reasoning else Delta(text)])
-        message = pb.GenerateResponse()
-        setattr(message.delta, "reasoning" if is_reasoning else "text", text)
-        self._write(message, 0)
+        """Writes after this pass's reads, since grpcio takes a sixth less for writes in a row."""
+        self._take((Delta("", text) if is_reasoning else Delta(text),))
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._write_again)
         return self._unread_bytes
 
     def put_deltas(self, deltas: Sequence[Delta]) -> int:
@@ -69,14 +71,13 @@ class Outbox:
         if finish:
             last = self._ready[-1][0] if self._ready and not self._route else self._add()
             last.finish.CopyFrom(finish)
-        loop = asyncio.get_running_loop()
-        self._flushed = loop.create_future()
-        timer = loop.call_later(LAST_POLL_S, self._stop_waiting)
+        self._flushed = self._loop.create_future()
+        timer = self._loop.call_later(LAST_POLL_S, self._stop_waiting)
         self._write_waiting()
         await self._flushed
         timer.cancel()
-        if self._is_watching:
-            await until_read(lambda: self._is_watching and 1 + self._unread_bytes)
+        if self._is_due:
+            await until_read(lambda: self._is_due and 1 + self._unread_bytes)
 
     async def drained(self) -> None:
         def unread() -> int:
@@ -100,11 +101,11 @@ class Outbox:
 
     def _write_waiting(self) -> None:
         """Writes what it can now, and has itself called again if anything must wait."""
-        while not self._is_watching:
+        while not self._is_due:
             if self._writes.is_busy():
                 if self._writes.awaited and (self._ready or self._deltas or self._flushed):
-                    self._is_watching = True
-                    self._writes.awaited.add_done_callback(self._written)
+                    self._is_due = True
+                    self._writes.awaited.add_done_callback(self._write_again)
                 return
             if not self._ready:
                 self._seal()
@@ -112,15 +113,15 @@ class Outbox:
                 self._unread_bytes = self._writing_bytes = 0
                 self._stop_waiting()
                 return
-            self._write(*self._ready.popleft())
+            self._unread_bytes -= self._writing_bytes
+            message, self._writing_bytes = self._ready.popleft()
+            self._has_written = True
+            self._writes.start(message)
+            if not (self._ready or self._deltas or self._flushed):
+                return
 
-    def _write(self, message: pb.GenerateResponse, size_bytes: int) -> None:
-        self._unread_bytes -= self._writing_bytes
-        self._writing_bytes, self._has_written = size_bytes, True
-        self._writes.start(message)
-
-    def _written(self, _: object) -> None:
-        self._is_watching = False
+    def _write_again(self, _: object = None) -> None:
+        self._is_due = False
         self._write_waiting()
 
     def _stop_waiting(self) -> None:
