@@ -1,6 +1,6 @@
 """Growing conversations on two real vLLM engines with small KV caches, behind Laneway and SMG.
 
-Usage: sessions.py VLLM [SECONDS]. It needs `uvx` for SMG, and runs the engines on the CPU. The hit
+Usage: sessions.py VLLM [SECONDS]. It runs the engines on the CPU. The hit
 share is from the engines' own counters.
 """
 
@@ -20,6 +20,7 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.peers import install, peer_command
 from tests.engines.vllm import MODEL, ON_CPU, ON_LOOPBACK
 from tests.support.rig import free_port
 
@@ -96,10 +97,8 @@ def laneway(port: int, engines: list[str], folder: Path) -> list[str]:
 
 
 def smg(port: int, engines: list[str], _: Path) -> list[str]:
-    command = "uvx -q --from smg==1.13.0 smg launch --disable-tokenizer-autoload --log-level error"
-    listen = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port"
-    rest = f"{free_port()} --policy cache_aware --worker-urls"
-    return [*f"{command} {listen} {rest}".split(), *engines]
+    install("smg")
+    return peer_command("smg", "--policy cache_aware", port, engines)
 
 
 def report_errors(log: str) -> None:

@@ -9,7 +9,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.routers.gateways import GATEWAYS, PEERS, install
+from benchmarks.peers import PEERS, install
+from benchmarks.routers.gateways import GATEWAYS
 from benchmarks.routers.plot import draw
 from benchmarks.routers.report import Results, table
 from benchmarks.routers.run import run

@@ -1,19 +1,15 @@
 """The commands that put each gateway in front of a fleet, and why each has its settings."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.peers import PEERS, peer_command
 from benchmarks.routers.scenarios import MODEL, PRICE, PROVIDER, Scenario
 from tests.support.process import LANEWAY, write_config
 from tests.support.rig import free_port
 
-PEERS = {"smg": "1.13.0", "vllm-router": "0.1.17"}
 GATEWAYS = ("laneway", *PEERS)
 
-_BIN = Path(".venv-peers/bin")
-_LAUNCH = {"smg": "smg launch --disable-tokenizer-autoload", "vllm-router": "vllm-router"}
 # Of the settings tried, those with the most calls on target, and then the most turns finished.
 _SETTINGS = {
     # With two workers, this picks the one with fewer calls. When the provider's rate limit is
@@ -41,13 +37,6 @@ class Deployment:
     commands: list[list[str]]
     stream_url: str
     bulk_url: str
-
-
-def install(peer: str) -> None:
-    if not (_BIN / peer).exists():
-        subprocess.run([sys.executable, "-m", "venv", _BIN.parent], check=True)
-        pip = [str(_BIN / "pip"), "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, f"{peer}=={PEERS[peer]}"], check=True)
 
 
 def deploy(gateway: str, scenario: Scenario, fleet: Fleet, folder: Path) -> Deployment:
@@ -78,9 +67,4 @@ def _laneway(fleet: Fleet, folder: Path) -> Deployment:
 
 def _peer(name: str, traffic: str, workers: list[str]) -> tuple[list[str], str]:
     port = free_port()
-    command = (
-        f"{_BIN}/{_LAUNCH[name]} {_SETTINGS[name, traffic]} --log-level error "
-        f"--host 127.0.0.1 --port {port} --worker-startup-check-interval 1 "
-        f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()} --worker-urls"
-    )
-    return [*command.split(), *workers], f"http://127.0.0.1:{port}"
+    return peer_command(name, _SETTINGS[name, traffic], port, workers), f"http://127.0.0.1:{port}"

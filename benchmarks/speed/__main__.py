@@ -12,7 +12,8 @@ import gc
 
 import uvloop
 
-from benchmarks.speed.gateways import NAMES, PEERS, install_peer, stand
+from benchmarks.peers import PEERS, install
+from benchmarks.speed.gateways import NAMES, stand
 from benchmarks.speed.measures import MEASURES, Figures
 
 
@@ -37,7 +38,7 @@ def main() -> None:
     gateways = arguments.gateway or NAMES[:3]
     peer = next((name for name in gateways if name in PEERS), "")
     for name in PEERS.keys() & gateways:
-        install_peer(name)
+        install(name)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     gc.disable()  # The callers' own pauses would be blamed on the gateway.
     print("| |", " | ".join(gateways), f"|\n{'|---' * (len(gateways) + 1)}|")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator
@@ -13,19 +12,15 @@ from time import monotonic
 
 import psutil
 
+from benchmarks.peers import PEERS, peer_command
 from benchmarks.speed.clients import Client, GrpcClient, HttpClient, Tally, messages
 from tests.support.process import LANEWAY, started, write_config
 from tests.support.rig import free_port
 
-#: Each peer's version, and its arguments. SMG is the peer for an agent's turn.
-PEERS = {
-    "vllm-router": ("0.1.17", ["--policy", "round_robin"]),
-    "smg": ("1.13.0", ["launch", "--disable-tokenizer-autoload", "--policy", "cache_aware"]),
-}
 NAMES = ("vllm-router", "laneway", "laneway-grpc", "laneway-responses", "laneway-messages", "smg")
 ENGINES = 16
 
-_PEERS = Path(".venv-peers")
+_POLICIES = {"vllm-router": "round_robin", "smg": "cache_aware"}
 # The engines answer at once however many streams they have, so no target should hold any back.
 _CLASSES = {"interactive": {"ttft": "10m", "tpot": "5m"}}
 *_OTHER_CORES, _GATEWAY_CORE = sorted(os.sched_getaffinity(0))
@@ -43,13 +38,6 @@ class Stand:
 
     def rss_bytes(self) -> int:
         return self.process.memory_info().rss
-
-
-def install_peer(name: str) -> None:
-    if not (folder := _PEERS / name).joinpath("bin", name).exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        pip = [folder / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, f"{name}=={PEERS[name][0]}"], check=True)
 
 
 @contextlib.asynccontextmanager
@@ -79,17 +67,7 @@ async def stand(name: str) -> AsyncIterator[Stand]:
 def _command(name: str, urls: list[str], folder: Path) -> tuple[list, dict[str, int]]:
     if name in PEERS:
         port = free_port()
-        command = [
-            _PEERS / name / "bin" / name,
-            *PEERS[name][1],
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-        ]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--log-level", "error", "--worker-urls", *urls]
-        return command, {"http": port}
+        return peer_command(name, f"--policy {_POLICIES[name]}", port, urls), {"http": port}
     backends = [{"name": f"e{n}", "adapter": "vllm", "url": url} for n, url in enumerate(urls)]
     path, listen = write_config(folder, *backends, classes=_CLASSES, state=str(folder / "state"))
     ports = {door: int(address.partition(":")[2]) for door, address in listen.items()}
