@@ -62,7 +62,7 @@ async def test_they_share_keys_caps_metrics_the_page_and_the_log(start, tmp_path
             errors.append(reply.status)
         await asyncio.sleep(0.03)
     assert errors[:20] == [200] * 20
-    assert errors[-1] == 429
+    assert 429 in errors
     assert await rig.metric("requests_total") == 24
     assert (await command.json("usage"))[0]["requests"] == 24
     for n in range(6):

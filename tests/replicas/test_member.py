@@ -46,13 +46,17 @@ def pair(*arguments, **sections):
 def talk(*replicas, after_s=0.0):
     for each in replicas:
         each.now += after_s
+    carry_bulletins(*replicas)
+    for each in replicas:
+        each.member.review(*each.times)
+
+
+def carry_bulletins(*replicas):
     for speaker in replicas * 2:
         if bulletin := speaker.member.next_bulletin(*speaker.times):
             carried = msgspec.msgpack.decode(msgspec.msgpack.encode(bulletin), type=Bulletin)
             for each in replicas:
                 each.member.receive(carried, *each.times)
-    for each in replicas:
-        each.member.review(*each.times)
 
 
 def test_a_peers_prompts_are_waited_for_just_as_ones_own():
@@ -166,6 +170,15 @@ def test_a_safe_share_is_kept_until_missing_peers_have_had_time_to_return():
     assert a.backend("gpu").capacity.sharers == 2
     talk(a, after_s=SETTLE_S + 0.1)
     assert a.backend("gpu").capacity.sharers == 1
+
+
+def test_a_safe_share_ends_as_soon_as_the_last_peer_is_heard():
+    a, b = pair("gpu")
+    for each in (a, b):
+        each.member.cut_off(*each.times)
+        each.member.joined(each.now)
+    carry_bulletins(a, b)
+    assert [each.backend("gpu").capacity.sharers for each in (a, b)] == [1, 1]
 
 
 def test_a_newcomer_starts_with_what_its_peers_have_learned():

@@ -87,7 +87,8 @@ class Member:
         self.review(now, unix_now)
 
     def review(self, now: float, unix_now: float) -> None:
-        """Expires silent peers. Call it each second, with or without the store."""
+        """Expires silent peers, and ends the safe share once all are heard. Call it each second,
+        with or without the store."""
         for name, peer in list(self.peers.items()):
             if self.echo_at - peer.heard_at > EXPIRY_S:
                 self._drop(name, now)
@@ -137,6 +138,8 @@ class Member:
             self._on_work(pool, seconds)
         if bulletin.leaving:
             self._drop(name, now)
+        elif bulletin.whole and 1 < self.sharers <= len(self.peers) + 1:
+            self.review(now, unix_now)
         self._scheduler.peers_changed(now)
 
     def _tell_backends_and_budgets(self, bulletin: Bulletin, now: float, unix_now: float) -> None:
