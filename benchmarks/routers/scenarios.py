@@ -1,6 +1,6 @@
 """The fleets, and how much traffic each is sent."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from laneway.config.schema import Config
@@ -52,4 +52,5 @@ AGENTS = Scenario(
     # A faster model than the built-in 70B, which would spend half a run on the first prompts.
     device_keys={"step": "7ms", "prefill_tokens_per_s": 55_000, "per_sequence": "27us"},
 )
-SCENARIOS = {scenario.name: scenario for scenario in (CHAT, AGENTS)}
+CROWDED = replace(AGENTS, name="crowded", title="Twice as many agents on the same GPUs", agents=112)
+SCENARIOS = {scenario.name: scenario for scenario in (CHAT, AGENTS, CROWDED)}
