@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -43,6 +44,7 @@ REPLY_TOKENS, TOKENS_PER_S, REQUESTS_PER_S = 250, 40, 20
 SECONDS = 20
 
 decode = msgspec.msgpack.Decoder(Bulletin).decode
+SCRAPES = 9
 
 
 @contextlib.contextmanager
@@ -155,6 +157,17 @@ async def costs(store: Store, pair: list) -> dict[str, float]:
     def scrape() -> None:
         urllib.request.urlopen(f"http://{listen['admin']}/metrics").read()
 
+    async def scrape_during_a_stream() -> tuple[float, float]:
+        """Returns how long the scrape took, and the longest gap between tokens 5 ms apart."""
+        call = client.call(tally := Tally(), messages(200, 200, 0), "interactive")
+        stream = asyncio.create_task(call)
+        await asyncio.sleep(0.2)
+        began = time.monotonic()
+        await asyncio.to_thread(scrape)
+        scrape_s = time.monotonic() - began
+        await stream
+        return scrape_s, tally.longest_gap_s
+
     await asyncio.to_thread(scrape)  # The first makes the series.
     idle, chatting = await cpu_shares(pair), asyncio.create_task(chat())
     await asyncio.sleep(REPLY_TOKENS / TOKENS_PER_S + 2)
@@ -162,20 +175,14 @@ async def costs(store: Store, pair: list) -> dict[str, float]:
     for task in (chatting, listening):
         task.cancel()
     await asyncio.wait([chatting, listening])
-    stream = asyncio.create_task(
-        client.call(tally := Tally(), messages(1000, 200, 0), "interactive")
-    )
-    await asyncio.sleep(1)
-    began = time.monotonic()
-    await asyncio.to_thread(scrape)
-    scrape_s = time.monotonic() - began
-    await stream
+    scrapes_s, gaps_s = zip(*[await scrape_during_a_stream() for _ in range(SCRAPES)], strict=True)
     return {
         "memory, MB": process.memory_info().rss / 1e6,
         "CPU when idle, %": 100 * idle[0],
         "CPU for a whole request, ms": (busy[0] - idle[0]) / REQUESTS_PER_S * 1e3,
-        "a scrape, ms": scrape_s * 1e3,
-        "a stream's longest gap meanwhile, ms": tally.longest_gap_s * 1e3,
+        "a scrape, ms": statistics.median(scrapes_s) * 1e3,
+        "a stream's longest gap meanwhile, ms": statistics.median(gaps_s) * 1e3,
+        "the same, in the worst scrape, ms": max(gaps_s) * 1e3,
         "CPU of the replica that only listens, %": 100 * busy[1],
         "messages a second": len(heard) / SECONDS,
     }

@@ -90,6 +90,15 @@ async def test_a_gateway_is_not_ready_before_it_has_checked_its_backends(backend
         await until(is_ready, 2)
 
 
+async def test_a_scrape_of_many_writes_is_whole_and_a_head_of_it_has_no_body(serve):
+    rig = await serve({"name": "a", "url": "127.0.0.1:1"})
+    for n in range(10_000):
+        rig.gateway.metrics.spills.labels("interactive", f"b{n}").inc()
+    async with rig.session.head(f"{rig.admin}/metrics") as reply:
+        assert reply.content_length > 500_000
+    assert await rig.metric("spills_total") == 10_000
+
+
 async def test_readiness_may_leave_backends_out_but_never_a_drain(serve):
     rig = await serve({"name": "a", "url": "127.0.0.1:1"})
     paths = "/readyz", "/readyz?backends=ignore"

@@ -127,7 +127,7 @@ def metric_facts(gateway):
     now.backends = [replace(now.backends[0], **ones)]
     now.tenant_budgets = now.backends_wanted = {"a": 1}
     own = {each.name: each.label_names for each in gateway.metrics.families.values()}
-    text = asyncio.run(gateway.metrics.render(gauge_lines(now))).decode()
+    text = b"".join(asyncio.run(gateway.metrics.render(gauge_lines(now)))).decode()
     for family in text_string_to_metric_families(text):
         if (name := family.name).startswith("laneway_"):
             labels = own.get(name) or own.get(f"{name}_total")

@@ -55,7 +55,10 @@ class Story:
 
     def metric(self, name, **labels):
         return total(
-            asyncio.run(self.metrics.render()).decode(), name, class_="interactive", **labels
+            b"".join(asyncio.run(self.metrics.render())).decode(),
+            name,
+            class_="interactive",
+            **labels,
         )
 
 

@@ -102,6 +102,6 @@ async def test_what_one_process_hands_over_another_adds_once(rig):
     whole.configure(rig.gateway.config)
     for _ in range(2):
         whole.add(await rig.gateway.metrics.take())
-    exposition = (await whole.render()).decode()
+    exposition = b"".join(await whole.render()).decode()
     assert total(exposition, "requests_total") == total(exposition, f"{TTFT}_count") == 1
     assert 'backend="only",class="batch"' in exposition

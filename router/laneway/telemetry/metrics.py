@@ -194,12 +194,13 @@ class Metrics:
             series = self._tenants[tenant] = TenantSeries(self, tenant)
         return series
 
-    async def render(self, gauges: Iterable[str] = ()) -> bytes:
+    async def render(self, gauges: Iterable[str] = ()) -> list[bytes]:
+        """Returns the exposition in small parts, since joining them would hold up streams."""
         await self._expect()
         families = (each.lines() for each in list(self.families.values()))
         lines = chain(*families, gauges)
         pieces = iter(lambda: "".join(islice(lines, 16)).encode(), b"")
-        return b"".join(await gather_in_slices(pieces))
+        return await gather_in_slices(pieces)
 
     async def take(self) -> Gains:
         """Hands over all that has been counted since the last call, for another's `add`."""

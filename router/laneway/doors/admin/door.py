@@ -63,7 +63,8 @@ class AdminDoor:
                 exchange.respond(status, _TEXT, f"{exchange.refusal}\n".encode())
             case "/metrics":
                 gauges = gauge_lines(now) if (now := await self._gateway.snapshot()) else ()
-                exchange.respond(200, _EXPOSITION, await self._gateway.metrics.render(gauges))
+                parts = await self._gateway.metrics.render(gauges)
+                await exchange.respond_in_parts(_EXPOSITION, parts)
             case "/healthz":
                 exchange.respond(200, _TEXT, b"ok\n")
             case "/readyz":

@@ -17,6 +17,7 @@ _KEPT_HEADERS = ("x-request-id", "anthropic-version", "origin", "access-control-
 _KEPT_CHARS = 2048
 # uvloop's TLS does not report what it has passed to the socket's buffer, if that was in one write.
 _TLS_SHOWS_BYTES = 256 << 10
+_PARTS_A_WRITE = 128
 
 
 class Exchange:
@@ -54,6 +55,15 @@ class Exchange:
         head = self._head(status, headers | length)
         if not self._transport.is_closing():
             self._send(head if self.method == "HEAD" else head + body)
+
+    async def respond_in_parts(self, headers: dict[str, str], parts: list[bytes]) -> None:
+        """Sends a 200 that may be megabytes long, and lets other tasks run between its writes."""
+        head = self._head(200, headers | {"content-length": str(sum(map(len, parts)))})
+        parts = [head] if self.method == "HEAD" else [head, *parts]
+        for start in range(0, len(parts), _PARTS_A_WRITE):
+            if not self._transport.is_closing():
+                self._send(b"".join(parts[start : start + _PARTS_A_WRITE]))
+                await asyncio.sleep(0)
 
     def begin(self, headers: dict[str, str]) -> None:
         """Starts a streamed 200. The head leaves with the first write."""
