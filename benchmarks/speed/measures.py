@@ -11,6 +11,7 @@ from time import monotonic
 from benchmarks.speed.agents import agent_turn
 from benchmarks.speed.clients import Client, HttpClient, Tally, messages
 from benchmarks.speed.gateways import Stand
+from laneway.serving.gate import CALLS_DESCRIPTOR_SHARE
 
 Figures = dict[str, float]
 Measure = Callable[[Stand], Awaitable[Figures]]
@@ -113,9 +114,10 @@ def offering(tokens_per_s: int) -> Measure:
 
 
 async def crowd(stand: Stand) -> Figures:
-    """A stream takes two of the gateway's descriptors, so their limit may lower the count."""
+    """Laneway's limit on open calls follows that on open files, which may lower the count."""
     await warm_up(stand)
-    most = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 200)
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    most = min(10_000, int(descriptors * CALLS_DESCRIPTOR_SHARE) - 200)
     figures, empty = {}, stand.rss_bytes()
     for count in (1000, most):
         async with streams(stand.client, count, 0.5):
