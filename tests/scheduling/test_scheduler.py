@@ -24,6 +24,13 @@ def test_the_cheaper_of_two_providers_wins_unless_the_class_picks_the_fastest():
         assert bench.lease().backend == expected
 
 
+def test_an_open_stream_keeps_few_offers_of_a_large_fleet_and_its_own_among_them():
+    bench = Bench(" ".join(f"gpu-{n}" for n in range(100)))
+    lease = bench.lease()
+    assert len(lease.ticket.offers) <= tuning.MAX_KEPT_OFFERS + 1
+    assert lease.deployment in [offer.deployment for offer in lease.ticket.offers]
+
+
 def test_a_burst_between_two_scrapes_does_not_land_on_one_backend():
     bench = Bench("gpu-a gpu-b gpu-c")
     backends = [bench.lease(tokens=50).backend for _ in range(51)]

@@ -90,13 +90,15 @@ class Draft(Struct, gc=False):
         report = self.report
         known = {each.backend for each in report.other_backends}
         known.update(each.backend for each in report.attempts)
+        spill = self.lane.spill if self.lane and report.attempts else ()
+        needed_no_spill = known.isdisjoint(each.backend.name for each in spill)
         for deployment in fleet.deployments(report.model):
             if not self.verdict or (name := deployment.backend.name) in known:
                 continue
-            if self.lane and deployment in self.lane.spill and report.attempts:
+            if needed_no_spill and deployment in spill:
                 yield BackendVerdict(name, "is only for spills, and none was needed")
             elif self.lane and deployment in self.lane:
-                yield BackendVerdict(name, "was not asked")
+                yield BackendVerdict(name, "was not asked, or not among the best offers")
             elif closed := fleet.why_closed(deployment, self.features, self.verdict):
                 yield BackendVerdict(name, closed)
             elif self.lane:
@@ -160,7 +162,7 @@ def _passed_over(offers: Sequence[Offer], lease: Lease | None) -> list[BackendVe
     chosen = next((o for o in offers if lease and o.deployment is lease.deployment), None)
     return [
         BackendVerdict(o.deployment.backend.name, why_lost(o, chosen), o.forecast.ttft_s)
-        for o in offers[:MAX_BACKENDS]
+        for o in offers
         if o is not chosen
     ]
 

@@ -76,7 +76,7 @@ class Chooser:
             for each in quotes:
                 each.best_rank = rank(each, ticket, now)
             ranked = sorted(quotes, key=_BEST_RANK)
-            ticket.offers = [*ticket.offers, *ranked]
+            ticket.offers = [*ticket.offers, *ranked[: tuning.MAX_KEPT_OFFERS]]
             unbeaten, flawless, usable = None, False, 0
             for offer in ranked if complete else self._with_rotation(ranked):
                 # A cheaper one that cannot take it now may still be worth waiting for.

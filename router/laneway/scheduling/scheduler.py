@@ -333,6 +333,8 @@ class Scheduler:
     def _send(self, ticket: Ticket, choice: Send, now: float) -> None:
         offer = choice.offer
         deployment, forecast, backend = offer.deployment, offer.forecast, offer.deployment.backend
+        if offer not in ticket.offers:
+            ticket.offers = [*ticket.offers, offer]
         prefill = deployment.latency.prefill(backend, forecast, now)
         for victim in offer.victims:
             prefill.features = None

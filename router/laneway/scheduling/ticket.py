@@ -63,7 +63,7 @@ class Ticket:
     #: The deployment that it is likely to wait for, since that has its session.
     home: Deployment | None = None
     preemptions: int = 0
-    #: The offers when it was last judged, and when it last had to wait.
+    #: The best offers when it was last judged, and when it last had to wait.
     offers: Sequence[Offer] = ()
     awaited_offers: Sequence[Offer] = ()
 

@@ -203,6 +203,8 @@ FAIR_REPLY_TOKENS = 128
 LOOKAHEAD = 8
 # Of one tier, the most deployments that are quoted, at about 4 us each, and judged, at up to 40.
 MAX_QUOTED, MAX_JUDGED = 128, 32
+# Of one tier, the best offers that a ticket keeps for its report. Each takes about 750 bytes.
+MAX_KEPT_OFFERS = 8
 # Room opens as streams get ahead of their deadlines, which no event announces. These are about
 # one step, a few steps, and the time between two bulletins.
 DEADLINE_TICK_S, BACKFILL_TICK_S, PEER_TICK_S = 0.01, 0.025, 0.005
