@@ -126,7 +126,7 @@ async def test_a_drain_lets_streams_end_and_holds_everywhere_until_resumed(compa
     first.answer([delta(content="a"), go_on := asyncio.Event(), delta(content="b"), *ending()])
     stream = asyncio.create_task(here.ask("grpc", key="a"))
     await until(lambda: first.seen)
-    assert "Open requests: 1" in await here.run("backends", "drain", "first")
+    assert "Open sequences: 1" in await here.run("backends", "drain", "first")
     await until(lambda: there.gateway.fleet.backends["First"].state == "draining")
     await there.reload(*entries, state=state, admin=ADMIN)
     for rig, key in ((here, "a"), (there, ""), (await company(*entries, state=state), "a")):
@@ -145,3 +145,14 @@ async def test_a_gateway_whose_backends_are_all_drained_stays_ready(company):
     assert "it is drained" in (await rig.ask("http", key="a")).message
     assert not await rig.gateway.why_unready()
     assert [each["state"] for each in await rig.run.json("backends", "list")] == ["drained"]
+
+
+async def test_a_drain_that_outlives_its_backend_is_listed_until_resumed(company, backend):
+    kept, gone = ({"name": name, "url": backend.url} for name in ("kept", "gone"))
+    rig = await company(kept, gone)
+    await rig.run("backends", "drain", "gone")
+    await rig.reload(kept, admin=ADMIN)
+    listed = await rig.run.json("backends", "list")
+    assert [(b["name"], b["state"]) for b in listed] == [("kept", "up"), ("gone", "drained")]
+    await rig.run("backends", "resume", "gone")
+    assert len(await rig.run.json("backends", "list")) == 1

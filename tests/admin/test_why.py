@@ -32,7 +32,9 @@ async def test_a_late_request_shows_what_was_predicted_and_why_others_lost(compa
     await send(rig, "r1", messages=SECRET, top_k=5, a_secret_name=1)
     found = await report(rig, "r1")
     (attempt,) = found["attempts"]
-    assert attempt["predicted_ttft_s"] < found["target_ttft_s"] < attempt["ttft_s"]
+    times = attempt["predicted_ttft"], found["ttft_target"], attempt["ttft"]
+    predicted_s, target_s, ttft_s = (float(each.removesuffix("s")) for each in times)
+    assert predicted_s < target_s < ttft_s
     reasons = {each["backend"]: each["reason"] for each in found["other_backends"]}
     assert (reasons["dear"], reasons["plain"]) == ("costs more", "does not support 'top_k'")
     assert "spill" in reasons["spill"]

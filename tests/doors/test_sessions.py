@@ -69,7 +69,7 @@ async def test_operators_see_sessions_and_the_cost_of_a_move(serve, fake, tmp_pa
     stay, move = sorted(explained.candidates, key=lambda each: each.backend != home)
     assert (stay.cached_tokens > 0, stay.HasField("move_cost")) == (True, False)
     assert (move.cached_tokens, move.move_cost.ToMilliseconds() > 0) == (0, True)
-    assert await rig.metric("resident_sessions", backend=home) == 1
+    assert await rig.metric("backend_resident_sessions", backend=home) == 1
     assert await rig.metric("backend_kv_cache_tokens", backend=home) == 50_000
 
     assert (await rig.ask("grpc", messages=LONG, session_id="s")).backend == home

@@ -20,8 +20,8 @@ from laneway.doors.grpc import requests as grpc_requests
 from laneway.doors.http.connection import MAX_PIPELINED, Connection
 from laneway.doors.http.server import HttpServer
 from laneway.protocols.anthropic.requests import read_messages_call
-from laneway.protocols.openai.codecs import CODECS
-from laneway.protocols.openai.requests import decode_body
+from laneway.protocols.body import decode_body
+from laneway.protocols.codecs import CODECS
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.v1.inference_pb2 import GenerateRequest
 from laneway_backends.groq import GroqAdapter

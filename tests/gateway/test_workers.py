@@ -66,7 +66,7 @@ async def test_they_share_keys_caps_metrics_the_page_and_the_log(start, tmp_path
     assert await rig.metric("requests_total") == 24
     assert (await command.json("usage"))[0]["requests"] == 24
     for n in range(6):
-        assert "on target" in await command("why", f"r{n}")
+        assert "finished" in await command("why", f"r{n}")
     async with rig.session.get(f"{rig.admin}/page/status.json") as reply:
         classes = (await reply.json())["recent"]["classes"].values()
     assert sum(sum(each["outcomes"].values()) for each in classes) == 24
@@ -117,9 +117,13 @@ async def test_one_reload_and_one_shutdown(start, backend):
     workers = rig.process.children()
     for process in (rig.process, *workers):  # As systemd does.
         process.terminate()
-    await asyncio.sleep(0.5)
-    async with rig.session.get(f"{rig.admin}/readyz") as reply:
-        assert reply.status == 503
+
+    async def is_unready():
+        async with rig.session.get(f"{rig.admin}/readyz") as reply:
+            return reply.status == 503
+
+    await until(is_unready)
+    await asyncio.sleep(0.5)  # A second signal must not cut the streams short.
     go_on.set()
     assert {result.text for result in await calls} == {"ab"}
     assert not (await asyncio.to_thread(psutil.wait_procs, [rig.process, *workers], 20))[1]

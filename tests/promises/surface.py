@@ -21,7 +21,7 @@ from laneway.config.schema import Config
 from laneway.core import errors
 from laneway.gateway import Gateway
 from laneway.planning.prices import PriceList
-from laneway.protocols.openai.statuses import describe_error
+from laneway.protocols.statuses import status_and_headers
 from laneway.simulation.device import DeviceModel
 from laneway.telemetry.gauges import gauge_lines
 
@@ -141,7 +141,7 @@ def http_facts(door):
     yield from (f"{verb} {path}" for path, verbs in door.routes.items() for verb in verbs)
     for error in vars(errors).values():
         if isinstance(error, type) and issubclass(error, errors.GatewayError):
-            yield f"{error.code} has the status {describe_error(error(''))[0]}"
+            yield f"{error.code} has the status {status_and_headers(error(''))[0]}"
 
 
 def facts():

@@ -133,11 +133,18 @@ def test_a_schema_and_an_effort_reach_the_backend_but_only_the_schema_binds(api)
     assert request.features == {"response_format", "json_schema"}
 
 
+def test_a_tool_that_failed_is_told_from_one_that_said_nothing():
+    result = {"type": "tool_result", "tool_use_id": "t", "is_error": True}
+    (turn,) = read("messages", **said(result)).call.request.messages
+    assert turn["content"] == "Error:"
+
+
 def test_other_kinds_of_text_are_read_as_text():
     found = {"type": "search_result", "title": "T", "source": "S", "content": [text("a")]}
     document = {"type": "document", "source": {"type": "content", "content": [text("b")]}}
-    (turn,) = read("messages", **said(found, document)).call.request.messages
-    assert turn["content"] == "T\nS\na\nb"
+    titled = document | {"title": "U", "context": "C"}
+    (turn,) = read("messages", **said(found, document, titled)).call.request.messages
+    assert turn["content"] == "T\nS\na\nb\nU\nC\nb"
     parts = [text("Do:", "input_text"), {"type": "encrypted_content", "encrypted_content": "it"}]
     (turn,) = read(
         "responses", input=[{"type": "agent_message", "content": parts}]
@@ -204,6 +211,13 @@ USE = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
             "tool_choice.tools",
         ),
         ("responses", {"background": True}, "background"),
+        ("responses", {"moderation": {"model": "m"}}, "moderation"),
+        ("responses", {"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+        (
+            "messages",
+            said({"type": "document", "source": {"type": "url", "url": "https://a.example"}}),
+            "messages[0].content[0].source.type",
+        ),
         ("responses", {"conversation": "conv_1"}, "conversation"),
     ],
 )

@@ -109,7 +109,7 @@ async def test_a_call_comes_in_one_piece_over_grpc(rig, backend):
 async def test_pings_cover_a_wait(rig, backend, api, monkeypatch, before):
     monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.005)
     monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0.05)
-    backend.answer([*before, 0.3, *CALL[len(before) :], *END])
+    backend.answer([*before, 1.0, *CALL[len(before) :], *END])
     turn = await ask(rig, api)
     assert turn.blocks == [CALLED]
     assert turn.pings

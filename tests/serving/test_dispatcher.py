@@ -1,7 +1,9 @@
 """A request's life, through both doors."""
 
 import asyncio
+import errno
 import logging
+import socket
 
 import pytest
 
@@ -212,9 +214,12 @@ async def test_a_drain_turns_unready_at_once_and_lets_streams_finish(rig, backen
     drain = asyncio.create_task(rig.gateway.drain())
     async with rig.session.get(f"{rig.admin}/readyz") as reply:
         assert reply.status == 503
-    await asyncio.sleep(0.2)
-    with pytest.raises(ConnectionRefusedError):
-        await asyncio.open_connection(*rig.gateway.addresses[door])
+
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(tuple(rig.gateway.addresses[door])) == errno.ECONNREFUSED
+
+    await until(is_refused)
     go_on.set()
     await asyncio.gather(call, drain)
     assert (result.text, result.error) == ("one two", "")

@@ -92,7 +92,7 @@ async def test_a_paused_engine_keeps_its_open_requests_and_new_ones_wait(
     serve, backend, quick_probes
 ):
     backend.pages["/is_paused"] = whole(is_paused=False)
-    rig = await serve({"name": "a", "url": backend.url}, failover={"stall_timeout": "500ms"})
+    rig = await serve({"name": "a", "url": backend.url}, failover={"stall_timeout": "2s"})
     backend.answer(
         [delta(content="a"), resumed := asyncio.Event(), delta("stop", content="b"), DONE]
     )
@@ -101,7 +101,7 @@ async def test_a_paused_engine_keeps_its_open_requests_and_new_ones_wait(
     backend.pages["/is_paused"] = whole(is_paused=True)
     await rig.until_metric("backend_up", 0)
     new = asyncio.create_task(rig.ask("http"))
-    await asyncio.sleep(1.2)
+    await asyncio.sleep(3)
     assert (held.done(), new.done(), len(backend.seen)) == (False, False, 1)
     backend.pages["/is_paused"] = whole(is_paused=False)
     resumed.set()

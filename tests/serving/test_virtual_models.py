@@ -163,9 +163,10 @@ async def test_a_ping_names_no_model_that_may_not_answer(pair, monkeypatch):
     monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.01)
     monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0)
     rig, big, _ = await pair()
-    big.default = [0.2, DROP]
+    big.default = [pinged := asyncio.Event(), DROP]
     async with rig.post(model="chat", stream=True) as reply:
         assert "x-laneway-model" not in reply.headers
+        pinged.set()
         assert ": x-laneway-model: small" in await reply.text()
 
 

@@ -1,5 +1,6 @@
 """What a backend says reaches the caller, also where Laneway does not know it."""
 
+import asyncio
 import json
 
 import pytest
@@ -137,17 +138,18 @@ async def test_a_long_silence_is_pinged_and_a_quick_failure_keeps_its_status(
     rig, backend, monkeypatch
 ):
     monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.02)
-    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0.5)
-    backend.answer(failure(400), [0.8, *words("a")])
+    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 2)
+    backend.answer(failure(400), [go_on := asyncio.Event(), *words("a")])
     async with rig.post(stream=True) as reply:
         assert reply.status == 400
     async with rig.post(stream=True) as reply:
+        go_on.set()
         assert (await reply.read()).startswith(b":")
 
 
 async def test_a_backend_that_pings_while_it_holds_a_call_has_not_stalled(serve, backend, door):
-    rig = await serve({"name": "a", "url": backend.url}, failover={"stall_timeout": "300ms"})
-    backend.answer([delta(content="a"), *[0.05, b": ping\n\n"] * 20, delta(content="b"), *ending()])
+    rig = await serve({"name": "a", "url": backend.url}, failover={"stall_timeout": "2s"})
+    backend.answer([delta(content="a"), *[0.05, b": ping\n\n"] * 60, delta(content="b"), *ending()])
     assert (await rig.ask(door)).text == "ab"
 
 

@@ -21,7 +21,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     lacks: frozenset[str] = frozenset()
     #: Whether it is known to go on from `Request.reply_so_far`, which is the feature `continue`.
     continues: bool = False
-    #: Which of the features `rerank` and `generate` it is known to have.
+    #: Which of `Operation.RERANK` and `Operation.GENERATE` it serves, whatever `only` says.
     operations: frozenset[str] = frozenset()
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:

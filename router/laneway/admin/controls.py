@@ -36,7 +36,7 @@ class BackendStanding(NamedTuple):
     hardware: str
     state: str
     reason: str
-    open_requests: int
+    open_sequences: int
 
 
 class Controls:
@@ -101,7 +101,14 @@ class Controls:
         return key
 
     def backends(self, name: str = "") -> list[BackendStanding]:
-        return list(map(self._standing, self._named(name) if name else self._fleet))
+        if name:
+            return list(map(self._standing, self._named(name)))
+        known = {each.lower() for b in self._fleet for each in (b.name, b.settings.entry)}
+        gone = sorted((self._stored or _NOTHING).drains.keys() - known)
+        return [
+            *map(self._standing, self._fleet),
+            *(BackendStanding(each, "", "drained", "it has left the fleet", 0) for each in gone),
+        ]
 
     async def drain(self, name: str, peer: str) -> list[BackendStanding]:
         self._named(name)

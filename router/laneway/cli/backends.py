@@ -12,7 +12,7 @@ from laneway.v1 import admin_pb2 as pb
 
 POLL_S = 0.25
 
-_FIELDS = ("name", "hardware", "state", "open_requests", "reason")
+_FIELDS = ("name", "hardware", "state", "open_sequences", "reason")
 
 
 def show(address: str, as_json: bool) -> None:
@@ -22,7 +22,7 @@ def show(address: str, as_json: bool) -> None:
         print_json(rows)
     else:
         cells = [list(map(str, row.values())) for row in rows]
-        print_table(_FIELDS, cells, "There are no backends.", ["open_requests"])
+        print_table(_FIELDS, cells, "There are no backends.", ["open_sequences"])
 
 
 def drain(address: str, name: str, wait: bool) -> None:
@@ -31,8 +31,8 @@ def drain(address: str, name: str, wait: bool) -> None:
     while any(each.state != "drained" for each in backends):
         if any(each.state not in ("drained", "draining") for each in backends):
             raise SetupError(f"{name} has been resumed")
-        if told != (count := sum(each.open_requests for each in backends)):
-            typer.echo(f"{name} is draining. Open requests: {(told := count)}.")
+        if told != (count := sum(each.open_sequences for each in backends)):
+            typer.echo(f"{name} is draining. Open sequences: {(told := count)}.")
         if not wait:
             return
         time.sleep(POLL_S)

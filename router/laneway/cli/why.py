@@ -28,20 +28,20 @@ def show_why(address: str, request_id: str, as_json: bool) -> None:
 
 def _print(report: pb.RequestReport) -> None:
     asked = f" (for {report.requested_model})" if report.requested_model else ""
-    due = f", due at {short_duration(report.target_ttft_s)}" if report.target_ttft_s else ""
+    due = f", due at {target}" if (target := _time(report, "ttft_target")) else ""
     lines = [
         ("outcome", f"{report.outcome.replace('_', ' ')}: {report.summary}"),
-        ("arrived", f"{local_time(report.arrive_time)}, at {report.replica}"),
+        ("arrived", f"{local_time(report.arrival_time)}, at {report.replica}"),
         ("tenant", report.tenant and f"{report.tenant} ({report.key_id})"),
         ("model", report.model + asked),
         *(("not", each) for each in report.fallbacks),
         ("class", report.latency_class and f"{report.latency_class} ({report.class_reason})"),
         (
             "queue",
-            short_duration(report.queue_s) + (report.queue_reason and f" ({report.queue_reason})"),
+            _time(report, "queue_time") + (report.queue_reason and f" ({report.queue_reason})"),
         ),
-        ("TTFT", (_time(report, "ttft_s") or "none") + due),
-        ("total", short_duration(report.total_s)),
+        ("TTFT", (_time(report, "ttft") or "none") + due),
+        ("total", _time(report, "total_time")),
     ]
     for name, value in lines:
         if value:
@@ -54,9 +54,7 @@ def _print(report: pb.RequestReport) -> None:
         "It reached no backend.",
         headings[1:],
     )
-    if others := [
-        (o.backend, _time(o, "predicted_ttft_s"), o.reason) for o in report.other_backends
-    ]:
+    if others := [(o.backend, _time(o, "predicted_ttft"), o.reason) for o in report.other_backends]:
         typer.echo()
         print_table(("not on", "predicted", "because it"), others, "", ["predicted"])
 
@@ -67,10 +65,7 @@ def _attempt(each: pb.AttemptReport) -> list[str]:
     )
     return [
         each.backend,
-        short_duration(each.start_s),
-        short_duration(each.predicted_ttft_s),
-        _time(each, "ttft_s"),
-        short_duration(each.total_s),
+        *(_time(each, name) for name in ("start_offset", "predicted_ttft", "ttft", "total_time")),
         f"{each.prompt_tokens:,}",
         f"{each.cached_tokens:,}{expected}",
         f"{each.completion_tokens:,}",
@@ -80,4 +75,6 @@ def _attempt(each: pb.AttemptReport) -> list[str]:
 
 
 def _time(message: pb.RequestReport | pb.AttemptReport | pb.BackendVerdict, field: str) -> str:
-    return short_duration(getattr(message, field)) if message.HasField(field) else ""  # type: ignore[arg-type]
+    if not message.HasField(field):  # type: ignore[arg-type]
+        return ""
+    return short_duration(getattr(message, field).ToTimedelta().total_seconds())

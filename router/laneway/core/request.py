@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from enum import Enum
+from enum import StrEnum
 from typing import Annotated, Any
 
 import msgspec
@@ -59,7 +59,7 @@ _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
 _TokenInputs = Annotated[list[Annotated[_TokenIds, _NOT_EMPTY]], _INPUTS]
 
 
-class Operation(Enum):
+class Operation(StrEnum):
     """What a request asks for. Its route or method decides this, and no parameter can."""
 
     CHAT = "chat"

@@ -13,8 +13,8 @@ from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.requests import read_line_call, with_parameters
 from laneway.jobs.store.results import Answer
 from laneway.policy.tenants import JOB_KEY_ID, Credential
-from laneway.protocols.openai.requests import count_values
-from laneway.protocols.openai.statuses import describe_error
+from laneway.protocols.body import count_values
+from laneway.protocols.statuses import error_body, status_and_headers
 from laneway.protocols.writer import one_line
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
@@ -76,7 +76,7 @@ class LineCaller(Caller):
         return Answer(result, reply.finish.usage, self._dollars)
 
     def failed(self, error: GatewayError) -> Answer:
-        status, _, body = describe_error(error)
+        status, body = status_and_headers(error)[0], error_body(error)
         result = self._result(self._response(status, body), self._error(error.code, str(error)))
         return Answer(result, None, self._dollars)
 

@@ -20,8 +20,16 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
         lambda b: b.prediction_error,
     ),
     ("backend_kv_cache_tokens", "The size of its KV memory.", lambda b: b.kv_tokens),
-    ("resident_sessions", "Those that its KV memory is kept for.", lambda b: b.resident_sessions),
-    ("resident_tokens", "Their prompts, with a shared prefix once.", lambda b: b.resident_tokens),
+    (
+        "backend_resident_sessions",
+        "Those that its KV memory is kept for.",
+        lambda b: b.resident_sessions,
+    ),
+    (
+        "backend_resident_tokens",
+        "Their prompts, with a shared prefix once.",
+        lambda b: b.resident_tokens,
+    ),
     ("backend_temperature_celsius", "Of its hottest GPU.", lambda b: b.celsius),
     ("backend_heat_ratio", "The share of bulk work withheld to cool it.", lambda b: b.heat),
 )

@@ -366,7 +366,7 @@ class BackendStatus(_message.Message):
     HARDWARE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
-    OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
+    OPEN_SEQUENCES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     hardware: _builtins.str
@@ -374,8 +374,8 @@ class BackendStatus(_message.Message):
     state: _builtins.str
     """One of up, down, draining, drained, disabled, paused and lent."""
     reason: _builtins.str
-    """Why it is down."""
-    open_requests: _builtins.int
+    """Why it is down, or that only its drain is left."""
+    open_sequences: _builtins.int
     """Its sequences, from this replica and all that it hears."""
     def __init__(
         self,
@@ -384,11 +384,11 @@ class BackendStatus(_message.Message):
         hardware: _builtins.str = ...,
         state: _builtins.str = ...,
         reason: _builtins.str = ...,
-        open_requests: _builtins.int = ...,
+        open_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "name", b"name", "open_requests", b"open_requests", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "name", b"name", "open_sequences", b"open_sequences", "reason", b"reason", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -580,12 +580,12 @@ Global___GetRequestReportsResponse: _TypeAlias = GetRequestReportsResponse  # no
 
 @_typing.final
 class RequestReport(_message.Message):
-    """What became of one request. It holds none of its caller's text. Times are in seconds."""
+    """What became of one request. It holds none of its caller's text."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
-    ARRIVE_TIME_FIELD_NUMBER: _builtins.int
+    ARRIVAL_TIME_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
@@ -595,10 +595,10 @@ class RequestReport(_message.Message):
     CLASS_REASON_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
-    TARGET_TTFT_S_FIELD_NUMBER: _builtins.int
-    TTFT_S_FIELD_NUMBER: _builtins.int
-    TOTAL_S_FIELD_NUMBER: _builtins.int
-    QUEUE_S_FIELD_NUMBER: _builtins.int
+    TTFT_TARGET_FIELD_NUMBER: _builtins.int
+    TTFT_FIELD_NUMBER: _builtins.int
+    TOTAL_TIME_FIELD_NUMBER: _builtins.int
+    QUEUE_TIME_FIELD_NUMBER: _builtins.int
     QUEUE_REASON_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
@@ -623,19 +623,27 @@ class RequestReport(_message.Message):
     """As in the metrics, or `open`."""
     summary: _builtins.str
     """What happened, in a sentence."""
-    target_ttft_s: _builtins.float
-    """From its arrival: when its first token was due."""
-    ttft_s: _builtins.float
-    """When that came."""
-    total_s: _builtins.float
-    """When it ended."""
-    queue_s: _builtins.float
-    """All of its time in the gateway's queue."""
     queue_reason: _builtins.str
     """What it waited for there."""
     @_builtins.property
-    def arrive_time(self) -> _timestamp_pb2.Timestamp:
+    def arrival_time(self) -> _timestamp_pb2.Timestamp:
         """When it came."""
+
+    @_builtins.property
+    def ttft_target(self) -> _duration_pb2.Duration:
+        """From its arrival: when its first token was due."""
+
+    @_builtins.property
+    def ttft(self) -> _duration_pb2.Duration:
+        """When that came."""
+
+    @_builtins.property
+    def total_time(self) -> _duration_pb2.Duration:
+        """When it ended."""
+
+    @_builtins.property
+    def queue_time(self) -> _duration_pb2.Duration:
+        """All of its time in the gateway's queue."""
 
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -653,7 +661,7 @@ class RequestReport(_message.Message):
         self,
         *,
         request_id: _builtins.str = ...,
-        arrive_time: _timestamp_pb2.Timestamp | None = ...,
+        arrival_time: _timestamp_pb2.Timestamp | None = ...,
         replica: _builtins.str = ...,
         tenant: _builtins.str = ...,
         key_id: _builtins.str = ...,
@@ -663,62 +671,47 @@ class RequestReport(_message.Message):
         class_reason: _builtins.str = ...,
         outcome: _builtins.str = ...,
         summary: _builtins.str = ...,
-        target_ttft_s: _builtins.float | None = ...,
-        ttft_s: _builtins.float | None = ...,
-        total_s: _builtins.float = ...,
-        queue_s: _builtins.float = ...,
+        ttft_target: _duration_pb2.Duration | None = ...,
+        ttft: _duration_pb2.Duration | None = ...,
+        total_time: _duration_pb2.Duration | None = ...,
+        queue_time: _duration_pb2.Duration | None = ...,
         queue_reason: _builtins.str = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         attempts: _abc.Iterable[Global___AttemptReport] | None = ...,
         other_backends: _abc.Iterable[Global___BackendVerdict] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_target_ttft_s", b"_target_ttft_s", "_ttft_s", b"_ttft_s", "arrive_time", b"arrive_time", "target_ttft_s", b"target_ttft_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "queue_time", b"queue_time", "total_time", b"total_time", "ttft", b"ttft", "ttft_target", b"ttft_target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_target_ttft_s", b"_target_ttft_s", "_ttft_s", b"_ttft_s", "arrive_time", b"arrive_time", "attempts", b"attempts", "class_reason", b"class_reason", "fallbacks", b"fallbacks", "key_id", b"key_id", "latency_class", b"latency_class", "model", b"model", "other_backends", b"other_backends", "outcome", b"outcome", "queue_reason", b"queue_reason", "queue_s", b"queue_s", "replica", b"replica", "request_id", b"request_id", "requested_model", b"requested_model", "summary", b"summary", "target_ttft_s", b"target_ttft_s", "tenant", b"tenant", "total_s", b"total_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "attempts", b"attempts", "class_reason", b"class_reason", "fallbacks", b"fallbacks", "key_id", b"key_id", "latency_class", b"latency_class", "model", b"model", "other_backends", b"other_backends", "outcome", b"outcome", "queue_reason", b"queue_reason", "queue_time", b"queue_time", "replica", b"replica", "request_id", b"request_id", "requested_model", b"requested_model", "summary", b"summary", "tenant", b"tenant", "total_time", b"total_time", "ttft", b"ttft", "ttft_target", b"ttft_target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__target_ttft_s: _TypeAlias = _typing.Literal["target_ttft_s"]  # noqa: Y015
-    _WhichOneofArgType__target_ttft_s: _TypeAlias = _typing.Literal["_target_ttft_s", b"_target_ttft_s"]  # noqa: Y015
-    _WhichOneofReturnType__ttft_s: _TypeAlias = _typing.Literal["ttft_s"]  # noqa: Y015
-    _WhichOneofArgType__ttft_s: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__target_ttft_s) -> _WhichOneofReturnType__target_ttft_s | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_s) -> _WhichOneofReturnType__ttft_s | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestReport: _TypeAlias = RequestReport  # noqa: Y015
 
 @_typing.final
 class AttemptReport(_message.Message):
-    """One attempt on one backend. Times are in seconds."""
+    """One attempt on one backend."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BACKEND_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
-    START_S_FIELD_NUMBER: _builtins.int
-    PREDICTED_TTFT_S_FIELD_NUMBER: _builtins.int
-    TTFT_S_FIELD_NUMBER: _builtins.int
-    TOTAL_S_FIELD_NUMBER: _builtins.int
+    START_OFFSET_FIELD_NUMBER: _builtins.int
+    PREDICTED_TTFT_FIELD_NUMBER: _builtins.int
+    TTFT_FIELD_NUMBER: _builtins.int
+    TOTAL_TIME_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     EXPECTED_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
-    DOLLARS_FIELD_NUMBER: _builtins.int
+    COST_DOLLARS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend."""
     reason: _builtins.str
     """Why it went there."""
     outcome: _builtins.str
     """One of finished, failed, timed out, preempted, cancelled and open, with any cause."""
-    start_s: _builtins.float
-    """When it left the queue, from the request's arrival."""
-    predicted_ttft_s: _builtins.float
-    """From its own start: its first token as predicted."""
-    ttft_s: _builtins.float
-    """As it came, after the engine's queue and prefill."""
-    total_s: _builtins.float
-    """Its end."""
     prompt_tokens: _builtins.int
     """The length of its prompt."""
     expected_cached_tokens: _builtins.int
@@ -727,31 +720,45 @@ class AttemptReport(_message.Message):
     """How much the backend said was."""
     completion_tokens: _builtins.int
     """The length of its reply."""
-    dollars: _builtins.float
+    cost_dollars: _builtins.float
     """What it cost."""
+    @_builtins.property
+    def start_offset(self) -> _duration_pb2.Duration:
+        """When it left the queue, from the request's arrival."""
+
+    @_builtins.property
+    def predicted_ttft(self) -> _duration_pb2.Duration:
+        """From its own start: its first token as predicted."""
+
+    @_builtins.property
+    def ttft(self) -> _duration_pb2.Duration:
+        """As it came, after the engine's queue and prefill."""
+
+    @_builtins.property
+    def total_time(self) -> _duration_pb2.Duration:
+        """Its end."""
+
     def __init__(
         self,
         *,
         backend: _builtins.str = ...,
         reason: _builtins.str = ...,
         outcome: _builtins.str = ...,
-        start_s: _builtins.float = ...,
-        predicted_ttft_s: _builtins.float = ...,
-        ttft_s: _builtins.float | None = ...,
-        total_s: _builtins.float = ...,
+        start_offset: _duration_pb2.Duration | None = ...,
+        predicted_ttft: _duration_pb2.Duration | None = ...,
+        ttft: _duration_pb2.Duration | None = ...,
+        total_time: _duration_pb2.Duration | None = ...,
         prompt_tokens: _builtins.int = ...,
         expected_cached_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
-        dollars: _builtins.float = ...,
+        cost_dollars: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["predicted_ttft", b"predicted_ttft", "start_offset", b"start_offset", "total_time", b"total_time", "ttft", b"ttft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s", "backend", b"backend", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "dollars", b"dollars", "expected_cached_tokens", b"expected_cached_tokens", "outcome", b"outcome", "predicted_ttft_s", b"predicted_ttft_s", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "start_s", b"start_s", "total_s", b"total_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "cost_dollars", b"cost_dollars", "expected_cached_tokens", b"expected_cached_tokens", "outcome", b"outcome", "predicted_ttft", b"predicted_ttft", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "start_offset", b"start_offset", "total_time", b"total_time", "ttft", b"ttft"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__ttft_s: _TypeAlias = _typing.Literal["ttft_s"]  # noqa: Y015
-    _WhichOneofArgType__ttft_s: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_s) -> _WhichOneofReturnType__ttft_s | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttemptReport: _TypeAlias = AttemptReport  # noqa: Y015
 
@@ -763,26 +770,26 @@ class BackendVerdict(_message.Message):
 
     BACKEND_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
-    PREDICTED_TTFT_S_FIELD_NUMBER: _builtins.int
+    PREDICTED_TTFT_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend."""
     reason: _builtins.str
     """Why it lost."""
-    predicted_ttft_s: _builtins.float
-    """What was predicted for it, in seconds, if it was asked."""
+    @_builtins.property
+    def predicted_ttft(self) -> _duration_pb2.Duration:
+        """What was predicted for it, if it was asked."""
+
     def __init__(
         self,
         *,
         backend: _builtins.str = ...,
         reason: _builtins.str = ...,
-        predicted_ttft_s: _builtins.float | None = ...,
+        predicted_ttft: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_predicted_ttft_s", b"_predicted_ttft_s", "predicted_ttft_s", b"predicted_ttft_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["predicted_ttft", b"predicted_ttft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_predicted_ttft_s", b"_predicted_ttft_s", "backend", b"backend", "predicted_ttft_s", b"predicted_ttft_s", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "predicted_ttft", b"predicted_ttft", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__predicted_ttft_s: _TypeAlias = _typing.Literal["predicted_ttft_s"]  # noqa: Y015
-    _WhichOneofArgType__predicted_ttft_s: _TypeAlias = _typing.Literal["_predicted_ttft_s", b"_predicted_ttft_s"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__predicted_ttft_s) -> _WhichOneofReturnType__predicted_ttft_s | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BackendVerdict: _TypeAlias = BackendVerdict  # noqa: Y015

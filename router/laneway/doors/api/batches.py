@@ -13,7 +13,7 @@ from laneway.doors.api.responder import Responder
 from laneway.jobs.job import BATCH_PREFIX, CHAT, Job, State
 from laneway.jobs.order import batch_spec, build_order
 from laneway.jobs.service import Account
-from laneway.protocols.openai.requests import decode_body
+from laneway.protocols.body import decode_body
 
 _STATUSES = {State.RUNNING: "in_progress", State.EXPIRING: "finalizing"}
 

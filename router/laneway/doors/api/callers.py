@@ -1,4 +1,4 @@
-"""A call for a completion, a message or embeddings, as the dispatcher's `Caller`."""
+"""An HTTP call that goes to the dispatcher, as its `Caller`."""
 
 import asyncio
 from abc import abstractmethod
@@ -17,9 +17,9 @@ from laneway.doors.http.exchange import Exchange
 from laneway.protocols.agent_request import AgentCall
 from laneway.protocols.anthropic.replies import MessageWriter
 from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking
-from laneway.protocols.openai.codecs import Codec
-from laneway.protocols.openai.requests import decode_body
-from laneway.protocols.openai.tokens import read_tokenize
+from laneway.protocols.body import decode_body
+from laneway.protocols.codecs import Codec
+from laneway.protocols.vllm import read_tokenize
 from laneway.protocols.writer import Writer
 from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller
 from laneway.serving.dispatcher import Dispatcher

@@ -21,8 +21,8 @@ from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import authorization_in
-from laneway.protocols.openai.codecs import CODECS
-from laneway.protocols.openai.requests import count_values
+from laneway.protocols.body import count_values
+from laneway.protocols.codecs import CODECS
 from laneway.protocols.writer import Json
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import SMALL_BODY_BYTES
@@ -155,5 +155,5 @@ def _openai_model(name: str, context_tokens: int | None) -> Json:
 
 
 def _anthropic_model(name: str, context_tokens: int | None) -> Json:
-    named = {"type": "model", "id": name, "display_name": name}
+    named = {"type": "model", "id": name, "display_name": name, "lifecycle": "active"}
     return named | {"created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context_tokens}

@@ -5,8 +5,8 @@ import msgspec
 from laneway.core.errors import GatewayError
 from laneway.doors.http.exchange import Exchange
 from laneway.protocols.anthropic import errors as anthropic
-from laneway.protocols.openai.statuses import error_body, status_and_headers
 from laneway.protocols.responses.requests import FIELD_NAMES
+from laneway.protocols.statuses import error_body, status_and_headers
 from laneway.serving.caller import request_id, trace_context
 from laneway.serving.gate import Entry
 

@@ -11,7 +11,7 @@ from laneway.core.request import MAX_REQUEST_BYTES, Call, parsed_size
 from laneway.doors.api.callers import HttpCaller
 from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
-from laneway.protocols.openai.requests import count_values, decode_body
+from laneway.protocols.body import count_values, decode_body
 from laneway.protocols.responses.replies import ResponseWriter, response_of_item
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.protocols.writer import encode

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -25,6 +25,14 @@ from laneway.v1 import admin_pb2 as pb
 _ADMIN = "(admin)"
 _MAX_SECONDS = 100 * 365 * 86_400
 _TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d"}
+_DURATIONS = {
+    "target_ttft_s": "ttft_target",
+    "predicted_ttft_s": "predicted_ttft",
+    "ttft_s": "ttft",
+    "start_s": "start_offset",
+    "queue_s": "queue_time",
+    "total_s": "total_time",
+}
 
 
 @dataclass(slots=True)
@@ -142,5 +150,17 @@ def _statuses(backends: Iterable[BackendStanding]) -> list[pb.BackendStatus]:
 
 
 def _report(report: RequestReport) -> pb.RequestReport:
-    fields = msgspec.to_builtins(report)
-    return pb.RequestReport(arrive_time=_timestamp(fields.pop("arrived_at")), **fields)
+    fields = _proto_fields(msgspec.to_builtins(report))
+    for name in ("attempts", "other_backends"):
+        fields[name] = map(_proto_fields, fields[name])
+    return pb.RequestReport(arrival_time=_timestamp(fields.pop("arrived_at")), **fields)
+
+
+def _proto_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Gives a report's seconds and dollars the names and types that the protos use."""
+    for name, proto_name in _DURATIONS.items():
+        if (seconds := fields.pop(name, None)) is not None:
+            fields[proto_name] = timedelta(seconds=seconds) if seconds < _MAX_SECONDS else None
+    if "dollars" in fields:
+        fields["cost_dollars"] = fields.pop("dollars")
+    return fields

@@ -75,6 +75,8 @@ def read_embedding_call(request: pb.EmbedRequest) -> Call:
 
 
 def read_rerank_call(request: pb.RerankRequest) -> Call:
+    if request.top_n < 0:
+        raise InvalidRequest("top_n may not be negative", field="top_n")
     documents, parameters = list(request.documents), _with_extras({}, request)
     return Call(
         request=build_rerank_request(request.model, request.query, documents, parameters),

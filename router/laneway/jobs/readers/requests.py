@@ -24,7 +24,7 @@ from laneway.jobs.job import (
     Line,
 )
 from laneway.jobs.readers.record import TOO_LONG, InputRecord
-from laneway.protocols.openai.codecs import CODECS
+from laneway.protocols.codecs import CODECS
 from laneway.protocols.writer import WholeWriter
 
 MAX_LINES = 5_000_000

@@ -2,7 +2,7 @@
 
 from laneway.core.errors import ContextTooLong, GatewayError
 from laneway.protocols.anthropic.requests import FIELD_NAMES
-from laneway.protocols.openai.statuses import status_and_headers
+from laneway.protocols.statuses import status_and_headers
 from laneway.protocols.writer import Json, encode
 
 _TYPES = {

@@ -44,6 +44,7 @@ class _ToolUse(Struct):
 class _ToolResult(Struct):
     tool_use_id: Name
     content: _Content | None = None
+    is_error: bool | None = None
 
 
 class _ToolReference(Struct):
@@ -87,8 +88,9 @@ class _SearchResult(Struct):
 
 
 class _Document(Struct):
-    source: _Base64 | _PlainText | _Texts
+    source: _Base64 | _Url | _PlainText | _Texts
     title: str | None = None
+    context: str | None = None
 
 
 def read_history(system: _Content | None, messages: list[Any]) -> Conversation:
@@ -118,7 +120,8 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
         conversation.call(use.id, use.name, use.input)
     elif kind == "tool_result":
         result: _ToolResult = checked(block, _ToolResult, field)
-        conversation.result(result.tool_use_id, _parts(result.content or "", f"{field}.content"))
+        parts = _parts(result.content or "", f"{field}.content")
+        conversation.result(result.tool_use_id, ["Error:", *parts] if result.is_error else parts)
     elif kind not in _SKIPPED and not kind.endswith("_tool_result"):
         conversation.say(role, [_part(block, field)])
 
@@ -138,7 +141,10 @@ def _part(block: Any, field: str) -> Part:
         case "document":
             document: _Document = checked(block, _Document, field)
             if isinstance(document.source, _PlainText | _Texts):
-                return document.source.data
+                texts = document.title, document.context, document.source.data
+                return "\n".join(filter(None, texts))
+            if isinstance(document.source, _Url):
+                raise unserved_kind(f"{field}.source", "url")
             return file_part(document.source.url, document.title)
         case "search_result":
             found: _SearchResult = checked(block, _SearchResult, field)

@@ -17,7 +17,7 @@ from laneway.protocols.agent_request import (
 )
 from laneway.protocols.anthropic.history import read_history
 from laneway.protocols.conversation import function_tool
-from laneway.protocols.openai.requests import Envelope
+from laneway.protocols.envelope import Envelope
 
 #: This API's names for the chat fields that an error can blame.
 FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}

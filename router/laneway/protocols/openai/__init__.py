@@ -1,1 +1,1 @@
-"""The bodies, replies and errors of the OpenAI API, for the HTTP door and for jobs."""
+"""OpenAI's chat, completions and embeddings, for the HTTP door and for jobs."""

@@ -7,7 +7,8 @@ from laneway.core.events import Reply, vector_floats
 from laneway.core.extras import Extras
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import Call, build_embedding_request
-from laneway.protocols.openai.requests import Envelope, decode_body
+from laneway.protocols.body import decode_body
+from laneway.protocols.envelope import Envelope
 from laneway.protocols.writer import Json, WholeWriter, encode
 
 

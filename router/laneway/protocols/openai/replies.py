@@ -8,7 +8,7 @@ from typing import ClassVar
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Finish, Reply, TokenLogprob, ToolCall, Usage
 from laneway.core.extras import Extras, join_extras
-from laneway.protocols.openai.statuses import error_body
+from laneway.protocols.statuses import error_body
 from laneway.protocols.writer import Json, Writer, encode, one_line
 
 _NO_EXTRAS = Extras()

@@ -8,8 +8,8 @@ from laneway.core.choices import json_object
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, Overloaded
 from laneway.core.events import Finish, Reply, ToolCall, Usage
 from laneway.protocols.call_ids import packed_id
-from laneway.protocols.openai.statuses import status_and_headers
 from laneway.protocols.responses.tools import Toolbox
+from laneway.protocols.statuses import status_and_headers
 from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}

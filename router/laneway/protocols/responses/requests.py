@@ -15,7 +15,7 @@ from laneway.protocols.agent_request import (
     refuse_unserved,
 )
 from laneway.protocols.conversation import Conversation
-from laneway.protocols.openai.requests import Envelope
+from laneway.protocols.envelope import Envelope
 from laneway.protocols.responses.items import add_item, referenced_id
 from laneway.protocols.responses.tools import Toolbox
 from laneway.protocols.writer import Json
@@ -27,7 +27,14 @@ FIELD_NAMES = {
     "response_format": "text.format",
 }
 
-_UNSERVED = ("background", "conversation", "prompt", "context_management", "top_logprobs")
+_UNSERVED = (
+    "background",
+    "conversation",
+    "prompt",
+    "context_management",
+    "top_logprobs",
+    "moderation",
+)
 _LOGPROBS = "message.output_text.logprobs"
 # What a response repeats of its request, with the value for each that was left out.
 _ECHOED: Json = {
@@ -65,6 +72,10 @@ class _Text(Struct):
     format: _PlainFormat | _ObjectFormat | _SchemaFormat | None = None
 
 
+class _CacheOptions(Struct):
+    prewarm: bool | None = None
+
+
 class _Body(Envelope, kw_only=True):
     model: Name
     input: str | list[Any] | None = None
@@ -80,6 +91,7 @@ class _Body(Envelope, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning: _Reasoning | None = None
     text: _Text | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
 
 class ResponseRequest:
@@ -91,6 +103,9 @@ class ResponseRequest:
         refuse_unserved(fields, _UNSERVED)
         if _LOGPROBS in (self._body.include or ()):
             raise Unsupported(f"include: {_LOGPROBS} is not served", field="include")
+        if self._body.prompt_cache_options and self._body.prompt_cache_options.prewarm:
+            field = "prompt_cache_options.prewarm"
+            raise Unsupported(f"{field} is not served by this gateway", field=field)
         given = self._body.input or []
         self._input = [{"role": "user", "content": given}] if isinstance(given, str) else given
         check_length(self._input, "input")

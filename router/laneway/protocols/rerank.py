@@ -8,8 +8,9 @@ from laneway.core.choices import best_first
 from laneway.core.events import Reply
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import Call, build_rerank_request
+from laneway.protocols.body import decode_body
+from laneway.protocols.envelope import Envelope
 from laneway.protocols.openai.embeddings import with_input_usage
-from laneway.protocols.openai.requests import Envelope, decode_body
 from laneway.protocols.writer import WholeWriter, encode
 
 

@@ -1,4 +1,4 @@
-"""The one place where the gateway's errors become HTTP statuses and OpenAI error bodies."""
+"""Gives each of the gateway's errors its HTTP status, and the body that most routes send."""
 
 import math
 
@@ -39,11 +39,6 @@ def error_body(error: errors.GatewayError, field: str = "") -> bytes:
     return msgspec.json.encode(
         {"error": fields | {"param": field or error.field or None, "code": error.code}}
     )
-
-
-def describe_error(error: errors.GatewayError) -> tuple[int, dict[str, str], bytes]:
-    """Returns an error's HTTP status, headers and body."""
-    return *status_and_headers(error), error_body(error)
 
 
 def _status_and_type(error: errors.GatewayError) -> tuple[int, str]:

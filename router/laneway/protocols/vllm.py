@@ -5,8 +5,10 @@ from typing import Any
 from laneway.core.events import Delta
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import ONLY_MODEL, Call, build_generate_request, build_request
+from laneway.protocols.body import decode_body
+from laneway.protocols.envelope import Envelope
 from laneway.protocols.openai.replies import TextWriter
-from laneway.protocols.openai.requests import Envelope, StreamOptions, decode_body
+from laneway.protocols.openai.requests import StreamOptions
 from laneway.protocols.writer import Json, Writer
 
 

@@ -7,8 +7,8 @@ from laneway.core.request import Call
 from laneway.protocols.openai.embeddings import read_embeddings
 from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.requests import read_call
-from laneway.protocols.openai.rerank import read_rerank
-from laneway.protocols.openai.tokens import read_generate
+from laneway.protocols.rerank import read_rerank
+from laneway.protocols.vllm import read_generate
 from laneway.protocols.writer import WholeWriter, Writer
 
 #: Takes a body, its headers and the request's id. A call that streams comes with a `Writer`.

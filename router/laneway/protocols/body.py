@@ -1,0 +1,40 @@
+"""Decodes a request's JSON body, within the limits on its shape."""
+
+from typing import Any
+
+import msgspec
+
+from laneway.core.errors import InvalidRequest
+from laneway.core.parameters import MAX_NESTING
+from laneway.core.request import MAX_VALUES
+from laneway.core.text import utf8_or_text, without_half_characters
+
+_NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
+
+
+def count_values(body: bytes) -> int:
+    """Returns the most values that JSON can hold, and refuses one that may hold too many."""
+    if (values := len(body.translate(None, _NOT_BEFORE_A_VALUE))) > MAX_VALUES:
+        raise InvalidRequest(f"the body may have at most {MAX_VALUES:,} commas and brackets")
+    return values
+
+
+def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+    if headers.get("content-encoding", "identity") != "identity":
+        raise InvalidRequest("a compressed request body is not supported")
+    if len(body) > MAX_VALUES:
+        count_values(body)
+    try:
+        try:
+            fields = msgspec.json.decode(utf8_or_text(body))
+        except msgspec.DecodeError:
+            fields = msgspec.json.decode(utf8_or_text(without_half_characters(body)))
+    except UnicodeError:
+        raise InvalidRequest("the body is not valid UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return fields

@@ -1,0 +1,45 @@
+"""The fields and headers of an HTTP request that are for the gateway, on every API."""
+
+import msgspec
+
+from laneway.core.errors import InvalidRequest
+from laneway.core.request import Call, Request
+from laneway.core.session_headers import session_in
+from laneway.core.settings import parse_duration
+
+
+class Envelope(msgspec.Struct):
+    """The fields that are for the gateway. All others are parameters for the backend."""
+
+    model: str = ""
+    latency_class: str | None = None
+    service_tier: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    session_id: str | None = None
+    ttft_target: str | None = None
+    metadata: dict[str, str] | None = None
+    agent_mode: bool | None = None
+
+    def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
+        return Call(
+            request=request,
+            streaming=streaming,
+            declared_class=headers.get("x-laneway-class") or self.latency_class or "",
+            service_tier=self.service_tier or "",
+            user=self.user or self.safety_identifier or "",
+            metadata=self.metadata or {},
+            session=self.session_id or session_in(headers) or self.prompt_cache_key or "",
+            wanted_ttft_s=_wanted_ttft_s(headers.get("x-laneway-ttft-target", self.ttft_target)),
+            agent_mode=bool(self.agent_mode),
+            agent_task=headers.get("x-claude-code-request-class", "").lower(),
+        )
+
+
+def _wanted_ttft_s(given: str | None) -> float | None:
+    try:
+        return None if given is None else parse_duration(given)
+    except ValueError:
+        cause = "a TTFT target needs a number and a unit, as in 200ms"
+        raise InvalidRequest(cause, field="ttft_target") from None
