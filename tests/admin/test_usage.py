@@ -52,7 +52,7 @@ async def test_no_cell_is_a_formula(company, fake):
     [
         (["--by", "tenants"], "did you mean 'tenant'"),
         (["--since", "last week"], "is not a time"),
-        (["--since", "1h", "--until", "2d"], "ends before it begins"),
+        (["--since", "1h", "--until", "2d"], "the period is empty"),
     ],
 )
 async def test_a_bad_question_gets_its_cause(company, words, cause):

@@ -30,6 +30,10 @@ def load(tmp_path):
     [
         (BASE + "    hardwre: gpu\n", 5, "did you mean 'hardware'?"),
         (BASE + "    lanch: {model: x}\n", 5, "did you mean 'launch'?"),
+        (BASE + "    models: llama, qwen\n", 5, "in brackets"),
+        (BASE.replace("http://gpu:8000", "${URL}"), 4, "not expanded"),
+        (BASE.replace("8000", "${PORT}"), 4, "not expanded"),
+        (BASE + "    limits: {tokens_per_minute: 250,000}\n", 5, "without commas"),
         (BASE + "clases: {}\n", 5, "did you mean 'classes'?"),
         (BASE + "classes:\n  batch:\n    prefers: [gpu]\n", 7, "did you mean 'prefer'?"),
         (BASE + "classes:\n  interactive: {ttft: 500}\n", 6, "give a unit"),
@@ -172,3 +176,14 @@ def test_a_malformed_url_is_refused_and_never_repeated(load, text):
     with pytest.raises(SetupError, match="expected a URL with a host") as refusal:
         load(text)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["NO", "on", "0123", "3.10", "12:30", "1_000"])
+def test_a_name_stays_as_it_was_typed(load, name):
+    config = load(
+        f"{BASE}    models: [{name}]\n    enabled: no\n"
+        f"rules: [{{when: {{user: {name}, metadata: {{k: {name}}}}}, class: batch}}]"
+    )
+    (backend,), when = config.backends, config.rules[0].when
+    assert ([*backend.models], when.user, when.metadata) == ([name], {name}, {"k": {name}})
+    assert backend.enabled is False

@@ -49,6 +49,7 @@ def test_a_tool_calls_arguments_are_parsed_for_the_template():
         ({"messages": [ASK]}, "no assistant turn"),
         ({"messages": [ASK, ANSWER | {"weight": 0}]}, "no assistant turn"),
         ({"messages": [ASK, ANSWER | {"weight": 0.5}]}, r"messages\[1\].weight"),
+        ({"system": "Be brief", "prompt": "", "completion": "Paris"}, "prompt is empty"),
         ({"messages": [ANSWER]}, "answers nothing"),
         ({"messages": [ASK, ANSWER | {"content": " "}]}, "nothing in it"),
         ({"messages": [ASK | {"role": "human"}, ANSWER]}, r"messages\[0\].role"),

@@ -213,3 +213,16 @@ def test_a_column_of_turns_gives_its_first():
 )
 def test_a_prompt_wins_over_a_rows_other_columns(others):
     assert prompts(read(each_line([{"prompt": "a"} | others]))) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["Prompt, in one word, means what?", "Define: token, prompt, top k", '{"a": 1} as YAML'],
+)
+def test_a_text_file_whose_first_prompt_looks_like_a_header_or_json_is_read_by_line(first):
+    lines = [first, "Second question, please", "Third"]
+    assert prompts(read("\n".join(lines), "in.txt")) == lines
+
+
+def test_a_table_in_a_text_file_is_still_a_table():
+    assert prompts(read('Custom ID,Prompt\na,"Why, then?"\n', "in.txt")) == ["Why, then?"]

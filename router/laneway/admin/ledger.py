@@ -103,7 +103,7 @@ class Ledger(Observer):
         until = time.time() if until is None else until
         since = until - DEFAULT_PERIOD_S if since is None else since
         if since >= until:
-            raise InvalidRequest("the period ends before it begins", field="start_time")
+            raise InvalidRequest("the period is empty; its end is not included", field="start_time")
         await asyncio.gather(self.write(), self._queries.ask(_TOPIC))
         return await self._database.read_apart("usage", usage.report, since, until, by, tenant)
 

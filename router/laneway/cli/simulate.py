@@ -50,7 +50,7 @@ def run_simulation(scenario: Scenario, as_json: bool, plot: Path | None) -> None
         console = Console(highlight=False, markup=False)
         console.print(_table(summaries))
         console.print(
-            f"Emulated devices: {scenario.seconds:.0f} s of traffic, "
+            f"Emulated devices: {len(scenario.trace):,} requests in {scenario.seconds:.0f} s, "
             f"less {scenario.warm_up_s:.0f} s of warm-up. "
             f"Laneway ran at {speeds['laneway']:.0f} times real time."
         )

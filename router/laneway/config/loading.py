@@ -1,5 +1,6 @@
 """Reads a configuration file, and reports each of its faults by line."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,10 @@ from laneway.core.text import decode_text
 MAX_FILE_BYTES = 4 << 20
 
 T = TypeVar("T")
+
+# The keys that hold names, which YAML could change: NO to false, 0123 to 83, or 3.10 to 3.1.
+_NAMES = {"metadata", "user", "tenant", "model", "models", "name", "tags", "require"}
+_CHANGED = re.compile(r"yes|no|on|off|0[\dxb]\w*|\d+[_:][\d_:]+|\d*\.\d*0", re.IGNORECASE)
 
 _PLAIN_WORDS = {
     "missing": "this key is required",
@@ -40,7 +45,8 @@ def load_file(path: Path, validate: Callable[[Any], T]) -> T:
             raise SetupError(f"{path}: the file is empty")
         problems = list(_duplicate_keys(root, set()))
         if not problems:
-            return validate(yaml.safe_load(content))
+            _keep_names_as_typed(root, False, set())
+            return validate(yaml.SafeLoader("").construct_document(root))
     except yaml.MarkedYAMLError as error:
         problems = [_syntax_problem(error)]
     except (yaml.YAMLError, UnicodeDecodeError):
@@ -85,6 +91,23 @@ def _duplicate_keys(node: yaml.Node, visited: set[int]) -> Iterator[tuple[int, s
                 yield line, f"the key {name!r} is already set on line {lines[name]}"
             lines.setdefault(name, line)
             yield from _duplicate_keys(value, visited)
+
+
+def _keep_names_as_typed(node: yaml.Node, holds_names: bool, visited: set[int]) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        if holds_names and _CHANGED.fullmatch(node.value):
+            node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
+    elif id(node) not in visited:
+        visited.add(id(node))
+        for child in node.value:
+            if isinstance(node, yaml.SequenceNode):
+                _keep_names_as_typed(child, holds_names, visited)
+                continue
+            key, value = child
+            # Under `models`, a mapping is a model's settings.
+            is_name = holds_names and not isinstance(value, yaml.MappingNode)
+            _keep_names_as_typed(key, holds_names, visited)
+            _keep_names_as_typed(value, is_name or _plain(key.value) in _NAMES, visited)
 
 
 def _plain(key: object) -> str:

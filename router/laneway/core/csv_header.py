@@ -24,13 +24,13 @@ def find_header(
     """Returns the first line with every required heading, split into the most columns."""
     wanted = set(map(normalize, required))
     for number, line in enumerate(lines, start=1):
-        splits = (Header(number, d, list(map(normalize, _split(line, d)))) for d in _DELIMITERS)
+        splits = (Header(number, d, list(map(normalize, split_line(line, d)))) for d in _DELIMITERS)
         if matches := [split for split in splits if wanted.issubset(split.headings)]:
             return max(matches, key=lambda match: len(match.headings))
     return None
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:  # A cell is over the size limit, so this is no header.

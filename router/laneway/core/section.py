@@ -72,6 +72,8 @@ def plain_keys(given: Any) -> Any:
 
 
 def as_name_map(value: Any) -> Any:
+    if isinstance(value, str) and ", " in value:
+        raise ValueError("put a list in brackets, as in [a, b]")
     value = as_list(value)
     return {str(name): name for name in value} if isinstance(value, list) else value
 
@@ -80,10 +82,13 @@ def split_url(text: str) -> SplitResult:
     """Its scheme is `http` unless it has one. No error repeats it, since it may hold a password."""
     try:
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-        if url.hostname and url.hostname.encode("idna") and url.port != 0:
-            return url
+        is_whole = url.hostname and url.hostname.encode("idna") and url.port != 0
     except ValueError:
-        pass
+        is_whole = False
+    if is_whole and "$" not in str(url.hostname):
+        return url
+    if "${" in text or text.startswith("$"):
+        raise ValueError("expected a URL; environment variables are not expanded")
     raise ValueError("expected a URL with a host and perhaps a port; percent-encode any password")
 
 
@@ -121,5 +126,10 @@ class Section(BaseModel):
         given = plain_keys(given)
         valid = {str(field.validation_alias or name) for name, field in cls.model_fields.items()}
         if unknown := [str(key) for key in given if key not in valid]:
-            raise problems_at(*(((k,), f"unknown key; {did_you_mean(k, valid)}") for k in unknown))
+            raise problems_at(*(((k,), f"unknown key; {_hint(k, valid)}") for k in unknown))
         return given
+
+
+def _hint(key: str, valid: Iterable[str]) -> str:
+    # Inside braces, YAML ends the value 250,000 at its comma.
+    return "write numbers without commas" if key.isdigit() else did_you_mean(key, valid)

@@ -243,7 +243,9 @@ class Account:
         known = known if self._models is None else known & self._models
         model = spec.model or (min(known) if len(known) == 1 else "")
         if model not in known:
-            choice = f"choose from {', '.join(sorted(known))}" if known else "no trainer offers any"
+            choice = (
+                f"choose from {', '.join(sorted(known))}" if known else "`trainers` offer no model"
+            )
             asked = f"{quote(model)} cannot be fine-tuned" if model else "name a model to fine-tune"
             raise UnknownModel(f"{asked}; {choice}", field="model")
         if not tuner.open_to(self._tenant, model):

@@ -91,6 +91,8 @@ class Tenants:
             issued = self._issued.by_hash.get(stored_hash(key))
             if issued and issued.ends_at > time.time() and issued.tenant in self._by_name:
                 return Credential(self._by_name[issued.tenant], issued.id)
+        if _digest(key) in self._admin_digests:
+            raise Unauthenticated("this needs a tenant's key, and that is the admin's")
         raise Unauthenticated("the API key is not valid")
 
     @property

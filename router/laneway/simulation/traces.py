@@ -24,6 +24,8 @@ from laneway.simulation.traffic import Arrival
 MAX_FILE_BYTES = 512 << 20
 MAX_TOKENS = 10_000_000
 MAX_HEADER_LINE = 20
+# In seconds. Today in milliseconds is more.
+MAX_UNIX_TIME = 1e11
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _SPELLINGS = {
@@ -53,7 +55,7 @@ class _MooncakeLine(msgspec.Struct):
 
 class _LogLine(msgspec.Struct):
     laneway_log: Literal[1]
-    at: Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # Seconds; milliseconds would be more.
+    at: Annotated[float, msgspec.Meta(ge=0, le=MAX_UNIX_TIME)]
     prompt_tokens: _Tokens
     completion_tokens: _Tokens
     latency_class: str = msgspec.field(name="class", default="")
@@ -104,6 +106,8 @@ def _read_jsonl(path: Path, lines: list[str]) -> Iterator[Arrival]:
         try:
             entries.append(decode(line))
         except (msgspec.DecodeError, RecursionError) as error:
+            if own and entries and number == len(lines):  # It was copied while being written.
+                break
             kind = "Laneway's request log" if own else "a Mooncake trace"
             raise SetupError(f"{path}:{number}: not a line of {kind}: {error}") from None
     return _with_pauses(entries) if own else _spread_out([each.arrival() for each in entries])
@@ -158,6 +162,8 @@ def _normalize(heading: str) -> str:
 
 def _seconds(cell: str) -> float:
     if re.fullmatch(r"\d{1,15}(\.\d+)?(e-\d+)?", cell):
+        if float(cell) > MAX_UNIX_TIME:
+            raise ValueError(f"{cell} is too late a time; write seconds, and not milliseconds")
         return float(cell)
     try:
         moment = datetime.fromisoformat(cell)

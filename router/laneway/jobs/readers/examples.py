@@ -42,11 +42,15 @@ def _example(value: Any, model: str) -> dict[str, Any]:
     if "messages" in row:
         messages = row["messages"]
     elif {"prompt", "completion"} <= row.keys():
+        if row["prompt"] in (None, ""):
+            raise InvalidRequest("its prompt is empty")
         roles = {"system": "system", "prompt": "user", "completion": "assistant"}
         messages = [turn for key, role in roles.items() for turn in _as_turns(row.get(key), role)]
     else:
         keys = ", ".join(map(quote, list(row)[:8])) or "braces"
-        raise InvalidRequest(f"it has no 'messages', or 'prompt' and 'completion', only {keys}")
+        raise InvalidRequest(
+            f"it needs 'messages', or 'prompt' and 'completion'; found only {keys}"
+        )
     if not (messages and isinstance(messages, list)):
         raise InvalidRequest("messages must be a list, and not empty")
     request = build_request(

@@ -11,7 +11,7 @@ from laneway.core.errors import quote
 from laneway.core.text import decode_text, open_text
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, InputRecord
-from laneway.jobs.readers.table import find_table, read_table
+from laneway.jobs.readers.table import find_table, is_sentence, read_table
 
 _HEAD_BYTES = 256 << 10
 _NOT_TEXT = {
@@ -52,6 +52,8 @@ def _by_format(
     first, second, *_ = [*filter(None, map(str.strip, opening.split("\n", 100))), "", ""]
     if not first:
         return _json_lines(text)
+    if suffix == ".txt" and _is_json_then_words(first):
+        return _text_lines(text)
     if re.match(r'\{\s*("|$)', first) or (
         first[0] == "[" and suffix not in (".txt", ".csv", ".tsv")
     ):
@@ -61,13 +63,14 @@ def _by_format(
         return _json_lines(text) if by_line and not is_array else _json_values(text, column)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_lines(text)
-    if header := find_table(opening, column, allow_title=suffix in (".csv", ".tsv")):
+    header = find_table(opening, column, allow_title=suffix in (".csv", ".tsv"))
+    if header and not (suffix == ".txt" and is_sentence(header, second)):
         return read_table(_lines(text), header, column, id_column)
     if suffix == ".txt":
         return _text_lines(text)
     if suffix in (".csv", ".tsv"):
-        cause = f"no column is headed {column!r}, only {quote(first)}; name one with --column"
-        raise BadFile(f"{cause}, or prompt_column", 1)
+        cause = f"no column is headed {column!r}, only {quote(first)}; rename one, or for a batch"
+        raise BadFile(f"{cause} name it with --column or prompt_column", 1)
     raise BadFile(
         f"the file is neither JSON nor a table with a column {column!r}; "
         "if it has a prompt on each line, give it a name that ends in .txt"
@@ -80,6 +83,13 @@ def _is_json(line: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _is_json_then_words(line: str) -> bool:
+    try:
+        return line[0] == "{" and line[_decode(line, 0)[1] :].lstrip()[:1].isalpha()
+    except (ValueError, RecursionError):
+        return False
 
 
 def _is_conversation(text: str, at: int, column: str) -> bool:

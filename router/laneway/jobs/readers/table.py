@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator
 from itertools import islice
 
-from laneway.core.csv_header import Header, find_header
+from laneway.core.csv_header import Header, find_header, split_line
 from laneway.jobs.job import BadFile
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, InputRecord
 
@@ -23,6 +23,13 @@ def find_table(opening: str, column: str, allow_title: bool) -> Header | None:
     if header and not allow_title and any(map(str.strip, lines[: header.line - 1])):
         return None
     return header
+
+
+def is_sentence(header: Header, next_line: str) -> bool:
+    """Whether a header is only a sentence with commas: it has a phrase, and no row fits it."""
+    if header.delimiter == "\t" or not any("_" in each for each in header.headings):
+        return False
+    return len(split_line(next_line, header.delimiter)) != len(header.headings)
 
 
 def read_table(
