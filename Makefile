@@ -20,7 +20,7 @@ TRAINER ?= .venv-trainer/bin
 demo-training: .venv/local $(TRAINER)/ray
 	@$(BIN)/python -m laneway.cli.training_demo $(TRAINER)
 
-# Takes about 8 minutes, and installs SMG and vllm-router in .venv-peers. ARGS=--help lists options.
+# Takes about 13 minutes, and installs SMG and vllm-router in .venv-peers. ARGS=--help lists options.
 benchmark: .venv/dev
 	@$(BIN)/python -m benchmarks.routers $(ARGS)
 

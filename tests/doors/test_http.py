@@ -1,16 +1,20 @@
 """The HTTP server's framing and limits, on raw sockets."""
 
 import asyncio
+import gc
 import re
 import socket
+import weakref
 
 import pytest
 
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.http import server as http
+from tests.support.rig import until
 
 POST = b"POST /echo HTTP/1.1\r\nhost: x\r\n"
 CLOSE = b"connection: close\r\n"
+HANGING = weakref.WeakSet()
 
 
 class Door:
@@ -22,6 +26,11 @@ class Door:
     async def handle(self, exchange):
         if exchange.refusal:
             exchange.respond(exchange.refusal_status or 500, {}, b"")
+        elif exchange.path in ("/hang", "/refuse-slowly"):
+            HANGING.add(exchange)
+            if exchange.path != "/hang":
+                exchange.on_refused()
+            await asyncio.Event().wait()
         elif exchange.path == "/crash":
             raise RuntimeError
         elif exchange.path == "/stream":
@@ -66,7 +75,8 @@ async def test_a_request_is_read_the_same_byte_by_byte(send):
     request = POST + CLOSE + b"transfer-encoding: chunked\r\n\r\n2\r\nhe\r\n1\r\ny\r\n0\r\n\r\n"
     whole = await send(request)
     assert whole.endswith(b"<hey>")
-    assert await send(*(bytes([byte]) for byte in request)) == whole
+    in_pieces = await send(*(bytes([byte]) for byte in request))
+    assert re.sub(b"date: .*", b"", in_pieces) == re.sub(b"date: .*", b"", whole)
 
 
 async def test_pipelined_requests_are_answered_in_order(send):
@@ -159,3 +169,27 @@ async def test_an_offer_to_upgrade_changes_no_answer(send, request_bytes):
     offer = b"upgrade: h2c\r\nconnection: upgrade, close\r\n"
     offered, plain = [await send(request_bytes % each) for each in (offer, CLOSE)]
     assert re.sub(b"date: .*", b"", offered) == re.sub(b"date: .*", b"", plain)
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"/hang", b" 503 "), (b"/refuse-slowly", b" 200 ")])
+async def test_a_delayed_refusal_gives_up_its_connection_to_a_new_one(connect, path, status):
+    HANGING.clear()
+    for _ in range(8):
+        (await connect())[1].write(b"GET %b HTTP/1.1\r\n\r\n" % path)
+    await until(lambda: len(HANGING) == 8)
+    reader, writer = await connect()
+    writer.write(POST + b"\r\n")
+    assert status in await reader.readline()
+
+
+async def test_a_request_whose_caller_left_is_freed_without_the_garbage_collector(connect):
+    HANGING.clear()
+    gc.disable()
+    try:
+        _, writer = await connect()
+        writer.write(b"GET /hang HTTP/1.1\r\n\r\n")
+        await until(lambda: HANGING)
+        writer.transport.abort()
+        await until(lambda: not HANGING)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """A request, checked once, in the one form that both doors produce and every adapter reads."""
 
+import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -53,6 +54,7 @@ _UNBILLED = frozenset(
 )
 _SPOKEN_KEYS = frozenset({"role", "content"})
 _encode = msgspec.json.Encoder().encode
+_ESCAPED_EMOJI = re.compile(rb"\\u[dD]8")
 _TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
 _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
 _TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
@@ -293,7 +295,7 @@ def parsed_size(body: bytes, values: int) -> int:
     """Estimates the memory that a body of so many values takes until its request ends."""
     dense_values = max(0, values - len(body) // _BYTES_A_COMMA)
     # One emoji makes Python keep its whole string at four bytes a character.
-    is_wide = len(body) > 1 << 20 and any(mark in body for mark in (b"\xf0", b"\\ud8", b"\\uD8"))
+    is_wide = len(body) > 1 << 20 and bool(b"\xf0" in body or _ESCAPED_EMOJI.search(body))
     return (BODY_COPIES + 3 * is_wide) * len(body) + _VALUE_BYTES * dense_values
 
 

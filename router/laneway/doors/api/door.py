@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from laneway.config.schema import Cors
 from laneway.core.errors import GatewayError, UnknownModel, UnknownRoute, quote
-from laneway.core.request import MAX_REQUEST_BYTES, parsed_size
+from laneway.core.request import BODY_COPIES, MAX_REQUEST_BYTES, parsed_size
 from laneway.doors.api import batches, files, responses
 from laneway.doors.api.callers import (
     CodecCaller,
@@ -92,6 +92,7 @@ class ApiDoor:
             failure = error.with_traceback(None)
         if not exchange.begun:
             exchange.close()
+            exchange.on_refused()
             await self._dispatcher.gate.refusals.wait(exchange.credential.name)
         return responder.fail(failure, exchange.refusal_status)
 
@@ -106,7 +107,11 @@ class ApiDoor:
             if exchange.refusal:
                 raise exchange.refusal
             if len(body := exchange.body) > SMALL_BODY_BYTES:
-                await responder.entry.before_parsing(parsed_size(body, count_values(body)))
+                entry, plain_bytes = responder.entry, BODY_COPIES * len(body)
+                await entry.take_turn(plain_bytes)  # Even weighing it takes time.
+                entry.hold("body", parsed_bytes := parsed_size(body, count_values(body)))
+                await entry.take_turn(parsed_bytes - plain_bytes)
+                await entry.give_way()
         except GatewayError as error:
             exchange.refusal = None
             if self._generates(exchange):

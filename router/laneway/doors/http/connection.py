@@ -80,9 +80,11 @@ class Connection(asyncio.Protocol):
         for exchange in filter(None, (self._incoming, *self._waiting)):
             exchange.close()
         self._waiting.clear()
+        self._incoming = None
         del self._parser  # It refers back to this object, which would wait for the collector.
         if self._task:
             self._task.cancel()
+            self._task = None  # So would it, by its traceback, with all that its request holds.
 
     def data_received(self, data: bytes) -> None:
         if not self._discard_until:
@@ -299,14 +301,14 @@ class Connection(asyncio.Protocol):
         keep_alive = True
         while self._waiting and keep_alive:
             exchange = self._waiting.pop(0)
+            exchange.on_refused = self._note_if_idle
             try:
                 await self._answer(exchange)
             finally:
                 exchange.close()
             keep_alive = exchange.keep_alive
         self._task = None
-        if not (self._in_body and self._incoming and self._incoming.entry):
-            self._server.idle(self)
+        self._note_if_idle()
         # Most clients read a refusal only once they have sent all.
         if self._incoming is exchange or self._discard_until:
             self._discard()
@@ -316,6 +318,11 @@ class Connection(asyncio.Protocol):
             self.deadline = monotonic() + IDLE_TIMEOUT_S
             if not keep_alive:
                 self.transport.close()
+
+    def _note_if_idle(self) -> None:
+        is_receiving = self._in_body and self._incoming and self._incoming.entry
+        if not (is_receiving or (self._task and self._waiting)):
+            self._server.idle(self)
 
     async def _answer(self, exchange: Exchange) -> None:
         try:

@@ -1,6 +1,7 @@
 """One HTTP request, and the means to answer it."""
 
 import asyncio
+from collections.abc import Callable
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
@@ -40,6 +41,8 @@ class Exchange:
         self.entry: Entry | None = None
         self.refusal: GatewayError | None = None
         self.refusal_status = 0
+        #: A door calls it before it delays a refusal. The connection may then be taken away.
+        self.on_refused: Callable[[], None] = _nothing
         self.arrived_at = 0.0
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
@@ -126,6 +129,10 @@ class Exchange:
         fields["date"] = _date(int(time()))
         lines = "\r\n".join(map(": ".join, fields.items()))
         return f"{_STATUS_LINES[status]}{lines}\r\n\r\n".encode("latin-1")
+
+
+def _nothing() -> None:
+    pass
 
 
 @lru_cache(1)
