@@ -5,6 +5,7 @@ The peer is a script that keeps 400 of the same requests open, through a gateway
 
 import asyncio
 import json
+import logging
 import random
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -72,4 +73,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # Each call that the end cuts off would be logged.
     uvloop.run(main())
