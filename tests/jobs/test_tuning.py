@@ -145,7 +145,7 @@ async def test_a_bad_file_never_reaches_the_trainer_and_frees_its_name(rig, ray,
     job = await ended(rig.grpc, await tune(rig.grpc, EXAMPLE + '{"prompt": "Hi"}', name="x"))
     assert (state_of(job), job.error.message[:16], ray.submissions) == (
         "failed",
-        "line 2: it has n",
+        "line 2: it needs",
         [],
     )
     assert (await tune(rig.grpc, name="x")).tuning.model == "ft:m:x"

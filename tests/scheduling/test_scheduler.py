@@ -31,6 +31,14 @@ def test_an_open_stream_keeps_few_offers_of_a_large_fleet_and_its_own_among_them
     assert lease.deployment in [offer.deployment for offer in lease.ticket.offers]
 
 
+def test_a_prompt_is_at_least_one_token_however_few_a_backend_reports():
+    bench = Bench("gpu")
+    for _ in range(200):
+        bench.finish(bench.answer(bench.lease(tokens=500)), Usage(1, 1))
+    leases = [bench.lease(tokens=size) for size in (1, 1, 1)]
+    assert [lease.prompt_tokens for lease in leases] == [1, 1, 1]
+
+
 def test_a_burst_between_two_scrapes_does_not_land_on_one_backend():
     bench = Bench("gpu-a gpu-b gpu-c")
     backends = [bench.lease(tokens=50).backend for _ in range(51)]

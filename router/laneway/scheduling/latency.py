@@ -263,7 +263,7 @@ class EngineLatency(LatencyModel):
         for prompt in reversed(backend.prefills.pending):  # What is left of each prompt ahead.
             if ahead_s <= 0:
                 break
-            share = min(1.0, ahead_s / (each_s := work_s(prompt)))
+            share = ahead_s / max(ahead_s, each_s := work_s(prompt))
             sizes.append((prompt.new_tokens, prompt.prompt_tokens - prompt.new_tokens, share))
             ahead_s, known_s = ahead_s - share * each_s, known_s - share * each_s
         return (

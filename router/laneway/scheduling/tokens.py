@@ -14,7 +14,7 @@ class TokenCounts:
 
     def in_prompt(self, prompt_bytes: int) -> int:
         template, per_byte = self._prompt.weights
-        return round(template + per_byte * prompt_bytes)
+        return max(1, round(template + per_byte * prompt_bytes))
 
     def in_deltas(self, deltas: int) -> int:
         """Counts the tokens of a reply that has no usage. Exact if each delta held one."""
