@@ -51,6 +51,7 @@ def test_text_on_the_finish_chunk_counts_and_done_is_not_needed():
     "events",
     [
         [event(x_groq={"usage": COUNTS})],
+        [event(usage={}), event(usage=COUNTS)],
         [event(x_groq={"usage": COUNTS}, usage=COUNTS), event(choices=None, usage=COUNTS)],
     ],
 )

@@ -49,7 +49,7 @@ class ChoiceReader:
                     self._of_reply[name] = self._untold[name] = value
         if counts := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             self._usage = counts.read()
-            self._of_usage = usage_extras(raw.get("usage") or raw["x_groq"]["usage"])
+            self._of_usage = usage_extras((raw if chunk.usage else raw["x_groq"])["usage"])
         self.was_plain = True
         for choice, given in zip(chunk.choices or (), raw.get("choices") or (), strict=True):
             index = choice.index or 0
