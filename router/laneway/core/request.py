@@ -57,7 +57,7 @@ _encode = msgspec.json.Encoder().encode
 _ESCAPED_EMOJI = re.compile(rb"\\u[dD]8")
 _TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
 _NOT_EMPTY, _INPUTS = Meta(min_length=1), Meta(min_length=1, max_length=MAX_INPUTS)
-_TextInputs = Annotated[list[Annotated[str, _NOT_EMPTY]], _INPUTS]
+_TextInputs = Annotated[list[str], _INPUTS]
 _TokenInputs = Annotated[list[Annotated[_TokenIds, _NOT_EMPTY]], _INPUTS]
 
 
@@ -114,6 +114,9 @@ class Request(Struct, frozen=True, kw_only=True):
     traceparent: str = ""
     #: False if its caller takes only the whole reply. Streaming it is still better, if possible.
     streaming: bool = True
+    #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
+    #: They change no answer, so an adapter sends them only to a backend that has a use for them.
+    hints: Mapping[str, str] = {}
 
 
 class Call(Struct, frozen=True, kw_only=True):
