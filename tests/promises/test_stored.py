@@ -17,7 +17,7 @@ from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of,
 from tests.support.rig import until
 
 STORED = Path(__file__).with_name("stored")
-MIGRATIONS = Path("router/laneway/jobs/store/migrations/versions")
+MIGRATIONS = Path("router/laneway/state/migrations/versions")
 
 
 def stored(pattern):

@@ -40,8 +40,7 @@ _SQLITE_PRAGMAS = (
     "synchronous = full",
     f"journal_size_limit = {64 << 20}",
 )
-# They stay where the first was released.
-_MIGRATIONS = Path(__file__).parent.parent / "jobs/store/migrations"
+_MIGRATIONS = Path(__file__).with_name("migrations")
 _MIGRATION_LOCK = 0x6C616E65776179
 _migrating = threading.Lock()  # Alembic keeps its context in a global.
 
