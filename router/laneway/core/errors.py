@@ -119,6 +119,15 @@ class NotFound(InvalidRequest):
     code = "not_found"
 
 
+class PreviousResponseNotFound(InvalidRequest):
+    """The tenant has no stored response with the request's `previous_response_id`."""
+
+    code = "previous_response_not_found"
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, field="previous_response_id")
+
+
 class UnknownRoute(NotFound):
     code = "unknown_url"
 
