@@ -2,7 +2,8 @@
 
 A real gateway process serves both doors in front of three scripted backends, which drop, fail,
 stall and crash. Every reply that ends without an error must be exact, and at the end every count
-must be zero. Memory is shown as a ratio to what it was after the first fifth.
+must be zero. Each outage is printed, and each error with its code and cause. Memory is shown as a
+ratio to what it was after the first fifth.
 """
 
 import asyncio
@@ -29,6 +30,10 @@ WHOLE = "".join(f" w{n}" for n in range(WORDS))
 dice = random.Random(0)
 
 
+def report(event: str) -> None:
+    print(time.strftime("%H:%M:%S"), event, flush=True)
+
+
 def answer(body: dict) -> object:
     last = body["messages"][-1]
     begun = len(last["content"].split()) if last["role"] == "assistant" else 0
@@ -44,16 +49,19 @@ def answer(body: dict) -> object:
 async def wreck(backends: list[FakeBackend]) -> None:
     while True:
         await asyncio.sleep(dice.uniform(3, 10))
-        backend = dice.choice(backends)
+        backend = backends[number := dice.randrange(len(backends))]
         backend.seen.clear()
         if dice.random() < 0.5:
+            report(f"b{number} crashes")
             backend.stop()
             await asyncio.sleep(dice.uniform(0.1, 5))
             await backend.start(backend.port)
         else:
+            report(f"b{number} hangs")
             canary, backend.canary, backend.default = backend.canary, [HANG], [HANG]
             await asyncio.sleep(dice.uniform(1, 5))
             backend.canary, backend.default = canary, answer
+        report(f"b{number} is back")
 
 
 async def call(rig: Rig, until: float, endings: Counter[str]) -> None:
@@ -73,10 +81,9 @@ async def call(rig: Rig, until: float, endings: Counter[str]) -> None:
         else:
             exact = WHOLE.startswith(result.text) if result.error else result.text == WHOLE
             kind = "stream" if stream else "unary"
-            ended = (
-                f"{kind}: {result.message.rpartition('because ')[2]}" if result.error else "whole"
-            )
-            endings[ended if exact else "WRONG"] += 1
+            endings["WRONG" if not exact else "error" if result.error else "whole"] += 1
+            if result.error:
+                report(f"{fields['latency_class']} {kind} call: {result.error}: {result.message}")
             await asyncio.sleep(0.5 * bool(result.error))
 
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from laneway.replicas.bulletin import Bulletin
 
-# A replica of an earlier release never answers.
 PATIENCE_S = 1.5
 MAX_ANSWERING = 100
 
 
 class Answers(NamedTuple):
     given: list[bytes]
-    #: How many replicas gave none in time.
+    #: How many replicas gave none in time, or could not be asked.
     missing: int
 
 
@@ -31,6 +30,8 @@ class Queries:
         #: By topic. Each takes a question's subject, and returns this replica's answer, if any.
         self.handlers: dict[str, Callable[[str], Awaitable[bytes | None]]] = {}
         self.peers: Collection[str] = ()
+        #: How many more replicas may be serving that cannot be heard now.
+        self.unheard = 0
         self._open: dict[str, _Open] = {}
         self._questions: dict[str, tuple[str, str]] = {}
         self._answers: dict[str, bytes] = {}
@@ -38,14 +39,14 @@ class Queries:
 
     async def ask(self, topic: str, subject: str = "") -> Answers:
         if not self.peers:
-            return Answers([], 0)
+            return Answers([], self.unheard)
         name = secrets.token_hex(8)
         query = self._open[name] = _Open(set(self.peers))
         self._questions[name] = topic, subject
         timer = asyncio.get_running_loop().call_later(PATIENCE_S, query.done.set)
         try:
             await query.done.wait()
-            return Answers(query.answers, len(query.awaited))
+            return Answers(query.answers, len(query.awaited) + self.unheard)
         finally:
             timer.cancel()
             del self._open[name]

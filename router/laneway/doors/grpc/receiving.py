@@ -140,7 +140,8 @@ async def parse(data: bytes, kind: type[M], entry: Entry | None) -> M:
                 entry.charge_parsing(BODY_COPIES * len(data))
                 raise
             # Its parsed form is kept beside the gateway's own.
-            await entry.before_parsing(len(data) + parsed_size(data, values))
+            entry.hold("body", parsed_bytes := len(data) + parsed_size(data, values))
+            await entry.take_turn(parsed_bytes)
         return kind.FromString(data)
     except (DecodeError, IndexError):
         raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.name}") from None
