@@ -30,12 +30,19 @@ def calling(arguments):
         (f"[\n{GOOD}\n]", "train.json"),
         (json.dumps([ASK, ANSWER]), "train.jsonl"),
         ('{"prompt": "Hi", "completion": "Ahoy", "source": 1}', "train.jsonl"),
+        ('{"prompt": "Hi", "completion": "Ahoy", "messages": null}', "train.jsonl"),
+        ("prompt,completion,temperature\nHi,Ahoy,hot", "train.csv"),
         ("Prompt;Completion\nHi;Ahoy", "train.csv"),
         (GOOD.replace('"Ahoy"', '[{"type": "text", "text": "Ahoy"}]'), "train.jsonl"),
     ],
 )
 def test_each_usual_form_gives_the_same_example(content, name):
     assert read(content, name) == [CLEAN]
+
+
+def test_a_rows_system_prompt_is_trained_with_its_messages():
+    (example,) = read(json.dumps({"system": "Be brief", "messages": [ASK, ANSWER]}))
+    assert example["messages"] == [{"role": "system", "content": "Be brief"}, *CLEAN["messages"]]
 
 
 def test_a_tool_calls_arguments_are_parsed_for_the_template():

@@ -125,3 +125,23 @@ async def test_an_upload_in_chunks_with_its_file_first_is_taken(rig):
 async def test_a_made_up_name_is_not_found(rig, path):
     async with rig.session.get(f"{rig.url}/v1/{path}") as reply:
         assert reply.status == 404
+
+
+async def test_a_batch_for_the_responses_api_gives_responses(rig, backend):
+    body = {"model": "m", "instructions": "Be brief", "input": "a", "max_output_tokens": 5}
+    lines = [
+        {"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": body},
+        {"custom_id": "b", "body": {"model": "m", "input": "b"}},
+    ]
+    file = await upload(rig, "\n".join(map(json.dumps, lines)))
+    batch = await rig.openai.batches.create(
+        input_file_id=file.id, endpoint="/v1/responses", completion_window="24h"
+    )
+    batch = await settled(rig, batch, "completed")
+    output = (await rig.openai.files.content(batch.output_file_id)).text.splitlines()
+    bodies = [json.loads(line)["response"]["body"] for line in output]
+    responses = map(openai.types.responses.Response.model_validate, bodies)
+    assert [response.output_text for response in responses] == ["re: a", "re: b"]
+    assert (batch.endpoint, bodies[0]["store"]) == ("/v1/responses", False)
+    sent = next(seen.body for seen in backend.seen if len(seen.body["messages"]) == 2)
+    assert (sent["messages"][0]["content"], sent["max_tokens"]) == ("Be brief", 5)

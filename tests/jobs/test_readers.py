@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laneway.jobs.job import CHAT, COMPLETIONS, EMBEDDINGS, BadFile, BatchSpec
-from laneway.jobs.readers.formats import read_records
-from laneway.jobs.readers.requests import read_lines, with_parameters
+from laneway.jobs.readers.file import read_file
+from laneway.jobs.readers.requests import with_parameters
 from tests.support.jobs import batch_line
 
 PROMPTS = ["Why, café?", 'Say "hi"; twice', "日本語 🙂"]
@@ -18,10 +18,7 @@ PROMPTS = ["Why, café?", 'Say "hi"; twice', "日本語 🙂"]
 
 def read(content, name="in.jsonl", **spec):
     file = io.BytesIO(content if isinstance(content, bytes) else content.encode())
-    spec = BatchSpec(default_model="m", **spec)
-    return list(
-        read_lines(read_records(file, name, spec.prompt_column or "prompt", spec.id_column), spec)
-    )
+    return list(read_file(file, name, BatchSpec(default_model="m", **spec)))
 
 
 def prompts(lines):
@@ -166,7 +163,7 @@ def test_a_file_that_cannot_be_read_with_certainty_is_refused(name, content, cau
     ("line", "spec", "endpoint", "body"),
     [
         ({"prompt": "a", "answer": 1, "seed": 2}, {}, CHAT, {"messages": turns("a"), "seed": 2}),
-        ({"prompt": "a", "model": "m"}, {}, COMPLETIONS, {"prompt": "a"}),
+        ({"body": {"prompt": "a", "model": "m"}}, {}, COMPLETIONS, {"prompt": "a"}),
         ({"input": "a", "model": "m"}, {}, EMBEDDINGS, {"input": "a"}),
         ("a", {"endpoint": EMBEDDINGS}, EMBEDDINGS, {"input": "a"}),
         ({"q": "a", "body": {}}, {"prompt_column": "q"}, CHAT, {"messages": turns("a")}),
@@ -202,10 +199,6 @@ def test_a_file_that_pandas_wrote_runs():
     rows = [{"id": 7.0, "prompt": "a", "score": float("nan")}, {"id": 8.0, "prompt": "b \ud83c"}]
     lines = read("".join(json.dumps(row) + "\n" for row in rows), id_column="id")
     assert ([line.custom_id for line in lines], prompts(lines)) == (["7", "8"], ["a", "b \ufffd"])
-
-
-def test_a_column_of_turns_gives_its_first():
-    assert prompts(read(each_line([{"turns": ["a", "b"]}]), prompt_column="turns")) == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def batch(
     max_tokens: MaxTokens = None,
     temperature: float | None = None,
     endpoint: Annotated[
-        Literal["chat", "completions", "embeddings"] | None,
+        Literal["chat", "completions", "embeddings", "responses"] | None,
         typer.Option(help="What bare prompts are for. Chat by default."),
     ] = None,
     column: Annotated[

@@ -10,7 +10,8 @@ from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call, parsed_size
 from laneway.jobs.job import Job, Line, Result
-from laneway.jobs.readers.requests import read_line_call, with_parameters
+from laneway.jobs.readers.endpoints import read_line_call
+from laneway.jobs.readers.requests import with_parameters
 from laneway.jobs.store.results import Answer
 from laneway.policy.tenants import JOB_KEY_ID, Credential
 from laneway.protocols.body import count_values

@@ -16,10 +16,8 @@ import msgspec
 from sqlalchemy import Connection
 
 from laneway.core.errors import Unavailable, quote
-from laneway.jobs.job import BadFile, Job, Line, State, TuningSpec
-from laneway.jobs.readers.examples import read_examples
-from laneway.jobs.readers.formats import read_records
-from laneway.jobs.readers.requests import read_lines
+from laneway.jobs.job import BadFile, Job, Line, State
+from laneway.jobs.readers.file import read_file
 from laneway.jobs.store import files, jobs, lines
 from laneway.state.database import Database
 
@@ -132,16 +130,8 @@ class _Ingestion:
         return total
 
     def _read(self) -> Iterator[Line]:
-        file, name, spec = (
-            _StoredFile(self._database, self._job.file_id),
-            self._job.file_name,
-            self._job.spec,
-        )
-        if isinstance(spec, TuningSpec):
-            return read_examples(read_records(file, name, "prompt"), spec.model)
-        return read_lines(
-            read_records(file, name, spec.prompt_column or "prompt", spec.id_column), spec
-        )
+        job = self._job
+        return read_file(_StoredFile(self._database, job.file_id), job.file_name, job.spec)
 
     def _refuse_duplicates(self) -> None:
         with self._database.transaction(writes=False) as db:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-RERANK, GENERATE = "/v1/rerank", "/inference/v1/generate"
-ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, GENERATE)
+RESPONSES, RERANK, GENERATE = "/v1/responses", "/v1/rerank", "/inference/v1/generate"
 BATCH_PREFIX, TUNING_PREFIX = "batch_", "ft_"
 #: Where the recipe leaves its work, in a job's folder.
 ADAPTER_FOLDER = "adapter"

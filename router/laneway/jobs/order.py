@@ -10,7 +10,7 @@ from msgspec import Struct
 from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import check_nesting
 from laneway.jobs.job import BatchSpec, TuningSpec
-from laneway.jobs.readers.requests import endpoint_named
+from laneway.jobs.readers.endpoints import endpoint_named
 
 DEFAULT_WINDOW_S = 86_400.0
 MAX_WINDOW_S = 30 * 86_400.0

@@ -39,8 +39,10 @@ def _example(value: Any, model: str) -> dict[str, Any]:
     row = {"messages": value} if isinstance(value, list) else value
     if not isinstance(row, dict):
         raise InvalidRequest('expected an example, as in {"messages": [...]}')
-    if "messages" in row:
-        messages = row["messages"]
+    if row.get("messages") not in (None, ""):  # pandas gives every row every column.
+        messages, system = row["messages"], _as_turns(row.get("system"), "system")
+        if isinstance(messages, list) and messages[: len(system)] != system:
+            messages = system + messages
     elif {"prompt", "completion"} <= row.keys():
         if row["prompt"] in (None, ""):
             raise InvalidRequest("its prompt is empty")

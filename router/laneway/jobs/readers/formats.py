@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import IO
 
@@ -27,9 +27,12 @@ _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\]*)"')
 
 
 def read_records(
-    file: io.RawIOBase, name: str, column: str, id_column: str = ""
+    file: io.RawIOBase, name: str, column: str, id_column: str = "", others: Sequence[str] = ()
 ) -> Iterator[InputRecord]:
-    """Detects the file's format and yields its records. A table is known by its `column`."""
+    """Detects the file's format and yields its records.
+
+    A table is known by its `column`, or in a .csv or .tsv file by one of the `others`.
+    """
     buffered = io.BufferedReader(file, _HEAD_BYTES)
     head = buffered.peek()
     for start, cause in _NOT_TEXT.items():
@@ -39,7 +42,9 @@ def read_records(
     text = open_text(buffered, "surrogateescape")
     opening = io.StringIO(decode_text(head, "ignore"), newline=None).read()
     try:
-        yield from _by_format(text, opening, PurePath(name).suffix.lower(), column, id_column)
+        yield from _by_format(
+            text, opening, PurePath(name).suffix.lower(), [column, *others], id_column
+        )
     except UnicodeDecodeError:
         raise BadFile(
             f"the file begins as {text.encoding.upper()}, but is not that throughout"
@@ -47,8 +52,9 @@ def read_records(
 
 
 def _by_format(
-    text: IO[str], opening: str, suffix: str, column: str, id_column: str
+    text: IO[str], opening: str, suffix: str, columns: Sequence[str], id_column: str
 ) -> Iterator[InputRecord]:
+    column, is_table = columns[0], suffix in (".csv", ".tsv")
     first, second, *_ = [*filter(None, map(str.strip, opening.split("\n", 100))), "", ""]
     if not first:
         return _json_lines(text)
@@ -63,12 +69,12 @@ def _by_format(
         return _json_lines(text) if by_line and not is_array else _json_values(text, column)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_lines(text)
-    header = find_table(opening, column, allow_title=suffix in (".csv", ".tsv"))
-    if header and not (suffix == ".txt" and is_sentence(header, second)):
-        return read_table(_lines(text), header, column, id_column)
+    table = find_table(opening, columns if is_table else [column], allow_title=is_table)
+    if table and not (suffix == ".txt" and is_sentence(table[0], second)):
+        return read_table(_lines(text), *table, id_column)
     if suffix == ".txt":
         return _text_lines(text)
-    if suffix in (".csv", ".tsv"):
+    if is_table:
         cause = f"no column is headed {column!r}, only {quote(first)}; rename one, or for a batch"
         raise BadFile(f"{cause} name it with --column or prompt_column", 1)
     raise BadFile(

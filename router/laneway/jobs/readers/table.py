@@ -1,28 +1,34 @@
 """Reads CSV and its kin. A table is known by the heading of its prompt column."""
 
 import csv
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from laneway.core.csv_header import Header, find_header, split_line
 from laneway.jobs.job import BadFile
+from laneway.jobs.readers.columns import COLUMNS, cell_value
 from laneway.jobs.readers.record import MAX_RECORD_CHARACTERS, TOO_LONG, InputRecord
 
 MAX_TITLE_LINES = 10
 
 _NO_DELIMITER = "\x1f"
-_ALSO_READ = ("custom_id", "id", "system", "completion")
 
 csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
-def find_table(opening: str, column: str, allow_title: bool) -> Header | None:
-    """Finds the header that has `column`. Only with `allow_title` may text stand above it."""
+def find_table(
+    opening: str, columns: Sequence[str], allow_title: bool
+) -> tuple[Header, str] | None:
+    """Finds the header, and the first of `columns` that one has.
+
+    Only with `allow_title` may text stand above it.
+    """
     lines = opening.split("\n")[: MAX_TITLE_LINES + 1]
-    header = find_header(lines, [column], _normalize)
-    if header and not allow_title and any(map(str.strip, lines[: header.line - 1])):
-        return None
-    return header
+    for column in columns:
+        header = find_header(lines, [column], _normalize)
+        if header and (allow_title or not any(map(str.strip, lines[: header.line - 1]))):
+            return header, column
+    return None
 
 
 def is_sentence(header: Header, next_line: str) -> bool:
@@ -35,10 +41,28 @@ def is_sentence(header: Header, next_line: str) -> bool:
 def read_table(
     lines: Iterator[str], header: Header, column: str, id_column: str
 ) -> Iterator[InputRecord]:
+    """Yields each row, with the values that JSON Lines would have for it."""
+    records = _read_rows(lines, header, column, id_column)
+    first = list(islice(records, 3))
+    numbers = [record.value and record.value.get("n") for record in first]
+    # A first column `n` that counts up numbers the rows, and is not the number of choices.
+    is_numbered = header.headings[0] == "n" and (numbers[:1] == [0] or numbers == [1, 2, 3])
+    for record in chain(first, records):
+        if is_numbered and record.value and id_column != "n":
+            record.value.pop("n", None)
+        yield record
+
+
+def _read_rows(
+    lines: Iterator[str], header: Header, column: str, id_column: str
+) -> Iterator[InputRecord]:
+    row_lines: list[str] = []
+
     def bounded() -> Iterator[str]:
         for number, line in enumerate(islice(lines, header.line, None), start=header.line + 1):
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise BadFile(TOO_LONG, number)
+            row_lines.append(line)
             yield line
 
     places = _column_places(header, column, id_column)
@@ -47,26 +71,40 @@ def read_table(
     rows = csv.reader(bounded(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = header.line + rows.line_num + 1
+        row_lines.clear()
         try:
             cells = next(rows)
         except StopIteration:
             return
         except csv.Error:
             cause = 'a quote is out of place; inside a quoted cell, write it twice ("")'
-            if header.line + rows.line_num > line:  # It has swallowed the lines that follow.
+            if len(row_lines) > 1:  # It has swallowed the lines that follow.
                 raise BadFile(cause, line) from None
             yield InputRecord(line, None, cause)
             continue
         if any(cell.strip() for cell in cells):
-            named = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
-            yield InputRecord(line, named, _width_problem(cells, header, places[column]))
+            text = "".join(row_lines)
+            named = {
+                name: _unpadded(cells[at], text) for name, at in places.items() if at < len(cells)
+            }
+            row = {k: v if k == id_column else cell_value(k, v) for k, v in named.items()}
+            yield InputRecord(line, row, _width_problem(cells, header, places[column]))
+
+
+def _unpadded(cell: str, row_text: str) -> str:
+    """Strips a cell unless it is quoted in its row, which `csv.reader` does not report."""
+    stripped = cell.strip()
+    if stripped != cell and '"{}"'.format(cell.replace('"', '""')) in row_text:
+        return cell
+    return stripped
 
 
 def _column_places(header: Header, column: str, id_column: str) -> dict[str, int]:
     """Returns the index of each column that is read."""
-    wanted = {name: _normalize(name) for name in (*_ALSO_READ, column, id_column) if name}
-    if id_column and wanted[id_column] not in header.headings:
+    named = {name: _normalize(name) for name in (column, id_column) if name}
+    if id_column and named[id_column] not in header.headings:
         raise BadFile(f"no column is headed {id_column!r}", header.line)
+    wanted = {name: name for name in sorted(COLUMNS.difference(named.values()))} | named
     for name, heading in wanted.items():
         if header.headings.count(heading) > 1:
             raise BadFile(f"two columns are headed {name!r}", header.line)
@@ -74,8 +112,13 @@ def _column_places(header: Header, column: str, id_column: str) -> dict[str, int
 
 
 def _width_problem(cells: list[str], header: Header, prompt_place: int) -> str:
+    """Says why a row does not fit, which is most often a prompt with an unquoted delimiter."""
     width = len(header.headings)
-    if any(cell.strip() for cell in cells[width:]):
+    while not header.headings[width - 1]:  # A spreadsheet pads the header to its widest row.
+        width -= 1
+    # Even an empty cell too many shows that others have moved, unless the prompt is the last.
+    has_moved = len(cells) > len(header.headings) and prompt_place < width - 1
+    if has_moved or any(cell.strip() for cell in cells[width:]):
         return (
             f"it has {len(cells)} cells under {width} headings; "
             f"put quotes around a cell that holds {header.delimiter!r}"
