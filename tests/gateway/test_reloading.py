@@ -50,11 +50,12 @@ async def test_a_key_is_replaced_with_no_gap(watched, tmp_path, door):
         return (await rig.ask(door, key=key)).error == "invalid_api_key"
 
     swap(tenants=[{"name": "t", "api_key_file": str(keys)}])
-    await rig.until_metric("config_current", 0)  # Its key file is not there yet.
+    await until(lambda: refuses("old"))  # Its key file is not there yet.
     keys.write_text("old\n")
-    await until(lambda: refuses("new"))
-    keys.write_bytes("# Both, for now\r\nold\r\n\r\nnew".encode("utf-16"))
     await rig.until_metric("config_reloads_total", 2, outcome="applied")
+    assert (await refuses("old"), await refuses("new")) == (False, True)
+    keys.write_bytes("# Both, for now\r\nold\r\n\r\nnew".encode("utf-16"))
+    await rig.until_metric("config_reloads_total", 3, outcome="applied")
     assert (await refuses("old"), await refuses("new")) == (False, False)
     keys.write_text("new\n")
     await until(lambda: refuses("old"))

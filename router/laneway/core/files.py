@@ -10,9 +10,12 @@ from laneway.core.text import decode_text
 MAX_SECRET_BYTES = 1 << 20
 
 
-def read_bounded(path: Path, max_bytes: int) -> bytes:
+def read_bounded(path: Path, max_bytes: int, waits_for_writer: bool = True) -> bytes:
+    """Reads a file. Without `waits_for_writer`, a named pipe that nothing writes to is empty."""
+    flags = 0 if waits_for_writer else os.O_NONBLOCK
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags)) as file:
+            os.set_blocking(file.fileno(), True)
             content = file.read(max_bytes + 1)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
@@ -31,7 +34,10 @@ def read_keys(
             raise SetupError(f"{owner}: the environment variable {variable} is not set")
         keys.append(key)
     if file:
-        content = read_bounded(file, MAX_SECRET_BYTES)
+        try:
+            content = read_bounded(file, MAX_SECRET_BYTES, waits_for_writer=False)
+        except SetupError as error:
+            raise SetupError(f"{owner}: {error}") from None
         lines = decode_text(content, "replace").splitlines()
         listed = [key for key in map(str.strip, lines) if key and key[0] != "#"]
         if not (listed or may_be_empty):

@@ -1,12 +1,18 @@
-"""The doors' certificates. New ones serve the next connection, and disturb no open one."""
+"""The servers' certificates, and the identities in callers' certificates.
+
+A new certificate serves the next connection, and disturbs no open one.
+"""
 
 import ssl
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import grpc
+import msgspec
 
 from laneway.config.schema import DoorTls
 from laneway.core.files import MAX_SECRET_BYTES, read_bounded, tls_context
+from laneway.policy.tenants import certificate_tenant_name
 
 
 class Certificates(NamedTuple):
@@ -50,3 +56,38 @@ class CertificateStore:
     def _changed_for_grpc(self) -> Any:
         given, self._given_to_grpc = self._given_to_grpc, self.current
         return None if given is self._given_to_grpc else self._given_to_grpc.for_grpc
+
+
+def http_identity(connection: ssl.SSLObject) -> str:
+    der = connection.getpeercert(binary_form=True)
+    return _identity(ssl.DER_cert_to_PEM_cert(der).encode()) if der else ""
+
+
+def grpc_identity(context: Any) -> str:
+    certificates = context.auth_context().get("x509_pem_cert")
+    return _identity(certificates[0]) if certificates else ""
+
+
+@lru_cache(1024)
+def _identity(pem: bytes) -> str:
+    """Returns a name for a certificate's holder, which stays the same when it is renewed."""
+    from cryptography import x509  # A gateway that asks for no certificate does not load it.
+
+    try:
+        certificate = x509.load_pem_x509_certificate(pem)
+        subject, extensions = list(certificate.subject), certificate.extensions
+    except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
+        # OpenSSL, which is less strict, accepted it. Its holder is known by this certificate alone.
+        return certificate_tenant_name("", b"".join(pem.split()))
+    names = sorted(
+        str(name.value)
+        for extension in extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for name in extension.value
+    )
+    if names:  # Issuers that name a holder there may put a serial number in the subject.
+        lasting = x509.NameOID.COMMON_NAME, x509.NameOID.ORGANIZATION_NAME
+        subject = [each for each in subject if each.oid in lasting]
+    common_names = [str(each.value) for each in subject if each.oid == x509.NameOID.COMMON_NAME]
+    whole = msgspec.json.encode([names, sorted(each.rfc4514_string() for each in subject)])
+    return certificate_tenant_name([*common_names, *names, ""][0], whole)
