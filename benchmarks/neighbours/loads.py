@@ -29,7 +29,7 @@ def chat(tokens=1, rate=1, padding=0, **fields):
 async def post(key, body, unsent=0, reads=True):
     """Sends a request again and again on one connection, for as long as that stays open."""
     reader, writer = await asyncio.open_connection(*HTTP.split(":"))
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nx-api-key: {key}\r\n"
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: {key}\r\n"
     try:
         while True:
             writer.write(f"{head}content-length: {len(body) + unsent}\r\n\r\n".encode())

@@ -97,7 +97,7 @@ class HttpClient:
         fields = {"model": MODEL, "stream": True, self._history: conversation} | self._fields
         body = json.dumps(fields | more).encode()
         head = (
-            f"POST {self._route} HTTP/1.1\r\nhost: gateway\r\n"
+            f"POST {self._route} HTTP/1.1\r\nhost: localhost\r\n"
             f"x-laneway-class: {latency_class}\r\n{_KEY}"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )

@@ -100,7 +100,7 @@ async def test_an_offer_to_upgrade_to_http2_does_not_lose_the_body(send):
 
 
 async def test_a_stream_is_chunked_except_for_http_1_0(send):
-    chunked = await send(b"GET /stream HTTP/1.1\r\n" + CLOSE + b"\r\n")
+    chunked = await send(b"GET /stream HTTP/1.1\r\nhost: x\r\n" + CLOSE + b"\r\n")
     assert chunked.endswith(b"\r\n\r\n1\r\na\r\n1\r\nb\r\n0\r\n\r\n")
     assert (await send(b"GET /stream HTTP/1.0\r\n\r\n")).endswith(b"\r\n\r\nab")
 
@@ -118,8 +118,9 @@ async def test_a_stream_is_chunked_except_for_http_1_0(send):
         ([POST + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * 2_000_000], 431),
         ([POST + b"".join(b"x%d: y\r\n" % n for n in range(300))], 431),
         ([POST + b"transfer-encoding: chunked\r\n\r\n" + b"1\r\nx\r\n" * 5000], 400),
+        ([b"GET /echo HTTP/1.1\r\n\r\n"], 400),
         ([b"CONNECT example:443 HTTP/1.1\r\n\r\n"], 405),
-        ([b"GET /crash HTTP/1.1\r\n\r\n"], 500),
+        ([b"GET /crash HTTP/1.1\r\nhost: x\r\n\r\n"], 500),
     ],
 )
 async def test_what_cannot_be_served_gets_a_status(connect, pieces, status):
@@ -161,7 +162,7 @@ async def test_a_sender_that_stalls_is_dropped(connect, monkeypatch):
     "request_bytes",
     [
         b"GET /stream HTTP/1.0\r\n%b\r\n",
-        b"GET http://x HTTP/1.1\r\n%b\r\n",
+        b"GET http://x HTTP/1.1\r\nhost: x\r\n%b\r\n",
         POST + b"%btransfer-encoding: chunked\xa0\r\n\r\n1\r\na\r\n0\r\n\r\n",
     ],
 )
@@ -175,7 +176,7 @@ async def test_an_offer_to_upgrade_changes_no_answer(send, request_bytes):
 async def test_a_delayed_refusal_gives_up_its_connection_to_a_new_one(connect, path, status):
     HANGING.clear()
     for _ in range(8):
-        (await connect())[1].write(b"GET %b HTTP/1.1\r\n\r\n" % path)
+        (await connect())[1].write(b"GET %b HTTP/1.1\r\nhost: x\r\n\r\n" % path)
     await until(lambda: len(HANGING) == 8)
     reader, writer = await connect()
     writer.write(POST + b"\r\n")
@@ -187,7 +188,7 @@ async def test_a_request_whose_caller_left_is_freed_without_the_garbage_collecto
     gc.disable()
     try:
         _, writer = await connect()
-        writer.write(b"GET /hang HTTP/1.1\r\n\r\n")
+        writer.write(b"GET /hang HTTP/1.1\r\nhost: x\r\n\r\n")
         await until(lambda: HANGING)
         writer.transport.abort()
         await until(lambda: not HANGING)

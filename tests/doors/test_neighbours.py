@@ -40,7 +40,8 @@ async def shared(serve, backend, monkeypatch):
 
 async def send_head(rig, key, size_bytes, path="/v1/chat/completions"):
     reader, writer = await asyncio.open_connection(*rig.gateway.addresses["http"])
-    head = f"POST {path} HTTP/1.1\r\nx-api-key: {key}\r\ncontent-length: {size_bytes}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nhost: x\r\nx-api-key: {key}\r\n"
+    head += f"content-length: {size_bytes}\r\n\r\n"
     writer.write(head.encode())
     return reader, writer
 
@@ -174,7 +175,7 @@ async def test_a_whole_grpc_reply_that_is_never_read_is_cut_off(shared, backend,
 async def test_only_a_tenant_can_pipeline_large_headers(shared, key, answers):
     rig = await shared()
     reader, writer = await asyncio.open_connection(*rig.gateway.addresses["http"])
-    head = f"GET /v1/models HTTP/1.1\r\nx-api-key: {key}\r\nx: {'x' * 9000}\r\n"
+    head = f"GET /v1/models HTTP/1.1\r\nhost: x\r\nx-api-key: {key}\r\nx: {'x' * 9000}\r\n"
     writer.write((f"{head}\r\n" * 3 + f"{head}connection: close\r\n\r\n").encode())
     assert (await reader.read()).count(b"HTTP/1.1 ") == answers
     writer.close()

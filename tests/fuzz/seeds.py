@@ -20,7 +20,9 @@ STATUSES = [b"HTTP/1.1 200 OK", b"HTTP/1.0 429 No", b"HTTP/1.1 100 Go\r\n\r\nHTT
 EVENTS = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in DOCUMENTS["chunks"]]
 
 SEEDS = {
-    targets.http_server: [(line + b"\r\n" + rest) * 2 for line in LINES for rest in RESTS],
+    targets.http_server: [
+        (line + b"\r\nhost: a\r\n" + rest) * 2 for line in LINES for rest in RESTS
+    ],
     targets.http_client: [line + b"\r\n" + rest for line in STATUSES for rest in RESTS],
     targets.sse: [b"\xef\xbb\xbfevent: a\r\ndata: b\rdata\n\n: ping\r\n\r\ndata:c\n\n"],
     targets.reply_reader: [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import socket
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
@@ -26,6 +27,8 @@ FREE_CHUNKS, MIN_CHUNK_BYTES = 4096, 16
 IDLE_TIMEOUT_S = 75.0
 SEND_TIMEOUT_S = 60.0
 LINGER_S = 2.0
+# The first and the longest pause between checks on a caller that has stopped sending.
+FIRST_CHECK_S, LAST_CHECK_S = 0.01, 1.0
 UPLOAD_BUFFER_BYTES = 256 << 10
 # uvloop reads a full socket 32 times in a row, so a read of this size ends a connection's turn.
 TURN_BYTES = 64 << 10
@@ -58,7 +61,10 @@ class Connection(asyncio.Protocol):
         #: The request that is arriving, and those that are to be answered.
         self._incoming: Exchange | None = None
         self._waiting: list[Exchange] = []
+        self._answering: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
+        #: Runs once the caller has closed its half of the connection.
+        self._watcher: asyncio.Task[None] | None = None
         self._target = b""
         self._body = bytearray()
         self._head_bytes = self._chunks = self._held_head_bytes = 0
@@ -70,9 +76,18 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._peer = self._server.peer_of(transport)
         self.deadline = monotonic() + IDLE_TIMEOUT_S
         if not self._server.opened(self):
             self._refuse(_Refused(503, "the gateway has too many open connections"))
+
+    def eof_received(self) -> bool:
+        """Keeps the connection open for the replies that are due. asyncio's TLS cannot."""
+        is_cut_short = self._incoming and self._incoming.upload
+        if not self._task or is_cut_short or self._peer.has_tls:
+            return False
+        self._watcher = self._watcher or asyncio.create_task(self._abort_if_left())
+        return True
 
     def connection_lost(self, _: Exception | None) -> None:
         self._server.closed(self)
@@ -82,6 +97,9 @@ class Connection(asyncio.Protocol):
         self._waiting.clear()
         self._incoming = None
         del self._parser  # It refers back to this object, which would wait for the collector.
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
         if self._task:
             self._task.cancel()
             self._task = None  # So would it, by its traceback, with all that its request holds.
@@ -97,7 +115,7 @@ class Connection(asyncio.Protocol):
             self._pause(0)
 
     def on_message_begin(self) -> None:
-        self._incoming = Exchange(self.transport)
+        self._incoming = Exchange(self.transport, self._peer)
         self._target, self._head_bytes = b"", 0
         if not self._task:
             self.deadline = monotonic() + SEND_TIMEOUT_S
@@ -117,6 +135,8 @@ class Connection(asyncio.Protocol):
             raise _Refused(501, "the only transfer coding that is served is `chunked`")
         if self._parser.should_upgrade():
             return
+        if exchange.chunked and "host" not in exchange.headers:
+            raise _Refused(400, "an HTTP/1.1 request needs a `host` header")
         uploads = (exchange.method, exchange.path.rstrip("/")) in self._server.door.upload_routes
         size_bytes = 0 if uploads else int(exchange.headers.get("content-length", 0))
         self._check_size(size_bytes)
@@ -269,7 +289,7 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, refusal: _Refused | GatewayError) -> None:
         """Answers the arriving request with an error, after any before it, and reads no more."""
-        exchange = self._incoming or Exchange(self.transport)
+        exchange = self._incoming or Exchange(self.transport, self._peer)
         self._discard()
         if exchange.upload:  # Its handler must not take what has come for the whole.
             self.transport.abort()
@@ -297,26 +317,43 @@ class Connection(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.resume_reading()
 
+    async def _abort_if_left(self) -> None:
+        """Tells a caller that has left, whose work must stop, from one that only stopped sending.
+
+        The two look alike until something is sent. Later probes find a caller that left after that.
+        """
+        waited_s, probe_at_s, delay_s = 0.0, 0.0, FIRST_CHECK_S
+        while not self.transport.is_closing():
+            sock = self.transport.get_extra_info("socket")
+            if self._answering and waited_s >= probe_at_s:
+                self._answering.probe()
+                probe_at_s = 3 * (waited_s + delay_s)
+            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                self.transport.abort()
+            await asyncio.sleep(delay_s)
+            waited_s, delay_s = waited_s + delay_s, min(1.5 * delay_s, LAST_CHECK_S)
+
     async def _answer_all(self) -> None:
         keep_alive = True
         while self._waiting and keep_alive:
-            exchange = self._waiting.pop(0)
+            exchange = self._answering = self._waiting.pop(0)
             exchange.on_refused = self._note_if_idle
             try:
                 await self._answer(exchange)
             finally:
+                self._answering = None
                 exchange.close()
             keep_alive = exchange.keep_alive
         self._task = None
         self._note_if_idle()
         # Most clients read a refusal only once they have sent all.
-        if self._incoming is exchange or self._discard_until:
+        if (self._incoming is exchange or self._discard_until) and not self._watcher:
             self._discard()
             self._resume()
             self.deadline = monotonic() + LINGER_S
         else:
             self.deadline = monotonic() + IDLE_TIMEOUT_S
-            if not keep_alive:
+            if self._watcher or not keep_alive:
                 self.transport.close()
 
     def _note_if_idle(self) -> None:

@@ -6,6 +6,7 @@ from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from time import time
+from typing import NamedTuple
 
 from laneway.core.errors import GatewayError
 from laneway.core.request import BODY_COPIES
@@ -19,6 +20,18 @@ _KEPT_CHARS = 2048
 # uvloop's TLS does not report what it has passed to the socket's buffer, if that was in one write.
 _TLS_SHOWS_BYTES = 256 << 10
 _PARTS_A_WRITE = 128
+_PROTOCOL = b"HTTP/1.1 "
+
+
+class Peer(NamedTuple):
+    """What is known of a caller from its connection."""
+
+    #: Whether the port listens on loopback, so that the caller is on this machine.
+    is_local: bool
+    server_port: int
+    has_tls: bool = False
+    #: That of its certificate, if it showed one.
+    identity: str = ""
 
 
 class Exchange:
@@ -27,7 +40,8 @@ class Exchange:
     Header values are sent as given, so none may come unchecked from a caller.
     """
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, peer: Peer) -> None:
+        self.peer = peer
         self.method = ""
         self.path = ""
         self.query = ""
@@ -51,7 +65,8 @@ class Exchange:
         self.chunked = True
         self._transport = transport
         self._unsent_head = b""
-        self._unseen_bytes = 0
+        self._unseen_bytes = self._probes = 0
+        self._is_between_chunks = False
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
@@ -72,6 +87,7 @@ class Exchange:
         """Starts a streamed 200. The head leaves with the first write."""
         framing = {"transfer-encoding": "chunked"} if self.chunked else {}
         self._unsent_head = self._head(200, headers | framing)
+        self._is_between_chunks = self.chunked
 
     def write(self, data: bytes, tail: bytes = b"") -> int:
         """Sends part of a streamed reply, and returns how many bytes the caller has yet to take."""
@@ -86,6 +102,23 @@ class Exchange:
 
     def end(self, data: bytes) -> None:
         self.write(data, b"0\r\n\r\n" if self.chunked else b"")
+        self._is_between_chunks = False
+
+    def probe(self) -> None:
+        """Sends a byte that changes no reply's meaning. A socket that has closed answers a reset.
+
+        It is the next byte of the status line, or a zero before the size of the next chunk.
+        """
+        if self._probes == len(_PROTOCOL):
+            return
+        if not self.begun:
+            byte = _PROTOCOL[self._probes : self._probes + 1]
+        elif self._unsent_head:
+            byte, self._unsent_head = self._unsent_head[:1], self._unsent_head[1:]
+        else:
+            byte = b"0" if self._is_between_chunks else b""
+        self._probes += 1
+        self._transport.write(byte)
 
     async def drained(self) -> None:
         """Waits until the caller has taken all that was written, or raises `SlowReader`."""
@@ -128,7 +161,7 @@ class Exchange:
             fields["connection"] = "close"
         fields["date"] = _date(int(time()))
         lines = "\r\n".join(map(": ".join, fields.items()))
-        return f"{_STATUS_LINES[status]}{lines}\r\n\r\n".encode("latin-1")
+        return f"{_STATUS_LINES[status]}{lines}\r\n\r\n".encode("latin-1")[self._probes :]
 
 
 def _nothing() -> None:

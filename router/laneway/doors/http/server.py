@@ -9,8 +9,10 @@ from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
+from laneway.core.hosts import is_loopback
 from laneway.doors.http.connection import LINGER_S, Connection
-from laneway.doors.http.exchange import Exchange
+from laneway.doors.http.exchange import Exchange, Peer
+from laneway.doors.tls import http_identity
 
 # Headers that are still arriving, over all connections. Small ones are taken even past this.
 MAX_ARRIVING_HEAD_BYTES, SMALL_HEAD_BYTES = 32 << 20, 4 << 10
@@ -52,11 +54,18 @@ class HttpServer:
         self._connections: set[Connection] = set()
         #: By tenant, from the oldest: those that hold no request that was let in.
         self._idle: dict[str | None, dict[Connection, None]] = {}
+        self._peer = Peer(is_local=False, server_port=0)
         self._head_bytes = 0
         self._discarded_until = 0.0
 
     def stop_listening(self) -> None:
         self._stop_accepting()
+
+    def peer_of(self, transport: asyncio.BaseTransport) -> Peer:
+        if not self._tls:
+            return self._peer
+        identity = http_identity(transport.get_extra_info("ssl_object"))
+        return self._peer._replace(has_tls=True, identity=identity)
 
     def opened(self, connection: Connection) -> bool:
         """Makes room for a connection if it can, at the cost of whoever has the most idle ones."""
@@ -94,6 +103,8 @@ class HttpServer:
         return self._discarded_until - now
 
     async def __aenter__(self) -> None:
+        host, port, *_ = self._listener.getsockname()
+        self._peer = Peer(is_loopback(host), port)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         if self._tls:
             self._stop_accepting: Callable[[], object] = asyncio.create_task(
