@@ -24,7 +24,7 @@ import uvloop
 from redis.asyncio import Redis
 
 from benchmarks.speed.clients import HttpClient, Tally, messages
-from laneway.config.schema import DEFAULT_CLASSES
+from laneway.config.classes import DEFAULT_CLASSES
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.replicas.bulletin import Bulletin

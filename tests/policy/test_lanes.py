@@ -1,6 +1,6 @@
 import pytest
 
-from laneway.config.schema import DEFAULT_CLASSES
+from laneway.config.classes import DEFAULT_CLASSES
 from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.policy.lanes import find_tiers
 
@@ -10,6 +10,7 @@ def backend(name, *labels):
 
 
 GPU, TPU, LPU = backend("gpu", "eu"), backend("tpu"), backend("lpu", "hosted")
+CPU = backend("cpu")
 RENTED = backend("gpu", "hosted").model_copy(update={"name": "rented"})
 
 
@@ -27,10 +28,27 @@ RENTED = backend("gpu", "hosted").model_copy(update={"name": "rented"})
         ("batch", [], [LPU], [], (("lpu",), ())),
         ("batch", ["owned"], [LPU], [], ((), ())),
         ("batch", [], [LPU], [GPU], ((), ())),
-        ("batch", [], [LPU], [TPU], (("lpu",), ())),
+        ("batch", [], [LPU], [TPU], ((), ())),
+        ("batch", [], [CPU, LPU], [], (("cpu",), ())),
+        ("batch", [], [CPU, RENTED], [], (("cpu",), ())),
+        ("batch", [], [CPU, TPU, LPU], [], (("cpu", "tpu"), ())),
     ],
 )
 def test_a_lane_follows_prefer_spill_and_require(class_name, require, serving, unlisted, expected):
     latency_class = LatencyClass.model_validate(DEFAULT_CLASSES[class_name])
     tiers = find_tiers(latency_class, require, serving, unlisted)
+    assert tuple(tuple(each.name for each in tier) for tier in tiers) == expected
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ({}, (("cpu",), ())),
+        ({"prefer": "gpus"}, (("cpu",), ())),
+        ({"prefer": "lpu"}, (("lpu",), ())),
+        ({"prefer": "cpu", "spill": "hosted"}, (("cpu",), ("lpu",))),
+    ],
+)
+def test_work_with_no_target_leaves_owned_hardware_only_for_what_its_class_names(lists, expected):
+    tiers = find_tiers(LatencyClass.model_validate(lists), [], [CPU, LPU])
     assert tuple(tuple(each.name for each in tier) for tier in tiers) == expected

@@ -1,8 +1,6 @@
-"""The configuration's schema and the checks that span its sections. It reads no file."""
+"""The configuration's schema. It reads no file."""
 
-import ipaddress
 import re
-from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -15,9 +13,13 @@ from pydantic import (
     model_validator,
 )
 
+from laneway.config.checks import find_problems
+from laneway.config.classes import ClassMap
+from laneway.config.media import Media
 from laneway.config.plugins import find_adapter
 from laneway.config.trainers import Trainer
-from laneway.config.virtual_models import VirtualModelMap, find_problems
+from laneway.config.virtual_models import VirtualModelMap
+from laneway.core.hosts import is_loopback
 from laneway.core.section import (
     File,
     Section,
@@ -27,36 +29,13 @@ from laneway.core.section import (
     Word,
     as_list,
     as_url_section,
-    did_you_mean,
     plain_keys,
     problems_at,
     split_url,
 )
-from laneway.core.settings import BackendSettings, Duration, LatencyClass, Limits, PositiveDuration
+from laneway.core.settings import BackendSettings, Duration, Limits, PositiveDuration
 
-DEFAULT_CLASSES: dict[str, dict[str, Any]] = {
-    "interactive": {
-        "priority": 100,
-        "ttft": "500ms",
-        "tpot": "50ms",
-        "prefer": ["lpu", "tpu"],
-        "spill": ["owned"],
-        "hedge": True,
-    },
-    "standard": {
-        "priority": 50,
-        "ttft": "5s",
-        "tpot": "100ms",
-        "prefer": ["owned"],
-        "spill": ["hosted"],
-    },
-    "batch": {"priority": 0, "prefer": ["gpu"], "preemptible": True},
-}
-AGENT_TTFT_S_PER_1K_TOKENS = 0.1
 MAX_WORKERS = 64
-
-_Keys = tuple[str | int, ...]
-_Problem = tuple[_Keys, str]
 
 
 class Address(NamedTuple):
@@ -68,10 +47,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return False
+        return is_loopback(self.host)
 
 
 def _address(value: Any) -> Address:
@@ -114,31 +90,6 @@ def _state(value: str) -> str:
     if not scheme or (is_url and scheme.lower() not in ("postgresql", "postgres")):
         raise ValueError("expected a folder, or a URL that begins with postgresql://")
     return value.strip()
-
-
-def _over_default_classes(given: Any) -> Any:
-    if not isinstance(given, dict):
-        return given
-    classes: dict[str, Any] = dict(DEFAULT_CLASSES)
-    names = [str(name).lower() for name in given]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise problems_at(((twice,), "this class is set twice"))
-    for name, keys in zip(names, given.values(), strict=True):
-        keys = plain_keys({} if keys is None else keys)
-        classes[name] = DEFAULT_CLASSES.get(name, {}) | keys if isinstance(keys, dict) else keys
-    return classes
-
-
-def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClass]:
-    """Adds the class `agent` between the file's `standard` and `interactive`, if it has none."""
-    standard, interactive = classes["standard"], classes["interactive"]
-    changes = {
-        "priority": max(standard.priority, (standard.priority + interactive.priority) // 2),
-        "ttft_s_per_1k_tokens": max(standard.ttft_s_per_1k_tokens, AGENT_TTFT_S_PER_1K_TOKENS),
-        "require": tuple(dict.fromkeys(standard.require + interactive.require)),
-        "min_share": 0.0,
-    }
-    return classes if "agent" in classes else classes | {"agent": standard.changed(**changes)}
 
 
 def _as_typed(value: Any) -> Any:
@@ -222,6 +173,10 @@ class Condition(Section):
     metadata: dict[str, Annotated[_AnyOf, BeforeValidator(_as_typed)]] = {}
     prompt_tokens: Span | None = None
     features: Tags | None = None
+
+    def has_only(self, key: str) -> bool:
+        """Whether it asks nothing of a call, except perhaps under this key."""
+        return self.model_fields_set <= {key}
 
 
 class Rule(Section):
@@ -329,14 +284,11 @@ class Config(Section):
     jobs: JobSettings = JobSettings()
     responses: ResponseSettings = ResponseSettings()
     cors: Cors = Cors()
+    media: Media = Media()
     admin: Admin | None = None
     models: VirtualModelMap = {}
     backends: list[Annotated[BackendSettings, PlainValidator(_backend)]] = Field(min_length=1)
-    classes: Annotated[
-        dict[Tag, LatencyClass],
-        BeforeValidator(_over_default_classes),
-        AfterValidator(_with_agent_class),
-    ] = Field({}, validate_default=True)
+    classes: ClassMap = Field({}, validate_default=True)
     rules: list[Rule] = []
     tenants: list[Tenant] = []
     trainers: list[Trainer] = []
@@ -360,12 +312,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        checks = self._repeats, self._unknown_names, self._rules_without_target, self._access
-        problems = [problem for check in checks for problem in check()]
-        if self.workers not in (1, "auto") and self.runs_an_engine():
-            cause = "each worker would start its own engine; run that apart, and give its `url`"
-            problems.append((("workers",), cause))
-        if problems:
+        if problems := list(find_problems(self)):
             raise problems_at(*problems)
         return self
 
@@ -389,68 +336,3 @@ class Config(Section):
         if self.tls:
             named += self.tls.cert, self.tls.key, self.tls.client_ca
         return sorted({path for path in named if path})
-
-    def _repeats(self) -> Iterator[_Problem]:
-        for section in ("backends", "tenants", "trainers"):
-            names = [entry.name.lower() for entry in getattr(self, section)]
-            for number, name in enumerate(names):
-                if name in names[:number]:
-                    yield (section, number, "name"), f"the name {name!r} is used twice"
-
-    def _unknown_names(self) -> Iterator[_Problem]:
-        tenants = {tenant.name for tenant in self.tenants}
-        backends = {backend.name.lower() for backend in self.backends}
-        listed, lists_all = self.listed_models(), self.lists_every_model()
-        for name, problem in find_problems(self.models, listed, lists_all):
-            yield ("models", name), problem
-        models = listed if lists_all else None
-        has_patterns = any("*" in name for name in self.models)
-        names = listed | self.models.keys() if lists_all and not has_patterns else None
-        for number, rule in enumerate(self.rules):
-            at = "rules", number
-            yield from _unknown((*at, "class"), "class", [rule.latency_class], self.classes)
-            yield from _unknown((*at, "when", "tenant"), "tenant", rule.when.tenant, tenants)
-            yield from _unknown((*at, "when", "model"), "model", rule.when.model, names)
-        for number, tenant in enumerate(self.tenants):
-            at = "tenants", number
-            yield from _unknown((*at, "max_class"), "class", [tenant.max_class], self.classes)
-            yield from _unknown((*at, "models"), "model", tenant.models, names)
-        for number, trainer in enumerate(self.trainers):
-            at, shared = ("trainers", number), trainer.shares_gpus_with
-            yield from _unknown((*at, "shares_gpus_with"), "backend", shared, backends)
-            yield from _unknown((*at, "models"), "model", trainer.models, models)
-
-    def _rules_without_target(self) -> Iterator[_Problem]:
-        for number, rule in enumerate(self.rules):
-            given = self.classes.get(rule.latency_class or "")
-            if (rule.ttft_s or rule.tpot_s) and given and not given.ttft_s:
-                cause = f"class {rule.latency_class} has no target for a rule to change"
-                yield ("rules", number, "class"), cause
-
-    def _access(self) -> Iterator[_Problem]:
-        for number, tenant in enumerate(self.tenants):
-            if not (tenant.api_key_env or tenant.api_key_file or self.admin):
-                cause = "a tenant needs `api_key_env` or `api_key_file`, or `admin` to issue keys"
-                yield ("tenants", number), cause
-        if self.tenants and self.allow_anonymous:
-            cause = "with tenants every call needs a key; remove one or the other"
-            yield ("allow_anonymous",), cause
-        if self.tenants or self.allow_anonymous:
-            return
-        for door, address in self.listen:
-            asks_for_certificate = self.tls and self.tls.client_ca and door in self.tls.doors
-            if not (address.is_loopback or asks_for_certificate):
-                cause = (
-                    f"{address} is reachable from other machines, and no key would be asked for; "
-                    "add `tenants`, or `allow_anonymous: true` if that is meant"
-                )
-                yield ("listen", door), cause
-
-
-def _unknown(
-    at: _Keys, kind: str, names: Iterable[str | None] | None, known: Collection[str] | None
-) -> Iterator[_Problem]:
-    """`known` is None where any name may turn out to be right."""
-    if names and known is not None:
-        for name in sorted({name for name in names if name is not None}.difference(known)):
-            yield at, f"no {kind} {name!r}; {did_you_mean(name, known)}"

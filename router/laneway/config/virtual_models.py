@@ -56,7 +56,7 @@ def paths_from(models: Mapping[str, VirtualModel], path: Path) -> Iterator[Path]
             yield from paths_from(models, (*path, target))
 
 
-def find_problems(
+def unsound_names(
     models: Mapping[str, VirtualModel], listed: Collection[str], lists_all: bool
 ) -> Iterator[tuple[str, str]]:
     """Yields each name that is unsound, and why. `listed` are the models that backends name."""

@@ -32,10 +32,11 @@ Message = dict[str, Any]
 Prompt = str | list[str] | list[int] | list[list[int]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+MEDIA_FEATURES = frozenset({"images", "audio", "video", "files"})
 #: What a request can need that is not the name of a parameter.
-SHAPE_FEATURES = frozenset(
-    {"images", "audio", "video", "files", "json_schema", "more_than_4_stops"}
-    | {"prompt", "prompt_list", "embeddings", "token_inputs", "rerank", "generate"}
+SHAPE_FEATURES = MEDIA_FEATURES | (
+    {"json_schema", "more_than_4_stops", "prompt", "prompt_list"}
+    | {"embeddings", "token_inputs", "rerank", "generate"}
 )
 _PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 _MEDIA_BYTES = 4000
@@ -79,6 +80,8 @@ class Operation(StrEnum):
 class _Part(Struct):
     type: str
     text: str = ""
+    #: With one, vLLM takes a part for whatever media its other keys name, whatever its `type`.
+    uuid: Any = None
 
 
 class _Message(Struct):
@@ -277,7 +280,7 @@ def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
             raise InvalidRequest(f"{field} is required", field=field)
         if isinstance(message.content, list):
             for part in message.content:
-                if part.type not in ("text", "refusal"):
+                if part.type not in ("text", "refusal") or part.uuid is not None:
                     yield _PART_FEATURES.get(part.type, "files")
 
 

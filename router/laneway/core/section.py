@@ -18,6 +18,8 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from laneway.core.hosts import is_loopback
+
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
@@ -98,6 +100,16 @@ def plain_url(text: str) -> str:
     if url.scheme not in ("http", "https") or url.username:
         raise ValueError("expected an address such as http://HOST:PORT")
     return url._replace(path=url.path.rstrip("/")).geturl()
+
+
+def url_for_key(text: str, has_key: bool) -> str:
+    """Returns `plain_url`, unless that would send a key in clear without the operator's word."""
+    url = plain_url(text)
+    if has_key and "://" not in text and not is_loopback(split_url(text).hostname or ""):
+        raise ValueError(
+            "begin it with https://, or with http:// if its key may cross the network in clear"
+        )
+    return url
 
 
 Word = Annotated[str, AfterValidator(check_word)]

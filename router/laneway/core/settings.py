@@ -69,6 +69,11 @@ class TokenPrice(Section):
     def metered(self) -> bool:
         return bool(self.input_per_mtok or self.cached_input_per_mtok or self.output_per_mtok)
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the file states a price, even one of 0."""
+        return bool(self.model_fields_set)
+
     def dollars(
         self, prompt_tokens: float, completion_tokens: float, cached_tokens: float = 0
     ) -> float:
@@ -250,6 +255,9 @@ class BackendSettings(Section):
         cause = "a cap in dollars needs a `price` by the token"
         if self.limits.caps_dollars and not is_metered(self):
             raise problems_at((("limits",), cause))
+        for model in unpriced_models(self) if self.limits.caps_dollars else ():
+            unseen = f"the cap would not count {model}; give it a `price`, which may be 0"
+            raise problems_at((("models", model), unseen))
         for model, own in self.per_model.items():
             if own.limits.caps_dollars and not model_settings(self, model).price.metered:
                 raise problems_at((("models", model, "limits"), cause))
@@ -281,6 +289,12 @@ def model_settings(backend: BackendSettings, model: str) -> ModelSettings:
 def is_metered(backend: BackendSettings) -> bool:
     """Whether any of its models is paid for by the token."""
     return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
+
+
+def unpriced_models(backend: BackendSettings) -> list[str]:
+    """Returns the models for which neither they nor their backend state a price."""
+    priced = {model for model, own in backend.per_model.items() if own.price.is_given}
+    return [] if backend.price.is_given else [m for m in backend.models if m not in priced]
 
 
 class LatencyClass(Section):

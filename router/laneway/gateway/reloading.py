@@ -97,7 +97,7 @@ class Reloader:
             gateway.config_is_current = True
             gateway.metrics.reloads.labels("applied").inc()
             log.info("configuration reloaded")
-            announce(config)
+            await asyncio.to_thread(announce, config)
 
     async def _look(self) -> dict[Path, bytes]:
         return await asyncio.to_thread(_fingerprint, [self._path, *self._named])

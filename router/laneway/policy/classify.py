@@ -6,11 +6,13 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from laneway.config.schema import AGENT_TTFT_S_PER_1K_TOKENS, Condition, Config, Rule, Tenant
+from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
+from laneway.config.schema import Config, Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, message_text, prompt_bytes
 from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
+from laneway.policy.rules import RuleIndex
 
 SHORT_DEADLINE_S = 10.0
 # From this size, a prompt's prefill alone takes much of an interactive target.
@@ -46,7 +48,7 @@ class Classifier:
         # A file's own class of that name may be meant for work that can wait.
         suits_turns = self._classes["agent"].ttft_s and not self._is_below("agent", "standard")
         self._agent = "agent" if suits_turns else "standard"
-        self._rules = list(enumerate(config.rules, start=1))
+        self._rules = RuleIndex(config.rules)
         self._needs_size = any(rule.when.prompt_tokens for rule in config.rules)
         self._retargeted: dict[tuple[int, str], LatencyClass] = {}
         self._floods.configure(config.flood)
@@ -122,7 +124,7 @@ class Classifier:
             prompt_tokens = (
                 prompt_bytes(call.request)[1] // BYTES_A_TOKEN if self._needs_size else 0
             )
-        return [each for each in self._rules if matches(each[1].when, call, tenant, prompt_tokens)]
+        return self._rules.matching(call, tenant, prompt_tokens)
 
     def _required(self, rules: _Rules, tenant: Tenant | None, class_name: str) -> frozenset[str]:
         require = set(tenant.require if tenant else ())
@@ -192,19 +194,3 @@ def _ruled(rules: _Rules) -> tuple[str, str] | None:
         if rule.latency_class:
             return rule.latency_class, f"set by rule {number}"
     return None
-
-
-def matches(when: Condition, call: Call, tenant: Tenant | None, prompt_tokens: int) -> bool:
-    size = when.prompt_tokens
-    return (
-        (when.tenant is None or (tenant is not None and tenant.name in when.tenant))
-        and (
-            when.model is None
-            or not when.model.isdisjoint((call.request.model, *call.virtual_models))
-        )
-        and (when.user is None or call.user in when.user)
-        and (when.streaming is None or call.streaming == when.streaming)
-        and (size is None or size.min <= prompt_tokens <= size.max)
-        and (when.features is None or not call.request.features.isdisjoint(when.features))
-        and all(call.metadata.get(key) in values for key, values in when.metadata.items())
-    )

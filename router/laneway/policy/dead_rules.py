@@ -1,12 +1,13 @@
 """Finds rules that can never take effect, by trying them on the calls that they would match."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
 from laneway.config.schema import Condition, Config, Rule, Tenant
 from laneway.core.request import Call, Request
-from laneway.policy.classify import matches
+from laneway.policy.rules import RuleIndex
 
 #: A rule that needs more examples than this is given the benefit of the doubt.
 MAX_EXAMPLES = 2000
@@ -15,58 +16,68 @@ _Example = tuple[Call, Tenant | None, int]
 
 
 def unreachable_rules(config: Config) -> Iterator[str]:
-    numbered = list(enumerate(config.rules, start=1))
-    for number, rule in numbered:
-        earlier = numbered[: number - 1]
-        if not next(_examples(rule.when, [], config), None):
+    examples, index = _Examples(config), RuleIndex(config.rules)
+    for number, rule in enumerate(config.rules, start=1):
+        hiding = partial(_hiding, index, number)
+        if not next(examples.of(rule.when), None):
             yield f"rule {number} can match no request"
-            continue
-        classing = [(n, r) for n, r in earlier if r.latency_class]
-        if rule.latency_class and (hiding := _hiding(rule, classing, config)):
-            yield f"rule {number} never sets a class: all that it matches goes to rule {hiding}"
-        elif rule.ttft_s or rule.tpot_s:
-            rivals = [
-                (n, r)
-                for n, r in earlier
-                if (r.ttft_s or r.tpot_s) and r.latency_class in (None, rule.latency_class)
-            ]
-            if hiding := _hiding(rule, rivals, config):
-                yield f"rule {number} never sets a target: all it matches goes to rule {hiding}"
+        elif rule.latency_class and (others := hiding(examples.of(rule.when), _sets_a_class)):
+            yield f"rule {number} never sets a class: all that it matches goes to rule {others}"
+        elif (rule.ttft_s or rule.tpot_s) and (
+            others := hiding(examples.of(rule.when), partial(_sets_a_target, rule.latency_class))
+        ):
+            yield f"rule {number} never sets a target: all it matches goes to rule {others}"
 
 
-def _hiding(rule: Rule, rivals: Sequence[tuple[int, Rule]], config: Config) -> str:
-    """The numbers of the rivals that between them match all that the rule does, if they do."""
-    edges = [rival.when.prompt_tokens.max + 1 for _, rival in rivals if rival.when.prompt_tokens]
+def _sets_a_class(rule: Rule) -> bool:
+    return bool(rule.latency_class)
+
+
+def _sets_a_target(class_name: str | None, rule: Rule) -> bool:
+    return bool(rule.ttft_s or rule.tpot_s) and rule.latency_class in (None, class_name)
+
+
+def _hiding(
+    index: RuleIndex, number: int, examples: Iterable[_Example], is_rival: Callable[[Rule], bool]
+) -> str:
+    """Returns the numbers of the earlier rivals that between them match every example, if any."""
     winners = set()
-    for tried, example in enumerate(_examples(rule.when, edges, config)):
-        winner = next((n for n, rival in rivals if matches(rival.when, *example)), None)
-        if winner is None or tried == MAX_EXAMPLES:
+    for tried, example in enumerate(examples):
+        winner = next((n for n, rule in index.matching(*example) if is_rival(rule)), number)
+        if winner >= number or tried == MAX_EXAMPLES:
             return ""
         winners.add(winner)
     return " or ".join(map(str, sorted(winners)))
 
 
-def _examples(when: Condition, edges: Sequence[int], config: Config) -> Iterator[_Example]:
+class _Examples:
     """No condition asks for something to be absent, so the barest calls are the hardest to hide."""
-    least, most = (span.min, span.max) if (span := when.prompt_tokens) else (0, 2**31)
-    sizes = {size for size in (least, *edges) if least <= size <= most}
-    served = config.listed_models() | config.models.keys() if config.lists_every_model() else {""}
-    tenants: Sequence[Tenant | None] = config.tenants
-    for tenant in tenants or [None]:
-        if when.tenant is not None and not (tenant and tenant.name in when.tenant):
-            continue
-        allowed = tenant.models if tenant and not config.models else None
-        models = when.model if when.model is not None else allowed or served
-        choices: list[Iterable[Any]] = [
-            [model for model in models if allowed is None or model in allowed],
-            [""] if when.user is None else when.user,
-            [True, False] if when.streaming is None else [when.streaming],
-            sizes,
-            [()] if when.features is None else [(name,) for name in when.features],
-            *when.metadata.values(),
-        ]
-        for model, user, streaming, size, features, *values in product(*choices):
-            request = Request(model=model, features=frozenset(features))
-            metadata = dict(zip(when.metadata, values, strict=True))
-            call = Call(request=request, streaming=streaming, user=user, metadata=metadata)
-            yield call, tenant, size
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._tenants = {tenant.name: tenant for tenant in config.tenants}
+        names = config.listed_models() | config.models.keys()
+        self._served = names if config.lists_every_model() else {""}
+        spans = (rule.when.prompt_tokens for rule in config.rules)
+        self._edges = {span.max + 1 for span in spans if span}
+
+    def of(self, when: Condition) -> Iterator[_Example]:
+        least, most = (span.min, span.max) if (span := when.prompt_tokens) else (0, 2**31)
+        sizes = {size for size in (least, *self._edges) if least <= size <= most}
+        for name in (self._tenants or [""]) if when.tenant is None else when.tenant:
+            tenant = self._tenants.get(name)
+            allowed = tenant.models if tenant and not self._config.models else None
+            models = when.model if when.model is not None else allowed or self._served
+            choices: list[Iterable[Any]] = [
+                models if allowed is None else models & allowed,
+                [""] if when.user is None else when.user,
+                [True, False] if when.streaming is None else [when.streaming],
+                sizes,
+                [()] if when.features is None else [(name,) for name in when.features],
+                *when.metadata.values(),
+            ]
+            for model, user, streaming, size, features, *values in product(*choices):
+                request = Request(model=model, features=frozenset(features))
+                metadata = dict(zip(when.metadata, values, strict=True))
+                call = Call(request=request, streaming=streaming, user=user, metadata=metadata)
+                yield call, tenant, size

@@ -38,24 +38,46 @@ def find_tiers(
 
     `unlisted` are the backends that have not yet said which models they serve.
 
-    A class whose lists match none of a model's backends uses them all. An unlisted backend that
-    matches prevents that, or a GPU that is down at start-up would send bulk work to a paid API.
+    A class whose lists match none of a model's backends uses them all, or if it has no target, all
+    the owned ones. Unlisted backends count, or a GPU that is down at start-up would send bulk work
+    to a paid API.
     """
     allowed = [b for b in serving if b.tags.issuperset(require)]
     wanted = latency_class.prefer + latency_class.spill
-    candidates: list[Tagged] = [*allowed, *(b for b in unlisted if b.tags.issuperset(require))]
-    if latency_class.ttft_s is None and any(
-        "owned" in b.tags and b.hardware in wanted for b in candidates
-    ):
-        # For work that can wait, `gpu` means one's own: a hosted one must be named or labelled.
-        allowed = [
-            b
-            for b in allowed
-            if "owned" in b.tags or not (b.tags - {b.hardware}).isdisjoint(wanted)
-        ]
+    awaited = [b for b in unlisted if b.tags.issuperset(require)]
+    candidates: list[Tagged] = [*allowed, *awaited]
+    owned = [b for b in candidates if "owned" in b.tags]
+    if latency_class.ttft_s is None and owned:
+        has_own_kind = any(b.hardware in wanted for b in owned)
+        allowed = [b for b in allowed if _takes_bulk(b, latency_class, has_own_kind)]
     preferred = tuple(b for b in allowed if not b.tags.isdisjoint(latency_class.prefer))
     others = (b for b in allowed if b.tags.isdisjoint(latency_class.prefer))
     spill = tuple(b for b in others if not b.tags.isdisjoint(latency_class.spill))
-    if any(not b.tags.isdisjoint(wanted) for b in candidates):
+    if preferred or spill or any(not b.tags.isdisjoint(wanted) for b in awaited):
         return Tiers(preferred, spill)
     return Tiers(tuple(allowed), ())
+
+
+def may_fall_back(
+    latency_class: LatencyClass, earlier: Iterable[Sequence[Tagged]], serving: Sequence[Tagged]
+) -> bool:
+    """Whether a class may go on from some models to another, given the backends of each.
+
+    Work with no target waits for an owned model, and does not go on to a hosted backend that its
+    class does not name. A model with no known backend is owned, since hosted ones are listed.
+    """
+    if latency_class.ttft_s is not None or not serving:
+        return True
+    if all(each and all("hosted" in b.tags for b in each) for each in earlier):
+        return True
+    return any(_takes_bulk(b, latency_class, has_own_kind=False) for b in serving)
+
+
+def _takes_bulk(backend: Tagged, latency_class: LatencyClass, has_own_kind: bool) -> bool:
+    """Whether work with no target may use a backend, when there is owned hardware for it.
+
+    A hosted backend must be named. Its hardware does not name it if that is `gpu`, the default, or
+    if the class also names a kind of owned hardware.
+    """
+    words = backend.tags - {"gpu", backend.hardware if has_own_kind else ""}
+    return "owned" in words or not words.isdisjoint(latency_class.prefer + latency_class.spill)

@@ -1,25 +1,26 @@
 """Tells an operator, before any traffic, where each class can go."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
-from laneway.config.schema import Condition, Config
-from laneway.core.settings import BackendSettings, Limits, is_metered
-from laneway.policy.lanes import find_tiers
+from laneway.config.schema import Config
+from laneway.config.virtual_models import Path
+from laneway.core.settings import BackendSettings, LatencyClass, Limits, is_metered
+from laneway.policy.lanes import find_tiers, may_fall_back
 
 
 def describe_lanes(config: Config) -> Iterator[str]:
-    """A line for each class, under each set of models that are treated alike."""
+    """Yields a line for each class, under each name or set of names that are treated alike."""
     by_name = {backend.name: backend for backend in config.backends}
-    for (names, require), models in model_groups(config).items():
+    for (names, require), models in model_groups(config, without=config.models).items():
         for class_name, latency_class in config.classes.items():
-            serving = [by_name[name] for name in names]
-            lane = find_tiers(latency_class, require.union(latency_class.require), serving)
-            tiers = [", ".join(map(_describe, tier)) for tier in lane if tier]
-            yield f"{', '.join(models)}: {class_name} -> {'; then '.join(tiers) or 'nowhere'}"
-    for name, model in config.models.items():
-        total = sum(model.split.values())
-        sides = (f"{side} ({100 * weight / total:.3g}%)" for side, weight in model.split.items())
-        yield f"{name} -> {'; then '.join(model.fallback) or ' or '.join(sides)}"
+            lane = _describe_lane(latency_class, require, [by_name[name] for name in names])
+            yield f"{', '.join(models)}: {class_name} -> {lane}"
+    virtual = _VirtualLanes(config)
+    for name in config.models:
+        for class_name, latency_class in config.classes.items():
+            lane = virtual.describe((name,), latency_class, [])
+            yield f"{name}: {class_name} -> {lane or 'nowhere'}"
     for trainer in config.trainers:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
         yield f"{', '.join(trainer.models)}: fine-tuning -> {trainer.name}{leaves}"
@@ -27,30 +28,75 @@ def describe_lanes(config: Config) -> Iterator[str]:
         yield f"{owner} keeps its requests to backends that are {' and '.join(words)}"
 
 
-def model_groups(config: Config) -> dict[tuple[tuple[str, ...], frozenset[str]], list[str]]:
-    """Models by their backends, and by what rules require of all their requests."""
-    groups: dict[tuple[tuple[str, ...], frozenset[str]], list[str]] = {}
+def backends_by_model(config: Config) -> dict[str, list[BackendSettings]]:
+    serving: dict[str, list[BackendSettings]] = {}
+    for backend in config.backends:
+        for model in backend.models:
+            serving.setdefault(model, []).append(backend)
+    return serving
+
+
+def model_groups(
+    config: Config, without: Collection[str] = ()
+) -> dict[tuple[tuple[str, ...], frozenset[str]], list[str]]:
+    """Groups models by their backends, and by what rules require of all their requests."""
+    groups: dict[tuple[tuple[str, ...], frozenset[str]], list[str]] = defaultdict(list)
     unlisted = tuple(backend.name for backend in config.backends if not backend.models)
-
-    def add(label: str, model: str, names: tuple[str, ...]) -> None:
-        require = frozenset(
-            word
-            for rule in config.rules
-            if rule.when == Condition(model=rule.when.model)
-            and model in (rule.when.model or [model])
-            for word in rule.require
-        )
-        groups.setdefault((names, require), []).append(label)
-
-    for model in sorted(config.listed_models()):
-        names = tuple(backend.name for backend in config.backends if model in backend.models)
-        add(model, model, names)
-        if unlisted:
-            label = f"{model}, if {' or '.join(unlisted)} lists that very name"
-            add(label, model, names + unlisted)
+    required = _required_by_model(config)
+    for model, backends in sorted(backends_by_model(config).items()):
+        if model not in without:
+            names, require = tuple(each.name for each in backends), required[""] | required[model]
+            groups[names, require].append(model)
+            if unlisted:
+                label = f"{model}, if {' or '.join(unlisted)} lists that very name"
+                groups[names + unlisted, require].append(label)
     if unlisted:
-        add(f"any other model of {' or '.join(unlisted)}", "", unlisted)
+        groups[unlisted, required[""]].append(f"any other model of {' or '.join(unlisted)}")
     return groups
+
+
+def _required_by_model(config: Config) -> dict[str, frozenset[str]]:
+    """Returns what rules require of every request for each model, and under "", for any model."""
+    required: dict[str, frozenset[str]] = defaultdict(frozenset)
+    for rule in config.rules:
+        for model in (rule.when.model or [""]) if rule.when.has_only("model") else ():
+            required[model] |= set(rule.require)
+    return required
+
+
+class _VirtualLanes:
+    def __init__(self, config: Config) -> None:
+        self._models, self._required = config.models, _required_by_model(config)
+        self._serving = backends_by_model(config)
+        self._unlisted = [backend for backend in config.backends if not backend.models]
+
+    def describe(
+        self, path: Path, latency_class: LatencyClass, earlier: list[Sequence[BackendSettings]]
+    ) -> str:
+        """Describes all that lies below a path. `earlier` gains the backends of each model."""
+        if (name := path[-1]) in self._models and name not in path[:-1]:
+            model, before = self._models[name], len(earlier)
+            steps = [self.describe((*path, to), latency_class, earlier) for to in model.fallback]
+            sides = []
+            for side, weight in model.split.items():
+                own = earlier[:before]
+                if weight and (lane := self.describe((*path, side), latency_class, own)):
+                    sides.append(f"{100 * weight / sum(model.split.values()):.3g}%: [{lane}]")
+                    earlier += own[before:]
+            return "; then ".join(filter(None, steps)) or " or ".join(sides)
+        listed = self._serving.get(name, [])
+        require = frozenset().union(*(self._required[each] for each in ("", *path)))
+        if not may_fall_back(latency_class, earlier, listed):
+            return ""
+        earlier.append(listed)
+        return f"{name} on {_describe_lane(latency_class, require, listed or self._unlisted)}"
+
+
+def _describe_lane(
+    latency_class: LatencyClass, require: frozenset[str], serving: Sequence[BackendSettings]
+) -> str:
+    lane = find_tiers(latency_class, require.union(latency_class.require), serving)
+    return "; then ".join(", ".join(map(_describe, tier)) for tier in lane if tier) or "nowhere"
 
 
 def _describe(backend: BackendSettings) -> str:

@@ -2,30 +2,25 @@
 
 import difflib
 import os
-import re
 from collections.abc import Iterator
 from itertools import combinations
 
-from laneway.config.schema import DEFAULT_CLASSES, Config
+from laneway.config.classes import DEFAULT_CLASSES
+from laneway.config.schema import Config
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES
 from laneway.core.section import did_you_mean
 from laneway.core.settings import is_metered
+from laneway.core.weights import may_be_same_weights
 from laneway.policy.dead_rules import unreachable_rules
 from laneway.policy.lanes import find_tiers
-from laneway.policy.overview import model_groups, requirements
+from laneway.policy.overview import backends_by_model, model_groups, requirements
 from laneway.policy.virtual_models import VirtualModels
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 
-# The parts of a model's name that providers add or leave out for the same weights.
-_INCIDENTAL = re.compile(
-    r".*/|\b(meta|instruct|it|chat|versatile|instant|turbo|hf|gguf|awq|gptq|latest|[bf][fp]\d+"
-    r"|int\d|q\d\w*)\b"
-)
-
-#: Whose requests, what they require, the models that they can name, and their possible classes.
-_Asker = tuple[str, frozenset[str], frozenset[str] | None, list[str]]
+#: Whose requests, the models that they can name, and their possible classes.
+_Asker = tuple[str, frozenset[str] | None, list[str]]
 
 
 def find_warnings(config: Config) -> Iterator[str]:
@@ -76,10 +71,10 @@ def _likely_slips(config: Config) -> Iterator[str]:
         for target in (each for each in model.targets if each not in models):
             for near in difflib.get_close_matches(target, models, n=1, cutoff=0.85):
                 yield f"{name} names {target!r}, which no backend lists; did you mean {near!r}?"
-    features = KNOWN_PARAMETERS | SHAPE_FEATURES
+    features, virtual = KNOWN_PARAMETERS | SHAPE_FEATURES, VirtualModels(config.models)
     for number, rule in enumerate(config.rules, start=1):
         for name in sorted((rule.when.model or frozenset()) - models):
-            if VirtualModels(config.models).find(name, False):
+            if virtual.find(name, False):
                 continue
             yield f"rule {number} has no effect on {name!r} unless a backend lists that very name"
         for name in sorted(set(rule.when.features or ()) - features):
@@ -91,40 +86,40 @@ def _dead_ends(config: Config) -> Iterator[str]:
     """Requests that policy would always refuse. A rule's and a tenant's needs are taken apart."""
     by_name, classes = {backend.name: backend for backend in config.backends}, config.classes
     unlisted = {backend.name for backend in config.backends if not backend.models}
-    askers: list[_Asker] = [("", frozenset(), None, list(classes))]
+    askers: dict[frozenset[str], list[_Asker]] = {frozenset(): [("", None, list(classes))]}
     for number, rule in enumerate(config.rules, start=1):
         given = [rule.latency_class] if rule.latency_class else list(classes)
-        askers.append((f" under rule {number}", frozenset(rule.require), rule.when.model, given))
+        asker = f" under rule {number}", rule.when.model, given
+        askers.setdefault(frozenset(rule.require), []).append(asker)
     for tenant in config.tenants:
-        words = frozenset(tenant.require)
-        askers.append((f" for tenant {tenant.name}", words, tenant.models, list(classes)))
+        asker = f" for tenant {tenant.name}", tenant.models, list(classes)
+        askers.setdefault(frozenset(tenant.require), []).append(asker)
     for (names, always), models in model_groups(config).items():
         serving, stuck = [by_name[name] for name in {*names, *unlisted}], set[str]()
         if unlisted.intersection(names) and not unlisted.issuperset(names):
             continue  # The same models are in a group without those that may list them.
-        for whose, require, only, candidates in askers:
-            asked = [model for model in models if only is None or model in only]
-            nowhere = [
+        for require, alike in askers.items():
+            closed = {
                 name
-                for name in candidates
-                if name not in stuck
-                and not find_tiers(
-                    classes[name], {*always, *require, *classes[name].require}, serving
-                ).all
-            ]
-            if asked and nowhere:
-                stuck.update(() if whose else nowhere)
-                yield f"{', '.join(asked)}: nowhere to go as {' or '.join(nowhere)}{whose}"
+                for name, each in classes.items()
+                if not find_tiers(each, {*always, *require, *each.require}, serving).all
+            }
+            for whose, only, candidates in alike if closed - stuck else ():
+                asked = [model for model in models if only is None or model in only]
+                nowhere = [name for name in candidates if name in closed - stuck]
+                if asked and nowhere:
+                    stuck.update(() if whose else nowhere)
+                    yield f"{', '.join(asked)}: nowhere to go as {' or '.join(nowhere)}{whose}"
 
 
 def _paid_bulk(config: Config) -> Iterator[str]:
-    """A class that matches none of a model's backends uses them all."""
-    if not all(backend.models for backend in config.backends):
+    """Finds bulk work for a model that only providers serve."""
+    if not config.lists_every_model():
         return
+    by_name = {backend.name: backend for backend in config.backends}
     for (names, always), models in model_groups(config).items():
-        serving = [backend for backend in config.backends if backend.name in names]
         for name, bulk in config.classes.items():
-            lane = find_tiers(bulk, {*always, *bulk.require}, serving)
+            lane = find_tiers(bulk, {*always, *bulk.require}, [by_name[each] for each in names])
             for backend in () if bulk.ttft_s else lane.all:
                 if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
@@ -135,18 +130,12 @@ def _paid_bulk(config: Config) -> Iterator[str]:
 
 def _mixed_models(config: Config) -> Iterator[str]:
     """Finds a name that backends seem to give to different weights, going by their own names."""
-    for model in sorted(config.listed_models()):
-        own = sorted({each.models[model] for each in config.backends if model in each.models})
-        for pair in combinations(own, 2):
-            shorter, longer = sorted(map(_name_parts, pair), key=len)
-            if not (set(shorter) <= set(longer) or "".join(shorter) in "".join(longer)):
+    for model, backends in sorted(backends_by_model(config).items()):
+        for one, other in combinations(sorted({each.models[model] for each in backends}), 2):
+            if not may_be_same_weights(model, one, other):
                 yield (
-                    f"{model} is {pair[0]} on one backend and {pair[1]} on another; if those are "
-                    "different models, a reply that fails over is made of both. Give each its own "
-                    f"name, and add `models: {{{model}: {{fallback: [FIRST, SECOND]}}}}`"
+                    f"{model} is {one} on one backend and {other} on another, so a reply that "
+                    "begins on one will not go on with the other. If they are different models, "
+                    f"give each its own name, and add `models: {{{model}: {{fallback: [A, B]}}}}`"
                 )
                 break
-
-
-def _name_parts(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|[\d.]+", _INCIDENTAL.sub("", name.lower()))

@@ -44,12 +44,20 @@ class Lane:
     def supporting(self, features: frozenset[str]) -> "Lane":
         return self.only(lambda each: not each.missing(features)) if features else self
 
-    def with_context_for(self, tokens: float) -> "Lane":
-        """Keeps those whose context may hold about `tokens`; failing any, the largest."""
-        if tokens <= self._smallest_context:
+    def with_context_for(self, prompt_tokens: float, reply_tokens: float) -> "Lane":
+        """Keeps those whose context should hold a prompt and its reply; failing any, the largest.
+
+        The prompt's length is an estimate, which alone must not send it out of the network. So if
+        only hosted deployments are left, the owned ones that may yet hold it are kept too.
+        """
+        if (tokens := prompt_tokens + reply_tokens) <= self._smallest_context:
             return self
         needed = min(tokens, self.largest_context)
-        return self.only(lambda each: _context(each) >= needed)
+        likely = self.only(lambda each: _context(each) >= needed)
+        if any("owned" in each.tags for each in likely.deployments):
+            return likely
+        least = min(needed, fewest_tokens(prompt_tokens) + reply_tokens)
+        return self.only(lambda each: _context(each) >= (least if "owned" in each.tags else needed))
 
     @cached_property
     def largest_context(self) -> float:
@@ -66,6 +74,11 @@ class Lane:
     @cached_property
     def _smallest_context(self) -> float:
         return min(map(_context, self.deployments), default=math.inf)
+
+
+def fewest_tokens(estimate: float) -> float:
+    """Returns the fewest tokens that a prompt is believed to have: one for every eight bytes."""
+    return estimate / 2
 
 
 def _context(deployment: Deployment) -> float:

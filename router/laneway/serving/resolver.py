@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from laneway.config.schema import Config, Tenant
 from laneway.config.virtual_models import Path
-from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest
+from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest, Unavailable
 from laneway.core.request import (
     BYTES_A_TOKEN,
+    MEDIA_FEATURES,
     ONLY_MODEL,
     Call,
     Operation,
@@ -20,15 +21,17 @@ from laneway.core.request import (
     message_text,
     prompt_bytes,
 )
-from laneway.fleet.registry import Fleet
+from laneway.fleet.registry import Fleet, down_reasons
 from laneway.policy.classify import Classifier, Verdict
+from laneway.policy.lanes import Tagged, may_fall_back
 from laneway.policy.virtual_models import VirtualModels
-from laneway.scheduling.lane import Lane
+from laneway.scheduling.lane import Lane, fewest_tokens
 from laneway.scheduling.prefixes import hash_name, hash_prefixes
 from laneway.scheduling.ticket import Ticket
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
 from laneway.serving.gate import Gate
+from laneway.serving.media import check_media_urls
 from laneway.telemetry.record import RequestRecord
 
 # What a usual vector takes as it is read, decoded and written.
@@ -45,12 +48,12 @@ Classified = tuple[Call, Verdict]
 class Resolver:
     def __init__(self, config: Config, fleet: Fleet, gate: Gate) -> None:
         self.classifier = Classifier(config)
-        self.virtual_models = VirtualModels(config.models)
+        self.virtual_models, self._media = VirtualModels(config.models), config.media
         self._fleet, self._gate = fleet, gate
 
     def configure(self, config: Config) -> None:
         self.classifier.configure(config)
-        self.virtual_models = VirtualModels(config.models)
+        self.virtual_models, self._media = VirtualModels(config.models), config.media
 
     def models(self, tenant: Tenant | None) -> dict[str, int | None]:
         """Returns the names that a tenant can ask for, each with its context."""
@@ -87,6 +90,8 @@ class Resolver:
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
         record.classified(verdict)
+        if not MEDIA_FEATURES.isdisjoint(call.request.features):
+            await check_media_urls(call.request, self._media)
         if call.request.operation is Operation.EMBEDDING:
             caller.entry.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
         if tuned:
@@ -102,7 +107,8 @@ class Resolver:
     ) -> tuple[Ticket, Callable[[], Lane]]:
         """Returns a call's first ticket, and a function that finds its lane for a later one.
 
-        It raises if the prompt is likely to be too long, and a `later` model holds more.
+        It raises if the prompt is surely too long, and a `later` model holds more. Nearer the
+        limit, the engine decides.
         """
         if call.virtual_models:
             record.classified(verdict)
@@ -137,8 +143,9 @@ class Resolver:
         record.accepted(ticket)
         find_lane = partial(self._lane, call, verdict, ticket, self._fleet.version)
         reply_tokens = ticket.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
-        ticket.lane = find_lane().with_context_for(tokens := ticket.rough_tokens + reply_tokens)
-        if later and tokens > (most := ticket.lane.largest_context):
+        ticket.lane = find_lane().with_context_for(ticket.rough_tokens, reply_tokens)
+        most = ticket.lane.largest_context
+        if later and fewest_tokens(ticket.rough_tokens) + reply_tokens > most:
             others = (d for each, _ in later for d in self._fleet.deployments(each.request.model))
             if any((other.context_tokens or math.inf) > most for other in others):
                 raise ContextTooLong("its context is too small")
@@ -168,9 +175,20 @@ class Resolver:
 
         sticky = call.user or call.session or _opening(call)
         owner = f"{tenant.name if tenant else ''}\0{sticky}" if sticky else ""
-        if paths := self.virtual_models.resolve(name, owner, is_open):
-            return [classified[path] for path in paths]
-        raise Forbidden(f"policy leaves no model that may answer for {name}")
+        if not (paths := self.virtual_models.resolve(name, owner, is_open)):
+            raise Forbidden(f"policy leaves no model that may answer for {name}")
+        # A name that only a pattern matches may be one that an engine has yet to list.
+        unlisted = self._fleet._unlisted() if name != asked else []
+        earlier: list[Sequence[Tagged]] = [[each.settings] for each in unlisted[:1]]
+        models = []
+        for path in paths:
+            serving = self._fleet.deployments(path[-1])
+            if may_fall_back(classified[path][1].target, earlier, serving):
+                models.append(classified[path])
+            earlier.append(serving)
+        if not models:
+            raise Unavailable(down_reasons(unlisted), retry_after_s=2)
+        return models
 
     def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.

@@ -19,6 +19,7 @@ from laneway.core.errors import (
 )
 from laneway.core.events import Finish, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
+from laneway.core.weights import may_be_same_weights
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.lane import Lane
 from laneway.scheduling.ticket import Lease, Ticket
@@ -121,6 +122,8 @@ class RetryPolicy:
         #: Each with whether it said that the prompt was too long, rather than only refusing it.
         self._too_small: dict[Deployment, bool] = {}
         self._refused_by: set[str] = set()
+        #: Where the text that the caller has so far was written.
+        self._written_by: Deployment | None = None
         self._failures = 0.0
         self._retries, self._hedges = limits.of(ticket.tenant)
         self._retries.earn()
@@ -236,6 +239,8 @@ class RetryPolicy:
         )
         try:
             others = self._find_lane().only(lambda each: each is not lease.deployment)
+            if self.transcript and lease.arrivals:
+                others = _with_weights_of(lease.deployment, others)
             ticket.lane = self._fitting(others, request)
             lane = self._affordable(ticket, None if hedge or lease.result else lease)
         except GatewayError:
@@ -255,6 +260,7 @@ class RetryPolicy:
             cause = f"{error.cause}, and the reply cannot go on elsewhere, because {obstacle}"
             raise BackendError(cause, detail=error.detail)
         transcript.cut(tokens)
+        self._written_by = self._written_by or lease.deployment
         self.ticket, self.request = ticket, transcript.rest()
         self.reason = f"continued after {lease.backend} failed"
         return Retry()
@@ -289,13 +295,14 @@ class RetryPolicy:
 
     def _fitting(self, lane: Lane, request: Request) -> Lane:
         """Keeps the deployments that can continue the reply if need be, and may hold the prompt."""
+        lane = _with_weights_of(self._written_by, lane)
         if request.reply_so_far:
             lane = lane.supporting(request.features)
         if refused_by := self._refused_by:
             lane = lane.only(lambda each: each.backend.name not in refused_by)
         if too_small := self._too_small.items():
             lane = lane.only(lambda each: all(_may_be_larger(each, *other) for other in too_small))
-        return lane.with_context_for(self._first.rough_tokens + (self._first.max_tokens or 0))
+        return lane.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, lane: Lane) -> Lane:
         """Leaves out those that have failed this request, or at least the last, if any is left."""
@@ -312,6 +319,13 @@ class RetryPolicy:
         if not self._limits.settings.continue_replies:
             return "continuing is switched off"
         return self.transcript.obstacle()
+
+
+def _with_weights_of(writer: Deployment | None, lane: Lane) -> Lane:
+    """Keeps those that serve the model that began a reply, so that no reply is made of two."""
+    if not writer:
+        return lane
+    return lane.only(lambda each: may_be_same_weights(writer.model, writer.own_name, each.own_name))
 
 
 def _tokens_sent(lease: Lease) -> int:

@@ -53,7 +53,7 @@ class Laneway(Router):
         ticket = Ticket(
             class_name=verdict.latency_class,
             latency_class=verdict.target,
-            lane=lane.with_context_for(arrival.prompt_tokens + (arrival.max_tokens or 0)),
+            lane=lane.with_context_for(arrival.prompt_tokens, arrival.max_tokens or 0),
             arrived_at=request.arrived_at,
             prompt_bytes=arrival.prompt_tokens * BYTES_A_TOKEN,
             tenant=arrival.tenant,

@@ -12,6 +12,7 @@ from laneway.config.virtual_models import Path
 from laneway.core.request import Call, Request
 from laneway.core.settings import model_settings
 from laneway.policy.classify import Classifier
+from laneway.policy.lanes import may_fall_back
 from laneway.policy.virtual_models import VirtualModels
 from laneway.simulation.clock import Clock
 from laneway.simulation.device import Device, DeviceModel
@@ -116,7 +117,13 @@ class Run:
         allowed = virtual.allowed(name, tenant.models if tenant else None)
         sticky = arrival.user or str(arrival.session or f"draw {next(self._draws)}")
         paths = virtual.resolve(name, sticky, lambda path: path[-1] in allowed) or [(asked,)]
-        return next((path for path in paths if self._can_answer(path[-1], arrival)), paths[0])
+        target = self.scenario.config.classes.get(arrival.latency_class)
+        serving = [self.router.serving(path[-1]) for path in paths]
+        for place, path in enumerate(paths):
+            is_open = not target or may_fall_back(target, serving[:place], serving[place])
+            if is_open and self._can_answer(path[-1], arrival):
+                return path
+        return paths[0]
 
     def _can_answer(self, model: str, arrival: Arrival) -> bool:
         return any(

@@ -1,0 +1,134 @@
+"""The checks that span a configuration's sections. Each problem is a path of keys and a cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from laneway.config.virtual_models import paths_from, unsound_names
+from laneway.core.section import did_you_mean
+from laneway.core.settings import unpriced_models
+
+if TYPE_CHECKING:
+    from laneway.config.schema import Config, Tenant
+
+_Keys = tuple[str | int, ...]
+_Problem = tuple[_Keys, str]
+
+
+def find_problems(config: Config) -> Iterator[_Problem]:
+    yield from _repeats(config)
+    yield from (unknown := list(_unknown_names(config)))
+    yield from _rules_without_target(config)
+    yield from _access(config)
+    if not unknown:
+        yield from _uncounted_spending(config)
+    if config.workers not in (1, "auto") and config.runs_an_engine():
+        cause = "each worker would start its own engine; run that apart, and give its `url`"
+        yield ("workers",), cause
+
+
+def _repeats(config: Config) -> Iterator[_Problem]:
+    for section in ("backends", "tenants", "trainers"):
+        first: dict[str, int] = {}
+        for number, entry in enumerate(getattr(config, section)):
+            if first.setdefault(name := entry.name.lower(), number) != number:
+                yield (section, number, "name"), f"the name {name!r} is used twice"
+
+
+def _unknown_names(config: Config) -> Iterator[_Problem]:
+    tenants = {tenant.name for tenant in config.tenants}
+    backends = {backend.name.lower() for backend in config.backends}
+    listed, lists_all = config.listed_models(), config.lists_every_model()
+    for name, problem in unsound_names(config.models, listed, lists_all):
+        yield ("models", name), problem
+    models = listed if lists_all else None
+    has_patterns = any("*" in name for name in config.models)
+    names = listed | config.models.keys() if lists_all and not has_patterns else None
+    for number, rule in enumerate(config.rules):
+        at = "rules", number
+        yield from _unknown((*at, "class"), "class", [rule.latency_class], config.classes)
+        yield from _unknown((*at, "when", "tenant"), "tenant", rule.when.tenant, tenants)
+        yield from _unknown((*at, "when", "model"), "model", rule.when.model, names)
+    for number, tenant in enumerate(config.tenants):
+        at = "tenants", number
+        yield from _unknown((*at, "max_class"), "class", [tenant.max_class], config.classes)
+        yield from _unknown((*at, "models"), "model", tenant.models, names)
+    for number, trainer in enumerate(config.trainers):
+        at, shared = ("trainers", number), trainer.shares_gpus_with
+        yield from _unknown((*at, "shares_gpus_with"), "backend", shared, backends)
+        yield from _unknown((*at, "models"), "model", trainer.models, models)
+
+
+def _unknown(
+    at: _Keys, kind: str, names: Iterable[str | None] | None, known: Collection[str] | None
+) -> Iterator[_Problem]:
+    """`known` is None where any name may turn out to be right."""
+    if names and known is not None:
+        for name in sorted({name for name in names if name is not None and name not in known}):
+            yield at, f"no {kind} {name!r}; {did_you_mean(name, known)}"
+
+
+def _rules_without_target(config: Config) -> Iterator[_Problem]:
+    for number, rule in enumerate(config.rules):
+        given = config.classes.get(rule.latency_class or "")
+        if (rule.ttft_s or rule.tpot_s) and given and not given.ttft_s:
+            cause = f"class {rule.latency_class} has no target for a rule to change"
+            yield ("rules", number, "class"), cause
+
+
+def _access(config: Config) -> Iterator[_Problem]:
+    for number, tenant in enumerate(config.tenants):
+        if not (tenant.api_key_env or tenant.api_key_file or config.admin):
+            cause = "a tenant needs `api_key_env` or `api_key_file`, or `admin` to issue keys"
+            yield ("tenants", number), cause
+    if config.tenants and config.allow_anonymous:
+        cause = "with tenants every call needs a key; remove one or the other"
+        yield ("allow_anonymous",), cause
+    if config.tenants or config.allow_anonymous:
+        return
+    for door, address in config.listen:
+        tls = config.tls
+        # Off loopback, the admin port shows nothing of callers without the admin key.
+        is_guarded = tls and tls.client_ca and door in {*tls.doors, "admin"}
+        if not (address.is_loopback or is_guarded or (door == "admin" and config.admin)):
+            cause = (
+                f"{address} is reachable from other machines, and no key would be asked for; "
+                "add `tenants`, or `allow_anonymous: true` if that is meant"
+            )
+            yield ("listen", door), cause
+
+
+def _uncounted_spending(config: Config) -> Iterator[_Problem]:
+    """Finds the hosted models with no price that a tenant with a cap in dollars can reach."""
+    required: dict[str, set[str]] = defaultdict(set)
+    for rule in config.rules:
+        for name in (rule.when.tenant or [""]) if rule.when.has_only("tenant") else ():
+            required[name].update(rule.require)
+    # Tenants that are alike are judged once.
+    capped = {
+        (frozenset(required[t.name] | required[""] | {*t.require}), _reach(t, config)): t
+        for t in config.tenants
+        if t.limits.caps_dollars
+    }
+    for number, backend in enumerate(config.backends):
+        unpriced = unpriced_models(backend) if "hosted" in backend.tags else []
+        for (require, reach), tenant in capped.items() if unpriced else ():
+            models = [model for model in unpriced if reach is None or model in reach]
+            if models and require <= backend.tags:
+                cause = (
+                    f"{models[0]} has no price here, so tenant {tenant.name}'s cap in dollars "
+                    "would not count it; add `price: {input_per_mtok: X, output_per_mtok: Y}`, "
+                    "with 0 if it is free"
+                )
+                yield ("backends", number), cause
+                break
+
+
+def _reach(tenant: Tenant, config: Config) -> frozenset[str] | None:
+    """Returns the models that a tenant's `models` can lead to. None if that may be any."""
+    if tenant.models is None:
+        return None
+    names = [*tenant.models, *(name for name in config.models if "*" in name)]
+    return frozenset(path[-1] for name in names for path in paths_from(config.models, (name,)))
