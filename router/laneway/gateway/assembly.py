@@ -155,6 +155,7 @@ class Gateway:
                 stack.push_async_callback(self._database.close)
                 stack.push_async_callback(self._responses.flush)
                 await asyncio.gather(self._spending.sync(), self._controls.refresh())
+                stack.push_async_callback(self._controls.refresh)
                 stack.push_async_callback(self._ledger.write)
                 stack.push_async_callback(self._spending.sync)
                 stack.callback(self.observers.flush)
@@ -182,6 +183,13 @@ class Gateway:
         certificates = Certificates.read(config.tls) if config.tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
         await asyncio.gather(self._spending.sync(), self._controls.refresh())
+
+    async def reload_keys(self) -> None:
+        """Reads the key files again, even if the rest of the configuration no longer loads."""
+        config = self.config
+        tenants = await asyncio.to_thread(Tenants, config.tenants, config.admin, self._issued_keys)
+        if config is self.config:
+            self.gate.configure(tenants)
 
     async def probed(self) -> None:
         """Returns when every backend has started and been checked once, up or not."""

@@ -91,6 +91,7 @@ async def _work(descriptor: int) -> None:
             "update": partial(_update, gateway),
             "why_unready": gateway.why_unready,
             "reload": reload,
+            "reload_keys": gateway.reload_keys,
             "stop": stops.stop,
         }
         listening = asyncio.create_task(channel.serve(handlers))

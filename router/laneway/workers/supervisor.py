@@ -102,6 +102,10 @@ class Supervisor:
         if self._certificates and certificates:
             self._certificates.current = certificates
 
+    async def reload_keys(self) -> None:
+        asked = (each.ask_or_kill(HUNG_AFTER_S, "reload_keys") for each in self._workers)
+        await asyncio.gather(*asked, return_exceptions=True)
+
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._is_stopping:
             return "the gateway is shutting down"

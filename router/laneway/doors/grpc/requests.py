@@ -8,6 +8,7 @@ import msgspec
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
+from msgspec.structs import replace
 
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.parameters import GATEWAY_FIELDS
@@ -41,14 +42,17 @@ def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | N
         raise InvalidRequest(
             f"a request may have at most {MAX_MESSAGES} messages", field="messages"
         )
+    built = build_request(
+        request.model,
+        [_message(message, number) for number, message in enumerate(request.messages)],
+        _prompt(request),
+        request.max_tokens if request.HasField("max_tokens") else None,
+        _parameters(request),
+    )
+    given = {"user": request.user, "service_tier": request.service_tier}
+    hints = {name: value for name, value in given.items() if value}
     return Call(
-        request=build_request(
-            request.model,
-            [_message(message, number) for number, message in enumerate(request.messages)],
-            _prompt(request),
-            request.max_tokens if request.HasField("max_tokens") else None,
-            _parameters(request),
-        ),
+        request=replace(built, hints=hints) if hints else built,
         streaming=streaming,
         declared_class=request.latency_class,
         user=request.user,
