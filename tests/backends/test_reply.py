@@ -8,25 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laneway.adapter import BackendError, InvalidRequest, Overloaded, ToolCall, Usage
-from laneway_backends.wire.connection import ReadState
 from laneway_backends.wire.reply import ReplyReader
 from laneway_backends.wire.sse import MAX_EVENT_BYTES
-from tests.backends.calls import Kept
+from tests.backends.calls import Kept, read_reply
 from tests.support.backend import DONE, delta, event, failure, words
 
 TEXT = "naïve \u2028\u0085 🙂"
 COUNTS = {"prompt_tokens": 5, "completion_tokens": 2}
-
-
-def read(pieces, status=200, headers=None):
-    kept = Kept()
-    reader = ReplyReader(kept, 1)
-    reader.head(status, headers or {})
-    for piece in pieces:
-        if reader.body(piece) is ReadState.DONE:
-            break
-    finish = reader.finish()
-    return kept.output, finish
 
 
 @given(st.data(), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.sampled_from([b"data: ", b"data:"]))
@@ -34,16 +22,16 @@ def test_any_cuts_line_ends_and_comments_give_the_same_reply(data, newline, pref
     stream = b"\xef\xbb\xbf" + b": ping\n\n".join(words(*TEXT))
     stream = stream.replace(b"\n", newline).replace(b"data: ", prefix)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=40)))
-    output, finish = read(stream[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
+    output, finish = read_reply(stream[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
     assert (output.text, finish.reasons) == (TEXT, ["stop"])
 
 
 def test_a_reply_fed_byte_by_byte_is_whole():
-    assert read(bytes([byte]) for byte in b"".join(words(TEXT)))[0].text == TEXT
+    assert read_reply(bytes([byte]) for byte in b"".join(words(TEXT)))[0].text == TEXT
 
 
 def test_text_on_the_finish_chunk_counts_and_done_is_not_needed():
-    output, finish = read([delta("length", content="end")])
+    output, finish = read_reply([delta("length", content="end")])
     assert (output.text, finish.reasons, finish.usage) == ("end", ["length"], None)
 
 
@@ -56,7 +44,7 @@ def test_text_on_the_finish_chunk_counts_and_done_is_not_needed():
     ],
 )
 def test_usage_is_reported_once_wherever_it_comes(events):
-    assert read([delta("stop"), *events])[1].usage == Usage(5, 2)
+    assert read_reply([delta("stop"), *events])[1].usage == Usage(5, 2)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +60,7 @@ def test_tool_calls_are_told_apart_however_they_are_numbered(pieces, ids):
         delta(tool_calls=[{"index": i, "id": id_, "function": {"name": name, "arguments": text}}])
         for i, id_, name, text in pieces
     ]
-    output, _ = read([*events, delta("tool_calls")])
+    output, _ = read_reply([*events, delta("tool_calls")])
     assert output.tool_calls == [ToolCall(0, ids[0], "f", "{}"), ToolCall(1, ids[1], "f", "[]")]
     assert len({call.id for call in output.tool_calls}) == 2
 
@@ -88,7 +76,9 @@ def test_logprobs_with_no_text_wait_for_the_first_token():
 
 def test_a_reply_that_is_not_streamed_is_read_too():
     body = {"choices": [{"message": {"content": "{}"}, "finish_reason": "stop"}], "usage": COUNTS}
-    output, finish = read([json.dumps(body).encode()], headers={"content-type": "application/json"})
+    output, finish = read_reply(
+        [json.dumps(body).encode()], headers={"content-type": "application/json"}
+    )
     assert (output.text, finish.usage) == ("{}", Usage(5, 2))
 
 
@@ -109,7 +99,7 @@ def test_a_reply_that_is_not_streamed_is_read_too():
 )
 def test_a_failure_inside_a_200_reply_is_raised(events, expected):
     with pytest.raises(expected):
-        read(events)
+        read_reply(events)
 
 
 @pytest.mark.parametrize(
@@ -128,4 +118,4 @@ def test_a_failure_inside_a_200_reply_is_raised(events, expected):
 )
 def test_a_status_decides_whose_fault_it_is(answer, expected):
     with pytest.raises(expected):
-        read(answer.steps, answer.status, answer.headers)
+        read_reply(answer.steps, answer.status, answer.headers)

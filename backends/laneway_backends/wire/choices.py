@@ -3,12 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
-from laneway.adapter import BackendError, BadReply, Delta, Extras, Finish, Usage, join_extras
-from laneway_backends.wire.chunks import ChatDelta, Choice, Chunk, unknown_fields, usage_extras
+from laneway.adapter import BackendError, Delta, Extras, Finish, join_extras
+from laneway_backends.wire.chunks import ChatDelta, Choice, Chunk, unknown_fields
+from laneway_backends.wire.finish_reasons import MAX_REASON_CHARS, read_finish_reason
+from laneway_backends.wire.logprobs import Entry, Logprobs
 from laneway_backends.wire.tool_calls import ToolCallNumbering
+from laneway_backends.wire.usage import UsageReader
 
 MAX_EARLY_DELTAS = 65_536
-MAX_REASON_CHARS = 100
 
 # The gateway gives a reply its own of these. `obfuscation` is padding.
 _OF_A_REPLY = frozenset(
@@ -20,13 +22,17 @@ _OF_A_MESSAGE = frozenset({*ChatDelta.__struct_fields__, "role"})
 
 
 class ChoiceReader:
-    def __init__(self, choice_count: int, keeps_aborts: bool) -> None:
-        """With `keeps_aborts`, `abort` is a finish reason like any other, and not a failure."""
+    def __init__(self, choice_count: int, keeps_aborts: bool, forces_tool: bool) -> None:
+        """With `keeps_aborts`, `abort` is a finish reason like any other, and not a failure.
+
+        With `forces_tool`, a call may end with `stop`, as OpenAI ends one that was forced by name.
+        """
         self.reasons = [""] * choice_count
         #: Whether the last chunk had nothing for its choices that Laneway does not know.
         self.was_plain = False
         self._keeps_aborts = keeps_aborts
-        self._usage: Usage | None = None
+        self._forces_tool = forces_tool
+        self._usage = UsageReader()
         self._tool_calls: dict[int, ToolCallNumbering] = defaultdict(ToolCallNumbering)
         # Log probabilities of tokens that a parser holds back must not pass for a first token.
         self._early: list[Delta] | None = []
@@ -34,7 +40,6 @@ class ChoiceReader:
         self._waiting: dict[int, Extras | None] = {}
         self._of_reply: dict[str, Any] = {}
         self._untold: dict[str, Any] = {}
-        self._of_usage: dict[str, Any] = {}
         self.reasoning_key = ""
 
     @property
@@ -47,9 +52,10 @@ class ChoiceReader:
             for name, value in unknown_fields(raw, _OF_A_REPLY).items():
                 if self._of_reply.get(name) != value:
                     self._of_reply[name] = self._untold[name] = value
-        if counts := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
-            self._usage = counts.read()
-            self._of_usage = usage_extras((raw if chunk.usage else raw["x_groq"])["usage"])
+            if "timings" in raw:
+                self._usage.read_timings(raw["timings"])
+        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+            self._usage.read(usage)
         self.was_plain = True
         for choice, given in zip(chunk.choices or (), raw.get("choices") or (), strict=True):
             index = choice.index or 0
@@ -57,14 +63,11 @@ class ChoiceReader:
                 raise BackendError("it sent a choice that was not asked for")
             if (text := _only_text(choice, given)) is None:
                 self._add(self._delta(choice, given, index), deltas)
+                self._usage.read_choice(index, given.get("usage"))
             elif text:
                 self._add(Delta(text, index=index), deltas)
-            if reason := choice.finish_reason:
-                if reason == "error":
-                    raise BackendError("it aborted the reply")
-                if reason == "abort" and not self._keeps_aborts:
-                    raise BadReply("it aborted the reply")
-                self.reasons[index] = reason[:MAX_REASON_CHARS]
+            if choice.finish_reason:
+                self._end(index, choice.finish_reason)
 
     def last_deltas(self) -> list[Delta]:
         calls = ((index, each.last_pieces()) for index, each in self._tool_calls.items())
@@ -72,9 +75,26 @@ class ChoiceReader:
 
     def finish(self) -> Finish:
         extras = [self._waiting.get(index) for index in range(len(self.reasons))]
-        if self._untold or self._of_usage:
-            extras[0] = join_extras([extras[0], Extras(self._untold, usage=self._of_usage)])
-        return Finish(self.reasons, self._usage, extras if any(extras) else ())
+        if self._untold or self._usage.extras:
+            extras[0] = join_extras([extras[0], Extras(self._untold, usage=self._usage.extras)])
+        reasons = [
+            "tool_calls"
+            if why == "stop" and n in self._tool_calls and not self._forces_tool
+            else why
+            for n, why in enumerate(self.reasons)
+        ]
+        return Finish(reasons, self._usage.of_generation(), extras if any(extras) else ())
+
+    def _end(self, index: int, given: str) -> None:
+        """Notes a choice's finish reason. A later `stop` does not undo one that says more."""
+        is_kept = given == "abort" and self._keeps_aborts
+        reason = given if is_kept else read_finish_reason(given, self.has_begun)
+        if not reason or (reason == "stop" and self.reasons[index]):
+            return
+        if reason != given:
+            native = Extras(choice={"native_finish_reason": given[:MAX_REASON_CHARS]})
+            self._waiting[index] = join_extras([native, self._waiting.get(index)])
+        self.reasons[index] = reason
 
     def _add(self, delta: Delta, deltas: list[Delta]) -> None:
         extras = delta.extras
@@ -98,10 +118,6 @@ class ChoiceReader:
 
     def _delta(self, choice: Choice, raw: dict[str, Any], index: int) -> Delta:
         delta, extras = Delta(index=index), Extras(choice=unknown_fields(raw, _OF_A_CHOICE))
-        if choice.logprobs and choice.logprobs.is_of_token_ids:
-            extras.choice["logprobs"] = raw["logprobs"]
-        elif choice.logprobs:
-            delta.logprobs = choice.logprobs.read()
         if (chat := choice.delta or choice.message) is None:
             delta.text = choice.text or ""
         else:
@@ -115,6 +131,15 @@ class ChoiceReader:
                 delta.tool_calls = [piece for piece in pieces if piece]
             if chat.reasoning_content and not self.reasoning_key:
                 self.reasoning_key = extras.reasoning_key = "reasoning_content"
+        logprobs = choice.logprobs
+        if isinstance(logprobs, float):
+            delta.logprobs = [Entry(delta.text, logprobs).read()] if delta.text else ()
+        elif logprobs:
+            logprobs = Logprobs(logprobs) if isinstance(logprobs, list) else logprobs
+            if logprobs.is_of_token_ids:
+                extras.choice["logprobs"] = raw["logprobs"]
+            else:
+                delta.logprobs = logprobs.read()
         if extras.choice or extras.message or extras.reasoning_key:
             delta.extras, self.was_plain = extras, False
         return delta

@@ -235,8 +235,14 @@ class CompatibleAdapter(Adapter):
 
     async def _generate(self, request: Request, receiver: Receiver, body: Body) -> Finish:
         keeps_aborts = request.operation is Operation.GENERATE or "return_token_ids" in body
+        choice = body.get("tool_choice")
         reader = ReplyReader(
-            receiver, request.choice_count, self.limit_headers, self.status_overrides, keeps_aborts
+            receiver,
+            request.choice_count,
+            self.limit_headers,
+            self.status_overrides,
+            keeps_aborts,
+            forces_tool=isinstance(choice, dict) and "function" in choice,
         )
         if not body["stream"]:
             receiver.not_streamed()

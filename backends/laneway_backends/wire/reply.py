@@ -34,12 +34,13 @@ class ReplyReader(Reader):
         limit_headers: Sequence[LimitHeader] = (),
         status_overrides: Sequence[StatusOverride] = (),
         keeps_aborts: bool = False,
+        forces_tool: bool = False,
     ) -> None:
         self._limit_headers = limit_headers
         self._status_overrides = status_overrides
         self._receiver = receiver
         self._events = EventParser()
-        self._choices = ChoiceReader(choice_count, keeps_aborts)
+        self._choices = ChoiceReader(choice_count, keeps_aborts, forces_tool)
         self._status = 200
         self._headers: dict[str, str] = {}
         self._unstreamed: bytearray | None = None
@@ -61,7 +62,7 @@ class ReplyReader(Reader):
         return self._choices.reasoning_key
 
     def can_pause(self, pause: Callable[[bool], None]) -> None:
-        self._tell("can_pause", pause)
+        self._receiver.can_pause(pause)
 
     def head(self, status: int, headers: dict[str, str]) -> None:
         self._status, self._headers = status, headers
@@ -153,12 +154,7 @@ class ReplyReader(Reader):
             if deltas:  # Even those that came in the same read as an error.
                 self._receiver.deltas(deltas)
             else:
-                self._tell("still_working")
-
-    def _tell(self, news: str, *arguments: object) -> None:
-        """Calls a method of the receiver, which one written for an earlier release may lack."""
-        if method := getattr(self._receiver, news, None):
-            method(*arguments)
+                self._receiver.still_working()
 
     def _read_event(self, name: bytes, payload: bytes, deltas: list[Delta]) -> None:
         if name == b"error":
@@ -166,7 +162,7 @@ class ReplyReader(Reader):
         if not payload or name not in (b"", b"message"):
             return
         try:
-            chunk = msgspec.convert(raw := _decode_object(payload), Chunk)
+            chunk = msgspec.convert(raw := _decode_object(payload), Chunk, strict=False)
         except (ValueError, RecursionError) as error:
             raise BackendError("it sent a malformed chunk", detail=str(error)) from None
         if chunk.error:

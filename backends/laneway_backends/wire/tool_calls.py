@@ -11,7 +11,7 @@ from laneway_backends.wire.chunks import Function, ToolCallPiece, unknown_fields
 
 MAX_CALLS = 1024
 
-_KNOWN = frozenset(ToolCallPiece.__struct_fields__)
+_KNOWN = frozenset(ToolCallPiece.__struct_encode_fields__)
 
 
 @dataclass
@@ -86,7 +86,7 @@ class ToolCallNumbering:
                 begins_again = arguments.lstrip().startswith("{") and call.has_ended
                 if name != call.name or begins_again:
                     return None
-            call.their_id = call.their_id or piece.id or ""
+            call.their_id = call.their_id or piece.id
             return call
         return None
 
@@ -94,11 +94,11 @@ class ToolCallNumbering:
         if len(self._calls) == MAX_CALLS:
             raise BadReply(f"it made over {MAX_CALLS:,} tool calls")
         namesakes = [each for each in self._calls if piece.id and each.their_id == piece.id]
-        call = _Call(piece.index, piece.id or "")
+        call = _Call(piece.index, piece.id)
         call.like = next((each for each in namesakes if each.name == name), None)
         if not call.like:
             call.index = self._next_index()
-            piece.id = None if namesakes else piece.id
+            piece.given_id = None if namesakes else piece.given_id
         self._calls.append(call)
         return call
 

@@ -1,0 +1,54 @@
+"""Reads log probabilities, in chat's shape or that of text completions, or a mix of the two."""
+
+from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any
+
+from msgspec import Struct
+
+from laneway.adapter import TokenLogprob
+
+
+class Entry(Struct, gc=False):
+    token: str | int | None = None
+    logprob: float | None = None
+    bytes: list[int] | None = None
+    top_logprobs: "list[Entry] | dict[str, Any] | None" = None
+
+    def read(self) -> TokenLogprob:
+        token = "" if self.token is None else str(self.token)
+        return TokenLogprob(token, self.logprob, self.bytes, _alternatives(self.top_logprobs))
+
+
+class Logprobs(Struct, gc=False):
+    """They are in `content` for chat, and in three parallel lists for text."""
+
+    content: list[Entry] | None = None
+    tokens: list[str | int] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[list[Entry] | dict[str, Any] | None] | dict[str, Any] | None = None
+
+    @property
+    def is_of_token_ids(self) -> bool:
+        return bool(self.content and self.content[0].token is None)
+
+    def read(self) -> Sequence[TokenLogprob]:
+        if not self.tokens:
+            return [entry.read() for entry in self.content or ()]
+        tops = self.top_logprobs or []
+        each_top = chain(tops if isinstance(tops, list) else [tops], repeat(None))
+        columns = zip(self.tokens, self.token_logprobs or (), each_top, strict=False)
+        return [Entry(token, logprob, None, top).read() for token, logprob, top in columns]
+
+
+def _alternatives(given: list[Entry] | dict[str, Any] | None) -> list[TokenLogprob]:
+    """Reads a list of entries, a single entry, or a map from tokens to their log probabilities."""
+    if not isinstance(given, dict):
+        return [entry.read() for entry in given or ()]
+    if isinstance(token := given.get("token"), str):
+        given = {token: given.get("logprob")}
+    return [TokenLogprob(k, float(v)) for k, v in given.items() if _is_number(v)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
