@@ -9,15 +9,24 @@ from msgspec import Struct
 from laneway.adapter import TokenLogprob
 
 
-class Entry(Struct, gc=False):
+class _Alternative(Struct, gc=False):
     token: str | int | None = None
     logprob: float | None = None
     bytes: list[int] | None = None
-    top_logprobs: "list[Entry] | dict[str, Any] | None" = None
+
+    @property
+    def text(self) -> str:
+        return "" if self.token is None else str(self.token)
+
+
+_Alternatives = list[_Alternative] | dict[str, Any] | None
+
+
+class Entry(_Alternative, gc=False):
+    top_logprobs: _Alternatives = None
 
     def read(self) -> TokenLogprob:
-        token = "" if self.token is None else str(self.token)
-        return TokenLogprob(token, self.logprob, self.bytes, _alternatives(self.top_logprobs))
+        return TokenLogprob(self.text, self.logprob, self.bytes, _alternatives(self.top_logprobs))
 
 
 class Logprobs(Struct, gc=False):
@@ -26,7 +35,7 @@ class Logprobs(Struct, gc=False):
     content: list[Entry] | None = None
     tokens: list[str | int] | None = None
     token_logprobs: list[float | None] | None = None
-    top_logprobs: list[list[Entry] | dict[str, Any] | None] | dict[str, Any] | None = None
+    top_logprobs: list[_Alternatives] | dict[str, Any] | None = None
 
     @property
     def is_of_token_ids(self) -> bool:
@@ -41,10 +50,10 @@ class Logprobs(Struct, gc=False):
         return [Entry(token, logprob, None, top).read() for token, logprob, top in columns]
 
 
-def _alternatives(given: list[Entry] | dict[str, Any] | None) -> list[TokenLogprob]:
+def _alternatives(given: _Alternatives) -> list[TokenLogprob]:
     """Reads a list of entries, a single entry, or a map from tokens to their log probabilities."""
     if not isinstance(given, dict):
-        return [entry.read() for entry in given or ()]
+        return [TokenLogprob(each.text, each.logprob, each.bytes) for each in given or ()]
     if isinstance(token := given.get("token"), str):
         given = {token: given.get("logprob")}
     return [TokenLogprob(k, float(v)) for k, v in given.items() if _is_number(v)]

@@ -113,6 +113,9 @@ class Route(Struct, frozen=True):
     reason: str
     #: The public name of the model that answers.
     model: str = ""
+    #: An estimate of the prompt's tokens there, and the model's context if that is known.
+    prompt_tokens: int = 0
+    context_tokens: int | None = None
 
 
 class Reply(Struct, frozen=True):
