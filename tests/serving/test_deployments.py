@@ -175,7 +175,7 @@ async def test_a_reply_goes_on_elsewhere_if_the_rest_of_it_fits_the_cap(
 @pytest.mark.parametrize("small", [{"context_tokens": 50}, {"limits": {"tokens_per_minute": 50}}])
 async def test_a_spent_budget_says_so_if_what_is_left_cannot_take_the_call(serve, fake, small):
     dear = groq(await fake(), "dear", price={"output_per_mtok": 1e6})
-    cheap = groq(await fake(), "cheap", models={"m": small})
+    cheap = groq(await fake(), "cheap", models={"m": small}, price={"input_per_mtok": 0})
     rig = await serve(dear, cheap, tenants=tenant(dollars_per_day=101))
     errors = [(await rig.ask("http", key="key-a", max_tokens=100)).error for _ in range(2)]
     assert errors == ["", "rate_limit_exceeded"]

@@ -51,7 +51,7 @@ async def test_bulk_work_stays_while_an_engine_has_yet_to_list_its_models(fleet,
     rig, _, paid = await fleet("paid", {"url": "127.0.0.1:1", "models": []}, models=models)
     result = await rig.ask("http", model="chat", latency_class="batch")
     assert (result.error, paid.seen) == ("unavailable", [])
-    assert (await rig.ask("http", model="chat")).backend == "provider"
+    assert (await rig.ask("http", stream=False, model="chat")).backend == "provider"
 
 
 async def test_bulk_work_falls_back_to_a_provider_that_its_class_names(fleet):

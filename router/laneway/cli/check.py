@@ -48,7 +48,11 @@ def _faulty_secrets(config: Config) -> Iterator[str]:
     tenants = [each for each in config.tenants if _is_here(each.api_key_env, each.api_key_file)]
     admin = config.admin
     has_admin = admin and _is_here(admin.api_key_env, admin.api_key_file)
-    readers: list[Callable[[], object]] = [partial(Tenants, tenants, admin if has_admin else None)]
+    readers: list[Callable[[], object]] = []
+    try:
+        yield from Tenants(tenants, admin if has_admin else None).problems
+    except SetupError as error:
+        yield str(error)
     if (tls := config.tls) and _is_here(None, tls.client_ca, tls.cert, tls.key):
         readers.append(
             partial(tls_context, ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")

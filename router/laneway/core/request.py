@@ -38,7 +38,7 @@ SHAPE_FEATURES = MEDIA_FEATURES | (
     {"json_schema", "more_than_4_stops", "prompt", "prompt_list"}
     | {"embeddings", "token_inputs", "rerank", "generate"}
 )
-_PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
+PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 _MEDIA_BYTES = 4000
 # About what a small value takes as a Python object. Prose has a comma in fewer bytes than this.
 _VALUE_BYTES, _BYTES_A_COMMA = 100, 32
@@ -120,6 +120,13 @@ class Request(Struct, frozen=True, kw_only=True):
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
     hints: Mapping[str, str] = {}
+    #: The caller's `metadata`, which a provider keeps with a reply that it is asked to store.
+    metadata: Mapping[str, str] = {}
+    #: Whether other tenants use the gateway, so that a cache that takes no salt must not be read.
+    among_tenants: bool = False
+    #: The images, files and the like in `messages` that tools returned. Each comes with the number
+    #: of its result among the `tool` messages. A model that cannot read one gets a note instead.
+    tool_media: Sequence[tuple[int, dict[str, Any]]] = ()
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -240,7 +247,7 @@ def build_generate_request(
     known, sampled = read_parameters(sampling | {"logprobs": sampling.get("logprobs") is not None})
     check_nesting(sampling, "sampling_params")
     parts = checked(kept.get("content_parts", []), list[_Part], "content_parts")
-    features.update(_PART_FEATURES.get(part.type, "files") for part in parts)
+    features.update(PART_FEATURES.get(part.type, "files") for part in parts)
     return Request(
         model=model,
         operation=Operation.GENERATE,
@@ -281,7 +288,7 @@ def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
         if isinstance(message.content, list):
             for part in message.content:
                 if part.type not in ("text", "refusal") or part.uuid is not None:
-                    yield _PART_FEATURES.get(part.type, "files")
+                    yield PART_FEATURES.get(part.type, "files")
 
 
 def _check_prompt(prompt: Any) -> Prompt:
@@ -346,7 +353,7 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
         if isinstance(content, list):
             for part in (part for part in content if part["type"] != "text"):
                 pieces.append(b"%x" % xxh3_64_intdigest(encoded := _encode(part)))
-                is_media = part["type"] in _PART_FEATURES
+                is_media = part["type"] in PART_FEATURES
                 other_bytes += _MEDIA_BYTES if is_media else max(_MEDIA_BYTES, len(encoded))
     text = b"".join(pieces)
     return text, len(text) + other_bytes

@@ -39,6 +39,8 @@ class Deployment:
         self.latency = latency_model(backend.settings)
         self.tokens = TokenCounts()
         self.reply_length = reply_length
+        #: Whether it has refused the reasoning effort `none`, and then taken `low`.
+        self.always_reasons = False
         self._has_reported_cached = False
         self._open_leases = 0
         self._idle_since = math.inf

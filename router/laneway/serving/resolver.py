@@ -154,8 +154,14 @@ class Resolver:
     def upstream_request(self, call: Call, ticket: Ticket) -> Request:
         """Adds to a request what only the gateway may set."""
         salt = self._gate.tenants.cache_salt(ticket.tenant, call.request.cache_salt)
-        priority = ticket.latency_class.priority
-        return replace(call.request, cache_salt=salt, priority=priority, streaming=call.streaming)
+        return replace(
+            call.request,
+            cache_salt=salt,
+            priority=ticket.latency_class.priority,
+            streaming=call.streaming,
+            metadata=call.metadata,
+            among_tenants=self._gate.tenants.are_several,
+        )
 
     def _resolve(
         self, name: str, call: Call, tenant: Tenant | None, now: float
