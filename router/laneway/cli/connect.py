@@ -39,9 +39,10 @@ def connected(address: str, request: GenerateRequest | None = None) -> Iterator[
 def call_admin(address: str, method: str, request: Message) -> Any:
     """Calls a method of `AdminService`, with the key in `LANEWAY_API_KEY`."""
     try:
-        with open_channel(grpc, address, None) as channel, typed_errors():
+        metadata = key_metadata(None)
+        with open_channel(grpc, address, None, bool(metadata)) as channel, typed_errors():
             call = getattr(AdminServiceStub(channel), method)
-            return call(request, timeout=ADMIN_TIMEOUT_S, metadata=key_metadata(None))
+            return call(request, timeout=ADMIN_TIMEOUT_S, metadata=metadata)
     except LanewayError as error:
         if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
             raise _no_answer(address) from None

@@ -30,7 +30,8 @@ class Client(Stubs):
 
     The address defaults to `LANEWAY_ADDRESS` or 127.0.0.1:50051, the key to `LANEWAY_API_KEY`.
     Without `credentials`, it uses TLS if the address begins with `https://`, or if `LANEWAY_TLS_CA`
-    or `LANEWAY_TLS_CERT` and `LANEWAY_TLS_KEY` name files.
+    or `LANEWAY_TLS_CERT` and `LANEWAY_TLS_KEY` name files. Without TLS, a key goes to another
+    machine only if the address begins with `http://`.
     """
 
     _API = grpc

@@ -1,8 +1,10 @@
 """What the blocking and the async client share: the channel, the key, and an upload's messages."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,7 +39,7 @@ class Stubs:
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         self._metadata = key_metadata(api_key)
-        self._channel = open_channel(self._API, address, credentials)
+        self._channel = open_channel(self._API, address, credentials, bool(self._metadata))
         self._inference: Any = InferenceServiceStub(self._channel)
         self._jobs: Any = JobServiceStub(self._channel)
 
@@ -60,13 +62,45 @@ class Stubs:
         return (*self._metadata, ("x-request-id", request_id)) if request_id else self._metadata
 
 
-def open_channel(api: Any, address: str | None, credentials: grpc.ChannelCredentials | None) -> Any:
-    address = address or os.environ.get("LANEWAY_ADDRESS") or "127.0.0.1:50051"
-    credentials = credentials or _tls_from_environment(address)
-    address = address.removeprefix("https://").removeprefix("http://").rstrip("/")
+def open_channel(
+    api: Any, address: str | None, credentials: grpc.ChannelCredentials | None, has_key: bool
+) -> Any:
+    """Raises if a key would leave this machine in clear, unless the address begins with http://."""
+    address = (address or os.environ.get("LANEWAY_ADDRESS") or "127.0.0.1:50051").strip()
+    scheme, target = _split_scheme(address)
+    credentials = credentials or _tls_from_environment(scheme)
+    is_local = _is_local(target)
+    # grpcio would send even a loopback call, and its key, to the proxy in the environment.
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local)))
     if credentials:
-        return api.secure_channel(address, credentials, _OPTIONS)
-    return api.insecure_channel(address, _OPTIONS)
+        return api.secure_channel(target, credentials, options)
+    if has_key and not (is_local or scheme):
+        cause = (
+            f"the API key would be sent to {target} in clear; write https://{target} for TLS, "
+            f"or http://{target} if the network is trusted"
+        )
+        raise LanewayError(grpc.StatusCode.INVALID_ARGUMENT, cause)
+    return api.insecure_channel(target, options)
+
+
+def _split_scheme(address: str) -> tuple[str, str]:
+    """Takes off `http://` or `https://`. grpcio reads its own schemes, such as `dns:///`."""
+    scheme, _, rest = address.partition("://")
+    if scheme.lower() in ("http", "https"):
+        return scheme.lower(), rest.rstrip("/")
+    return "", address.rstrip("/")
+
+
+def _is_local(target: str) -> bool:
+    if target.startswith(("unix:", "unix-abstract:")):
+        return True
+    addresses = re.sub(r"^(dns|ipv4|ipv6):(///)?(?!\d+$)", "", target).split(",")
+    hosts = {re.sub(r":\d+$", "", each).strip("[]").lower() for each in addresses}
+    try:
+        parsed = [ip_address(host) for host in hosts - {"localhost"}]
+    except ValueError:
+        return False
+    return all(each.is_loopback or each.is_unspecified for each in parsed)
 
 
 def explain_request(
@@ -78,9 +112,9 @@ def explain_request(
     return asked
 
 
-def _tls_from_environment(address: str) -> grpc.ChannelCredentials | None:
+def _tls_from_environment(scheme: str) -> grpc.ChannelCredentials | None:
     paths = [os.environ.get(f"LANEWAY_TLS_{part}") for part in ("CA", "KEY", "CERT")]
-    if not (any(paths) or address.startswith("https://")):
+    if not (any(paths) or scheme == "https"):
         return None
     if bool(paths[1]) != bool(paths[2]):
         cause = "set both LANEWAY_TLS_CERT and LANEWAY_TLS_KEY, or neither"
