@@ -194,10 +194,14 @@ class Metrics:
             series = self._tenants[tenant] = TenantSeries(self, tenant)
         return series
 
-    async def render(self, gauges: Iterable[str] = ()) -> list[bytes]:
+    async def render(self, gauges: Iterable[str] = (), with_tenants: bool = True) -> list[bytes]:
         """Returns the exposition in small parts, since joining them would hold up streams."""
         await self._expect()
-        families = (each.lines() for each in list(self.families.values()))
+        families = [
+            each.lines()
+            for name, each in self.families.items()
+            if with_tenants or not name.startswith("tenant_")
+        ]
         lines = chain(*families, gauges)
         pieces = iter(lambda: "".join(islice(lines, 16)).encode(), b"")
         return await gather_in_slices(pieces)

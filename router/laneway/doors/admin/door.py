@@ -1,4 +1,4 @@
-"""The admin port's routes. It asks for no key, and shows no key or prompt."""
+"""The admin port's routes. None shows a key or a prompt."""
 
 import time
 from collections.abc import Collection
@@ -9,13 +9,18 @@ import msgspec
 from msgspec.structs import replace
 
 from laneway.admin.reports import RequestReport
+from laneway.config.schema import Config
+from laneway.core.errors import Forbidden, Unauthenticated
+from laneway.doors.admin.access import Access, access_of
 from laneway.doors.http.exchange import Exchange
+from laneway.serving.pacing import RefusalPacer
 from laneway.telemetry.gauges import gauge_lines
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import Snapshot
 
-_TEXT = {"content-type": "text/plain; charset=utf-8"}
+_STATUS = "/page/status.json"
+_TEXT = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
 _EXPOSITION = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
 _MEDIA_TYPES = {
     "html": "text/html",
@@ -35,6 +40,7 @@ _POLICY = (
 class Observed(Protocol):
     """A gateway, or the supervisor of several workers."""
 
+    config: Config
     metrics: Metrics
     history: History
 
@@ -52,43 +58,77 @@ class AdminDoor:
 
     def __init__(self, gateway: Observed) -> None:
         self._gateway, self._page = gateway, _read_page()
+        self._refusals = RefusalPacer()
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
         """It lets everything in."""
 
     async def handle(self, exchange: Exchange) -> None:
-        match exchange.path:
-            case _ if exchange.refusal:
-                status = exchange.refusal_status or 500
-                exchange.respond(status, _TEXT, f"{exchange.refusal}\n".encode())
-            case "/metrics":
-                gauges = gauge_lines(now) if (now := await self._gateway.snapshot()) else ()
-                parts = await self._gateway.metrics.render(gauges)
-                await exchange.respond_in_parts(_EXPOSITION, parts)
-            case "/healthz":
-                exchange.respond(200, _TEXT, b"ok\n")
-            case "/readyz":
-                cause = await self._gateway.why_unready(exchange.query != "backends=ignore")
-                exchange.respond(503 if cause else 200, _TEXT, f"{cause or 'ok'}\n".encode())
-            case "/page/status.json" as path:
-                now = await self._gateway.snapshot()
-                exchange.respond(200 if now else 503, _headers(path), await self._status(now))
-            case path if path in self._page:
-                exchange.respond(200, *self._page[path])
-            case _:
-                index = b"Laneway's admin port serves /, /metrics, /healthz and /readyz.\n"
-                exchange.respond(404, _TEXT, index)
+        if exchange.refusal:
+            return _say(exchange, exchange.refusal_status or 500, exchange.refusal)
+        if exchange.path == "/healthz":
+            return _say(exchange, 200, "ok")
+        try:
+            access = await access_of(exchange, self._gateway.config)
+        except Forbidden as error:
+            if exchange.path != "/readyz":  # Envoy's probe has a cluster's name for its host.
+                return _say(exchange, 403, error)
+            return await self._readiness(exchange, tells_cause=False)
+        except Unauthenticated as error:
+            await self._refusals.wait("")
+            if exchange.path == _STATUS:
+                exchange.reply_headers["www-authenticate"] = "Bearer"
+                return _say(exchange, 401, error)
+            access = "needs_key"  # Alerts must outlast a change of the key.
+        return await self._route(exchange, access)
 
-    async def _status(self, now: Snapshot | None) -> bytes:
+    async def _route(self, exchange: Exchange, access: Access) -> None:
+        if (path := exchange.path) == "/metrics":
+            now = await self._snapshot(access)
+            gauges = gauge_lines(now) if now else ()
+            parts = await self._gateway.metrics.render(gauges, with_tenants=access == "full")
+            await exchange.respond_in_parts(_EXPOSITION, parts)
+        elif path == "/readyz":
+            await self._readiness(exchange, tells_cause=True)
+        elif path == _STATUS:
+            now = await self._snapshot(access)
+            exchange.respond(200 if now else 503, _headers(path), await self._status(now, access))
+        elif path in self._page:
+            exchange.respond(200, *self._page[path])
+        else:
+            _say(exchange, 404, "Laneway's admin port serves /, /metrics, /healthz and /readyz.")
+
+    async def _readiness(self, exchange: Exchange, tells_cause: bool) -> None:
+        if cause := await self._gateway.why_unready(exchange.query != "backends=ignore"):
+            _say(exchange, 503, cause if tells_cause else "not ready")
+        else:
+            _say(exchange, 200, "ok")
+
+    async def _snapshot(self, access: Access) -> Snapshot | None:
+        now = await self._gateway.snapshot()
+        return replace(now, tenant_budgets={}) if now and access != "full" else now
+
+    async def _status(self, now: Snapshot | None, access: Access) -> bytes:
         """Encodes the status page's data, whose shape may change in any release."""
+        recent, requests = self._gateway.history.view(), []
+        if access == "full":
+            requests = [replace(each, key_id="") for each in self._gateway.recent_requests()]
+        else:
+            points = [replace(each, dollars=0.0) for each in recent.points]
+            recent = replace(recent, points=points, dollars={}, tenant_dollars={})
         status = {
+            "access": access,
             "unready": await self._gateway.why_unready(),
             "now": now,
-            "recent": self._gateway.history.view(),
-            "requests": [replace(each, key_id="") for each in self._gateway.recent_requests()],
+            "recent": recent,
+            "requests": requests,
             "time": time.time(),
         }
         return msgspec.json.encode(status)
+
+
+def _say(exchange: Exchange, status: int, text: object) -> None:
+    exchange.respond(status, _TEXT, f"{text}\n".encode())
 
 
 def _read_page() -> dict[str, tuple[dict[str, str], bytes]]:

@@ -39,8 +39,8 @@ def refuse_other_sites(exchange: Exchange, origins: Collection[str]) -> None:
     else:
         is_own = origin is None or _is_at(origin, host)
     # A proxy's page has the proxy's port. One with this port's number has had its name rebound.
-    if may_be_rebound and origin == f"http://{host}" and host.endswith(f":{peer.server_port}"):
-        is_own = False
+    if may_be_rebound and exchange.method != "GET" and host.endswith(f":{peer.server_port}"):
+        is_own &= origin != f"http://{host}"
     if not is_own:
         page = f"the origin {quote(origin)}" if origin else "another origin"
         raise Forbidden(f"a page of {page} may call this port only if `cors.origins` lists it")

@@ -4,7 +4,7 @@ import { bar, html, note, table } from "./dom.js";
 import { own, sum } from "./figures.js";
 import { NONE, count, dollars, percent, rate } from "./format.js";
 
-export function backends({ now, recent }, lanes) {
+export function backends({ access, now, recent }, lanes) {
   const served = new Map(now.backends.map((backend) => [backend.name, new Map()]));
   for (const way of recent.flows) served.get(way.backend)?.set(way.latency_class, way.requests);
   const total = (byClass) => sum([...byClass.values()]);
@@ -13,7 +13,7 @@ export function backends({ now, recent }, lanes) {
   const rows = [...now.backends].sort((a, b) => concern(b) - concern(a)).map((backend) => {
     const byClass = served.get(backend.name);
     const metered = ((own(recent.dollars, backend.name) ?? 0) * 3600) / recent.window_s;
-    const priced = backend.metered || backend.dollars_per_hour;
+    const priced = backend.metered ? access === "full" : backend.dollars_per_hour;
     return [
       identity(backend),
       html("span", "tag", backend.hardware),

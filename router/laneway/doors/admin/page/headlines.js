@@ -4,7 +4,7 @@ import { html, note, svg } from "./dom.js";
 import { ended, own, requests, shareOnTarget, sum, timeline, toneOf } from "./figures.js";
 import { NONE, count, dollars, rate, score } from "./format.js";
 
-export function headlines({ now, recent }, lanes) {
+export function headlines({ access, now, recent }, lanes) {
   const points = timeline(recent);
   const promised = lanes.filter((lane) => lane.ttft_s);
   const share = shareOnTarget(promised.map((lane) => lane.figures));
@@ -41,7 +41,7 @@ export function headlines({ now, recent }, lanes) {
       `in and out · ${rate(bulk / recent.window_s)} of them bulk`,
       byLane(tokens),
     ),
-    tile(
+    access !== "full" ? tile("Spend", html("b", "", NONE), "shown only with the admin key", []) : tile(
       "Spend",
       html("b", "", dollars(hourly + metered), note(" /h")),
       `${dollars(hourly)} by the hour · ${dollars(metered)} by token`,

@@ -6,6 +6,7 @@ import { lanesOf } from "./figures.js";
 import { flow } from "./flow.js";
 import { age, plural } from "./format.js";
 import { headlines } from "./headlines.js";
+import { keyHeaders, rejectKey, showAccess } from "./key.js";
 import { queues } from "./queues.js";
 import { reportOf, requests } from "./requests.js";
 import { ttft } from "./ttft.js";
@@ -67,7 +68,12 @@ function draw() {
 
 async function fetchStatus() {
   try {
-    const reply = await fetch("page/status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const headers = keyHeaders();
+    const reply = await fetch("page/status.json", { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+    if (reply.status === 401 && headers.authorization) {
+      rejectKey();
+      return fetchStatus();
+    }
     return reply.ok ? await reply.json() : null;
   } catch {
     return null;
@@ -82,6 +88,7 @@ async function poll() {
   if (!status) return showLoss();
   [latest, heardAt] = [status, new Date()];
   showState(status);
+  showAccess(status.access);
   draw();
 }
 

@@ -18,7 +18,8 @@ const COLUMNS = {
 
 const ago = (seconds) => (seconds < 1 ? "just now" : `${age(seconds)} ago`);
 
-export function requests({ requests, time }, lanes) {
+export function requests({ access, requests, time }, lanes) {
+  if (access !== "full") return empty("They are shown only with the admin key.");
   if (!requests.length) return empty("A request appears here when it ends.");
   const rows = requests.map((report, n) => {
     const name = report.latency_class;
