@@ -208,10 +208,10 @@ async def test_only_a_listed_origin_may_call_from_a_browser(serve, backend):
             names = ("access-control-allow-origin", "access-control-allow-headers")
             return reply.status, *map(reply.headers.get, names)
 
-    assert await allowed("OPTIONS", page) == (405, None, None)
+    assert await allowed("OPTIONS", page) == (403, None, None)
     await rig.reload(entry, cors={"origins": "HTTPS://Chat.example.com:443/"})
     assert await allowed("OPTIONS", page) == (204, page["origin"], "x-api-key")
     assert await allowed("POST", page) == (400, page["origin"], None)
-    assert await allowed("OPTIONS", page | {"origin": "https://other.example"}) == (405, None, None)
+    assert await allowed("OPTIONS", page | {"origin": "https://other.example"}) == (403, None, None)
     streamed = await ask(rig, "responses", headers=page)
     assert "x-laneway-backend" in streamed.headers["access-control-expose-headers"]

@@ -161,6 +161,7 @@ def said(*blocks, role="user"):
 
 
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+WEB = {"type": "web_search"}
 USE = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
 
 
@@ -202,8 +203,8 @@ USE = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
         ),
         ("responses", {"max_output_tokens": 0}, "max_output_tokens"),
         ("responses", {"tools": [{"type": "function"}]}, "tools[0]"),
-        ("responses", {"tools": [{"type": "mcp"}], "tool_choice": "required"}, "tool_choice"),
-        ("responses", {"tools": [{"type": "mcp"}], "tool_choice": {"type": "mcp"}}, "tool_choice"),
+        ("responses", {"tools": [WEB], "tool_choice": "required"}, "tool_choice"),
+        ("responses", {"tools": [WEB], "tool_choice": WEB}, "tool_choice"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format"),
         (
             "responses",

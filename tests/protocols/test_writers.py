@@ -28,7 +28,8 @@ class Pipe:
 
     def __init__(self, api):
         if api == "messages":
-            self.writer, self._read = MessageWriter("m", True, ()), read_message_stream
+            self.writer = MessageWriter(Request(model="m", messages=HI), True, {})
+            self._read = read_message_stream
         else:
             request = ResponseRequest({"model": "m", "input": "hi"})
             request.read({}, [], {})
@@ -46,6 +47,9 @@ class Pipe:
         self.transcript.note_text(text, is_reasoning)
         self.sent += self.writer.text_event(text, is_reasoning)
         return None
+
+    def still_working(self):
+        pass
 
     def feed(self, stream, cuts):
         reader, places = ReplyReader(self, 1), sorted({0, len(stream), *cuts})

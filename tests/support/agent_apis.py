@@ -26,6 +26,8 @@ class Turn:
     status: int = 200
     headers: dict = field(default_factory=dict)
     pings: int = 0
+    #: The usage in a Messages stream's first event.
+    first_usage: dict | None = None
 
     def joined(self, kind):
         return "".join(block[1] for block in self.blocks if block[0] == kind)
@@ -48,7 +50,8 @@ def response_blocks(response):
         if item["type"] == "reasoning":
             yield "reasoning", item["summary"][0]["text"]
         elif item["type"] == "message":
-            yield "text", item["content"][0]["text"]
+            (part,) = item["content"]
+            yield ("text", part["text"]) if "text" in part else ("refusal", part["refusal"])
         elif item["type"] == "custom_tool_call":
             yield "call", item["name"], item["input"]
         else:
@@ -81,7 +84,9 @@ def read_response_stream(stream):
             done, open_item = [*done, event["item"]], None
         elif "delta" in event:
             text += event["delta"]
-        elif whole := [event[key] for key in ("text", "arguments", "input") if key in event]:
+        elif whole := [
+            event[key] for key in ("text", "refusal", "arguments", "input") if key in event
+        ]:
             assert whole == [text]
     response = events[-1]["response"]
     assert events[-1]["type"] == f"response.{response['status']}"
@@ -96,6 +101,7 @@ def read_message_stream(stream):
     assert events[0]["type"] == "message_start"
     error = events.pop()["error"] if events[-1]["type"] == "error" else None
     message, open_block = events[0]["message"], None
+    first_usage = message["usage"]
     for event in events:
         _MESSAGE_EVENT.validate_python(event)
         if "index" in event:
@@ -114,7 +120,8 @@ def read_message_stream(stream):
         elif event["type"] == "message_delta":
             message |= event["delta"] | {"usage": event["usage"]}
     assert error or (events[-1]["type"] == "message_stop" and not open_block)
-    return Turn(list(message_blocks(message)), message, error, pings=stream.count(b"event: ping"))
+    blocks, pings = list(message_blocks(message)), stream.count(b"event: ping")
+    return Turn(blocks, message, error, pings=pings, first_usage=first_usage)
 
 
 def tool_for(api, name):

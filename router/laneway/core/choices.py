@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from laneway.core.events import Delta, Finish, ToolCall
 from laneway.core.extras import join_extras, join_fields
 
+#: The finish reasons of a reply that the model did not end itself.
+CUT_SHORT = frozenset({"length", "content_filter", "abort"})
+
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -32,14 +35,39 @@ def whole_choices(deltas: Sequence[Delta], choice_count: int) -> list[Delta]:
     return [join_deltas(own, index) for index, own in enumerate(by_index)]
 
 
-def whole_tool_calls(choice: Delta, finish_reason: str) -> list[ToolCall]:
-    """Returns a choice's calls, each with an id and arguments, less one that a limit cut short."""
-    calls = list(choice.tool_calls)
-    if calls and finish_reason == "length" and json_object(calls[-1].arguments) is None:
-        calls.pop()
+def finished_choices(deltas: Sequence[Delta], finish: Finish) -> list[Delta]:
+    """Returns the choices of a whole reply, less any tool call that may have been cut short."""
+    choices = whole_choices([*deltas, *last_deltas(finish)], len(finish.reasons))
+    for choice, reason in zip(choices, finish.reasons, strict=True):
+        if reason in CUT_SHORT and choice.tool_calls:
+            # Engines close the JSON of a call that was cut, so the last can look whole and not be.
+            choice.tool_calls = [
+                call
+                for call in choice.tool_calls[:-1]
+                if json_object(call.arguments or "{}") is not None
+            ]
+    return choices
+
+
+def with_true_reasons(finish: Finish, max_tokens: int | None, context_tokens: int | None) -> Finish:
+    """Corrects `tool_calls` to `length` if the reply ended exactly at a limit.
+
+    Some engines report `tool_calls` for any reply in which their parser found a call.
+    """
+    if "tool_calls" not in finish.reasons or not (usage := finish.usage):
+        return finish
+    tokens = usage.completion_tokens / len(finish.reasons)
+    if tokens == max_tokens or usage.prompt_tokens + tokens == context_tokens:
+        reasons = ["length" if each == "tool_calls" else each for each in finish.reasons]
+        return replace(finish, reasons=reasons)
+    return finish
+
+
+def filled_tool_calls(choice: Delta) -> list[ToolCall]:
+    """Returns a choice's calls, each with an id and arguments."""
     return [
         replace(c, id=c.id or f"call_{os.urandom(12).hex()}", arguments=c.arguments or "{}")
-        for c in calls
+        for c in choice.tool_calls
     ]
 
 
@@ -53,10 +81,9 @@ def best_first(scores: Sequence[float], top_n: int | None) -> list[int]:
     return sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
 
 
-def text_or_refusal(delta: Delta) -> str:
-    """Returns a delta's text, for a door that has no other place for a refusal."""
+def refusal_in(delta: Delta) -> str:
     refusal = delta.extras and delta.extras.message.get("refusal")
-    return delta.text or (refusal if isinstance(refusal, str) else "")
+    return refusal if isinstance(refusal, str) else ""
 
 
 def json_object(arguments: str) -> dict[str, Any] | None:

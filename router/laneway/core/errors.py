@@ -101,6 +101,12 @@ class Unsupported(InvalidRequest):
     code = "unsupported"
 
 
+class UnsupportedEncoding(InvalidRequest):
+    """The request's body is compressed."""
+
+    code = "unsupported_encoding"
+
+
 class ContextTooLong(InvalidRequest):
     """The prompt, or with it `max_tokens`, does not fit the model's context."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from laneway.core.errors import InvalidRequest
+from laneway.core.errors import InvalidRequest, UnsupportedEncoding
 from laneway.core.parameters import MAX_NESTING
 from laneway.core.request import MAX_VALUES
 from laneway.core.text import utf8_or_text, without_half_characters
@@ -12,16 +12,23 @@ from laneway.core.text import utf8_or_text, without_half_characters
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
 
 
+def commas_and_brackets(json: bytes) -> int:
+    """Returns the most values that JSON can hold."""
+    return len(json.translate(None, _NOT_BEFORE_A_VALUE))
+
+
 def count_values(body: bytes) -> int:
-    """Returns the most values that JSON can hold, and refuses one that may hold too many."""
-    if (values := len(body.translate(None, _NOT_BEFORE_A_VALUE))) > MAX_VALUES:
+    """Returns the most values that a body can hold, and refuses one that may hold too many."""
+    if (values := commas_and_brackets(body)) > MAX_VALUES:
         raise InvalidRequest(f"the body may have at most {MAX_VALUES:,} commas and brackets")
     return values
 
 
 def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
-    if headers.get("content-encoding", "identity") != "identity":
-        raise InvalidRequest("a compressed request body is not supported")
+    if headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise UnsupportedEncoding(
+            "a compressed body is not served; send it with no content-encoding"
+        )
     if len(body) > MAX_VALUES:
         count_values(body)
     try:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from laneway.core.choices import json_object
 from laneway.core.request import Message
 from laneway.protocols.call_ids import unpacked_id
+from laneway.protocols.tools import function_name
 from laneway.protocols.writer import encode
 
 #: Text, or a part of a chat message such as an image.
@@ -31,6 +32,9 @@ class Conversation:
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
+        self._result_count = 0
+        #: As in `Request`.
+        self.tool_media: list[tuple[int, dict[str, Any]]] = []
 
     def say(self, role: str, parts: Iterable[Part]) -> None:
         """Adds content. Instructions that come once the conversation has begun become the user's:
@@ -44,9 +48,11 @@ class Conversation:
         if text:
             self._turn("assistant").reasoning.append(text)
 
-    def call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+    def call(
+        self, call_id: str, name: str, arguments: dict[str, Any], namespace: str | None = None
+    ) -> None:
         own_id, extras = unpacked_id(call_id)
-        function = {"name": name, "arguments": encode(arguments).decode()}
+        function = {"name": function_name(name, namespace), "arguments": encode(arguments).decode()}
         self._turn("assistant").calls.append(
             extras | {"id": own_id, "type": "function", "function": function}
         )
@@ -64,6 +70,8 @@ class Conversation:
                 turn.parts.append(part)
             else:
                 self.say("user", [part])
+                self.tool_media.append((self._result_count, part))
+        self._result_count += 1
 
     def take_prefill(self) -> str:
         """Removes and returns a final assistant's turn that is only text."""
@@ -96,16 +104,6 @@ def image_part(url: str, detail: str | None = None) -> Part:
 
 def file_part(data_url: str, name: str | None) -> Part:
     return {"type": "file", "file": {"filename": name or "file", "file_data": data_url}}
-
-
-def function_tool(
-    name: str, description: str | None, schema: dict[str, Any] | None, strict: bool | None
-) -> dict[str, Any]:
-    function: dict[str, Any] = {"name": name}
-    if description:
-        function["description"] = description
-    function["parameters"] = schema or {"type": "object", "properties": {}}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def _message(turn: _Turn) -> Message:

@@ -1,17 +1,26 @@
 """The fields and headers of an HTTP request that are for the gateway, on every API."""
 
+from typing import Annotated
+
 import msgspec
+from msgspec.structs import replace
 
 from laneway.core.errors import InvalidRequest
 from laneway.core.request import Call, Request
 from laneway.core.session_headers import session_in
 from laneway.core.settings import parse_duration
 
+MAX_ECHOED_CHARS = 512
+_HINTS = ("user", "safety_identifier", "prompt_cache_key", "service_tier")
+
+#: A name that every chunk of a stream repeats.
+Echoed = Annotated[str, msgspec.Meta(max_length=MAX_ECHOED_CHARS)]
+
 
 class Envelope(msgspec.Struct):
     """The fields that are for the gateway. All others are parameters for the backend."""
 
-    model: str = ""
+    model: Echoed = ""
     latency_class: str | None = None
     service_tier: str | None = None
     user: str | None = None
@@ -23,6 +32,8 @@ class Envelope(msgspec.Struct):
     agent_mode: bool | None = None
 
     def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
+        if hints := {name: value for name in _HINTS if (value := getattr(self, name))}:
+            request = replace(request, hints=hints)
         return Call(
             request=request,
             streaming=streaming,

@@ -14,6 +14,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.NotFound: (404, "invalid_request_error"),
     errors.SlowReader: (408, "invalid_request_error"),
     errors.Conflict: (409, "invalid_request_error"),
+    errors.UnsupportedEncoding: (415, "invalid_request_error"),
     errors.OverQuota: (429, "insufficient_quota"),
     errors.Overloaded: (429, "rate_limit_error"),
     errors.GatewayFull: (429, "rate_limit_error"),
@@ -26,6 +27,8 @@ _STATUSES: dict[type, tuple[int, str]] = {
 def status_and_headers(error: errors.GatewayError) -> tuple[int, dict[str, str]]:
     status = _status_and_type(error)[0]
     headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+    if status == 415:
+        headers["accept-encoding"] = "identity"
     if isinstance(error, errors.Conflict | errors.OverQuota):
         headers["x-should-retry"] = "false"  # OpenAI's SDKs would retry these statuses.
     if error.retry_after_s is not None or status == 429:  # Codex gives up on a 429 without it.

@@ -6,7 +6,7 @@ from laneway.core.events import Delta
 from laneway.core.parameters import GATEWAY_FIELDS, checked
 from laneway.core.request import ONLY_MODEL, Call, build_generate_request, build_request
 from laneway.protocols.body import decode_body
-from laneway.protocols.envelope import Envelope
+from laneway.protocols.envelope import Echoed, Envelope
 from laneway.protocols.openai.replies import TextWriter
 from laneway.protocols.openai.requests import StreamOptions
 from laneway.protocols.writer import Json, Writer
@@ -17,7 +17,7 @@ class _Generate(Envelope, kw_only=True):
     sampling_params: dict[str, Any] = {}
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    request_id: str | None = None
+    request_id: Echoed | None = None
 
 
 class _Tokenize(Envelope):

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from laneway.core.choices import text_or_refusal, whole_tool_calls
+from laneway.core.choices import filled_tool_calls, refusal_in
 from laneway.core.errors import GatewayError
-from laneway.core.events import Delta, Finish, Reply, ToolCall
+from laneway.core.events import Delta, Finish, Reply, Route, ToolCall
 
 Json = dict[str, Any]
+
+#: The kinds of block that hold text. The first two are also the values of `is_reasoning`.
+TEXT, REASONING, REFUSAL = 0, 1, 2
 
 encode = msgspec.json.Encoder().encode
 _LINE_SEPARATORS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
@@ -26,6 +30,10 @@ class WholeWriter(ABC):
 class Writer(WholeWriter):
     """One that can also encode it as server-sent events."""
 
+    def routed(self, route: Route) -> None:
+        """Notes where the request has been sent."""
+        return
+
     def first_events(self) -> bytes:
         return b""
 
@@ -33,7 +41,7 @@ class Writer(WholeWriter):
     def events(self, deltas: Sequence[Delta]) -> bytes: ...
 
     @abstractmethod
-    def text_event(self, text: str, is_reasoning: bool) -> bytes:
+    def text_event(self, text: str, is_reasoning: bool, /) -> bytes:
         """Encodes plain text of the first choice as `events` would, but faster."""
 
     def moved(self) -> bytes:
@@ -52,41 +60,46 @@ class Writer(WholeWriter):
 
 
 class BlockWriter(Writer):
-    """For an API whose output is a row of blocks: reasoning, text, and tool calls that come whole.
+    """For an API whose output is a row of blocks: of text of three kinds, and of whole tool calls.
 
     One block at most is open. Its methods return the events that they cause.
     """
 
     def __init__(self) -> None:
-        #: Whether the open block is reasoning. None while none is open.
-        self._is_reasoning: bool | None = None
+        #: The kind of the open block. None while none is open.
+        self._kind: int | None = None
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         events = []
         for delta in deltas:
             if delta.reasoning:
-                events.append(self.text_event(delta.reasoning, True))
-            if text := text_or_refusal(delta):
-                events.append(self.text_event(text, False))
+                events.append(self.text_event(delta.reasoning, REASONING))
+            if delta.text:
+                events.append(self.text_event(delta.text, TEXT))
+            if refusal := refusal_in(delta):
+                events.append(self.text_event(refusal, REFUSAL))
             events += [self._close() + self._call_block(call) for call in delta.tool_calls]
         return b"".join(events)
 
-    def moved(self) -> bytes:
-        return self._close() if self._is_reasoning else b""
+    @abstractmethod
+    def text_event(self, text: str, kind: int) -> bytes: ...
 
-    def _open(self, is_reasoning: bool) -> bytes:
-        closing, self._is_reasoning = self._close(), is_reasoning
-        return closing + self._block_opened(is_reasoning)
+    def moved(self) -> bytes:
+        return self._close() if self._kind == REASONING else b""
+
+    def _open(self, kind: int) -> bytes:
+        closing, self._kind = self._close(), kind
+        return closing + self._block_opened(kind)
 
     def _close(self) -> bytes:
-        was_reasoning, self._is_reasoning = self._is_reasoning, None
-        return b"" if was_reasoning is None else self._block_closed(was_reasoning)
+        kind, self._kind = self._kind, None
+        return b"" if kind is None else self._block_closed(kind)
 
     @abstractmethod
-    def _block_opened(self, is_reasoning: bool) -> bytes: ...
+    def _block_opened(self, kind: int) -> bytes: ...
 
     @abstractmethod
-    def _block_closed(self, is_reasoning: bool) -> bytes: ...
+    def _block_closed(self, kind: int) -> bytes: ...
 
     @abstractmethod
     def _call_block(self, call: ToolCall) -> bytes: ...
@@ -94,8 +107,8 @@ class BlockWriter(Writer):
 
 def only_choice(reply: Reply) -> Delta:
     """Returns the output of a reply that was not streamed, with its tool calls whole."""
-    (choice,), (reason,) = reply.choices, reply.finish.reasons
-    return Delta(text_or_refusal(choice), choice.reasoning, whole_tool_calls(choice, reason))
+    (choice,) = reply.choices
+    return replace(choice, tool_calls=filled_tool_calls(choice))
 
 
 def named_event(name: str, fields: Json) -> bytes:

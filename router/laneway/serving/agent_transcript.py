@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from laneway.core.choices import whole_choices, whole_tool_calls
-from laneway.core.events import Delta, Usage
+from laneway.core.choices import filled_tool_calls, finished_choices
+from laneway.core.events import Delta, Finish, Usage
 from laneway.core.request import Request
 from laneway.serving.transcript import Transcript
 
@@ -62,9 +62,8 @@ class AgentTranscript(Transcript):
 
     def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
         if self._calls:
-            choices = zip(whole_choices(self._calls, len(reasons)), reasons, strict=True)
-            whole = (replace(c, tool_calls=whole_tool_calls(c, reason)) for c, reason in choices)
-            return [choice for choice in whole if choice.tool_calls]
+            choices = finished_choices(self._calls, Finish(reasons))
+            return [replace(c, tool_calls=filled_tool_calls(c)) for c in choices if c.tool_calls]
         # The last attempt chose to answer in words, where the one that failed had called a tool.
         sent, text = self._text.decode(), "".join(self._new_text)
         if text.startswith(sent):

@@ -7,7 +7,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.choices import last_deltas, whole_choices
+from laneway.core.choices import finished_choices, with_true_reasons
 from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
@@ -88,6 +88,8 @@ class AttemptLoop:
             ticket.class_name,
             f"{self.record.class_reason}; {reason}",
             tuned.name if tuned else ticket.model,
+            lease.prompt_tokens,
+            lease.deployment.context_tokens,
         )
         if not ticket.hedge:
             self.record.started(route, lease)
@@ -116,6 +118,8 @@ class AttemptLoop:
         else:
             if lease.arrivals or not lease.result:  # Or it lost a race at its very end.
                 relay.finished(output)
+                if hints:
+                    hints.served(lease)
                 scheduler.release(lease, AttemptOutcome.FINISHED, monotonic(), output.usage)
         finally:
             if timer:
@@ -127,7 +131,9 @@ class AttemptLoop:
             output = await self.fleet.backends[relay.lease.backend].answer(request, relay)
         except CapReached:
             return Finish(["length"] * request.choice_count)
-        if not isinstance(output, Finish):
+        if isinstance(output, Finish):
+            output = with_true_reasons(output, request.max_tokens, relay.route.context_tokens)
+        else:
             relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
         return (
             replace(output, usage=None)
@@ -175,9 +181,7 @@ class AttemptLoop:
             usage = record.used
         return Reply(
             route=relay.route,
-            choices=()
-            if transcript
-            else whole_choices(relay.kept + last_deltas(finish), self.call.request.choice_count),
+            choices=() if transcript else finished_choices(relay.kept, finish),
             finish=Finish(list(finish.reasons), usage, finish.extras),
             ttft_s=record.ttft_s,
             queue_s=record.queue_s,

@@ -1,57 +1,137 @@
 """Fits to each attempt the parts of an agent's request that no backend is bound to honour.
 
-An agent asks every model for a `reasoning_effort` and for far more `max_tokens` than it will use.
+An agent asks every model for a `reasoning_effort` and for far more `max_tokens` than it will use,
+and shows every model the images that its tools returned.
 """
 
+import contextlib
 import math
+import re
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from laneway.core.errors import ContextTooLong, GatewayError, InvalidRequest, Overloaded
-from laneway.core.request import Request
+from laneway.core.request import MEDIA_FEATURES, Call, Request
+from laneway.core.tool_media import Part, feature_of, with_notes
+from laneway.fleet.registry import Fleet
+from laneway.policy.classify import Verdict
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.ticket import Lease
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS
 
-_EFFORT, _LIMIT = "reasoning_effort", "max_tokens"
+_EFFORT = "reasoning_effort"
+_READ_CHARS = 2000
+
+
+@dataclass
+class _Refused:
+    """What one deployment has refused of a request."""
+
+    effort: bool = False
+    #: The effort `none`, in words which suggest that it takes `low`.
+    no_reasoning: bool = False
+    limit: bool = False
+    #: The identities of parts that tools returned.
+    media: set[int] = field(default_factory=set)
 
 
 class Hints:
-    """The hints of one request: an effort that is not among its features, and a `max_tokens` that
-    its ticket did not reserve."""
+    """The hints of one request: an effort that is not among its features, a `max_tokens` that its
+    ticket did not reserve, and its tools' media."""
 
     def __init__(self) -> None:
-        self._sent: set[str] = set()
-        self._refused: dict[Deployment, set[str]] = {}
+        self._refused: dict[Deployment, _Refused] = {}
+        # What the latest attempt was sent.
+        self._effort: str | None = None
+        self._has_limit = False
+        self._media: list[Part] = []
 
     def fit(self, request: Request, lease: Lease, spare_tokens: float) -> Request:
         """Returns the request for one attempt. `spare_tokens` is the reply that budgets allow."""
-        self._sent.clear()
-        refused = self._refused.get(lease.deployment, ())
-        if _EFFORT in request.parameters and _EFFORT not in request.features:
-            if _EFFORT in refused:
-                others = {k: v for k, v in request.parameters.items() if k != _EFFORT}
-                request = replace(request, parameters=others)
-            else:
-                self._sent.add(_EFFORT)
+        refused = self._refused.setdefault(lease.deployment, _Refused())
+        if refused.media:
+            request = with_notes(request, lambda part: id(part) in refused.media)
+        self._media = [part for _, part in request.tool_media]
+        request = self._fit_effort(request, lease.deployment, refused)
+        self._has_limit = False
         if not request.max_tokens or lease.ticket.max_tokens:
             return request
         limit = int(min(request.max_tokens, max(ASSUMED_MAX_TOKENS, spare_tokens)))
         context_left = (lease.deployment.context_tokens or math.inf) - lease.prompt_tokens
-        if limit > context_left or _LIMIT in refused:
-            return replace(request, max_tokens=None)  # The backend knows exactly what is left.
-        self._sent.add(_LIMIT)
-        return replace(request, max_tokens=limit)
+        self._has_limit = limit <= context_left and not refused.limit
+        # With no limit, the backend knows exactly what is left.
+        return replace(request, max_tokens=limit if self._has_limit else None)
+
+    def served(self, lease: Lease) -> None:
+        """Remembers for later requests that `low` was taken where `none` was refused."""
+        refused = self._refused[lease.deployment]
+        if refused.no_reasoning and not refused.effort:
+            lease.deployment.always_reasons = True
 
     def withdraw(self, lease: Lease, error: GatewayError) -> bool:
         """Keeps from a deployment the hints that its refusal may be about. True if any are."""
-        blamed, words = set(), f"{error.field} {error.detail}".lower()
-        is_too_large = isinstance(error, Overloaded) and not error.retry_after_s
-        if isinstance(error, InvalidRequest) and ("reasoning" in words or "effort" in words):
-            blamed.add(_EFFORT)
-        if isinstance(error, InvalidRequest) and "max_" in words:
-            blamed.add(_LIMIT)
-        if is_too_large or isinstance(error, ContextTooLong):
-            blamed.add(_LIMIT)
-        self._refused.setdefault(lease.deployment, set()).update(blamed & self._sent)
-        return bool(blamed & self._sent)
+        refused = self._refused.setdefault(lease.deployment, _Refused())
+        words = f"{error.field} {error.detail[:_READ_CHARS]}".lower()
+        is_invalid = isinstance(error, InvalidRequest)
+        is_too_large = isinstance(error, ContextTooLong) or (
+            isinstance(error, Overloaded) and not error.retry_after_s
+        )
+        if self._effort and is_invalid and ("reasoning" in words or "effort" in words):
+            if self._effort == "none" and re.search(r"\b(none|low)\b", words):
+                refused.no_reasoning = True
+            else:
+                refused.effort = True
+        elif self._has_limit and (is_too_large or (is_invalid and "max_" in words)):
+            refused.limit = True
+        elif self._media and not is_too_large and (is_invalid or re.search("image|modal", words)):
+            refused.media.update(map(id, self._blamed_media(words)))
+        else:
+            return False
+        return True
+
+    def _fit_effort(self, request: Request, deployment: Deployment, refused: _Refused) -> Request:
+        self._effort = None if _EFFORT in request.features else request.parameters.get(_EFFORT)
+        others = dict(request.parameters)
+        if self._effort and refused.effort:
+            self._effort = None
+            del others[_EFFORT]
+        elif self._effort == "none" and (refused.no_reasoning or _always_reasons(deployment)):
+            self._effort = others[_EFFORT] = "low"
+        else:
+            return request
+        return replace(request, parameters=others)
+
+    def _blamed_media(self, words: str) -> list[Part]:
+        """Gives up images last, and the latest image last of all, since more models read those."""
+        if others := [part for part in self._media if feature_of(part) != "images"]:
+            return others
+        is_too_many = re.search(r"at most [1-9]|too many", words)
+        return (self._media[:-1] if is_too_many else None) or self._media
+
+
+def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tuple[Call, Verdict]]:
+    """Puts notes in place of the tools' media that none of a call's models can be sent."""
+    if not (request := models[0][0].request).tool_media:
+        return models
+    serving: list[Deployment] = []
+    for call, verdict in models:
+        with contextlib.suppress(GatewayError):  # It is raised again if that model is tried.
+            serving += fleet.lane(
+                Request(model=call.request.model), verdict, call.tuned
+            ).deployments
+    if not serving:
+        return models
+    features = request.features - MEDIA_FEATURES
+    for feature in ("images", "audio", "video", "files"):
+        if any(not each.missing(features | {feature}) for each in serving):
+            features |= {feature}
+    request = with_notes(request, lambda part: feature_of(part) not in features)
+    return [
+        (replace(call, request=replace(request, model=call.request.model)), verdict)
+        for call, verdict in models
+    ]
+
+
+def _always_reasons(deployment: Deployment) -> bool:
+    return deployment.always_reasons or "gpt-oss" in deployment.own_name.lower()

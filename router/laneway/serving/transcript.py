@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from laneway.core.events import Delta, Usage
+from laneway.core.choices import CUT_SHORT
+from laneway.core.events import Delta, ToolCall, Usage
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES, Request
 
@@ -20,6 +21,7 @@ _STATELESS_FEATURES = frozenset(
 
 class Transcript:
     __slots__ = (
+        "_closing",
         "_has_other_output",
         "_has_reasoning",
         "_has_tool_call",
@@ -34,6 +36,8 @@ class Transcript:
         self._request = request
         self._text = bytearray()
         self._has_reasoning = self._has_tool_call = self._has_other_output = False
+        #: By choice, the pieces that may complete its latest tool call, which are not yet sent.
+        self._closing: dict[int, list[ToolCall]] = {}
         #: Tokens sent by backends that then failed, which the present one was given as prompt.
         self.tokens = 0
         #: White space that the caller has, but that the continuing backend was not shown.
@@ -58,7 +62,7 @@ class Transcript:
                     or "token_ids" in delta.extras.choice
                 )
             )
-        return deltas
+        return self._holding_closing_pieces(deltas) if self._has_tool_call else deltas
 
     def note_text(self, text: str, is_reasoning: bool) -> None:
         if is_reasoning:
@@ -68,7 +72,11 @@ class Transcript:
 
     def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
         """Returns what was held back until the reply had finished, for these reasons."""
-        return ()
+        return [
+            Delta(tool_calls=pieces, index=index)
+            for index, pieces in self._closing.items()
+            if pieces and reasons[index] not in CUT_SHORT
+        ]
 
     def obstacle(self) -> str:
         """Returns why no other backend could soundly go on with this reply. Empty if one could."""
@@ -125,6 +133,27 @@ class Transcript:
         if request.messages and request.messages[-1]["role"] == "assistant":
             return "the conversation ends with an assistant's turn"
         return ""
+
+    def _holding_closing_pieces(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
+        """Holds back a piece that may close a call's JSON, until more of the reply's calls come.
+
+        Engines close the JSON of a call that a limit cut. Without that piece no client can run it.
+        """
+        kept = []
+        for delta in deltas:
+            held, passed = self._closing.setdefault(delta.index, []), []
+            for piece in delta.tool_calls:
+                text = piece.arguments.rstrip()
+                if held and piece.index < held[0].index:
+                    passed.append(piece)
+                    continue
+                if held and (text or piece.index > held[0].index):
+                    passed += held
+                    held.clear()
+                (held if held or text.endswith("}") else passed).append(piece)
+            if passed or delta.text or delta.reasoning or delta.logprobs or delta.extras:
+                kept.append(replace(delta, tool_calls=passed))
+        return kept
 
     def _without_owed_space(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
         kept = []

@@ -16,10 +16,9 @@ from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
 from laneway.protocols.agent_request import AgentCall
 from laneway.protocols.anthropic.replies import MessageWriter
-from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking
+from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking, tool_names
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import Codec
-from laneway.protocols.vllm import read_tokenize
 from laneway.protocols.writer import Writer
 from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller
 from laneway.serving.dispatcher import Dispatcher
@@ -63,6 +62,7 @@ class HttpCaller(Responder, Caller):
             comment = f": x-laneway-backend: {route.backend}\n\n"
             if not self._route or route.model != self._route.model:
                 comment += f": x-laneway-model: {_header_value(route.model)}\n\n"
+            self._writer.routed(route)
             self.exchange.write(self._writer.moved() + comment.encode())
         self._route = route
 
@@ -101,6 +101,8 @@ class HttpCaller(Responder, Caller):
 
     def _begin(self, route: Route | None) -> None:
         self.exchange.begin(_STREAM_HEADERS | _route_headers(route) if route else _STREAM_HEADERS)
+        if route:
+            self._writer.routed(route)
         if first := self._writer.first_events():
             self.exchange.write(first)
 
@@ -130,28 +132,8 @@ class MessageCaller(HttpCaller):
     def read(self) -> Call:
         fields = decode_body(self.exchange.body, self.exchange.headers)
         call = self._note_omitted(read_messages_call(fields, self.exchange.headers))
-        stops = call.request.parameters.get("stop", ())
-        self._writer = MessageWriter(call.request.model, shows_thinking(fields), stops)
+        self._writer = MessageWriter(call.request, shows_thinking(fields), tool_names(fields))
         return call
-
-
-class CountCaller(HttpCaller):
-    async def answer(self, dispatcher: Dispatcher) -> None:
-        self.ok({"input_tokens": (await dispatcher.tokenize(self, may_estimate=True)).count})
-
-    def read(self) -> Call:
-        fields = decode_body(self.exchange.body, self.exchange.headers) | {"stream": False}
-        return self._note_omitted(read_messages_call(fields, self.exchange.headers, counting=True))
-
-
-class TokenizeCaller(HttpCaller):
-    async def answer(self, dispatcher: Dispatcher) -> None:
-        tokens = await dispatcher.tokenize(self, may_estimate=False)
-        extras = tokens.extras.reply if tokens.extras else {}
-        self.ok(extras | {"count": tokens.count, "tokens": tokens.ids})
-
-    def read(self) -> Call:
-        return read_tokenize(self.exchange.body, self.exchange.headers)
 
 
 @lru_cache(1024)

@@ -6,29 +6,24 @@ from functools import partial
 from urllib.parse import unquote
 
 from laneway.config.schema import Cors
-from laneway.core.errors import GatewayError, UnknownModel, UnknownRoute, quote
+from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
 from laneway.core.request import BODY_COPIES, MAX_REQUEST_BYTES, parsed_size
-from laneway.doors.api import batches, files, responses
-from laneway.doors.api.callers import (
-    CodecCaller,
-    CountCaller,
-    HttpCaller,
-    MessageCaller,
-    TokenizeCaller,
-)
+from laneway.doors.api import batches, counting, files, models, responses
+from laneway.doors.api.callers import CodecCaller, HttpCaller, MessageCaller
 from laneway.doors.api.cors import allow_origin, answer_preflight
 from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
+from laneway.doors.http.origins import refuse_other_sites
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import authorization_in
 from laneway.protocols.body import count_values
 from laneway.protocols.codecs import CODECS
-from laneway.protocols.writer import Json
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import SMALL_BODY_BYTES
 from laneway.state.responses import ResponseStore
 
 _Handler = Callable[..., Awaitable[None]]
+_NewCaller = Callable[[Exchange], HttpCaller]
 
 _JOB_ROUTES: dict[str, dict[str, _Handler]] = {
     "/v1/files": {"GET": files.list_files, "POST": files.create},
@@ -38,6 +33,15 @@ _JOB_ROUTES: dict[str, dict[str, _Handler]] = {
     "/v1/batches/([^/]+)": {"GET": batches.retrieve},
     "/v1/batches/([^/]+)/cancel": {"POST": batches.cancel},
 }
+# Routes that official SDKs call beside those that are served, each with what to do instead.
+_UNSERVED_POSTS = {
+    "/v1/responses/compact": "compaction is not served; ask the model for a summary instead",
+    "/v1/responses/[^/]+/cancel": "only a background response can be cancelled, and none is "
+    "served; to stop a response, close its connection",
+    "/v1/messages/batches": "message batches are not served; use /v1/batches",
+    "/v[12]/embed": "Cohere's embed is not served; use /v1/embeddings",
+    "/v[12]/chat": "Cohere's chat is not served; use /v1/chat/completions",
+}
 
 
 class ApiDoor:
@@ -46,17 +50,24 @@ class ApiDoor:
 
     def __init__(self, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore) -> None:
         self.cors = Cors()
-        #: By path, those that are posted to and go to the dispatcher.
-        self.callers: dict[str, Callable[[Exchange], HttpCaller]] = {
+        self._generating: dict[str, _NewCaller] = {
             **{path: partial(CodecCaller, codec) for path, codec in CODECS.items()},
+            **dict.fromkeys(("/v2/rerank", "/rerank"), partial(CodecCaller, CODECS["/v1/rerank"])),
             "/v1/responses": partial(responses.ResponseCaller, store),
             "/v1/messages": MessageCaller,
-            "/v1/messages/count_tokens": CountCaller,
-            "/tokenize": TokenizeCaller,
+        }
+        #: By path, those that are posted to and go to the dispatcher.
+        self.callers: dict[str, _NewCaller] = {
+            **self._generating,
+            "/v1/responses/input_tokens": partial(counting.ResponseCountCaller, store),
+            "/v1/messages/count_tokens": counting.MessageCountCaller,
+            "/tokenize": counting.TokenizeCaller,
         }
         #: By pattern and method, all the others.
         self.routes: dict[str, dict[str, _Handler]] = {
-            "/v1/models(?:/(.+))?": {"GET": self._models, "HEAD": self._models},
+            "/v1/models(?:/(.+))?": dict.fromkeys(
+                ("GET", "HEAD"), partial(models.describe, dispatcher)
+            ),
             "/v1/responses/([^/]+)": {
                 "GET": partial(responses.retrieve, store),
                 "DELETE": partial(responses.delete, store),
@@ -69,7 +80,10 @@ class ApiDoor:
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
         gate = self._dispatcher.gate
         try:
-            exchange.credential = gate.tenants.authenticate(authorization_in(exchange.headers))
+            authorization = authorization_in(exchange.headers)
+            exchange.credential = gate.tenants.authenticate(authorization, exchange.peer.identity)
+            if not exchange.credential.key_id:  # Any web page could have sent it.
+                refuse_other_sites(exchange, self.cors.origins)
             exchange.entry = gate.enter(exchange.credential, body_bytes, self._generates(exchange))
         except GatewayError as error:
             exchange.refuse(error)
@@ -97,8 +111,7 @@ class ApiDoor:
         return responder.fail(failure, exchange.refusal_status)
 
     def _generates(self, exchange: Exchange) -> bool:
-        kind = self.callers.get(exchange.path.rstrip("/"))
-        return exchange.method == "POST" and kind not in (None, CountCaller, TokenizeCaller)
+        return exchange.method == "POST" and exchange.path.rstrip("/") in self._generating
 
     async def _let_in(self, responder: Responder) -> None:
         """Raises a request's refusal, or waits until its body may be parsed."""
@@ -119,24 +132,15 @@ class ApiDoor:
             raise
 
     async def _route(self, responder: Responder, path: str) -> None:
+        for pattern, cause in _UNSERVED_POSTS.items():
+            if responder.exchange.method == "POST" and re.fullmatch(pattern, path):
+                raise Unsupported(cause)
         for pattern, methods in self.routes.items():
             if match := re.fullmatch(pattern, path):
                 if handler := methods.get(responder.exchange.method):
                     return await handler(responder, *map(unquote, match.groups("")))
                 return self._refuse_route(responder, ", ".join(methods))
         return self._refuse_route(responder, "")
-
-    async def _models(self, responder: Responder, wanted: str) -> None:
-        describe = _anthropic_model if responder.is_anthropic else _openai_model
-        listed = self._dispatcher.list_models(responder.entry.tenant)
-        models = {name: describe(name, context_tokens) for name, context_tokens in listed.items()}
-        if wanted and wanted not in models:
-            raise UnknownModel(f"unknown model {quote(wanted)}; the models are {', '.join(models)}")
-        page: Json = {"object": "list", "data": [*models.values()]}
-        if responder.is_anthropic:
-            first, last = next(iter(models), None), next(reversed(models), None)
-            page = {"data": page["data"], "has_more": False, "first_id": first, "last_id": last}
-        responder.ok(models[wanted] if wanted else page)
 
     def _refuse_route(self, responder: Responder, allowed: str) -> None:
         posts = (f"POST {path}" for path in self.callers)
@@ -152,13 +156,3 @@ class ApiDoor:
 
 async def _with_account(jobs: Jobs, handler: _Handler, responder: Responder, *names: str) -> None:
     await handler(jobs.of(responder.entry), responder, *names)
-
-
-def _openai_model(name: str, context_tokens: int | None) -> Json:
-    context = {"max_model_len": context_tokens} if context_tokens else {}
-    return {"id": name, "object": "model", "created": 0, "owned_by": "laneway"} | context
-
-
-def _anthropic_model(name: str, context_tokens: int | None) -> Json:
-    named = {"type": "model", "id": name, "display_name": name, "lifecycle": "active"}
-    return named | {"created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context_tokens}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from laneway.core.choices import best_first, text_or_refusal
+from laneway.core.choices import best_first, refusal_in
 from laneway.core.events import Delta, Explanation, Reply, Route, TokenLogprob, vector_floats
 from laneway.core.extras import Extras
 from laneway.v1 import inference_pb2 as pb
@@ -137,7 +137,7 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
 
 def _fill_extras(message: pb.Delta | pb.Choice, delta: Delta, extras: Extras) -> None:
     """Gives what has a typed field to that, if it is of the usual shape, and the rest as JSON."""
-    message.text = text_or_refusal(delta)
+    message.text += refusal_in(delta)
     parts = {"reply": dict(extras.reply), "choice": dict(extras.choice)}
     for part, (name, kind) in product(parts.values(), _TYPED.items()):
         with contextlib.suppress(KeyError, ValueError):

@@ -1,18 +1,25 @@
 """Reads the `system` and `messages` of the Messages API as a conversation."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from laneway.core.errors import InvalidRequest
+from laneway.core.errors import InvalidRequest, Unsupported, quote
 from laneway.core.parameters import Name, check_nesting, checked
+from laneway.core.tool_media import unreadable_note
 from laneway.protocols.agent_request import unserved_kind
 from laneway.protocols.conversation import Conversation, Part, file_part, image_part
+from laneway.protocols.tools import function_name
+from laneway.protocols.writer import encode
 
 # Claude Code opens its system prompt with this line, which differs between conversations.
 _BILLING_LINE = "x-anthropic-billing-header"
-# What only Anthropic's own servers can read.
-_SKIPPED = ("redacted_thinking", "server_tool_use", "mcp_tool_use")
+# What only Anthropic's own servers can read or act on.
+_SKIPPED = ("redacted_thinking", "mcp_tool_listing", "fallback")
+# Of the tools that those servers ran, how the names end of those whose results are not encrypted.
+_READABLE = ("code_execution", "web_fetch")
+_READABLE_RESULTS = tuple(f"{name}_tool_result" for name in _READABLE)
 _OWNERS = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 
 _Content = str | list[Any]
@@ -21,10 +28,19 @@ _Content = str | list[Any]
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: _Content
+    clear_at: str | None = None
 
 
 class _Block(Struct):
     type: str
+
+
+class _Citations(Struct):
+    enabled: bool | None = None
+
+
+class _Citable(Struct):
+    citations: _Citations | None = None
 
 
 class _Text(Struct):
@@ -45,6 +61,12 @@ class _ToolResult(Struct):
     tool_use_id: Name
     content: _Content | None = None
     is_error: bool | None = None
+    status: str | None = None
+
+
+class _ServerResult(Struct):
+    tool_use_id: Name
+    content: dict[str, Any]
 
 
 class _ToolReference(Struct):
@@ -68,8 +90,12 @@ class _PlainText(Struct, tag="text"):
     data: str
 
 
+class _FileId(Struct, tag="file"):
+    pass
+
+
 class _Image(Struct):
-    source: _Base64 | _Url
+    source: _Base64 | _Url | _FileId
 
 
 class _Texts(Struct, tag="content"):
@@ -88,16 +114,19 @@ class _SearchResult(Struct):
 
 
 class _Document(Struct):
-    source: _Base64 | _Url | _PlainText | _Texts
+    source: _Base64 | _Url | _PlainText | _Texts | _FileId
     title: str | None = None
     context: str | None = None
 
 
 def read_history(system: _Content | None, messages: list[Any]) -> Conversation:
     conversation = Conversation()
-    conversation.say("system", map(_without_billing_line, _parts(system or "", "system")))
-    for number, given in enumerate(messages):
-        message: _Message = checked(given, _Message, f"messages[{number}]")
+    conversation.say("system", map(_without_billing_line, _parts(system or "", "system", _part)))
+    read: list[_Message] = checked(messages, list[_Message], "messages")
+    last_user = max((n for n, message in enumerate(read) if message.role == "user"), default=0)
+    for number, message in enumerate(read):
+        if message.clear_at == "next_user_message" and number < last_user:
+            continue
         if isinstance(message.content, str):
             conversation.say(message.role, [message.content])
             continue
@@ -114,22 +143,45 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
         conversation.say(role, [checked(block, _Text, field).text])
     elif kind == "thinking":
         conversation.reason(checked(block, _Thinking, field).thinking)
-    elif kind == "tool_use":
+    elif kind in ("tool_use", "mcp_tool_use", "server_tool_use"):
         use: _ToolUse = checked(block, _ToolUse, field)
         check_nesting(use.input, f"{field}.input")
-        conversation.call(use.id, use.name, use.input)
-    elif kind == "tool_result":
+        if kind != "server_tool_use" or use.name.endswith(_READABLE):
+            conversation.call(use.id, use.name, use.input)
+    elif kind in ("tool_result", "mcp_tool_result"):
         result: _ToolResult = checked(block, _ToolResult, field)
-        parts = _parts(result.content or "", f"{field}.content")
-        conversation.result(result.tool_use_id, ["Error:", *parts] if result.is_error else parts)
+        parts = _parts(result.content or "", f"{field}.content", _result_part)
+        has_failed = result.is_error or result.status == "failed"
+        conversation.result(result.tool_use_id, ["Error:", *parts] if has_failed else parts)
+    elif kind.endswith(_READABLE_RESULTS):
+        ran: _ServerResult = checked(block, _ServerResult, field)
+        conversation.result(ran.tool_use_id, [_server_output(ran.content, f"{field}.content")])
     elif kind not in _SKIPPED and not kind.endswith("_tool_result"):
         conversation.say(role, [_part(block, field)])
+        if (citations := checked(block, _Citable, field).citations) and citations.enabled:
+            cause = f"{field}.citations: no backend returns citations; leave them disabled"
+            raise Unsupported(cause, field=f"{field}.citations")
 
 
-def _parts(content: _Content, field: str) -> list[Part]:
+def _server_output(content: dict[str, Any], field: str) -> Part:
+    if content.get("type") == "web_fetch_result":
+        return _result_part(content.get("content"), f"{field}.content")
+    check_nesting(content, field)
+    return encode(content).decode()
+
+
+def _result_part(block: Any, field: str) -> Part:
+    """Reads part of a tool's result. A refusal here would fail every later turn too."""
+    try:
+        return _part(block, field)
+    except Unsupported:
+        return unreadable_note(f"a block of type {quote(block['type'])}")
+
+
+def _parts(content: _Content, field: str, read: Callable[[Any, str], Part]) -> list[Part]:
     if isinstance(content, str):
         return [content]
-    return [_part(block, f"{field}[{place}]") for place, block in enumerate(content)]
+    return [read(block, f"{field}[{place}]") for place, block in enumerate(content)]
 
 
 def _part(block: Any, field: str) -> Part:
@@ -137,20 +189,23 @@ def _part(block: Any, field: str) -> Part:
         case "text":
             return str(checked(block, _Text, field).text)
         case "image":
-            return image_part(checked(block, _Image, field).source.url)
+            if isinstance(source := checked(block, _Image, field).source, _FileId):
+                raise unserved_kind(f"{field}.source", "file")
+            return image_part(source.url)
         case "document":
             document: _Document = checked(block, _Document, field)
             if isinstance(document.source, _PlainText | _Texts):
                 texts = document.title, document.context, document.source.data
                 return "\n".join(filter(None, texts))
-            if isinstance(document.source, _Url):
-                raise unserved_kind(f"{field}.source", "url")
+            if not isinstance(document.source, _Base64):
+                raise unserved_kind(f"{field}.source", block["source"]["type"])
             return file_part(document.source.url, document.title)
         case "search_result":
             found: _SearchResult = checked(block, _SearchResult, field)
             return "\n".join([found.title, found.source, *(each.text for each in found.content)])
         case "tool_reference":  # A deferred tool is sent from the start, to keep the prefix whole.
-            return f"The tool {checked(block, _ToolReference, field).tool_name} is available."
+            name = function_name(checked(block, _ToolReference, field).tool_name)
+            return f"The tool {name} is available."
         case other:
             raise unserved_kind(field, other)
 

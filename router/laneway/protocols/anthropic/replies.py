@@ -1,59 +1,83 @@
 """Writes a reply of the Messages API, whole or as server-sent events."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 
+from laneway.core.choices import refusal_in
 from laneway.core.errors import GatewayError
-from laneway.core.events import Finish, Reply, ToolCall, Usage
+from laneway.core.events import Finish, Reply, Route, ToolCall, Usage
+from laneway.core.request import BYTES_A_TOKEN, Request, prompt_bytes
 from laneway.protocols.anthropic.errors import error_fields
-from laneway.protocols.call_ids import packed_id
+from laneway.protocols.call_ids import packed_id, used_ids
 from laneway.protocols.conversation import arguments_object
-from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
+from laneway.protocols.writer import (
+    REASONING,
+    REFUSAL,
+    BlockWriter,
+    Json,
+    encode,
+    named_event,
+    one_line,
+    only_choice,
+)
 
 # Some clients drop a thinking block that has no signature. This one proves nothing.
 _SIGNATURE = "unsigned"
-_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
+# The vendors' own words for a reply that filled its context.
+_CONTEXT_FULL = ("model_context_window_exceeded", "model_length")
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
 _DELTA_STARTS = (b'{"type":"text_delta","text":', b'{"type":"thinking_delta","thinking":')
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: str, shows_thinking: bool, stops: Sequence[str]) -> None:
+    def __init__(
+        self, request: Request, shows_thinking: bool, tool_names: Mapping[str, str]
+    ) -> None:
+        """`tool_names` has the caller's name for each tool, by the backend's."""
         super().__init__()
         self._head = {"id": f"msg_{os.urandom(12).hex()}", "type": "message"}
-        self._head |= {"role": "assistant", "model": model}
-        self._shows_thinking, self._stops = shows_thinking, stops
+        self._head |= {"role": "assistant", "model": request.model}
+        self._request, self._shows_thinking, self._tool_names = request, shows_thinking, tool_names
+        self._used_ids = used_ids(request)
+        self._route: Route | None = None
         self._index = -1
         self._delta_start = b""
-        self._has_calls = False
+        self._has_calls = self._has_refusal = False
 
     def whole(self, reply: Reply) -> bytes:
-        choice, content = only_choice(reply), list[Json]()
+        choice, content, self._route = only_choice(reply), list[Json](), reply.route
         if choice.reasoning and self._shows_thinking:
             thinking = {"thinking": choice.reasoning, "signature": _SIGNATURE}
             content.append({"type": "thinking"} | thinking)
-        if choice.text:
-            content.append({"type": "text", "text": choice.text})
-        content += [_tool_use(call, arguments_object(call.arguments)) for call in choice.tool_calls]
-        self._has_calls = bool(choice.tool_calls)
+        refusal = refusal_in(choice)
+        content += [{"type": "text", "text": text} for text in (choice.text, refusal) if text]
+        content += [self._tool_use(c, arguments_object(c.arguments)) for c in choice.tool_calls]
+        self._has_calls, self._has_refusal = bool(choice.tool_calls), bool(refusal)
         rest = {"content": content, "usage": _usage(reply.finish.usage)}
         return encode(self._head | rest | self._ending(reply.finish))
 
+    def routed(self, route: Route) -> None:
+        self._route = route
+
     def first_events(self) -> bytes:
+        if self._route:
+            estimate = self._route.prompt_tokens
+        else:  # It is still in the queue.
+            estimate = prompt_bytes(self._request)[1] // BYTES_A_TOKEN
         empty: Json = {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(None),
+            "usage": _usage(Usage(max(1, estimate), 0)),
         }
         return named_event("message_start", {"message": self._head | empty})
 
-    def text_event(self, text: str, is_reasoning: bool) -> bytes:
-        if is_reasoning is self._is_reasoning:
+    def text_event(self, text: str, kind: int) -> bytes:
+        if kind == self._kind:
             return b"%b%b}}\n\n" % (self._delta_start, one_line(text))
-        if is_reasoning and not self._shows_thinking:
+        if kind == REASONING and not self._shows_thinking:
             return b""
-        return self._open(is_reasoning) + self.text_event(text, is_reasoning)
+        return self._open(kind) + self.text_event(text, kind)
 
     def ping(self) -> bytes:
         return named_event("ping", {})
@@ -65,21 +89,23 @@ class MessageWriter(BlockWriter):
     def error_events(self, error: GatewayError) -> bytes:
         return named_event("error", error_fields(error))
 
-    def _block_opened(self, is_reasoning: bool) -> bytes:
+    def _block_opened(self, kind: int) -> bytes:
+        is_reasoning = kind == REASONING
+        self._has_refusal |= kind == REFUSAL
         thinking = {"type": "thinking", "thinking": "", "signature": ""}
         event = self._start(thinking if is_reasoning else {"type": "text", "text": ""})
         self._delta_start = _DELTA % self._index + _DELTA_STARTS[is_reasoning]
         return event
 
-    def _block_closed(self, is_reasoning: bool) -> bytes:
+    def _block_closed(self, kind: int) -> bytes:
         signature = {"type": "signature_delta", "signature": _SIGNATURE}
-        return (self._delta(signature) if is_reasoning else b"") + self._stop()
+        return (self._delta(signature) if kind == REASONING else b"") + self._stop()
 
     def _call_block(self, call: ToolCall) -> bytes:
         self._has_calls = True
         json = encode(arguments_object(call.arguments)).decode()
         arguments = {"type": "input_json_delta", "partial_json": json}
-        return self._start(_tool_use(call, {})) + self._delta(arguments) + self._stop()
+        return self._start(self._tool_use(call, {})) + self._delta(arguments) + self._stop()
 
     def _start(self, block: Json) -> bytes:
         self._index += 1
@@ -91,18 +117,31 @@ class MessageWriter(BlockWriter):
     def _stop(self) -> bytes:
         return named_event("content_block_stop", {"index": self._index})
 
+    def _tool_use(self, call: ToolCall, arguments: Json) -> Json:
+        call_id, name = packed_id(call, self._used_ids), self._tool_names.get(call.name, call.name)
+        return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
     def _ending(self, finish: Finish) -> Json:
-        """Some backends say `stop` after a call that was forced, so the calls themselves decide."""
-        reason = _STOP_REASONS.get(finish.reasons[0], "tool_use" if self._has_calls else "end_turn")
         told = finish.extras[0].choice if finish.extras and finish.extras[0] else {}
         stop = told.get("stop_reason") or told.get("matched_stop")  # As vLLM and SGLang name it.
-        if reason == "end_turn" and stop in self._stops:
+        ending: Json = {"stop_reason": "end_turn", "stop_sequence": None}
+        if self._has_refusal or finish.reasons[0] == "content_filter":
+            return ending | {"stop_reason": "refusal", "stop_details": {"type": "refusal"}}
+        if finish.reasons[0] == "length":
+            is_full = told.get("native_finish_reason") in _CONTEXT_FULL or self._fills(finish.usage)
+            ending["stop_reason"] = "model_context_window_exceeded" if is_full else "max_tokens"
+        elif self._has_calls:  # After a call that was forced, backends say `stop`.
+            ending["stop_reason"] = "tool_use"
+        elif stop in self._request.parameters.get("stop", ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-        return {"stop_reason": reason, "stop_sequence": None}
+        return ending
 
-
-def _tool_use(call: ToolCall, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": packed_id(call), "name": call.name, "input": arguments}
+    def _fills(self, usage: Usage | None) -> bool:
+        """Whether a reply filled the context short of `max_tokens`. Engines may spare a token."""
+        if not (usage and self._route and self._route.context_tokens):
+            return False
+        room = self._route.context_tokens - usage.prompt_tokens - 1
+        return room <= usage.completion_tokens < (self._request.max_tokens or 0)
 
 
 def _usage(usage: Usage | None) -> Json:

@@ -5,24 +5,33 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from laneway.core.errors import InvalidRequest
-from laneway.core.parameters import Name, checked
+from laneway.core.errors import InvalidRequest, Unsupported
+from laneway.core.parameters import Name, check_nesting, checked
 from laneway.core.request import FASTEST_TIER, MaxTokens
 from laneway.protocols.agent_request import (
     AgentCall,
     build_agent_request,
     check_length,
-    forced_hosted_tool,
+    refuse_chat_fields,
     refuse_unserved,
 )
 from laneway.protocols.anthropic.history import read_history
-from laneway.protocols.conversation import function_tool
 from laneway.protocols.envelope import Envelope
+from laneway.protocols.tools import (
+    ToolName,
+    check_tool_count,
+    check_vendor_tools,
+    forced_hosted_tool,
+    function_name,
+    function_tool,
+)
+from laneway.protocols.writer import encode
 
 #: This API's names for the chat fields that an error can blame.
 FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
-_UNSERVED = ("mcp_servers", "container")
+_UNSERVED = ("mcp_servers", "container", "thread", "compaction")
+_CHAT_FIELDS = {"response_format": "output_config.format"}
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
 # The least `budget_tokens` that asks for each effort.
 _BUDGETS = {"high": 16_384, "medium": 4096, "low": 0}
@@ -33,6 +42,7 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
     strict: bool | None = None
 
 
@@ -70,6 +80,7 @@ class _Body(Struct):
     output_config: _OutputConfig | None = None
     #: The older place of `output_config.format`.
     output_format: _Format | None = None
+    inference_geo: str | None = None
     speed: Literal["standard", "fast"] | None = None
     metadata: dict[str, str | None] | None = None
 
@@ -82,7 +93,12 @@ def read_messages_call(
     if body.max_tokens is None and not counting:
         raise InvalidRequest("max_tokens is required", field="max_tokens")
     refuse_unserved(fields, _UNSERVED)
+    refuse_chat_fields(fields, _CHAT_FIELDS)
+    if body.inference_geo not in (None, "global"):
+        cause = "inference_geo is not served: the gateway's policy decides where a request may go"
+        raise Unsupported(cause, field="inference_geo")
     check_length(body.messages, "messages")
+    check_tool_count(len(body.tools or ()), "tools")
     conversation = read_history(body.system, body.messages)
     prefill = conversation.take_prefill()
     parameters, omitted = _tool_parameters(body)
@@ -109,6 +125,19 @@ def shows_thinking(fields: dict[str, Any]) -> bool:
     return bool((fields.get("thinking") or {}).get("type") != "disabled")
 
 
+def tool_names(fields: dict[str, Any]) -> dict[str, str]:
+    """Returns the names of the tools of a request that has been read, by the backend's names."""
+    return {function_name(name := tool.get("name", "")): name for tool in fields.get("tools") or ()}
+
+
+def _description(tool: _Tool, field: str) -> str | None:
+    if not tool.input_examples:
+        return tool.description
+    check_nesting(tool.input_examples, f"{field}.input_examples")
+    examples = (f"Example input: {encode(each).decode()}" for each in tool.input_examples)
+    return "\n".join([tool.description or "", *examples]).lstrip()
+
+
 def _effort(body: _Body) -> str | None:
     if body.thinking and body.thinking.type == "disabled":
         return "none"
@@ -121,14 +150,17 @@ def _effort(body: _Body) -> str | None:
 
 def _tool_parameters(body: _Body) -> tuple[dict[str, Any], list[str]]:
     """Returns the chat parameters for tools, and the names of the tools that are left out."""
-    tools, omitted = [], []
+    tools, omitted, vendors = [], [], []
     for number, tool in enumerate(body.tools or ()):
-        if tool.type not in (None, "custom"):
-            omitted.append(tool.name or tool.type or "")
+        at = f"tools[{number}]"
+        if tool.type is not None and tool.type != "custom":
+            omitted.append(tool.name or tool.type)
+            vendors.append((at, tool.type))
             continue
-        checked(tool.name, Name, f"tools[{number}].name")
-        checked(tool.input_schema, dict[str, Any], f"tools[{number}].input_schema")
-        tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+        name = function_name(checked(tool.name, ToolName, f"{at}.name"))
+        checked(tool.input_schema, dict[str, Any], f"{at}.input_schema")
+        tools.append(function_tool(name, _description(tool, at), tool.input_schema, tool.strict))
+    check_vendor_tools(vendors, bool(tools))
     parameters: dict[str, Any] = {"tools": tools}
     if choice := body.tool_choice:
         if choice.type == "tool" and choice.name in omitted:
@@ -136,7 +168,7 @@ def _tool_parameters(body: _Body) -> tuple[dict[str, Any], list[str]]:
         if choice.type == "any" and omitted and not tools:
             raise forced_hosted_tool(omitted[0])
         if choice.type == "tool":
-            name = checked(choice.name, Name, "tool_choice.name")
+            name = function_name(checked(choice.name, ToolName, "tool_choice.name"))
             parameters["tool_choice"] = {"type": "function", "function": {"name": name}}
         else:
             parameters["tool_choice"] = _MODES[choice.type]

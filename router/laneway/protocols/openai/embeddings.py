@@ -22,9 +22,11 @@ def read_embeddings(body: bytes, headers: dict[str, str], _: str) -> tuple[Call,
     envelope: _Embedding = checked(fields, _Embedding, "")
     own = GATEWAY_FIELDS.union(_Embedding.__struct_fields__)
     parameters = {name: value for name, value in fields.items() if name not in own}
+    as_base64 = envelope.encoding_format == "base64"
+    if as_base64 and parameters.keys() & {"embed_dtype", "endianness"}:
+        parameters["encoding_format"] = "base64"  # The vectors then stay as the backend packs them.
     request = build_embedding_request(envelope.model, envelope.input, parameters)
-    writer = _EmbeddingWriter(envelope.model, envelope.encoding_format == "base64")
-    return envelope.call(request, False, headers), writer
+    return envelope.call(request, False, headers), _EmbeddingWriter(envelope.model, as_base64)
 
 
 def with_input_usage(body: Json, reply: Reply) -> Json:

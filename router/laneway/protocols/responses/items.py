@@ -1,12 +1,13 @@
 """Reads the input items of the Responses API into a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from laneway.core.errors import Unsupported
+from laneway.core.errors import Unsupported, quote
 from laneway.core.parameters import Name, checked
+from laneway.core.tool_media import unreadable_note
 from laneway.protocols.agent_request import unserved_kind
 from laneway.protocols.conversation import (
     Conversation,
@@ -15,13 +16,17 @@ from laneway.protocols.conversation import (
     file_part,
     image_part,
 )
-from laneway.protocols.responses.tools import Toolbox, function_name
+from laneway.protocols.responses.tools import Toolbox
+from laneway.protocols.writer import Json, encode
 
-# The traces of tools that a provider ran, in a conversation that began there.
-_SKIPPED = frozenset(
-    {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
-    | {"mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output"}
-)
+# The traces of tools that a provider ran, in a conversation that began there. Those that show the
+# model's input and the tool's output are read as calls, from these keys. The others are skipped.
+_TRACES = {
+    "mcp_call": ("arguments", "output"),
+    "file_search_call": ("queries", "results"),
+    "code_interpreter_call": ("code", "outputs"),
+}
+_SKIPPED = ("web_search_call", "image_generation_call", "mcp_list_tools", "tool_search_call")
 
 _Content = str | list[Any]
 
@@ -59,8 +64,13 @@ class _Call(Struct):
 
 
 class _Output(Struct):
-    call_id: Name
     output: _Content
+    call_id: str | None = None
+
+
+class _Trace(Struct):
+    id: Name
+    name: str | None = None
 
 
 class _Tools(Struct):
@@ -91,10 +101,10 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
     match kind := checked(item, _Item, field).type or "message":
         case "message":
             message: _Message = checked(item, _Message, field)
-            conversation.say(message.role, _parts(message.content, f"{field}.content"))
+            conversation.say(message.role, _parts(message.content, f"{field}.content", _part))
         case "agent_message":  # From another of Codex's agents.
             conversation.say(
-                "user", _parts(checked(item, _Note, field).content, f"{field}.content")
+                "user", _parts(checked(item, _Note, field).content, f"{field}.content", _part)
             )
         case "reasoning":
             thought: _Reasoning = checked(item, _Reasoning, field)
@@ -105,36 +115,61 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
             arguments = (
                 {"input": call.input} if is_custom else arguments_object(call.arguments or "{}")
             )
-            conversation.call(call.call_id, function_name(call.name, call.namespace), arguments)
+            conversation.call(call.call_id, call.name, arguments, call.namespace)
         case "function_call_output" | "custom_tool_call_output":
             result: _Output = checked(item, _Output, field)
-            conversation.result(result.call_id, _parts(result.output, f"{field}.output"))
-        case "additional_tools":
+            parts = _parts(result.output, f"{field}.output", _result_part)
+            if result.call_id:
+                conversation.result(result.call_id, parts)
+            else:
+                conversation.say("user", parts)
+        case "additional_tools" | "tool_search_output":
             toolbox.declare(checked(item, _Tools, field).tools, f"{field}.tools")
+        case _ if kind in _TRACES:
+            _add_trace(conversation, kind, item, field)
         case _ if kind not in _SKIPPED:
             raise unserved_kind(field, kind)
 
 
-def _parts(content: _Content, field: str) -> Iterator[Part]:
-    if isinstance(content, str):
-        yield content
+def _add_trace(conversation: Conversation, kind: str, item: Json, field: str) -> None:
+    asked, answered = _TRACES[kind]
+    if not (output := item.get(answered)):
         return
-    for place, given in enumerate(content):
-        at = f"{field}[{place}]"
-        part: _Part = checked(given, _Part, at)
-        match part.type:
-            case "input_text" | "output_text" | "text":
-                yield checked(given, _Text, at).text
-            case "encrypted_content":  # It is what a backend wrote, and none here encrypts.
-                yield part.encrypted_content
-            case "refusal":
-                yield part.refusal
-            case "input_image" if part.image_url:
-                yield image_part(part.image_url, part.detail)
-            case "input_file" if part.file_data:
-                yield file_part(part.file_data, part.filename)
-            case "input_image" | "input_file":
-                needed = "image_url" if part.type == "input_image" else "file_data"
-                raise Unsupported(f"{at} needs {needed}; nothing else is served", field=at)
-            case _:
-                raise unserved_kind(at, part.type)
+    trace: _Trace = checked(item, _Trace, field)
+    given = item.get(asked)
+    arguments = arguments_object(str(given or "{}")) if asked == "arguments" else {asked: given}
+    conversation.call(trace.id, trace.name or kind.removesuffix("_call"), arguments)
+    conversation.result(trace.id, [output if isinstance(output, str) else encode(output).decode()])
+
+
+def _parts(content: _Content, field: str, read: Callable[[Any, str], Part]) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [read(given, f"{field}[{place}]") for place, given in enumerate(content)]
+
+
+def _result_part(given: Any, field: str) -> Part:
+    """Reads part of a tool's result. A refusal here would fail every later turn too."""
+    try:
+        return _part(given, field)
+    except Unsupported:
+        return unreadable_note(f"a part of type {quote(given['type'])}")
+
+
+def _part(given: Any, field: str) -> Part:
+    part: _Part = checked(given, _Part, field)
+    match part.type:
+        case "input_text" | "output_text" | "text":
+            return str(checked(given, _Text, field).text)
+        case "encrypted_content":  # It is what a backend wrote, and none here encrypts.
+            return part.encrypted_content
+        case "refusal":
+            return part.refusal
+        case "input_image" if part.image_url:
+            return image_part(part.image_url, part.detail)
+        case "input_file" if part.file_data:
+            return file_part(part.file_data, part.filename)
+        case "input_image" | "input_file":
+            needed = "image_url" if part.type == "input_image" else "file_data"
+            raise Unsupported(f"{field} needs {needed}; nothing else is served", field=field)
+    raise unserved_kind(field, part.type)

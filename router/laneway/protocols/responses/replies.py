@@ -10,16 +10,30 @@ from laneway.core.events import Finish, Reply, ToolCall, Usage
 from laneway.protocols.call_ids import packed_id
 from laneway.protocols.responses.tools import Toolbox
 from laneway.protocols.statuses import status_and_headers
-from laneway.protocols.writer import BlockWriter, Json, encode, named_event, one_line, only_choice
+from laneway.protocols.writer import (
+    REASONING,
+    REFUSAL,
+    TEXT,
+    BlockWriter,
+    Json,
+    encode,
+    named_event,
+    one_line,
+    only_choice,
+)
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# By kind of block: the events' names for its part and its text, and the field that has the text.
 # Reasoning is streamed as a summary, which is the one form whose events every client knows.
 _NAMES = {
-    False: ("content_part", "output_text"),
-    True: ("reasoning_summary_part", "reasoning_summary_text"),
+    TEXT: ("content_part", "output_text", "text"),
+    REASONING: ("reasoning_summary_part", "reasoning_summary_text", "text"),
+    REFUSAL: ("content_part", "refusal", "refusal"),
 }
 # Codex's idle timeout of five minutes counts no comments, so some pings are events.
 _PINGS_AN_EVENT = 12
+# Those leave out what may be megabytes of the request.
+_UNECHOED: Json = {"instructions": None, "tools": [], "metadata": {}}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+", re.ASCII)
 
 
@@ -68,9 +82,9 @@ class ResponseWriter(BlockWriter):
     def first_events(self) -> bytes:
         return self._response_event("created") + self._response_event("in_progress")
 
-    def text_event(self, text: str, is_reasoning: bool) -> bytes:
-        if is_reasoning is not self._is_reasoning:
-            return self._open(is_reasoning) + self.text_event(text, is_reasoning)
+    def text_event(self, text: str, kind: int) -> bytes:
+        if kind != self._kind:
+            return self._open(kind) + self.text_event(text, kind)
         self._text.append(text)
         self._sequence += 1
         return b'%b%d,"delta":%b}\n\n' % (self._delta_start, self._sequence, one_line(text))
@@ -79,7 +93,7 @@ class ResponseWriter(BlockWriter):
         self._pings += 1
         if self._pings % _PINGS_AN_EVENT:
             return super().ping()
-        return self._response_event("in_progress")
+        return self._event("in_progress", {"response": self.response | _UNECHOED})
 
     def last_events(self, finish: Finish) -> bytes:
         """Call `conclude` first."""
@@ -97,25 +111,25 @@ class ResponseWriter(BlockWriter):
         self.response |= {"status": "failed", "error": failure, "store": False}
         return self._response_event("failed")
 
-    def _block_opened(self, is_reasoning: bool) -> bytes:
-        part_name, text_name = _NAMES[is_reasoning]
-        item = self._item(is_reasoning, None)
+    def _block_opened(self, kind: int) -> bytes:
+        part_name, text_name, _ = _NAMES[kind]
+        item = self._item(kind, None)
         self._place = {"item_id": item["id"], "output_index": len(self.output)}
-        self._place["summary_index" if is_reasoning else "content_index"] = 0
-        fields = self._place if is_reasoning else self._place | {"logprobs": []}
+        self._place["summary_index" if kind == REASONING else "content_index"] = 0
+        fields: Json = self._place | ({"logprobs": []} if kind == TEXT else {})
         event = named_event(f"response.{text_name}.delta", fields)
         self._delta_start = event.removesuffix(b"}\n\n") + b',"sequence_number":'
-        part = self._place | {"part": _part(is_reasoning, "")}
+        part = self._place | {"part": _part(kind, "")}
         return self._item_event("added", item) + self._event(f"{part_name}.added", part)
 
-    def _block_closed(self, is_reasoning: bool) -> bytes:
-        part_name, text_name = _NAMES[is_reasoning]
+    def _block_closed(self, kind: int) -> bytes:
+        part_name, text_name, key = _NAMES[kind]
         text, self._text = "".join(self._text), []
-        done: Json = self._place | {"text": text} | ({} if is_reasoning else {"logprobs": []})
+        done: Json = self._place | {key: text} | ({"logprobs": []} if kind == TEXT else {})
         return (
             self._event(f"{text_name}.done", done)
-            + self._event(f"{part_name}.done", self._place | {"part": _part(is_reasoning, text)})
-            + self._item_event("done", self._item(is_reasoning, text))
+            + self._event(f"{part_name}.done", self._place | {"part": _part(kind, text)})
+            + self._item_event("done", self._item(kind, text))
         )
 
     def _call_block(self, call: ToolCall) -> bytes:
@@ -127,7 +141,7 @@ class ResponseWriter(BlockWriter):
         item = {
             "type": kind,
             "id": self._item_id(prefix),
-            "call_id": packed_id(call),
+            "call_id": packed_id(call, self._toolbox.used_ids),
             "name": tool.name,
         }
         item |= {"namespace": tool.namespace} if tool.namespace else {}
@@ -139,10 +153,10 @@ class ResponseWriter(BlockWriter):
             + self._item_event("done", item | {key: value, "status": "completed"})
         )
 
-    def _item(self, is_reasoning: bool, text: str | None) -> Json:
+    def _item(self, kind: int, text: str | None) -> Json:
         """Builds the open block's item: as it starts, or with its whole text."""
-        parts = [] if text is None else [_part(is_reasoning, text)]
-        if is_reasoning:
+        parts = [] if text is None else [_part(kind, text)]
+        if kind == REASONING:
             raw = [part | {"type": "reasoning_text"} for part in parts]
             return {
                 "type": "reasoning",
@@ -176,8 +190,10 @@ def response_of_item(item_id: str) -> str:
     return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item_id)) else ""
 
 
-def _part(is_reasoning: bool, text: str) -> Json:
-    if is_reasoning:
+def _part(kind: int, text: str) -> Json:
+    if kind == REFUSAL:
+        return {"type": "refusal", "refusal": text}
+    if kind == REASONING:
         return {"type": "summary_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 

@@ -6,14 +6,16 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from laneway.core.errors import InvalidRequest, Unsupported
-from laneway.core.parameters import Name, check_nesting, checked
+from laneway.core.parameters import check_nesting, checked
 from laneway.core.request import MaxTokens
 from laneway.protocols.agent_request import (
     AgentCall,
     build_agent_request,
     check_length,
+    refuse_chat_fields,
     refuse_unserved,
 )
+from laneway.protocols.call_ids import used_ids
 from laneway.protocols.conversation import Conversation
 from laneway.protocols.envelope import Envelope
 from laneway.protocols.responses.items import add_item, referenced_id
@@ -35,7 +37,14 @@ _UNSERVED = (
     "top_logprobs",
     "moderation",
 )
+_CHAT_FIELDS = {
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
 _LOGPROBS = "message.output_text.logprobs"
+_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
 # What a response repeats of its request, with the value for each that was left out.
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens")),
@@ -77,7 +86,6 @@ class _CacheOptions(Struct):
 
 
 class _Body(Envelope, kw_only=True):
-    model: Name
     input: str | list[Any] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -101,6 +109,7 @@ class ResponseRequest:
         self._fields = fields
         self._body: _Body = checked(fields | {"agent_mode": True}, _Body, "")
         refuse_unserved(fields, _UNSERVED)
+        refuse_chat_fields(fields, _CHAT_FIELDS)
         if _LOGPROBS in (self._body.include or ()):
             raise Unsupported(f"include: {_LOGPROBS} is not served", field="include")
         if self._body.prompt_cache_options and self._body.prompt_cache_options.prewarm:
@@ -142,10 +151,12 @@ class ResponseRequest:
         parameters = self.toolbox.parameters(body.tool_choice)
         parameters["parallel_tool_calls"] = body.parallel_tool_calls
         parameters["response_format"] = _response_format(body.text)
+        parameters |= {name: self._fields.get(name) for name in _CACHE_HINTS}
         effort = body.reasoning.effort if body.reasoning else None
         request = build_agent_request(
             self._fields, conversation, body.max_output_tokens, parameters, effort
         )
+        self.toolbox.used_ids = used_ids(request)
         return AgentCall(body.call(request, bool(body.stream), headers), self.toolbox.omitted)
 
     def echo(self) -> Json:

@@ -3,15 +3,19 @@
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from xxhash import xxh3_64_hexdigest
 
 from laneway.core.errors import InvalidRequest, quote
-from laneway.core.parameters import Name, checked
-from laneway.protocols.agent_request import forced_hosted_tool
-from laneway.protocols.conversation import function_tool
+from laneway.core.parameters import checked
+from laneway.protocols.tools import (
+    ToolName,
+    check_tool_count,
+    check_vendor_tools,
+    forced_hosted_tool,
+    function_name,
+    function_tool,
+)
 from laneway.protocols.writer import Json
 
-_MAX_NAME_CHARS = 64  # The limit of most providers.
 _KINDS = ("function", "custom")
 
 
@@ -33,7 +37,7 @@ class _Format(Struct):
 
 class _Declared(Struct):
     type: str
-    name: Name
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -41,12 +45,13 @@ class _Declared(Struct):
 
 
 class _Namespace(Struct):
-    name: Name
+    name: ToolName
     tools: list[Any]
+    description: str | None = None
 
 
 class _Named(Struct):
-    name: Name
+    name: ToolName
     namespace: str | None = None
 
 
@@ -57,23 +62,35 @@ class _Allowed(Struct):
 
 class Toolbox:
     def __init__(self) -> None:
-        #: The types of the hosted tools, and all the other tools as a response repeats them.
-        self.omitted: list[str] = []
+        #: The tools that can be served, as a response repeats them.
         self.echoed: list[Json] = []
+        #: The ids of the conversation's earlier calls.
+        self.used_ids: set[str] = set()
+        #: The field and the type of each of the others.
+        self._vendors: list[tuple[str, str]] = []
+        self._count = 0
         self._tools: dict[str, Tool] = {}
         self._by_short_name: dict[str, str] = {}
         self._functions: dict[str, Json] = {}
 
+    @property
+    def omitted(self) -> list[str]:
+        return [kind for _, kind in self._vendors]
+
     def declare(self, tools: list[Any], field: str) -> None:
         """Adds tools. One that is declared again replaces the earlier."""
+        self._count_in(tools, field)
         for number, given in enumerate(tools):
             at = f"{field}[{number}]"
             if checked(given, _Typed, at).type == "namespace":
                 namespace: _Namespace = checked(given, _Namespace, at)
+                self._count_in(namespace.tools, f"{at}.tools")
                 for place, member in enumerate(namespace.tools):
-                    self._add(member, namespace.name, f"{at}.tools[{place}]")
+                    # The model reads the namespace's description once, with its first tool.
+                    preface = None if place else namespace.description
+                    self._add(member, f"{at}.tools[{place}]", namespace.name, preface)
                 self.echoed.append({"description": ""} | given)
-            elif self._add(given, None, at):
+            elif self._add(given, at):
                 unset = {"description": None, "parameters": None, "strict": False}
                 self.echoed.append(unset | given if given["type"] == "function" else given)
 
@@ -84,6 +101,7 @@ class Toolbox:
     def parameters(self, choice: str | Json | None) -> Json:
         """Returns the chat parameters for these tools and a `tool_choice`."""
         functions = self._functions
+        check_vendor_tools(self._vendors, bool(functions))
         if isinstance(choice, dict):
             if checked(choice, _Typed, "tool_choice").type != "allowed_tools":
                 name = self._chosen(choice, "tool_choice")
@@ -99,10 +117,16 @@ class Toolbox:
             raise forced_hosted_tool(self.omitted[0])
         return {"tools": list(functions.values()), "tool_choice": choice}
 
-    def _add(self, given: Any, namespace: str | None, field: str) -> bool:
+    def _count_in(self, tools: list[Any], field: str) -> None:
+        self._count += len(tools)
+        check_tool_count(self._count, field)
+
+    def _add(
+        self, given: Any, field: str, namespace: str | None = None, preface: str | None = None
+    ) -> bool:
         """Adds one tool, and returns whether it can be served."""
         if (kind := checked(given, _Typed, field).type) not in _KINDS:
-            self.omitted.append(kind)
+            self._vendors.append((field, kind))
             return False
         declared: _Declared = checked(given, _Declared, field)
         tool = Tool(declared.name, namespace, kind == "custom")
@@ -111,7 +135,8 @@ class Toolbox:
             raise InvalidRequest(f"{field}: two tools would be named {quote(name)}", field=field)
         self._by_short_name.setdefault(tool.name, name)
         schema = _text_schema(declared.format) if tool.is_custom else declared.parameters
-        self._functions[name] = function_tool(name, declared.description, schema, declared.strict)
+        description = "\n\n".join(filter(None, (preface, declared.description)))
+        self._functions[name] = function_tool(name, description, schema, declared.strict)
         return True
 
     def _chosen(self, choice: Any, field: str) -> str | None:
@@ -124,16 +149,6 @@ class Toolbox:
         if named.name not in self._by_short_name:
             raise InvalidRequest(f"{field}: there is no tool {quote(named.name)}", field=field)
         return self._by_short_name[named.name]
-
-
-def function_name(name: str, namespace: str | None) -> str:
-    """Returns a backend's name for a tool, which is the same on every turn."""
-    if not namespace:
-        return name
-    joined = f"{namespace}__{name}"
-    if len(joined) <= _MAX_NAME_CHARS:
-        return joined
-    return f"{joined[9 - _MAX_NAME_CHARS :]}_{xxh3_64_hexdigest(joined.encode())[:8]}"
 
 
 def _text_schema(wanted: _Format | None) -> Json:
