@@ -1,37 +1,22 @@
-"""Receives gRPC messages within a bound on memory, and weighs each before it is parsed."""
+"""Receives gRPC messages within a bound on memory."""
 
 import asyncio
 from itertools import takewhile
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 
-from laneway.core.errors import GatewayFull, InvalidRequest
-from laneway.core.request import (
-    BODY_COPIES,
-    MAX_MESSAGES,
-    MAX_REQUEST_BYTES,
-    MAX_VALUES,
-    parsed_size,
-)
-from laneway.serving.gate import Entry
+from laneway.core.errors import GatewayFull
+from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.serving.scope import CancelScope
 
 Context = grpc.aio.ServicerContext[Any, Any]
-M = TypeVar("M", bound=Message)
 
 SEND_TIMEOUT_S = 60.0
 # The time that a message has to arrive while a lighter tenant is waiting to send one.
 CONTENDED_TIMEOUT_S = 2.0
 SWEEP_S = 0.05
-# A message up to this size is parsed unweighed, which can take sixty times that for a moment.
-UNWEIGHED_BYTES = 16 << 10
-FIELDS_A_TURN = 2000
-
-_FIXED_BYTES = {1: 8, 5: 4}
-_VARINT, _DELIMITED = 0, 2
 
 
 class _Read(CancelScope):
@@ -125,68 +110,6 @@ class Receiver:
                 oldest.cancel()
         loop = asyncio.get_running_loop()
         self._sweeper = loop.call_later(SWEEP_S, self._sweep) if self._arriving else None
-
-
-async def parse(data: bytes, kind: type[M], entry: Entry | None) -> M:
-    """Parses a message, once its shape has been found within the limits and it has its memory."""
-    try:
-        if len(data) > UNWEIGHED_BYTES:
-            if not entry:
-                raise InvalidRequest(f"this request may be at most {UNWEIGHED_BYTES >> 10} KiB")
-            try:
-                entry.hold("body", len(data))
-                values = await _count_values(data, kind.DESCRIPTOR)
-            except Exception:
-                entry.charge_parsing(BODY_COPIES * len(data))
-                raise
-            # Its parsed form is kept beside the gateway's own.
-            entry.hold("body", parsed_bytes := len(data) + parsed_size(data, values))
-            await entry.take_turn(parsed_bytes)
-        return kind.FromString(data)
-    except (DecodeError, IndexError):
-        raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.name}") from None
-
-
-async def _count_values(data: bytes, root: Any) -> int:
-    """Counts a message's fields at every depth, as JSON's values are counted."""
-    stack, at, values, messages = [(root, len(data))], 0, 0, 0
-    while at < len(data):
-        while at >= stack[-1][1]:
-            stack.pop()
-        tag, at = _varint(data, at)
-        descriptor, wire_type = stack[-1][0], tag & 7
-        if wire_type == _DELIMITED:
-            size, at = _varint(data, at)
-            field = descriptor.fields_by_number.get(tag >> 3)
-            if field and field.message_type:
-                stack.append((field.message_type, at + size))
-                messages += field.name == "messages"
-            else:
-                at += size
-        elif wire_type == _VARINT:
-            at = _varint(data, at)[1]
-        elif wire_type in _FIXED_BYTES:
-            at += _FIXED_BYTES[wire_type]
-        else:
-            raise DecodeError
-        if messages > MAX_MESSAGES:
-            cause = f"a request may have at most {MAX_MESSAGES} messages"
-            raise InvalidRequest(cause, field="messages")
-        if (values := values + 1) > MAX_VALUES:
-            raise InvalidRequest(f"a request may have at most {MAX_VALUES:,} values")
-        if not values % FIELDS_A_TURN:
-            await asyncio.sleep(0.001)
-    return values
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value |= (data[at] & 127) << shift
-        at += 1
-        if data[at - 1] < 128:
-            return value, at
-    raise DecodeError
 
 
 def turns_for(memory_bytes: int) -> int:

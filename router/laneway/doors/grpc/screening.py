@@ -13,8 +13,10 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, SlowReader
-from laneway.doors.grpc.receiving import Context, Receiver, parse, turns_for
+from laneway.doors.grpc.parsing import parse
+from laneway.doors.grpc.receiving import Context, Receiver, turns_for
 from laneway.doors.grpc.statuses import abort
+from laneway.doors.tls import grpc_identity
 from laneway.policy.tenants import NOBODY, authorization_in
 from laneway.serving.caller import request_id, stall_timeout_s
 from laneway.serving.dispatcher import Dispatcher
@@ -55,9 +57,9 @@ class Rpc:
 
 
 class Screening:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, has_tls: bool) -> None:
         self.called_at = 0.0
-        self._dispatcher = dispatcher
+        self._dispatcher, self._has_tls = dispatcher, has_tls
         turns = turns_for(dispatcher.gate.memory_limit_bytes)
         self._receiver = Receiver(turns, (turns + 1) // 2, OWN_TIMEOUT_S)
         self._open_streams = max(2, turns // 4)
@@ -81,7 +83,6 @@ class Screening:
         return {
             method.name: _handler(method, self._keyless(method, getattr(servicer, method.name)))
             for method in service.methods
-            if hasattr(servicer, method.name)
         }
 
     def _screened(
@@ -106,7 +107,8 @@ class Screening:
                 if let_in:
                     entry = let_in(authorization_in(metadata), method.name)
                 else:
-                    credential = gate.tenants.authenticate(authorization_in(metadata))
+                    identity = grpc_identity(context) if self._has_tls else ""
+                    credential = gate.tenants.authenticate(authorization_in(metadata), identity)
                     entry = gate.enter(credential, 0, generates)
                 with entry:
                     if (request := await read()) is None:

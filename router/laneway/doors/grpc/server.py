@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.grpc.admin import AdminService
+from laneway.doors.grpc.health import HealthService
 from laneway.doors.grpc.inference import InferenceService
 from laneway.doors.grpc.jobs import JobService
 from laneway.doors.grpc.screening import Screening
@@ -72,8 +73,8 @@ class GrpcServer:
         self._stopping: asyncio.Task[None] | None = None
         with merged_wakeups():
             self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=MAX_CALLS)
-        self._health: Any = health.aio.HealthServicer()
-        self._screening = screening = Screening(dispatcher)
+        self._health = HealthService(("", *_SERVICES))
+        self._screening = screening = Screening(dispatcher, bool(tls))
         described: Any = reflection.aio.ReflectionServicer(
             [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )
@@ -120,6 +121,4 @@ class GrpcServer:
         self._stopping = asyncio.create_task(self._server.stop(grace=_LONGER_THAN_ANY_DRAIN_S))
 
     async def set_serving(self, serving: bool) -> None:
-        states = health_pb2.HealthCheckResponse
-        for service in ("", *_SERVICES):
-            await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
+        await self._health.set_serving(serving)
