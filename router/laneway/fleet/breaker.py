@@ -90,10 +90,23 @@ class Breaker:
         await self._recover()
 
     async def _recover(self) -> None:
-        while self.down_reason:
-            await asyncio.sleep(self._pause_s)
-            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
-            self._set(await self._canary(CANARY_TIMEOUT_S))
+        """Sends canaries until one passes. None waits for the last, which a hang may have lost."""
+        canaries: set[asyncio.Task[None]] = set()
+        try:
+            while self.down_reason:
+                await asyncio.sleep(self._pause_s)
+                if self.down_reason:
+                    self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+                    canaries.add(canary := asyncio.create_task(self._try_to_close()))
+                    canary.add_done_callback(canaries.discard)
+        finally:
+            for canary in canaries:
+                canary.cancel()
+
+    async def _try_to_close(self) -> None:
+        down_reason = await self._canary(CANARY_TIMEOUT_S)
+        if self.down_reason:
+            self._set(down_reason)
 
     def _set(self, down_reason: str) -> None:
         if down_reason != self.down_reason:
