@@ -1,14 +1,13 @@
 # Envoy in front of two replicas on this host: envoy -c deploy/envoy.yaml
 #
 #             grpc   http  admin
-# Envoy       50051  8080  9901
+# Envoy       50051  8080
 # replica 1   50052  8081  9465
 # replica 2   50053  8082  9466
 #
 # Give each replica `shutdown_delay: 2s` or more, so that a health check fails before it stops.
 # Configure tenants before you move a listener off loopback: a replica cannot tell that you have.
-admin:
-  address: {socket_address: {address: 127.0.0.1, port_value: 9901}}
+# Envoy's own admin port is left off: it asks for no key, and any web page could post /quitquitquit.
 
 static_resources:
   listeners:
@@ -77,7 +76,7 @@ static_resources:
           interval: 0.5s
           no_traffic_interval: 0.5s
           timeout: 2s
-          healthy_threshold: 3 # An older replica may be ready before it has checked its backends.
+          healthy_threshold: 1
           unhealthy_threshold: 2 # For timeouts. A draining replica's 503 counts at once.
       load_assignment:
         cluster_name: http

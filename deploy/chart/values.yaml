@@ -35,10 +35,11 @@ drain:
   connectionAgeSeconds: 30 # How soon long-lived connections spread over new pods.
   graceSeconds: 120 # The longest reply that should outlive a rollout.
 
-# A volume for one replica's SQLite. With neither this nor PostgreSQL, jobs, stored responses and
-# the spending against caps are lost with the pod.
+# A volume for one replica's SQLite.
 persistence:
-  enabled: false
+  # Unset, there is one unless you have PostgreSQL or several replicas. With `false`, jobs, stored
+  # responses and the spending against caps are lost with the pod.
+  enabled: null
   existingClaim: ""
   storageClass: ""
   size: 20Gi
@@ -46,6 +47,16 @@ persistence:
 service:
   type: ClusterIP
   annotations: {}
+
+# The two lists hold a NetworkPolicy's peers.
+networkPolicy:
+  enabled: true
+  callersFrom: [] # Who may reach the gRPC and HTTP ports. Empty, anyone may.
+  adminFrom: # Who may reach the admin port. Empty, nobody may.
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
 
 podDisruptionBudget:
   enabled: true
@@ -78,6 +89,7 @@ serviceMonitor:
   labels: {}
   interval: 15s
   tlsConfig: {} # For when config.tls.doors includes admin.
+  sendsAdminKey: false # The series by tenant are shown only to a scrape with the admin key.
 # The rules and the dashboard cover every fleet that a Prometheus sees: enable them in one release.
 prometheusRule:
   enabled: false

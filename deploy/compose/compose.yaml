@@ -6,6 +6,7 @@ services:
     build: {context: ../.., dockerfile: deploy/Dockerfile}
     environment:
       LANEWAY_API_KEY: ${LANEWAY_API_KEY:?set it to the key that callers will send}
+      LANEWAY_ADMIN_KEY: # For `admin` in gateway/laneway.yaml.
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:8080:8080", "127.0.0.1:9464:9464"]
     volumes:
       # A folder: a mounted file would not follow an editor's rename.
@@ -21,6 +22,7 @@ services:
       interval: 10s
       start_period: 15m # It is unready while vLLM fetches and loads the model.
     stop_grace_period: 70s
+    networks: [default, engines]
     depends_on: [vllm] # So that the gateway drains before the engine stops.
     restart: unless-stopped
 
@@ -33,6 +35,7 @@ services:
       DO_NOT_TRACK: "1"
       HF_HUB_DISABLE_TELEMETRY: "1"
     volumes: ["models:/root/.cache"]
+    networks: [engines] # It asks for no key, so only the gateway may reach it.
     shm_size: 8gb
     deploy:
       resources:
@@ -56,6 +59,9 @@ services:
       # Anyone who reaches the port may look, and there is no account with a default password.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # Or a web page could read it, by having its own name resolve to this machine.
+      GF_SERVER_DOMAIN: localhost
+      GF_SERVER_ENFORCE_DOMAIN: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/laneway/dashboards/laneway.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
@@ -70,4 +76,5 @@ services:
       - ../grafana-dashboard.json:/etc/laneway/dashboards/laneway.json:ro
     restart: unless-stopped
 
+networks: {engines: {}}
 volumes: {state: {}, models: {}, prometheus: {}}

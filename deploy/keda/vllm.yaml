@@ -36,6 +36,20 @@ spec:
   selector: {app: vllm}
   ports: [{name: http, port: 8000}]
 ---
+# vLLM asks for no key, so a pod that reached it would get round every tenant's limits.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app: vllm}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: laneway}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -34,7 +34,9 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 
 FIRST_CHART_COMMIT = "8fd15fa"
 MONITORING_KINDS = "ServiceMonitor", "PrometheusRule"
-KINDS = ",".join(("all", "configmaps", "pvc", "poddisruptionbudgets", *MONITORING_KINDS))
+KINDS = ",".join(
+    ("all", "configmaps", "pvc", "poddisruptionbudgets", "networkpolicies", *MONITORING_KINDS)
+)
 QUICK_DRAIN = {"delaySeconds": 0, "connectionAgeSeconds": 1, "graceSeconds": 20}
 _numbers = itertools.count()
 
@@ -140,7 +142,7 @@ def test_each_option_is_installed_turned_off_and_on_and_removed(namespace, name)
         labels = deploy(namespace, values)[0]["metadata"]["labels"]
         for service in namespace.get("services")["items"]:
             assert service["spec"]["selector"].items() <= labels.items()
-    assert uninstall(namespace) == ["PersistentVolumeClaim"] * (name in ("volume", "admin"))
+    assert uninstall(namespace) == ["PersistentVolumeClaim"]
 
 
 @pytest.mark.parametrize("name", FIRST_VALUE_SETS)
@@ -150,7 +152,8 @@ def test_an_upgrade_from_the_first_chart_keeps_its_pods(namespace, first_chart, 
     wait_for(lambda: len(namespace.new_pods("laneway")) == values.get("replicas", 1))
     before = uids(namespace.new_pods("laneway"))
     assert uids(deploy(namespace, {}, "--reuse-values")) == before
-    assert uids(deploy(namespace, values)) == before
+    kept = {"persistence": {"enabled": False}} | values  # Moving to a claim replaces the pod.
+    assert uids(deploy(namespace, kept)) == before
 
 
 @pytest.mark.parametrize("server_side", ["true", "false"])
@@ -165,7 +168,8 @@ def test_a_release_of_the_first_chart_takes_the_new_options(namespace, first_cha
 @pytest.mark.parametrize(
     ("values", "warning"),
     [
-        (least(), "spending against caps are lost"),
+        (least(), None),
+        (VALUE_SETS["trial"], "spending against caps are lost"),
         (VALUE_SETS["no jobs"], "previous_response_id"),
         (least({"state": POSTGRES}, workers=2), "resources.requests.cpu=2"),
         (least({"state": POSTGRES}, workers="auto"), "the node's cores"),

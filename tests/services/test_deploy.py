@@ -17,6 +17,7 @@ from tests.support.chart import (
     IMAGE,
     POSTGRES,
     REDIS,
+    SCRAPE,
     TLS,
     VALUE_SETS,
     VOLUME,
@@ -75,7 +76,8 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
     (container,) = spec["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert ports == {door: address.port for door, address in config.listen}
-    assert container["livenessProbe"]["httpGet"]["scheme"] == ("HTTPS" if config.tls else "HTTP")
+    has_tls = config.tls and "admin" in config.tls.doors
+    assert container["livenessProbe"]["httpGet"]["scheme"] == ("HTTPS" if has_tls else "HTTP")
     folders = {Path(mount["mountPath"]) for mount in container["volumeMounts"]}
     assert {file.parent for file in config.files()} <= folders
     assert not any("subPath" in mount for mount in container["volumeMounts"])
@@ -105,7 +107,8 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
         (least(workers=6), "resources.limits.memory to 2304Mi"),
         (least(workers=2, resources={"limits": {"memory": "0.8G"}}), "to 768Mi"),
         (least(workers=2, resources={"limits": {"memory": 800_000_000}}), "to 768Mi"),
-        (least(admin=ADMIN), "outlives a pod"),
+        (VALUE_SETS["trial"] | {"admin": ADMIN}, "outlives a pod"),
+        (least(serviceMonitor=SCRAPE), "needs admin.existingSecret"),
         (VALUE_SETS["no jobs"] | {"admin": ADMIN}, "outlives a pod"),
         (least({"admin": {"api_key_env": "KEY"}}), "set admin.existingSecret"),
         (least({"admin": {"api_key": "word"}}), "put it in a Secret"),
@@ -137,6 +140,45 @@ def test_pods_roll_only_for_a_change_that_cannot_be_reloaded(change, rolls):
     before, after = render(least({"tls": TLS})), render(least({"tls": TLS} | change))
     assert file_in(before) != file_in(after)
     assert (pod(before) != pod(after)) == rolls
+
+
+@pytest.mark.parametrize(
+    ("values", "has_claim", "stores_responses"),
+    [
+        (least(), True, True),
+        (least(admin=ADMIN), True, True),
+        (least(replicas=0), True, True),
+        (least({"State": POSTGRES}), False, True),
+        (VALUE_SETS["trial"], False, True),
+        (VALUE_SETS["no jobs"], False, False),
+    ],
+)
+def test_the_state_outlives_a_pod_unless_that_is_declined(values, has_claim, stores_responses):
+    manifests = render(values)
+    (state,) = (each for each in pod(manifests)["spec"]["volumes"] if each["name"] == "state")
+    assert ("persistentVolumeClaim" in state) == has_claim
+    assert (("PersistentVolumeClaim", "laneway") in manifests) == has_claim
+    config = Config.model_validate(yaml.safe_load(file_in(manifests)))
+    assert config.responses.store == stores_responses
+
+
+@pytest.mark.parametrize(
+    ("policy", "admitted"),
+    [
+        ({}, ["prometheus"]),
+        ({"adminFrom": []}, []),
+        ({"adminFrom": [{"podSelector": {"matchLabels": {"app": "agent"}}}]}, ["agent"]),
+    ],
+)
+def test_only_the_listed_pods_reach_the_admin_port(policy, admitted):
+    manifests = render(least(networkPolicy=policy))
+    spec = manifests["NetworkPolicy", "laneway"]["spec"]
+    assert spec["podSelector"]["matchLabels"] == pod(manifests)["metadata"]["labels"]
+    callers, *admin = spec["ingress"]
+    assert callers == {"ports": [{"port": 50051}, {"port": 8080}]}
+    assert [rule["ports"] for rule in admin] == [[{"port": 9464}]] * len(admitted)
+    selectors = [peer["podSelector"]["matchLabels"] for rule in admin for peer in rule["from"]]
+    assert [name for each in selectors for name in each.values()] == admitted
 
 
 def test_pods_roll_for_a_change_of_workers():

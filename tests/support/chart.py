@@ -17,8 +17,9 @@ def least(config=(), **values):
 
 
 ADMIN = {"existingSecret": "admin"}
+SCRAPE = {"enabled": True, "sendsAdminKey": True}
 VOLUME = {"enabled": True}
-#: The first chart took these, and so must every later one.
+#: The first chart took these too.
 FIRST_VALUE_SETS = {
     "least": least(),
     "fleet": FLEET,
@@ -47,7 +48,13 @@ VALUE_SETS = FIRST_VALUE_SETS | {
     "workers": least(workers=4, resources={"requests": {"cpu": 4, "memory": "2Gi"}}),
     "auto workers": least(workers="auto", resources={"limits": {"cpu": "2500m"}}),
     "admin": least({"admin": {"usage_retention": "30d"}}, admin=ADMIN, persistence=VOLUME),
-    "admin of a fleet": FLEET | {"admin": ADMIN | {"secretKey": "token"}},
+    "admin of a fleet": FLEET | {"admin": ADMIN | {"secretKey": "token"}, "serviceMonitor": SCRAPE},
+    "certificates": IMAGE
+    | {
+        "config": {"backends": [GPU], "tls": TLS | {"client_ca": TLS["cert"]}},
+        "secrets": {"files": ["tls"]},
+    },
+    "trial": least(persistence={"enabled": False}, networkPolicy={"enabled": False}),
     "own claim": least(persistence=VOLUME | {"existingClaim": "mine"}),
     "placed": least(
         imagePullPolicy="Always",

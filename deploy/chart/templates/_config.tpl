@@ -29,7 +29,7 @@
 
 {{- $postgres := contains "://" ($config.state | default "") }}
 {{- if and $config.state (not $postgres) }}
-  {{- fail "config.state must be a postgresql:// URL: for SQLite, leave it out and set persistence.enabled=true" }}
+  {{- fail "config.state must be a postgresql:// URL: for SQLite, leave it out, and set persistence.enabled to true or to nothing" }}
 {{- end }}
 {{- if and .Values.persistence.enabled (or $postgres (gt (int .Values.replicas) 1)) }}
   {{- fail "persistence is for one replica's SQLite: turn it off with more replicas, or with PostgreSQL" }}
@@ -43,9 +43,18 @@
   {{- end }}
 {{- end }}
 
+{{- $lasts := or $postgres (include "laneway.hasClaim" .) }}
+{{- if and (gt (int .Values.replicas) 1) (not $postgres) }}
+  {{- /* A response that one pod stored would not be found by the next. */}}
+  {{- $responses := $config.responses | default dict | deepCopy }}
+  {{- if not (hasKey $responses "store") }}
+    {{- $_ := set $config "responses" (set $responses "store" false) }}
+  {{- end }}
+{{- end }}
+
 {{- /* Parentheses, because `helm upgrade --reuse-values` brings no defaults for newer values. */}}
 {{- if (.Values.admin).existingSecret }}
-  {{- if not (or $postgres .Values.persistence.enabled) }}
+  {{- if not $lasts }}
     {{- fail "admin needs a state that outlives a pod, or issued keys, usage and drains would be lost: set persistence.enabled=true for one replica, or a postgresql:// URL in config.state" }}
   {{- end }}
   {{- if regexMatch `(?i)"api[_-]key` (toJson $config.admin) }}
@@ -57,7 +66,6 @@
 {{- end }}
 
 {{- include "laneway.checkMemory" . }}
-{{- /* One is left unsaid, so that an image from before `workers` can read the file. */}}
 {{- if ne (.Values.workers | default 1 | toString) "1" }}
   {{- $_ := set $config "workers" .Values.workers }}
 {{- end }}
@@ -69,6 +77,20 @@
 {{- $_ := set $config "shutdown_grace" (printf "%ds" (int .Values.drain.graceSeconds)) }}
 {{- $_ := set $config "connection_age" (printf "%ds" (int .Values.drain.connectionAgeSeconds)) }}
 {{- toYaml $config }}
+{{- end }}
+
+{{/* Not empty if the state is on a claim. It is by default, for one replica without PostgreSQL. */}}
+{{- define "laneway.hasClaim" -}}
+{{- $wanted := .Values.persistence.enabled }}
+{{- if kindIs "invalid" $wanted }}
+  {{- $wanted = le (int .Values.replicas) 1 }}
+  {{- range $key, $value := .Values.config }}
+    {{- if and (eq (lower $key) "state") $value }}
+      {{- $wanted = false }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if $wanted }}true{{ end }}
 {{- end }}
 
 {{/* Takes the parsed file. Changes with whatever a running gateway refuses to reload. */}}
@@ -95,4 +117,9 @@
 {{- with .Values.drain }}
 {{- add .delaySeconds (div (add (mul .connectionAgeSeconds 11) 9) 10) .graceSeconds 10 }}
 {{- end }}
+{{- end }}
+
+{{/* Takes the parsed file. */}}
+{{- define "laneway.grpcScheme" -}}
+{{- if and .tls (contains "grpc" (toString ((.tls).doors | default "grpc"))) }}https{{ else }}http{{ end }}
 {{- end }}

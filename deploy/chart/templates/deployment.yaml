@@ -11,7 +11,7 @@ spec:
   replicas: {{ .Values.replicas }}
   minReadySeconds: 5
   strategy:
-    {{- if .Values.persistence.enabled }}
+    {{- if include "laneway.hasClaim" . }}
     type: Recreate # The volume serves one pod at a time.
     {{- else }}
     type: RollingUpdate
@@ -106,7 +106,7 @@ spec:
         - name: config
           configMap: {name: {{ include "laneway.name" . }}}
         - name: state
-          {{- if .Values.persistence.enabled }}
+          {{- if include "laneway.hasClaim" . }}
           persistentVolumeClaim:
             claimName: {{ .Values.persistence.existingClaim | default (include "laneway.name" .) | quote }}
           {{- else }}

@@ -23,6 +23,12 @@ spec:
       tlsConfig:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- if .Values.serviceMonitor.sendsAdminKey }}
+      authorization:
+        credentials:
+          name: {{ required "serviceMonitor.sendsAdminKey needs admin.existingSecret" (.Values.admin).existingSecret | quote }}
+          key: {{ .Values.admin.secretKey | default "key" | quote }}
+      {{- end }}
       # Otherwise a target label such as tenant or pool would rename the gateway's to exported_*.
       honorLabels: true
       # The rules take a job for one fleet, and a Service's name repeats across namespaces.

@@ -17,7 +17,7 @@ spec:
     - {name: grpc, port: 50051, targetPort: grpc}
     - {name: http, port: 8080, targetPort: http}
 ---
-# The admin port asks for no key, so it stays off the Service that may be made public.
+# The admin port shows metrics without a key, so it stays off the Service that may be made public.
 apiVersion: v1
 kind: Service
 metadata:
