@@ -116,7 +116,7 @@ async def test_a_body_of_tiny_values_is_weighed_before_it_is_parsed(shared, door
     ids=["messages", "images", "long nonsense", "short nonsense"],
 )
 async def test_grpcs_shape_is_checked_before_it_is_parsed(shared, monkeypatch, data, words):
-    monkeypatch.setattr("laneway.doors.grpc.receiving.MAX_VALUES", 50_000)
+    monkeypatch.setattr("laneway.doors.grpc.parsing.MAX_VALUES", 50_000)
     rig = await shared()
     async with grpc.aio.insecure_channel(rig.address, compression=grpc.Compression.Gzip) as channel:
         call = channel.unary_stream(GENERATE)(data, metadata=[("x-api-key", "loud")])

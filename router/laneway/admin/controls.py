@@ -55,6 +55,16 @@ class Controls:
         self._reading = asyncio.Lock()
         self._empty: set[str] = set()
 
+    @property
+    def known(self) -> controls.Stored | None:
+        """What it holds, or None until it has read the state or been told by a sibling."""
+        return None if self._issued.by_hash is None else self._stored
+
+    def adopt(self, stored: controls.Stored) -> None:
+        """Takes what a sibling worker holds, unless this one has read the state itself."""
+        if self.known is None:
+            self._apply(stored)
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(READ_EVERY_S)
@@ -141,14 +151,17 @@ class Controls:
                 changed = await self._database.read_apart("controls", read, stored.revision)
                 stored = changed or stored
             if stored is not self._stored:
-                self._stored = stored
-                self._issued.by_hash = {
-                    key.hash: IssuedKey(key.id, key.tenant, key.ends_at or math.inf)
-                    for key in stored.keys
-                    if not key.revoked
-                }
-                self._fleet.set_drained(stored.drains)
+                self._apply(stored)
             return stored
+
+    def _apply(self, stored: controls.Stored) -> None:
+        self._stored = stored
+        self._issued.by_hash = {
+            key.hash: IssuedKey(key.id, key.tenant, key.ends_at or math.inf)
+            for key in stored.keys
+            if not key.revoked
+        }
+        self._fleet.set_drained(stored.drains)
 
     def _check_tenant(self, tenant: str) -> None:
         if tenant not in (names := self._gate.tenants.names):
@@ -168,11 +181,13 @@ class Controls:
     def _standing(self, backend: Backend) -> BackendStanding:
         state = backend.state
         count = self._fleet.scheduler.backends[backend.name].occupancy.sequences
-        if state == "draining" and not count and (since := backend.drained_since):
+        reason = backend.down_reason if state == "down" else ""
+        if state == "draining" and self._queries.unheard:
+            reason = "another replica cannot be heard, and may still be using it"
+        elif state == "draining" and not count and (since := backend.drained_since):
             has_peers = self._queries.peers or "://" in self._database.state
             is_settled = not has_peers or time.time() - since > SETTLED_AFTER_S
             state = "drained" if is_settled else state
-        reason = backend.down_reason if state == "down" else ""
         return BackendStanding(backend.name, backend.settings.hardware, state, reason, count)
 
     def _log_emptied(self) -> None:
