@@ -70,7 +70,7 @@ async def test_chat_completion_and_embedding_lines_run_together(rig, backend, tm
     backend.default = lambda body: (
         Answer([json.dumps(vectors).encode()], headers={}) if "input" in body else echo(body)
     )
-    text = batch_line("chat") + '{"model": "m", "prompt": "a"}\n{"model": "m", "input": "b"}\n'
+    text = batch_line("chat") + '{"body": {"prompt": "a"}}\n{"model": "m", "input": "b"}\n'
     results = await results_of(rig.grpc, await submit(rig.grpc, tmp_path, text))
     bodies = [json.loads(result.output_json)["response"]["body"] for result in results]
     assert [body["object"] for body in bodies] == ["chat.completion", "text_completion", "list"]
@@ -152,7 +152,7 @@ async def test_a_job_whose_window_is_at_risk_moves_up(rig, backend, tmp_path):
     await submit(rig.grpc, tmp_path, numbered(3000, "b"), window=timedelta(seconds=30))
 
     def waiting():
-        return sorted(len(run._waiting) for run in rig.gateway.jobs.worker._runs.values())
+        return sorted(run._waiting.size_bytes for run in rig.gateway.jobs.worker._runs.values())
 
     await until(lambda: len(waiting()) == 2 and waiting()[1] > 6 * waiting()[0] > 0, 20)
     assert [run.at_risk for run in rig.gateway.jobs.worker._runs.values()].count(True) == 1
@@ -197,7 +197,7 @@ async def test_an_upload_that_is_cut_short_makes_no_job(rig):
     ("options", "field"),
     [
         ({"model": "x"}, "model"),
-        ({"endpoint": "/v1/responses"}, "endpoint"),
+        ({"endpoint": "/v1/moderations"}, "endpoint"),
         ({"requests_per_second": float("nan")}, "requests_per_second"),
         ({"window": timedelta(days=31)}, "completion_window"),
         ({"key": "a\0"}, "idempotency_key"),

@@ -49,10 +49,11 @@ async def test_a_line_that_two_workers_answer_gets_one_result(rig, backend, tmp_
     (job,) = await database.read(jobs.active)
     for name, numbers in (("first", [1, 1, 2]), ("second", [2, 3]), ("third", [3])):
         answers = [results.Answer(Result(n, n, "", True, name, b"{}")) for n in numbers]
-        await database.write(results.save, job.key, answers, time.time())
+        await database.write(results.save, job.key, answers, 0.5, time.time())
     stored = await database.read(results.page, job.key, 0, False)
     assert [result.backend for result in stored] == ["first", "first", "second"]
-    assert (await rig.grpc.get_job(job.id)).batch.succeeded == 3
+    progress = (await rig.grpc.get_job(job.id)).batch
+    assert (progress.succeeded, progress.cost_dollars) == (3, 1.5)  # Each worker's attempts count.
 
 
 async def test_lines_are_freed_only_once_their_worker_is_dead(rig, backend, tmp_path):

@@ -28,9 +28,9 @@ from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, JobBacklog, Line, State
 from laneway.jobs.store import lines, results
 from laneway.jobs.store.results import Answer
+from laneway.jobs.waiting import WaitingLines
 
 WAITING_BYTES = 128 << 10
-REPLY_BYTES = 2048  # What a line weighs beside its body, so that tiny prompts are not free.
 AT_RISK_WEIGHT = 8
 # A job is at risk if, at its recent rate, it needs more than this share of the time that it has.
 AT_RISK_SHARE = 0.8
@@ -40,6 +40,7 @@ MAX_OPEN_LINES = 8192
 MAX_UNSAVED_BYTES = 16 << 20
 STARTS_A_TURN = 8
 SAVE_EVERY_S = 0.25
+LAST_SAVE_S = 5.0
 ANSWERS_A_SAVE = 1000
 IDLE_POLL_S = 0.5
 BACKEND_FAILURES = 3
@@ -61,10 +62,11 @@ class BatchRun:
         self._throttle = _throttle(job.batch.requests_per_second)
         self._history: deque[tuple[float, int]] = deque()
         self._open: dict[asyncio.Task[None], Line] = {}
-        self._waiting: dict[int, int] = {}
-        self._waiting_bytes = 0
+        self._waiting = WaitingLines()
         self._unsaved: list[Answer] = []
         self._unsaved_bytes = 0
+        self._unsaved_dollars = 0.0
+        self._saving = asyncio.Lock()
         self._room = asyncio.Event()
         self._answered = asyncio.Event()
         self._leaving = False
@@ -85,6 +87,7 @@ class BatchRun:
             known = rate or span_s > min(RATE_WINDOW_S / 2, (job.deadline - now) / 10)
             reach = rate * AT_RISK_SHARE * (job.deadline - now)
             self.at_risk = bool(known) and reach < job.total - job.answered
+        self._waiting.find_stalled(now)
         self._room.set()
 
     def backlog(self, now: float) -> JobBacklog:
@@ -104,34 +107,51 @@ class BatchRun:
         """Lets the lines that are on a backend finish, and leaves the rest to other workers."""
         self._leaving = True
         for task, line in self._open.items():
-            if line.number in self._waiting:
+            if line in self._waiting:
                 task.cancel()
 
     async def run(self) -> None:
-        """Claims, answers and saves lines until it is cancelled. Call `save` afterwards."""
+        """Claims, answers and saves lines until it is cancelled, and then saves what is left."""
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_saving())
                 await self._feed()
         finally:
-            for task in self._open:
-                task.cancel()
+            await self._finish()
 
-    async def save(self) -> None:
-        while answers := self._unsaved[:ANSWERS_A_SAVE]:
-            await self._context.database.write(results.save, self.job.key, answers, time.time())
-            del self._unsaved[: len(answers)]
-            succeeded = sum(answer.result.succeeded for answer in answers)
-            self._context.metrics.job_lines.labels("succeeded").inc(succeeded)
-            self._context.metrics.job_lines.labels("failed").inc(len(answers) - succeeded)
-            self._unsaved_bytes -= sum(len(answer.result.json) for answer in answers)
-            self._room.set()
+    async def _finish(self) -> None:
+        """Ends the open lines, whose attempts are then billed, and saves for the last time."""
+        for task in self._open:
+            task.cancel()
+        try:
+            async with asyncio.timeout(LAST_SAVE_S):
+                await asyncio.gather(*self._open, return_exceptions=True)
+                await self._save()
+        except (GatewayError, TimeoutError):
+            pass  # Those lines will be run again.
+        except Exception:  # Raised, it would take the place of a cancellation.
+            log.exception("the last results were not saved")
 
     async def _keep_saving(self) -> None:
         while await self._answered.wait():
             self._answered.clear()
-            await self._context.backoff.retry(self.save)
+            # A cancelled write may still commit, and its dollars would then be added twice.
+            await self._context.backoff.retry(lambda: asyncio.shield(self._save()))
             await asyncio.sleep(SAVE_EVERY_S)
+
+    async def _save(self) -> None:
+        database, counter = self._context.database, self._context.metrics.job_lines
+        async with self._saving:
+            while self._unsaved or self._unsaved_dollars:
+                answers, dollars = self._unsaved[:ANSWERS_A_SAVE], self._unsaved_dollars
+                await database.write(results.save, self.job.key, answers, dollars, time.time())
+                del self._unsaved[: len(answers)]
+                self._unsaved_dollars -= dollars
+                succeeded = sum(answer.result.succeeded for answer in answers)
+                counter.labels("succeeded").inc(succeeded)
+                counter.labels("failed").inc(len(answers) - succeeded)
+                self._unsaved_bytes -= sum(len(answer.result.json) for answer in answers)
+                self._room.set()
 
     async def _feed(self) -> None:
         while not self._leaving:
@@ -148,37 +168,45 @@ class BatchRun:
             await asyncio.sleep(IDLE_POLL_S)
 
     async def _begin_all(self, claimed: deque[Line]) -> None:
+        """Starts the lines as room is made, but gives back those whose model has stalled."""
+        context, passed_over = self._context, list[int]()
         while claimed and not self._leaving:
             while not self._has_room():
                 self._room.clear()
                 await self._room.wait()
-            async with self._context.starts.take(self.job.tenant):
+            async with context.starts.take(self.job.tenant):
                 for _ in range(STARTS_A_TURN):
-                    if claimed and self._has_room() and not self._leaving:
+                    if claimed and claimed[0].model_key in self._waiting.stalled:
+                        passed_over.append(claimed.popleft().number)
+                    elif claimed and self._has_room() and not self._leaving:
                         self._begin(claimed.popleft())
                 await asyncio.sleep(0)
+        if passed_over:
+            write = partial(context.database.write, lines.give_back, self.job.key)
+            await context.backoff.retry(lambda: write(context.worker_id, passed_over))
 
     async def _claim(self) -> list[Line]:
         database, key, worker = self._context.database, self.job.key, self._context.worker_id
-        if claimed := await database.write(lines.claim, key, worker):
+        stalled = list(self._waiting.stalled)
+        if claimed := await database.write(lines.claim, key, worker, stalled):
             return claimed
         idle = not (self._open or self._unsaved)
         await database.write(
             lines.free, key, worker if idle else 0, time.time(), bool(self._throttle)
         )
-        return await database.write(lines.claim, key, worker)
+        return await database.write(lines.claim, key, worker, stalled)
 
     def _has_room(self) -> bool:
         # Paced lines wait one at a time, or they could pile up and then start all at once.
         room = 1 if self._throttle else WAITING_BYTES * (AT_RISK_WEIGHT if self.at_risk else 1)
         return (
-            self._waiting_bytes < room
+            self._waiting.size_bytes < room
             and len(self._open) + len(self._unsaved) < MAX_OPEN_LINES
             and self._unsaved_bytes < MAX_UNSAVED_BYTES
         )
 
     def _begin(self, line: Line) -> None:
-        caller = LineCaller(self.job, line, partial(self._stop_waiting, line))
+        caller = LineCaller(self.job, line, partial(self._stop_waiting, line), self._billed)
         if line.problem:
             self._keep(caller.failed(InvalidRequest(line.problem)))
         elif stop := _STOPS.get(self.job.state):
@@ -189,7 +217,7 @@ class BatchRun:
                     model = caller.read().request.model
                     tuned = self._context.dispatcher.fleet.find_tuned(self.job.tenant, model)
                     self._model = tuned.base if tuned else model
-            self._wait(line)
+            self._waiting.add(line)
             task = asyncio.create_task(self._answer(line, caller))
             self._open[task] = line
             task.add_done_callback(partial(self._ended, caller))
@@ -209,7 +237,7 @@ class BatchRun:
                 pause_s = failures = failures + 1
                 if not isinstance(error, BackendError) or failures == BACKEND_FAILURES:
                     return self._keep(caller.failed(error))
-            self._wait(line)
+            self._waiting.add(line)
             await asyncio.sleep(0 if self._leaving else pause_s * random.uniform(0.5, 1))
         return None
 
@@ -223,14 +251,14 @@ class BatchRun:
             log.error("a line crashed", exc_info=error, extra={"request_id": caller.request_id})
             self._keep(caller.failed(GatewayError("internal error")))
 
-    def _wait(self, line: Line) -> None:
-        if line.number not in self._waiting:
-            self._waiting[line.number] = weight = len(line.body) + REPLY_BYTES
-            self._waiting_bytes += weight
-
     def _stop_waiting(self, line: Line) -> None:
-        self._waiting_bytes -= self._waiting.pop(line.number, 0)
+        self._waiting.remove(line)
         self._room.set()
+
+    def _billed(self, dollars: float) -> None:
+        if dollars:
+            self._unsaved_dollars += dollars
+            self._answered.set()
 
     def _keep(self, answer: Answer) -> None:
         self._unsaved.append(answer)

@@ -8,7 +8,7 @@ import msgspec
 
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Reply, Route
-from laneway.core.request import Call, parsed_size
+from laneway.core.request import Call
 from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.endpoints import read_line_call
 from laneway.jobs.readers.requests import with_parameters
@@ -28,22 +28,23 @@ class LineCaller(Caller):
     logs_success = False
     traceparent = ""
 
-    def __init__(self, job: Job, line: Line, on_start: Callable[[], None]) -> None:
+    def __init__(
+        self, job: Job, line: Line, on_start: Callable[[], None], on_bill: Callable[[float], None]
+    ) -> None:
         self.request_id = f"{job.id}-{line.number}"
         self.arrived_at = monotonic()
         self._body = with_parameters(line.body, job.batch)
         self._tenant = job.tenant
         self._line = line
-        self._on_start = on_start
+        self._on_start, self._on_bill = on_start, on_bill
         self._backend = ""
-        self._dollars = 0.0
 
     async def send(self, dispatcher: Dispatcher) -> Reply:
         gate, body = dispatcher.gate, self._body
         credential = Credential(gate.tenants.named(self._tenant), JOB_KEY_ID)
         with gate.enter(credential, len(body), True) as self._entry:
             if len(body) > SMALL_BODY_BYTES:
-                await self._entry.before_parsing(parsed_size(body, count_values(body)))
+                await self._entry.before_parsing(body, count_values)
             return await dispatcher.serve(self)
 
     @property
@@ -59,7 +60,7 @@ class LineCaller(Caller):
         self._on_start()
 
     def billed(self, dollars: float) -> None:
-        self._dollars += dollars
+        self._on_bill(dollars)
 
     def route(self, route: Route) -> None:
         raise NotImplementedError
@@ -74,15 +75,15 @@ class LineCaller(Caller):
         body = self._writer.whole(reply)
         self._backend = reply.route.backend
         result = self._result(self._response(200, body), None)
-        return Answer(result, reply.finish.usage, self._dollars)
+        return Answer(result, reply.finish.usage)
 
     def failed(self, error: GatewayError) -> Answer:
         status, body = status_and_headers(error)[0], error_body(error)
         result = self._result(self._response(status, body), self._error(error.code, str(error)))
-        return Answer(result, None, self._dollars)
+        return Answer(result)
 
     def unasked(self, code: str, cause: str) -> Answer:
-        return Answer(self._result(None, self._error(code, cause)), None, self._dollars)
+        return Answer(self._result(None, self._error(code, cause)))
 
     def _response(self, status: int, body: bytes) -> dict[str, Any]:
         return {"status_code": status, "request_id": self.request_id, "body": msgspec.Raw(body)}

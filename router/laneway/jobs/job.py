@@ -187,6 +187,11 @@ class Line(NamedTuple):
     #: Why it cannot be run, if it cannot.
     problem: str
 
+    @property
+    def model_key(self) -> bytes:
+        """The start of `sort_key`, which all the lines for one model share."""
+        return self.sort_key[:4]
+
 
 class Result(NamedTuple):
     number: int

@@ -13,7 +13,7 @@ from typing import Any
 
 from laneway.core.errors import GatewayError
 from laneway.core.turns import Turns
-from laneway.jobs.batch import BatchRun
+from laneway.jobs.batch import LAST_SAVE_S, BatchRun
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
 from laneway.jobs.job import Job, JobBacklog, State
@@ -29,7 +29,6 @@ BUSY_POLL_S = 0.25
 PURGE_EVERY_S = 30.0
 # Files that are read at once, in all and for one tenant.
 READERS, READERS_A_TENANT = 3, 2
-LAST_SAVE_S = 5.0
 
 # A file is read even past a short window, so that each of its lines can be told that it expired.
 _OVERTIME_S = {State.RUNNING: 0.0, State.VALIDATING: 3600.0}
@@ -105,14 +104,13 @@ class Worker:
             self._renewed_at = now
         await self.tuner.sync(self.active)
         for key in self._tasks.keys() - {job.key for job in self.active}:
-            self._tasks[key].cancel()
+            self._cancel(key)
         for job in self.active:
             if now > job.deadline + _OVERTIME_S.get(job.state, math.inf):
                 await database.write(jobs.expire, job.key, now)
             run = self._runs.get(job.key)
             if run and job.batch.requests_per_second and job.owner != self.context.worker_id:
-                if task := self._tasks.get(job.key):  # A leaving worker keeps its ended runs.
-                    task.cancel()
+                self._cancel(job.key)
             elif run:
                 run.update(job, now)
             elif job.key not in self._tasks and not self._leaving:
@@ -155,10 +153,14 @@ class Worker:
         self._tasks[job.key] = task = asyncio.create_task(work)
         task.add_done_callback(partial(self._ended, job))
 
+    def _cancel(self, key: int) -> None:
+        """Cancels the work on a job only once, so that its last save is not cut short."""
+        if not self._tasks[key].cancelling():
+            self._tasks[key].cancel()
+
     def _ended(self, job: Job, task: asyncio.Task[None]) -> None:
         del self._tasks[job.key]
-        if not self._leaving:
-            self._runs.pop(job.key, None)
+        self._runs.pop(job.key, None)
         if not task.cancelled():
             if error := task.exception():
                 log.error("a job crashed, and will go on", exc_info=error, extra={"job": job.id})
@@ -179,20 +181,17 @@ class Worker:
             self._purge_due.clear()
 
     async def _stop_jobs(self) -> None:
-        runs = list(self._runs.values())
-        for task in self._tasks.values():
-            task.cancel()
+        give_up_at = asyncio.get_running_loop().time() + LAST_SAVE_S
+        for key in self._tasks:
+            self._cancel(key)
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        self._runs.clear()
         if not self._renewed_at:
             return
         self._renewed_at = 0.0
         try:
-            async with asyncio.timeout(LAST_SAVE_S):
-                for run in runs:
-                    await run.save()
+            async with asyncio.timeout_at(give_up_at):
                 await self.context.database.write(lines.release_leases, self.context.worker_id)
         except (GatewayError, TimeoutError):
-            pass  # Those lines will be run again.
+            pass  # They will lapse.
         except Exception:  # Raised, it would take the place of a cancellation.
-            log.exception("the last results were not saved")
+            log.exception("the leases on jobs were not released")

@@ -1,11 +1,12 @@
 """Lets a call in on its headers, and counts what it holds of the gateway against its tenant."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Self
 
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
-from laneway.core.request import BODY_COPIES
+from laneway.core.request import BODY_COPIES, parsed_size
 from laneway.core.shares import FairShares
 from laneway.policy.tenants import NOBODY, Credential, Tenants
 from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, RefusalPacer, pause_after_s
@@ -119,10 +120,15 @@ class Entry:
         self._parts[part] = size_bytes
         self.held_bytes += more
 
-    async def before_parsing(self, parsed_bytes: int) -> None:
-        """Holds the memory that the body will take once parsed, and waits for its turn."""
-        self.hold("body", parsed_bytes)
-        await self.take_turn(parsed_bytes)
+    async def before_parsing(self, body: bytes, count_values: Callable[[bytes], int]) -> None:
+        """Waits for a JSON body's turn, and holds the memory that it will take once parsed."""
+        await self.take_turn(plain_bytes := BODY_COPIES * len(body))  # Even weighing it takes time.
+        self.hold("body", parsed_bytes := parsed_size(body, count_values(body)))
+        if plain_bytes > FREE_PARSED_BYTES:  # It has had its turn, and owes only the difference.
+            self.charge_parsing(parsed_bytes, plain_bytes)
+            await self.give_way()
+        else:
+            await self.take_turn(parsed_bytes)
 
     async def take_turn(self, parsed_bytes: int) -> None:
         """Waits until its tenant may have the event loop make this much, and charges it that."""
@@ -144,9 +150,9 @@ class Entry:
             else 0.0
         )
 
-    def charge_parsing(self, parsed_bytes: int) -> None:
+    def charge_parsing(self, parsed_bytes: int, paid_bytes: int = 0) -> None:
         if (gate := self._gate) and gate.has_company(self.name):
-            gate.parsing.charge(self.name, parsed_bytes, monotonic())
+            gate.parsing.charge(self.name, parsed_bytes, monotonic(), paid_bytes)
 
     def close(self) -> None:
         if gate := self._gate:

@@ -45,10 +45,16 @@ class ParsePacer:
             raise GatewayFull(cause, retry_after_s=wait_s - MAX_TURN_WAIT_S + 1)
         return max(0.0, wait_s)
 
-    def charge(self, tenant: str, parsed_bytes: int, now: float) -> None:
-        if parsed_bytes > FREE_PARSED_BYTES:
-            price_s = parsed_bytes * max(1, parsed_bytes / LONG_HOLD_BYTES) / PARSED_BYTES_A_SECOND
+    def charge(self, tenant: str, parsed_bytes: int, now: float, paid_bytes: int = 0) -> None:
+        """Charges for a body, less what was charged when it was thought to take `paid_bytes`."""
+        if (price_s := _price_s(parsed_bytes) - _price_s(paid_bytes)) > 0:
             self._paid_until[tenant] = max(now, self._paid_until.get(tenant, 0.0)) + price_s
+
+
+def _price_s(parsed_bytes: int) -> float:
+    if parsed_bytes <= FREE_PARSED_BYTES:
+        return 0.0
+    return parsed_bytes * max(1, parsed_bytes / LONG_HOLD_BYTES) / PARSED_BYTES_A_SECOND
 
 
 class CallPacer:

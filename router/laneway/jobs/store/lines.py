@@ -3,7 +3,7 @@
 A lease only saves effort. That each line gets one result rests on `results.save` alone.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate
 
 from sqlalchemy import Connection, delete, func, insert, select, update
@@ -17,6 +17,8 @@ PAGE_BYTES = 1 << 20
 #: What a page, or a chunk of a file, takes with its copies.
 PAGE_MEMORY_BYTES = 4 * PAGE_BYTES
 
+# After a model's key, this sorts past every line for that model.
+_PAST_ALL = b"\xff" * 256
 _LINE = [lines.c[name] for name in Line._fields]
 
 
@@ -44,22 +46,32 @@ def claim_job(db: Connection, job_key: int, worker: int, now: float) -> bool:
     return bool(db.execute(unowned.values(owner=worker)).rowcount)
 
 
-def claim(db: Connection, job_key: int, worker: int) -> list[Line]:
-    """Leases the next page of lines that nobody holds."""
-    of_job = lines.c.job_key == job_key
-    waiting = db.execute(
-        select(lines.c.number, lines.c.bytes)
-        .where(of_job, lines.c.owner == 0)
-        .order_by(lines.c.sort_key, lines.c.number)
-        .limit(PAGE_ROWS)
-        .with_for_update(skip_locked=True)
-    ).all()
+def claim(
+    db: Connection, job_key: int, worker: int, skipped_models: Collection[bytes] = ()
+) -> list[Line]:
+    """Leases the next page of lines that nobody holds, but for those with these model keys."""
+    of_job, skipped = lines.c.job_key == job_key, sorted(skipped_models)
+    starts, ends = [b"", *(key + _PAST_ALL for key in skipped)], [*skipped, _PAST_ALL]
+    for start, end in zip(starts, ends, strict=True):  # Each range is one seek in the index.
+        if waiting := db.execute(
+            select(lines.c.number, lines.c.bytes)
+            .where(of_job, lines.c.owner == 0, lines.c.sort_key >= start, lines.c.sort_key < end)
+            .order_by(lines.c.sort_key, lines.c.number)
+            .limit(PAGE_ROWS)
+            .with_for_update(skip_locked=True)
+        ).all():
+            break
     numbers = [row.number for row in waiting[: rows_in_a_page(row.bytes for row in waiting)]]
     if not numbers:
         return []
     taken = update(lines).where(of_job, lines.c.number.in_(numbers)).values(owner=worker)
     claimed = map(Line._make, db.execute(taken.returning(*_LINE)))
     return sorted(claimed, key=lambda line: (line.sort_key, line.number))
+
+
+def give_back(db: Connection, job_key: int, worker: int, numbers: Sequence[int]) -> None:
+    own = lines.c.job_key == job_key, lines.c.owner == worker, lines.c.number.in_(numbers)
+    db.execute(update(lines).where(*own).values(owner=0))
 
 
 def free(db: Connection, job_key: int, idle_worker: int, now: float, paced: bool = False) -> None:

@@ -26,12 +26,19 @@ class Answer(NamedTuple):
 
     result: Result
     usage: Usage | None = None
-    cost_dollars: float = 0.0
 
 
-def save(db: Connection, job_key: int, answers: Sequence[Answer], now: float) -> None:
-    """Stores results. Only the transaction that removes a line stores its result, so it is once."""
-    if not (job := jobs.locked(db, job_key)) or job.ended_at:
+def save(
+    db: Connection, job_key: int, answers: Sequence[Answer], dollars: float, now: float
+) -> None:
+    """Stores results. Only the transaction that removes a line stores its result, so it is once.
+
+    `dollars` is added to the job's cost in any case: an attempt is paid for, whether or not it
+    gave the result that is kept.
+    """
+    if (job := jobs.locked(db, job_key)) and dollars:
+        job = jobs.change(db, job, cost_dollars=job.cost_dollars + dollars)
+    if not job or job.ended_at:
         return
     by_number = {answer.result.number: answer for answer in answers}
     removal = delete(lines).where(lines.c.job_key == job_key, lines.c.number.in_(by_number))
@@ -45,11 +52,11 @@ def save(db: Connection, job_key: int, answers: Sequence[Answer], now: float) ->
         insert(results),
         [
             result._asdict() | {"job_key": job_key, "arrival": arrival, "bytes": len(result.json)}
-            for arrival, (result, _, _) in enumerate(new, start=job.answered + 1)
+            for arrival, (result, _) in enumerate(new, start=job.answered + 1)
         ],
     )
-    good = [len(result.json) + 1 for result, _, _ in new if result.succeeded]
-    bad = [len(result.json) + 1 for result, _, _ in new if not result.succeeded]
+    good = [len(result.json) + 1 for result, _ in new if result.succeeded]
+    bad = [len(result.json) + 1 for result, _ in new if not result.succeeded]
     usages = [answer.usage for answer in new if answer.usage]
     job = jobs.change(
         db,
@@ -58,7 +65,6 @@ def save(db: Connection, job_key: int, answers: Sequence[Answer], now: float) ->
         failed=job.failed + len(bad),
         output_bytes=job.output_bytes + sum(good),
         error_bytes=job.error_bytes + sum(bad),
-        cost_dollars=job.cost_dollars + sum(answer.cost_dollars for answer in new),
         **{
             name: getattr(job, name) + sum(getattr(usage, name) for usage in usages)
             for name in Usage.__struct_fields__
