@@ -1,6 +1,7 @@
 """`laneway batch` and `laneway jobs`, as commands."""
 
 import asyncio
+import csv
 import json
 import signal
 import subprocess
@@ -33,6 +34,8 @@ async def test_a_table_is_answered_in_order_and_can_be_found_again(laneway, back
     assert "2 answered and 0 failed" in (await laneway("jobs", "show", job_id)).stdout
     await laneway("jobs", "attach", job_id, "-o", "again")
     assert answers(tmp_path / "again") == ["re: b", "re: a"]
+    assert (tmp_path / "again").stat().st_mode & 0o777 == 0o600
+    assert "add --overwrite" in (await laneway("jobs", "attach", job_id, "-o", "in.csv")).stderr
     assert (await laneway("jobs", "delete", job_id)).returncode == 0
     assert "there is no job" in (await laneway("jobs", "cancel", job_id)).stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "in.csv", "out", "state"]
@@ -46,6 +49,7 @@ async def test_an_interrupted_command_attaches_to_its_job(laneway, backend, tmp_
         await until(lambda: backend.open_replies == 3, 30)
         first.send_signal(signal.SIGINT)
         assert b"attach again" in (await asyncio.to_thread(first.communicate))[1]
+    assert (tmp_path / "out.job").stat().st_mode & 0o777 == 0o600
     other = await laneway("batch", "in.jsonl", "-o", "out", "--max-tokens", 1)
     assert "other options" in other.stderr
     go_on.set()
@@ -74,3 +78,13 @@ async def test_ids_come_from_the_column_that_is_named(laneway, tmp_path):
     results = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert [result["custom_id"] for result in results] == ["q7", "q8"]
     assert "line 3: it ends after 2 of the 3 columns" in done.stderr
+
+
+async def test_responses_are_written_to_a_table_that_keeps_its_mode(laneway, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n")
+    (out := tmp_path / "out.csv").touch()
+    out.chmod(0o640)
+    await laneway("batch", "in.txt", "-o", out.name, "--endpoint", "responses", "--overwrite")
+    (row,) = csv.DictReader(out.read_text("utf-8-sig").splitlines())
+    assert (row["text"], row["prompt_tokens"], row["finish_reason"]) == ("re: a", "7", "completed")
+    assert out.stat().st_mode & 0o777 == 0o640

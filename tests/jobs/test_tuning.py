@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import stat
+from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
@@ -347,3 +350,34 @@ async def test_an_adapter_that_is_found_only_after_the_window_is_kept(rig, ray, 
 def test_a_shared_folder_that_fails_raises_nothing(tmp_path):
     workspace = Workspace(str(tmp_path / ("x" * 300) / "job"))  # Like a stale mount, to pathlib.
     assert not any((workspace.remove(), workspace.has_adapter(), workspace.report()))
+
+
+@pytest.mark.parametrize(
+    ("above", "own"), [(0o755, 0o700), (0o777, 0o2770), (0o2770, 0o2770), (0o2755, 0o2750)]
+)
+async def test_a_jobs_folder_is_shared_at_most_with_a_group(rig, ray, tune, trainer, above, own):
+    Path(trainer["folder"]).chmod(above)
+    await tune(rig.grpc)
+    folder = await ray.submitted()
+    assert stat.S_IMODE(folder.stat().st_mode) == own
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {own & 0o660}
+
+
+async def test_examples_that_were_cut_are_counted_in_the_job(rig, ray, tune):
+    job = await tune(rig.grpc, EXAMPLE * 3)
+    await ray.submitted()
+    ray.end("FAILED", {"truncated": 2, "error": "PermissionError: Permission denied"})
+    job = await ended(rig.grpc, job)
+    assert (job.tuning.truncated_examples, "2770" in job.error.message) == (2, True)
+
+
+async def test_a_deleted_model_is_unloaded_by_a_gateway_that_never_knew_it(rig, ray, backend, tune):
+    job = await tune(rig.grpc)
+    folder = Path((await finish(ray, rig.grpc, job)).adapter_path).parent
+    loader = rig.gateway.jobs.loader
+    with mock.patch.object(loader, "_pending_changes", dict):  # It is down, as in a restart.
+        await rig.grpc.delete_job(job.id)
+        await until(lambda: not (folder.exists() or loader._fleet.tuned))
+        loader._known.clear()
+        assert backend.loras
+    await until(lambda: not backend.loras)

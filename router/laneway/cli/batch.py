@@ -113,8 +113,13 @@ def _key(marker: Path, source: Path, spec: JobSpec) -> tuple[str, bool]:
             )
         return key, False
     key = f"{fingerprint}-{secrets.token_hex(8)}"
-    marker.write_text(key + "\n")
+    with open(marker, "w", opener=_private) as file:
+        print(key, file=file)
     return key, True
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _watch(client: Client, job_id: str) -> Job:
@@ -131,11 +136,15 @@ def _watch(client: Client, job_id: str) -> Job:
 
 
 def _download(client: Client, job: Job, out: Path) -> list[str]:
-    """Writes the results, and returns the first few errors. OUT is replaced only when whole."""
+    """Writes the results, and returns the first few errors. OUT is replaced only when whole.
+
+    A new file is private, as the results are in the gateway.
+    """
     errors: list[str] = []
     part = out.resolve().with_name(f"{out.name}.part")
     try:
-        with part.open("w", encoding="utf-8", newline="\n") as file:
+        part.unlink(missing_ok=True)
+        with open(part, "x", encoding="utf-8", newline="\n", opener=_private) as file:
             write = result_writer(file, out.suffix)
             for result in reconnecting(lambda had: client.read_results(job.id, skip=had)):
                 write(result.output_json)
@@ -143,6 +152,8 @@ def _download(client: Client, job: Job, out: Path) -> list[str]:
                     errors.append(json.loads(result.output_json)["error"]["message"])
             file.flush()
             os.fsync(file.fileno())
+        if out.exists():  # Its owner may have shared it.
+            shutil.copymode(out, part)
         part.replace(out.resolve())
     finally:
         part.unlink(missing_ok=True)

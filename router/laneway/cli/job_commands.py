@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _OUT = typer.Option("--out", "-o", metavar="OUT", help="The file for the results.")
 JobId = Annotated[str, typer.Argument(metavar="ID", callback=as_text)]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 # It may stand before or after the subcommand.
 OwnAddress = Annotated[str | None, typer.Option("--address", metavar="HOST:PORT")]
 
@@ -67,9 +68,7 @@ def batch(
     id_column: Annotated[
         str, typer.Option(callback=as_text, help="Where each line's id is, if not under `id`.")
     ] = "",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace OUT if it exists.")
-    ] = False,
+    overwrite: Overwrite = False,
     rate: Annotated[float | None, typer.Option(help="The most lines to start a second.")] = None,
     window: Window = None,
 ) -> None:
@@ -157,6 +156,7 @@ def attach(
     job_id: JobId,
     out: Annotated[Path | None, _OUT] = None,
     address: OwnAddress = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Follow a job to its end, and write a batch job's results."""
     from laneway.cli.batch import check_writable, follow_batch
@@ -167,6 +167,8 @@ def attach(
             follow_tuning(client, job_id)
         elif out:
             check_writable(out)
+            if out.exists() and not overwrite:
+                raise SetupError(f"{out} exists; to replace it, add --overwrite")
             follow_batch(client, job_id, out)
         else:
             raise SetupError("name a file for the results, with -o")

@@ -24,12 +24,36 @@ def result_writer(file: IO[str], suffix: str) -> Callable[[str], object]:
 
 
 def _rows(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields a row for each choice or vector, or one for an error."""
+    """Yields a row for each choice or vector, or one for any other result."""
     body = (result["response"] or {}).get("body", {})
     common = result | (body.get("usage") or {}) | {"error": (result["error"] or {}).get("message")}
-    for choice in body.get("choices") or body.get("data") or [{}]:
+    if body.get("object") == "response":
+        choices = [_of_response(body)]
+    elif "results" in body:  # The ranking, best first.
+        choices = [{"text": body["results"]}]
+    else:
+        choices = body.get("choices") or body.get("data") or [{}]
+    for choice in choices:
         message = choice.get("message", {})
-        cells = choice | message | {"text": message.get("content", choice.get("text"))}
+        texts = (message.get("content"), message.get("refusal"), choice.get("text"))
+        text = next(filter(None, texts), choice.get("token_ids"))
+        cells = choice | message | {"text": text}
         yield common | {
             k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in cells.items()
         }
+
+
+def _of_response(response: dict[str, Any]) -> dict[str, Any]:
+    def text_of(kind: str) -> str:
+        items = (item for item in response["output"] if item["type"] == kind)
+        parts = (part for item in items for part in item["content"])
+        return "".join(part.get("text") or part.get("refusal", "") for part in parts)
+
+    return {
+        "text": text_of("message"),
+        "reasoning": text_of("reasoning"),
+        "tool_calls": [item for item in response["output"] if "call_id" in item] or None,
+        "finish_reason": (response["incomplete_details"] or {}).get("reason", response["status"]),
+        "prompt_tokens": response["usage"]["input_tokens"],
+        "completion_tokens": response["usage"]["output_tokens"],
+    }

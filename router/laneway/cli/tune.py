@@ -39,7 +39,10 @@ def follow_tuning(client: Client, job_id: str) -> None:
     seconds = job.end_time.seconds - job.create_time.seconds
     terminal.print(f"Completed in {duration(seconds)}. Loss {describe_loss(job.tuning)}.")
     if cut := job.tuning.truncated_examples:
-        terminal.print(f"{cut:,} examples were cut short; see --max-example-tokens.")
+        terminal.print(
+            f"{cut:,} of {job.tuning.examples:,} examples were too long, and their ends were not "
+            "trained on. To train on them whole, raise --max-example-tokens."
+        )
     give_up_at = time.monotonic() + LOADING_S
     while not (job.tuning.served_by or job.tuning.serving_problem or time.monotonic() > give_up_at):
         time.sleep(0.5)

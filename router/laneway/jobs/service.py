@@ -29,7 +29,6 @@ from laneway.jobs.readers.requests import MAX_LINES
 from laneway.jobs.store import files, jobs, results
 from laneway.jobs.store.lines import PAGE_MEMORY_BYTES
 from laneway.jobs.store.quota import Quota, check_room
-from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.upload import Upload, check_size
 from laneway.jobs.worker import Worker
 from laneway.serving.dispatcher import Dispatcher
@@ -52,7 +51,7 @@ class Jobs:
         self.database = database
         self.dispatcher = dispatcher
         self.worker = Worker(database, dispatcher, metrics)
-        self.loader = Loader(dispatcher.fleet)
+        self.loader = self.worker.tuner.loader
         self._open: dict[str, Counter[str]] = defaultdict(Counter)
 
     def of(self, entry: Entry) -> "Account":

@@ -61,6 +61,15 @@ class Loader:
             )
         return served, shorten("; ".join(problems), 2000)
 
+    def unload(self, engine_name: str) -> bool:
+        """Has a deleted model unloaded, and returns whether it is surely on no backend."""
+        self._known.add(engine_name)
+        return not any(
+            backend.lists(engine_name) if backend.status else backend.settings.enabled
+            for backend in self._fleet
+            if backend.adapter.serves_loras
+        )
+
     def _pending_changes(self) -> dict[tuple[str, str], str]:
         """Returns the path to load by backend and engine name. An empty path means unload."""
         models, changes = self._fleet.tuned.values(), {}

@@ -82,14 +82,19 @@ def spans_to_learn(tokenizer: Any, example: dict[str, Any]) -> dict[str, list[ra
         return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options))
 
     whole = render(messages)
+    system = messages[0]["content"].strip() if messages[0]["role"] == "system" else ""
     for number, message in enumerate(messages):
         if message.get("weight"):
             earlier, through = messages[:number], render(messages[: number + 1])
-            before = render(earlier, add_generation_prompt=True)
-            if not through.startswith(before):  # The question itself may be written differently.
+            before = prompt = render(earlier, add_generation_prompt=True)
+            if not through.startswith(prompt):  # The question itself may be written differently.
                 before = render([*earlier, {"role": "assistant", "content": "\0"}])
-            shared = os.path.commonprefix([before, through])  # noqa: RUF071
-            span = range(len(shared), len(through.rstrip()))
+            start = len(os.path.commonprefix([before, through]))  # noqa: RUF071
+            # Mistral's templates write the system prompt only while a user's turn is the last.
+            if system in prompt and system not in through:
+                asked, prompt = through[:start].rstrip(), prompt.rstrip()
+                through, start = prompt + through[len(asked) :], start + len(prompt) - len(asked)
+            span = range(start, len(through.rstrip()))
             texts.setdefault(whole if whole.startswith(through) else through, []).append(span)
     return texts
 
@@ -205,7 +210,7 @@ def train(folder: Path, reporter: Reporter) -> None:
     loss_after = finite(trainer.evaluate()["eval_loss"])
     trainer.model.save_pretrained(folder / "adapter")
     for path in (folder / "adapter").iterdir():  # safetensors lets only its owner read.
-        path.chmod(0o644)
+        path.chmod(folder.stat().st_mode & 0o660)
     reporter.write(loss_after=loss_after)
     shutil.rmtree(checkpoints, ignore_errors=True)
     (folder / "examples.jsonl").unlink()

@@ -26,6 +26,10 @@ MAX_STOPPING_S = 600.0
 
 _ENDS = {State.CANCELLING: State.CANCELLED, State.EXPIRING: State.EXPIRED}
 _NO_ADAPTER = "looking for the adapter in the shared folder"
+_HOW_TO_SHARE = (
+    "; if Ray runs as another user, give the trainer's folder a group that has both users, "
+    "and mode 2770"
+)
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +139,8 @@ class TuningRun:
             log.warning("fine-tuning will resume", extra={"job": self._job.id})
             await self._note(attempt=progress.attempt + 1, is_submitted=False)
         else:
-            await self._end(State.FAILED, progress.report.error or found.cause)
+            cause = progress.report.error or found.cause
+            await self._end(State.FAILED, cause + _HOW_TO_SHARE * ("Permission denied" in cause))
 
     async def _stop(self, trainer: Trainer | None) -> None:
         """Stops the job on Ray and ends it. Ray is asked even late, as no gateway may have yet."""

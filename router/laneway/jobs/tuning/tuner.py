@@ -3,12 +3,15 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from laneway.config.trainers import Trainer
+from laneway.core.tuned import ENGINE_PREFIX
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, Stage, State, TuningSpec
 from laneway.jobs.store import tuning
 from laneway.jobs.tuning.lender import Lender
+from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.workspace import Workspace
 
@@ -19,6 +22,7 @@ class Tuner:
     def __init__(self, context: WorkerContext) -> None:
         self.trainers: dict[str, Trainer] = {}
         self.context = context
+        self.loader = Loader(context.dispatcher.fleet)
         self._lender = Lender(context.dispatcher.fleet)
         self._unended: list[Job] = []
         self._models_read_at = 0.0
@@ -56,6 +60,11 @@ class Tuner:
         await TuningRun(self, job).run()
 
     async def remove_unused_folders(self) -> None:
+        """Removes the folders of deleted and failed jobs.
+
+        A folder stays on record until its adapter is unloaded, so that a restart does not forget.
+        """
         for folder in await self.context.database.read(tuning.unused_folders):
-            if await asyncio.to_thread(Workspace(folder).remove):
+            is_unloaded = self.loader.unload(ENGINE_PREFIX + PurePath(folder).name)
+            if await asyncio.to_thread(Workspace(folder).remove) and is_unloaded:
                 await self.context.database.write(tuning.forget_folder, folder)

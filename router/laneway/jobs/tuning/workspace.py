@@ -1,7 +1,9 @@
 """A job's folder, which the gateway, the trainer and the engines all see. Every call blocks."""
 
+import contextlib
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import msgspec
@@ -24,8 +26,7 @@ class Workspace:
         """Writes the examples, settings and script. The script comes last, and marks it done."""
         if self.script.exists():
             return
-        self._folder.mkdir(exist_ok=True)
-        self._folder.chmod(self._folder.parent.stat().st_mode)  # The trainer may be another user.
+        file_mode = self._make_folder() & 0o660
         part, written = self._folder / f"{os.urandom(4).hex()}.part", 0
         with part.open("wb") as file:
             while True:
@@ -34,6 +35,7 @@ class Workspace:
                         break
                 file.write(b"\n".join([*page, b""]))
                 written += len(page)
+        part.chmod(file_mode)
         part.replace(self._folder / "examples.jsonl")
         settings = msgspec.to_builtins(job.spec) | {"weights": weights}
         for path, content in (
@@ -41,7 +43,23 @@ class Workspace:
             (self.script, _RECIPE.read_bytes()),
         ):
             part.write_bytes(content)
+            part.chmod(file_mode)
             part.replace(path)
+
+    def _make_folder(self) -> int:
+        """Makes the folder for this user alone, and returns its mode.
+
+        The trainer and the engines may be other users. If the folder above is shared with a group,
+        by write permission or setgid, this one is shared with that group too.
+        """
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        above, mode = self._folder.parent.stat(), 0o700
+        if above.st_mode & (stat.S_IWGRP | stat.S_ISGID):
+            mode = 0o2770 if above.st_mode & stat.S_IWGRP else 0o2750
+            with contextlib.suppress(PermissionError):  # This user is not in that group.
+                os.chown(self._folder, -1, above.st_gid)
+        self._folder.chmod(mode)
+        return mode
 
     def report(self) -> Report | None:
         try:
