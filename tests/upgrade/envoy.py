@@ -11,6 +11,7 @@ from tests.support.rig import free_port
 
 PROGRAM = os.environ.get("ENVOY", ".venv-envoy/bin/envoy")
 CONFIG = Path("deploy/envoy.yaml")
+ADMIN = "admin: {address: {socket_address: {address: 127.0.0.1, port_value: 9901}}}\n"
 DOORS = "grpc", "http", "admin"
 OWN_PORTS = 50051, 8080, 9901
 REPLICA_PORTS = (50052, 8081, 9465), (50053, 8082, 9466)
@@ -35,7 +36,7 @@ class Envoy:
             return str(self._ports[int(match[0])])
 
         path = folder / CONFIG.name
-        path.write_text(re.sub(r"(?<=port_value: )\d+", moved, CONFIG.read_text()))
+        path.write_text(re.sub(r"(?<=port_value: )\d+", moved, ADMIN + CONFIG.read_text()))
         flags = "--disable-hot-restart", "--concurrency", 2, "--log-level", "error"
         with started(PROGRAM, "--config-path", path, *flags):
             wait_for(lambda: get(f"http://{self.listen['admin']}/ready"))

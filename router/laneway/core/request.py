@@ -192,6 +192,7 @@ def build_request(
         parameters=kept,
         features=frozenset(features),
         choice_count=choice_count,
+        tool_media=_tool_media(messages) if messages and features & MEDIA_FEATURES else (),
         cache_salt=_callers_salt(parameters),
     )
 
@@ -258,6 +259,17 @@ def build_generate_request(
         choice_count=known.get("n", 1),
         cache_salt=_callers_salt(parameters),
     )
+
+
+def _tool_media(messages: Sequence[Message]) -> list[tuple[int, dict[str, Any]]]:
+    results = (message["content"] for message in messages if message["role"] == "tool")
+    return [
+        (number, part)
+        for number, content in enumerate(results)
+        if isinstance(content, list)
+        for part in content
+        if part["type"] not in ("text", "refusal")
+    ]
 
 
 def _callers_salt(parameters: dict[str, Any]) -> str:

@@ -29,6 +29,8 @@ class Reloadable(Protocol):
 
     async def reload(self, config: Config) -> None: ...
 
+    async def reload_keys(self) -> None: ...
+
 
 def check_reloadable(old: Config, new: Config) -> None:
     def fixed(config: Config) -> dict[str, object]:
@@ -89,7 +91,8 @@ class Reloader:
                 {"cause": str(error)} if isinstance(error, SetupError) else describe_crash(error)
             )
             log.error("configuration rejected", extra=fields)
-            with contextlib.suppress(Exception):  # A key that was revoked must not wait for it.
+            await gateway.reload_keys()  # A key that was revoked must not wait for a good file.
+            with contextlib.suppress(Exception):  # Nor need a new certificate or a backend's key.
                 await gateway.reload(gateway.config)
             gateway.config_is_current = False
             gateway.metrics.reloads.labels("rejected").inc()

@@ -31,6 +31,7 @@ from laneway.scheduling.ticket import Ticket
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
 from laneway.serving.gate import Gate
+from laneway.serving.hints import fit_tool_media
 from laneway.serving.media import check_media_urls
 from laneway.telemetry.record import RequestRecord
 
@@ -98,9 +99,9 @@ class Resolver:
             self._fleet.check_model(tuned.base, tenant.models if tenant else None)
         elif name := self.check_model(call.request.model, tenant):
             record.requested(name)
-            return self._resolve(name, call, tenant, caller.arrived_at)
+            return fit_tool_media(self._resolve(name, call, tenant, caller.arrived_at), self._fleet)
         record.resolved(call.request)
-        return [(call, verdict)]
+        return fit_tool_media([(call, verdict)], self._fleet)
 
     def ticket(
         self, call: Call, verdict: Verdict, record: RequestRecord, later: Sequence[Classified] = ()

@@ -114,7 +114,7 @@ class RetryPolicy:
         #: What a streaming caller has been sent.
         kind = AgentTranscript if agent_mode else Transcript
         self.transcript = kind(request) if ticket.streaming else None
-        self.hints = Hints() if agent_mode else None
+        self.hints = Hints() if agent_mode or request.tool_media else None
         self._limits = limits
         self._find_lane, self._affordable = find_lane, affordable
         #: From the earliest.
