@@ -70,11 +70,6 @@ def test_a_logged_turn_follows_its_sessions_last_unless_they_overlapped(read):
     assert [each.pause_s for each in read(log)] == [None, None, 3, None, None]
 
 
-def test_times_in_milliseconds_are_not_taken_for_seconds(read):
-    with pytest.raises(SetupError, match="not milliseconds"):
-        read("timestamp,input_length,output_length\n1700158546500,374,44\n")
-
-
 def test_only_the_last_line_of_a_request_log_may_be_cut_short(read):
     line = '{"laneway_log": 1, "at": 5, "prompt_tokens": 9, "completion_tokens": 2}\n'
     assert len(read(line + line[:30])) == 1

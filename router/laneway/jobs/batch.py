@@ -182,8 +182,10 @@ class BatchRun:
                         self._begin(claimed.popleft())
                 await asyncio.sleep(0)
         if passed_over:
-            write = partial(context.database.write, lines.give_back, self.job.key)
-            await context.backoff.retry(lambda: write(context.worker_id, passed_over))
+            whose = self.job.key, context.worker_id
+            await context.backoff.retry(
+                lambda: context.database.write(lines.give_back, *whose, passed_over)
+            )
 
     async def _claim(self) -> list[Line]:
         database, key, worker = self._context.database, self.job.key, self._context.worker_id
