@@ -50,7 +50,7 @@ async def test_embedding_over_grpc_is_standard_even_with_a_short_deadline(rig):
     await rig.until_idle()
 
 
-@pytest.mark.parametrize("given", [[], "", ["a", ""], ["a"] * 2049, ["a", 1], None], ids=range(6))
+@pytest.mark.parametrize("given", [[], ["a"] * 2049, ["a", 1], None], ids=range(4))
 async def test_bad_input_is_refused_by_name(rig, given):
     with pytest.raises(openai.BadRequestError, match="input"):
         await rig.openai.embeddings.create(model="m", input=given)

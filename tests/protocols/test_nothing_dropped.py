@@ -184,6 +184,11 @@ def test_a_callers_salt_and_hints_are_kept(api):
     assert (request.cache_salt, request.hints) == ("s", {"prompt_cache_key": "k"})
 
 
+def test_anthropics_tiers_are_not_passed_to_backends():
+    call = read("messages", service_tier="standard_only", speed="fast").call
+    assert (call.service_tier, call.request.hints) == ("ultrafast", {})
+
+
 @pytest.mark.parametrize(
     ("path", "field", "rest"),
     [

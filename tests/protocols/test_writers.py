@@ -59,7 +59,7 @@ class Pipe:
         return reader
 
     def finish(self, finish):
-        self.sent += self.writer.events(self.transcript.release(finish.reasons))
+        self.sent += self.writer.events(self.transcript.release(finish))
         if isinstance(self.writer, ResponseWriter):
             self.sent += self.writer.conclude(Reply(Route("", "", "", ""), (), finish, 0, 0, 0, 0))
         return self._read(self.sent + self.writer.last_events(finish))

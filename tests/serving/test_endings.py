@@ -20,19 +20,31 @@ CUT_CALLS = {
     "left open": [tool_piece(1, '{"cmd": "rm -rf /srv/app', "rm")],
     "only named": [tool_piece(1, "", "rm")],
 }
-LIMIT = 20
+LIMIT, STOPS = 20, ["/cache", "</tool_call>"]
+
+
+def stopped_at(stop):
+    return [
+        event(choices=[{"delta": {}, "finish_reason": "tool_calls", "stop_reason": stop}]),
+        DONE,
+    ]
+
+
 ENDINGS = {
     "length": ending("length"),
     "content_filter": ending("content_filter"),
     "tool_calls at the limit": ending("tool_calls", completion=LIMIT),
+    "a stop sequence": stopped_at("/cache"),
 }
 
 
 async def runnable_calls(rig, way, stream):
     """Returns the arguments that a client would decode, if it ignored the finish reason."""
     if way in ("responses", "messages"):
-        return [block[2] for block in (await ask(rig, way, stream=stream, limit=LIMIT)).blocks]
+        turn = await ask(rig, way, stream=stream, limit=LIMIT, stop=STOPS)
+        return [block[2] for block in turn.blocks]
     fields = {"model": "m", "messages": HI, "max_tokens": LIMIT, "agent_mode": "agent" in way}
+    fields["stop"] = STOPS
     if "grpc" in way:
         request = GenerateRequest(**fields)
         if stream:
@@ -62,8 +74,9 @@ async def test_a_call_that_may_have_been_cut_is_never_whole(rig, backend, way, s
         for cause, end in ENDINGS.items():
             backend.answer([*FIRST, *call, *end])
             assert await runnable_calls(rig, way, stream) == [{"cmd": "ls"}], (shape, cause)
-    backend.answer([*FIRST, *CUT_CALLS["then a space"], *ending("tool_calls")])
-    assert await runnable_calls(rig, way, stream) == [{"cmd": "ls"}, {"cmd": "rm -rf /srv/app"}]
+    for end in (ending("tool_calls"), stopped_at("</tool_call>")):
+        backend.answer([*FIRST, *CUT_CALLS["then a space"], *end])
+        assert await runnable_calls(rig, way, stream) == [{"cmd": "ls"}, {"cmd": "rm -rf /srv/app"}]
 
 
 @both_ways

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -10,8 +11,10 @@ from msgspec.structs import replace
 from laneway.core.events import Delta, Finish, ToolCall
 from laneway.core.extras import join_extras, join_fields
 
-#: The finish reasons of a reply that the model did not end itself.
-CUT_SHORT = frozenset({"length", "content_filter", "abort"})
+# The finish reasons of a reply that the model did not end itself.
+_CUT_SHORT = frozenset({"length", "content_filter", "abort"})
+# How the markup begins that models write at the end of a tool call.
+_CLOSING_MARKUP = ("</", "<|")
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -35,17 +38,30 @@ def whole_choices(deltas: Sequence[Delta], choice_count: int) -> list[Delta]:
     return [join_deltas(own, index) for index, own in enumerate(by_index)]
 
 
-def finished_choices(deltas: Sequence[Delta], finish: Finish) -> list[Delta]:
-    """Returns the choices of a whole reply, less any tool call that may have been cut short."""
-    choices = whole_choices([*deltas, *last_deltas(finish)], len(finish.reasons))
-    for choice, reason in zip(choices, finish.reasons, strict=True):
-        if reason in CUT_SHORT and choice.tool_calls:
-            # Engines close the JSON of a call that was cut, so the last can look whole and not be.
-            choice.tool_calls = [
-                call
-                for call in choice.tool_calls[:-1]
-                if json_object(call.arguments or "{}") is not None
-            ]
+def cut_choices(finish: Finish, stops: Sequence[str] = ()) -> list[bool]:
+    """Returns for each choice whether it may have ended in the middle of a tool call."""
+    inner_stops = [stop for stop in stops if not stop.startswith(_CLOSING_MARKUP)]
+    return [
+        reason in _CUT_SHORT or matched_stop(finish, index) in inner_stops
+        for index, reason in enumerate(finish.reasons)
+    ]
+
+
+def matched_stop(finish: Finish, index: int) -> object:
+    """Returns the stop sequence or token that ended a choice, which vLLM and SGLang tell."""
+    told = extras.choice if finish.extras and (extras := finish.extras[index]) else {}
+    return told.get("stop_reason") or told.get("matched_stop")
+
+
+def finished_choices(deltas: Sequence[Delta], cut: Sequence[bool]) -> list[Delta]:
+    """Returns the choices of a whole reply, less the last tool call of each that was `cut`.
+
+    Engines close the JSON of a call that was cut, so it can look whole and not be.
+    """
+    choices = whole_choices(deltas, len(cut))
+    for choice in compress(choices, cut):
+        earlier = choice.tool_calls[:-1]
+        choice.tool_calls = [c for c in earlier if json_object(c.arguments or "{}") is not None]
     return choices
 
 

@@ -60,9 +60,9 @@ class AgentTranscript(Transcript):
     def note_text(self, text: str, is_reasoning: bool) -> None:
         (self._reasoning if is_reasoning else self._text).extend(text.encode())
 
-    def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
+    def release(self, finish: Finish) -> Sequence[Delta]:
         if self._calls:
-            choices = finished_choices(self._calls, Finish(reasons))
+            choices = finished_choices(self._calls, self._cut_choices(finish))
             return [replace(c, tool_calls=filled_tool_calls(c)) for c in choices if c.tool_calls]
         # The last attempt chose to answer in words, where the one that failed had called a tool.
         sent, text = self._text.decode(), "".join(self._new_text)

@@ -7,7 +7,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.choices import finished_choices, with_true_reasons
+from laneway.core.choices import cut_choices, finished_choices, last_deltas, with_true_reasons
 from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
@@ -172,7 +172,11 @@ class AttemptLoop:
             if isinstance(output, Finish)
             else Finish(["stop"], output.usage, [output.extras])
         )
-        if transcript and (held := transcript.release(finish.reasons)):
+        choices = []
+        if not transcript:
+            cut = cut_choices(finish, self.call.request.parameters.get("stop", ()))
+            choices = finished_choices(relay.kept + last_deltas(finish), cut)
+        elif held := transcript.release(finish):
             self.caller.deltas(held)
         record.finished(
             usage := transcript.whole_usage(finish.usage) if transcript else finish.usage
@@ -181,7 +185,7 @@ class AttemptLoop:
             usage = record.used
         return Reply(
             route=relay.route,
-            choices=() if transcript else finished_choices(relay.kept, finish),
+            choices=choices,
             finish=Finish(list(finish.reasons), usage, finish.extras),
             ttft_s=record.ttft_s,
             queue_s=record.queue_s,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from laneway.core.choices import CUT_SHORT
-from laneway.core.events import Delta, ToolCall, Usage
+from laneway.core.choices import cut_choices
+from laneway.core.events import Delta, Finish, ToolCall, Usage
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES, Request
 
@@ -70,12 +70,13 @@ class Transcript:
         else:
             self._text += text.encode()
 
-    def release(self, reasons: Sequence[str]) -> Sequence[Delta]:
-        """Returns what was held back until the reply had finished, for these reasons."""
+    def release(self, finish: Finish) -> Sequence[Delta]:
+        """Returns what was held back until the reply had finished."""
+        cut = self._cut_choices(finish) if self._closing else ()
         return [
             Delta(tool_calls=pieces, index=index)
             for index, pieces in self._closing.items()
-            if pieces and reasons[index] not in CUT_SHORT
+            if pieces and not cut[index]
         ]
 
     def obstacle(self) -> str:
@@ -121,6 +122,9 @@ class Transcript:
             min(last.cached_tokens, prompt_tokens),
             last.reasoning_tokens,
         )
+
+    def _cut_choices(self, finish: Finish) -> list[bool]:
+        return cut_choices(finish, self._request.parameters.get("stop", ()))
 
     def _obstacle_in_request(self) -> str:
         request = self._request

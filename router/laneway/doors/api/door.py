@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from laneway.config.schema import Cors
 from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
-from laneway.core.request import BODY_COPIES, MAX_REQUEST_BYTES, parsed_size
+from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.api import batches, counting, files, models, responses
 from laneway.doors.api.callers import CodecCaller, HttpCaller, MessageCaller
 from laneway.doors.api.cors import allow_origin, answer_preflight
@@ -119,12 +119,8 @@ class ApiDoor:
         try:
             if exchange.refusal:
                 raise exchange.refusal
-            if len(body := exchange.body) > SMALL_BODY_BYTES:
-                entry, plain_bytes = responder.entry, BODY_COPIES * len(body)
-                await entry.take_turn(plain_bytes)  # Even weighing it takes time.
-                entry.hold("body", parsed_bytes := parsed_size(body, count_values(body)))
-                await entry.take_turn(parsed_bytes - plain_bytes)
-                await entry.give_way()
+            if len(exchange.body) > SMALL_BODY_BYTES:
+                await responder.entry.before_parsing(exchange.body, count_values)
         except GatewayError as error:
             exchange.refusal = None
             if self._generates(exchange):

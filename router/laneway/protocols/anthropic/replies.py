@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from laneway.core.choices import refusal_in
+from laneway.core.choices import matched_stop, refusal_in
 from laneway.core.errors import GatewayError
 from laneway.core.events import Finish, Reply, Route, ToolCall, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request, prompt_bytes
@@ -123,7 +123,6 @@ class MessageWriter(BlockWriter):
 
     def _ending(self, finish: Finish) -> Json:
         told = finish.extras[0].choice if finish.extras and finish.extras[0] else {}
-        stop = told.get("stop_reason") or told.get("matched_stop")  # As vLLM and SGLang name it.
         ending: Json = {"stop_reason": "end_turn", "stop_sequence": None}
         if self._has_refusal or finish.reasons[0] == "content_filter":
             return ending | {"stop_reason": "refusal", "stop_details": {"type": "refusal"}}
@@ -132,7 +131,7 @@ class MessageWriter(BlockWriter):
             ending["stop_reason"] = "model_context_window_exceeded" if is_full else "max_tokens"
         elif self._has_calls:  # After a call that was forced, backends say `stop`.
             ending["stop_reason"] = "tool_use"
-        elif stop in self._request.parameters.get("stop", ()):
+        elif (stop := matched_stop(finish, 0)) in self._request.parameters.get("stop", ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return ending
 

@@ -115,9 +115,11 @@ def read_messages_call(
     # Claude Code puts JSON there, which names no person.
     if not (user := tags.get("user_id", "")).startswith("{"):
         envelope.user = user
-    if body.speed == "fast":
-        envelope.service_tier = FASTEST_TIER
-    return AgentCall(envelope.call(request, bool(body.stream), headers), omitted)
+    # This API's tiers choose a class. They are no hint, since no backend knows them.
+    tier = FASTEST_TIER if body.speed == "fast" else envelope.service_tier or ""
+    envelope.service_tier = None
+    call = replace(envelope.call(request, bool(body.stream), headers), service_tier=tier)
+    return AgentCall(call, omitted)
 
 
 def shows_thinking(fields: dict[str, Any]) -> bool:
