@@ -59,6 +59,7 @@ def request(content, name="in.jsonl", **spec):
     [
         ({"system": "Be brief", "prompt": "a"}, {}, CHAT, {"messages": [SYSTEM, *turns("a")]}),
         ({"prompt": "a"} | PARAMETERS, {}, CHAT, {"messages": turns("a")} | PARAMETERS),
+        ({"prompt": "a", "top_p": "0.5"}, {}, CHAT, {"messages": turns("a"), "top_p": 0.5}),
         ({"prompt": "a", "stop": "5"}, {}, CHAT, {"messages": turns("a"), "stop": "5"}),
         ({"prompt": "a", "top_p": None, "system": ""}, {}, CHAT, {"messages": turns("a")}),
         ({"messages": turns("a"), "seed": 1}, {}, CHAT, {"messages": turns("a"), "seed": 1}),

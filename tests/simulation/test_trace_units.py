@@ -62,6 +62,8 @@ TRACES = {
     ),
     "Mooncake": lines("timestamp", 0, 90_000, hash_ids=[1]),
     "Mooncake as CSV": table("timestamp,input_length,output_length,hash_ids", "{},374,44,", 0, 9e4),
+    "Mooncake as an array": "[{}]".format(lines("timestamp", 0, 90_000).replace("\n", ",\n")),
+    "a German spreadsheet": table("time_s;isl;osl", "{};3.74E+02;44", "0,5", "90,5"),
     "AIPerf": lines("timestamp", 1000, 91_000, session_id="a"),
     "Bailian": lines("timestamp", 61.5, 151.5, **BAILIAN),
     "WEKA": weka(turn(0), turn(90)),

@@ -36,8 +36,10 @@ _BLOCK_TOKENS = (512, 16, 32, 64, 128, 256, 1024)
 _MIN_PREFIX_STEP_TOKENS = 64
 # Mooncake's times are rounded to 3 s. Wider gaps between bursts are real.
 _MAX_TICK_S = 5.0
-# With few digits, as in a spreadsheet's 1.7E+12, a large time has lost its place.
-_NUMBER = re.compile(r"\d{1,19}(\.\d+)?(e-\d{1,3})?|\d\.\d{12,}e\+[01]\d", re.IGNORECASE)
+# With few digits, as in a spreadsheet's 1.7E+12, a Unix time has lost its place.
+_NUMBER = re.compile(
+    r"\d{1,19}(\.\d+)?(e-\d{1,3}|e\+?0?[0-7])?|\d\.\d{12,}e\+[01]\d", re.IGNORECASE
+)
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -96,7 +98,7 @@ def read_trace(path: Path) -> list[Arrival]:
     """Returns a file's arrivals in order of time, with the first at 0."""
     text = decode_text(read_bounded(path, MAX_FILE_BYTES), "replace")
     lines = io.StringIO(text, newline=None).read().split("\n")
-    read = _read_json if text.lstrip().startswith("{") else _read_csv
+    read = _read_json if re.match(r"\s*(\[\s*)?\{", text) else _read_csv
     arrivals = sorted(read(path, lines), key=lambda arrival: arrival.at)
     if not arrivals:
         raise SetupError(f"{path}: the trace has no requests")
@@ -105,6 +107,10 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _read_json(path: Path, lines: list[str]) -> Iterator[Arrival]:
     first = next(filter(None, map(str.strip, lines)))
+    if first.startswith("["):  # An array's items then stand for lines.
+        (items,) = _decoded(path, ["".join(lines)], list[msgspec.Raw], "a trace")
+        lines = [bytes(item).decode() for item in items]
+        first = lines[0]
     if '"laneway_log"' in first:
         return _with_pauses(_decoded(path, lines, _LogLine, "Laneway's request log"))
     if first == "{":  # One conversation, indented.
@@ -228,6 +234,8 @@ def _read_csv(path: Path, lines: list[str]) -> Iterator[Arrival]:
             if any(cells[len(header.headings) :]):
                 raise ValueError("it has more cells than the header; write numbers with no commas")
             moment, prompt, reply = (cells[column] for column in columns)
+            if header.delimiter != "," and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})|0,\d+", moment):
+                moment = moment.replace(",", ".")  # Before three digits, it may mark thousands.
             is_date = not _NUMBER.fullmatch(moment)
             rows.append(
                 (_unix_time(moment) if is_date else float(moment), _count(prompt), _count(reply))
@@ -266,9 +274,9 @@ def _unix_time(cell: str) -> float:
 
 
 def _count(cell: str) -> int:
-    match = re.fullmatch(r"(\d{1,8})(\.0{1,2})?", cell)
-    if not match or int(match[1]) > MAX_TOKENS:
+    is_plain = re.fullmatch(r"\d{1,8}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", cell)
+    if not is_plain or (count := float(cell)) > MAX_TOKENS or count % 1:
         raise ValueError(
             f"{cell[:40]!r} is not a count of tokens; write plain digits, up to {MAX_TOKENS}"
         )
-    return max(1, int(match[1]))
+    return max(1, int(count))

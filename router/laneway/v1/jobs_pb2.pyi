@@ -214,8 +214,8 @@ class BatchSpec(_message.Message):
     model: _builtins.str
     """Replaces each line's model. Needed for lines that name none, if the gateway has several."""
     endpoint: _builtins.str
-    """What bare prompts are for: `/v1/chat/completions` (the default), `/v1/completions` or
-    `/v1/embeddings`.
+    """What bare prompts are for: `/v1/chat/completions` (the default), `/v1/completions`,
+    `/v1/embeddings` or `/v1/responses`.
     """
     prompt_column: _builtins.str
     """The column or the key that holds the prompt, if it is not `prompt`."""

@@ -48,15 +48,20 @@ _MAX_PYTHON_LITERAL = 64 << 10
 
 
 def cell_value(column: str, cell: str) -> Any:
-    """Returns what JSON Lines would have in a cell's place.
+    """Returns what JSON Lines would have in a cell's place."""
+    if column in _LISTS and cell.startswith("[") and isinstance(found := _literal(cell), list):
+        return found
+    return typed_value(column, cell)
 
-    A cell that does not fit its column stays text, which the check of the request then refuses.
+
+def typed_value(column: str, value: Any) -> Any:
+    """Reads a number, a truth value or JSON that is written as text, in a column that takes one.
+
+    Text that does not fit its column stays text, which the check of the request then refuses.
     """
-    text = cell.strip()
-    if column in _LISTS:
-        return found if text[:1] == "[" and isinstance(found := _literal(text), list) else cell
-    if column not in _TYPED:
-        return cell
+    if column not in _TYPED or not isinstance(value, str):
+        return value
+    text = value.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _NUMBER.fullmatch(text) and not (column in COUNTS and _GROUPED.fullmatch(text)):

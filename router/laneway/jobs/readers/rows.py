@@ -8,7 +8,14 @@ from typing import Any
 
 from laneway.core.errors import InvalidRequest, quote
 from laneway.jobs.job import CHAT, COMPLETIONS, EMBEDDINGS, GENERATE, RERANK, RESPONSES, BatchSpec
-from laneway.jobs.readers.columns import EMBEDDING, GENERATING, LIMITS, RESPONDING, ROUTING
+from laneway.jobs.readers.columns import (
+    EMBEDDING,
+    GENERATING,
+    LIMITS,
+    RESPONDING,
+    ROUTING,
+    typed_value,
+)
 from laneway.jobs.readers.endpoints import endpoint_named
 
 Row = dict[str, Any]
@@ -136,7 +143,8 @@ def _with_prompt(endpoint: str, prompt: Any, row: Row) -> Row:
 
 
 def _parameters(row: Row, endpoint: str) -> Row:
-    fields = {k: v for k, v in row.items() if k in _PARAMETERS[endpoint] or k == "model"}
+    known = _PARAMETERS[endpoint]
+    fields = {k: typed_value(k, v) for k, v in row.items() if k in known or k == "model"}
     # A data set may use these names for things of its own, which then have other types.
     fields |= {k: v for k, v in row.items() if k in ROUTING and isinstance(v, str)}
     if isinstance(metadata := row.get("metadata"), dict):
