@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from laneway.adapter import Overloaded, Request
-from laneway_backends.wire.compatible import BaseUrl
+from laneway.adapter import Operation, Overloaded, Request
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, HOUR_S, MINUTE_S, LimitHeader
+from laneway_backends.wire.tenancy import tenant_id
+from laneway_backends.wire.urls import BaseUrl
 
 
 class CerebrasSettings(HostedSettings):
@@ -33,6 +34,11 @@ class CerebrasAdapter(HostedAdapter):
     )
     only_on = {"images": r"gemma-4|qwen-3\.8"}
     not_on = {"reasoning_effort": "llama"}
+
+    def hint_fields(self, request: Request) -> dict[str, Any]:
+        key, salt = request.hints.get("prompt_cache_key", ""), request.cache_salt
+        is_sent = request.operation is Operation.CHAT and (key or salt)
+        return {"prompt_cache_key": tenant_id(salt, key)} if is_sent else {}
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)

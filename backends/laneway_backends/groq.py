@@ -3,10 +3,10 @@
 from typing import Any
 
 from laneway.adapter import Overloaded, Request
-from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, MINUTE_S, LimitHeader
+from laneway_backends.wire.urls import BaseUrl
 
 
 class GroqSettings(HostedSettings):

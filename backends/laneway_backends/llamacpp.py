@@ -1,5 +1,6 @@
 """llama.cpp's `llama-server`, already running, with one model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,15 +13,18 @@ from laneway.adapter import (
     InvalidRequest,
     Message,
     Operation,
+    Ranking,
+    Receiver,
     Request,
     Status,
     Tokens,
 )
-from laneway_backends.wire.compatible import BaseUrl
-from laneway_backends.wire.engine import EngineAdapter
+from laneway_backends.wire.endpoint import BufferedReply
+from laneway_backends.wire.engine import PAGE_TIMEOUT_S, EngineAdapter
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.history import with_reasoning_content
 from laneway_backends.wire.load import LoadMetrics
+from laneway_backends.wire.urls import EngineUrl
 
 # A list of what is allowed, because it has names of its own for the gateway's fields (`n_predict`,
 # `n_cmpl`) and lets a caller take another's slot (`id_slot`). `n` and lists of prompts are left
@@ -39,6 +43,7 @@ _CALLERS_FAULTS = (
     "too large to process|Jinja Exception|requires --jinja|is not supported|not support"
     "|Failed to (load|download|parse) (image|audio|video|messages|tools|tool call arguments)"
 )
+_BERT_ENDS = ("</s>", "[SEP]")
 
 
 class _Prompt(msgspec.Struct):
@@ -51,6 +56,7 @@ class _Tokens(msgspec.Struct):
 
 class _Properties(msgspec.Struct):
     total_slots: int | None = None
+    eos_token: str | None = None
     modalities: dict[str, Any] = {}
     chat_template_caps: dict[str, Any] = {}
 
@@ -71,7 +77,9 @@ class _Properties(msgspec.Struct):
 
 class LlamaCppSettings(BackendSettings):
     hardware: str = "cpu"
-    url: BaseUrl
+    url: EngineUrl
+    #: Whether tenants may read each other's cached prompts, since it cannot keep them apart.
+    share_prompt_cache: bool = False
 
 
 class LlamaCppAdapter(EngineAdapter):
@@ -89,7 +97,10 @@ class LlamaCppAdapter(EngineAdapter):
 
     def __init__(self, settings: LlamaCppSettings) -> None:
         super().__init__(settings, settings.url)
-        self._capabilities = _Properties().capabilities()
+        self._shares_prompt_cache = settings.share_prompt_cache
+        self._properties = _Properties()
+        self._capabilities = self._properties.capabilities()
+        self._scores_are_logits = False
         self._models: Mapping[str, int | None] | None = None
 
     def capabilities(self, model: str) -> Capabilities:
@@ -97,14 +108,27 @@ class LlamaCppAdapter(EngineAdapter):
 
     async def probe(self) -> Status:
         status = await super().probe()
-        reply = await self.endpoint.get(f"{self.root_path}/props")
-        try:
-            properties = msgspec.json.decode(reply.content, type=_Properties)
-        except ValueError:  # A proxy may pass only the OpenAI routes.
-            properties = _Properties()
         if status.models != self._models:  # Capabilities may change only with these.
-            self._models, self._capabilities = status.models, properties.capabilities()
-        return replace(status, slots=properties.total_slots or None)
+            self._read_properties(await self.endpoint.get(f"{self.root_path}/props"))
+            self._models, self._capabilities = status.models, self._properties.capabilities()
+            self._scores_are_logits = self._properties.eos_token in _BERT_ENDS
+        elif reply := await self.optional_page("/props", PAGE_TIMEOUT_S):
+            self._read_properties(reply)
+        return replace(status, slots=self._properties.total_slots or None)
+
+    def _read_properties(self, reply: BufferedReply) -> None:
+        try:
+            self._properties = msgspec.json.decode(reply.content, type=_Properties)
+        except ValueError:  # A proxy may pass only the OpenAI routes.
+            self._properties = _Properties()
+
+    async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
+        """Gives scores from 0 to 1, as vLLM does. Its own are logits, but for Qwen3's."""
+        ranking = await super().rerank(request, receiver)
+        self._scores_are_logits |= not all(0 <= score <= 1 for score in ranking.scores)
+        if not self._scores_are_logits:
+            return ranking
+        return replace(ranking, scores=[_sigmoid(score) for score in ranking.scores])
 
     async def tokenize(self, request: Request) -> Tokens | None:
         text = request.prompt
@@ -135,6 +159,14 @@ class LlamaCppAdapter(EngineAdapter):
         if request.reply_so_far:  # These overrule `--no-prefill-assistant`.
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         return body
+
+    def gateway_fields(self, request: Request) -> dict[str, Any]:
+        is_shared = request.among_tenants and not self._shares_prompt_cache
+        return {"cache_prompt": False} if is_shared else {}
+
+
+def _sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(min(-logit, 700)))  # A larger power overflows.
 
 
 def _named_tool(tools: list[dict[str, Any]], choice: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,12 +1,11 @@
-"""Any server that speaks the OpenAI API. It is sent every parameter, and may refuse some."""
+"""Any server that speaks the OpenAI API. It is sent nearly every parameter, and may refuse some."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from ipaddress import ip_address
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ValidationInfo
 
 from laneway.adapter import (
     BackendSettings,
@@ -14,33 +13,42 @@ from laneway.adapter import (
     Embeddings,
     Finish,
     InvalidRequest,
+    Operation,
     Overloaded,
     Ranking,
     Receiver,
     Request,
     Status,
+    Tags,
+    is_metered,
 )
-from laneway_backends.wire.compatible import CompatibleAdapter, plain_base_url, with_version
+from laneway_backends.wire.compatible import CompatibleAdapter
+from laneway_backends.wire.engine import UNSAFE_PARAMETERS
 from laneway_backends.wire.failures import NoRoute, StatusOverride
 from laneway_backends.wire.rate_limits import MINUTE_S, LimitHeader
+from laneway_backends.wire.tenancy import tenant_id
+from laneway_backends.wire.urls import has_private_host, plain_base_url, with_version
 
 T = TypeVar("T")
 
-_PRIVATE_DOMAINS = (".local", ".internal", ".svc", ".lan", ".localhost")
+# The providers that keep caches apart by a field of their own.
+_CACHE_FIELDS = {"api.deepseek.com": "user_id", "api.fireworks.ai": "prompt_cache_isolation_key"}
+_CAPABILITIES = Capabilities(lacks=UNSAFE_PARAMETERS, operations=frozenset({"rerank"}))
+
+
+def _url(text: str, info: ValidationInfo) -> str:
+    return plain_base_url(text, info, query=r"(api-version=[\w.-]+)?")
 
 
 class OpenAISettings(BackendSettings):
-    url: Annotated[str, AfterValidator(partial(plain_base_url, query=r"(api-version=[\w.-]+)?"))]
+    url: Annotated[str, AfterValidator(_url)]
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    #: The values of `service_tier` that are passed on. The others cost more than `price` says.
+    service_tiers: Tags = ("auto", "default", "flex")
 
     def is_hosted(self) -> bool:
         """Counts a server as hosted in doubt, so that `require: [owned]` errs on the safe side."""
-        host = urlsplit(self.url).hostname or ""
-        try:
-            private = ip_address(host).is_private
-        except ValueError:
-            private = "." not in host or host.endswith(_PRIVATE_DOMAINS)
-        return self.price.metered or not private
+        return is_metered(self) or not has_private_host(self.url)
 
 
 class OpenAIAdapter(CompatibleAdapter):
@@ -52,11 +60,13 @@ class OpenAIAdapter(CompatibleAdapter):
     harmless_statuses = (404, 405, 429)  # Not every server has a model list.
 
     status_overrides = (StatusOverride(503, Overloaded, "server busy"),)  # Ollama's full queue.
-    learns_reasoning_key = True
+    learns_reasoning_key = takes_cache_marks = True
 
     def __init__(self, settings: OpenAISettings) -> None:
         super().__init__(settings, settings.url)
         self.max_tokens_field = settings.max_tokens_field
+        self._service_tiers = settings.service_tiers
+        self._cache_field = _CACHE_FIELDS.get(urlsplit(settings.url).hostname or "")
         bare = self.base_path.removesuffix("/chat/completions")
         is_exact = bare != self.base_path or "/deployments/" in bare
         #: Where its routes may be, the likeliest first. One is left once a request has been served.
@@ -73,7 +83,24 @@ class OpenAIAdapter(CompatibleAdapter):
         return bearer | {"api-key": key} if parts.path.startswith("/openai") else bearer
 
     def capabilities(self, model: str) -> Capabilities:
-        return Capabilities(operations=frozenset({"rerank"}))
+        return _CAPABILITIES
+
+    def hint_fields(self, request: Request) -> dict[str, Any]:
+        """Passes on the caller's tier and ids. A tenant's cache key is sent even unasked."""
+        given, salt = request.hints, request.cache_salt
+        fields: dict[str, Any] = {}
+        ids = {} if request.operation is Operation.RERANK else {"user": given.get("user")}
+        if request.operation is Operation.CHAT:
+            if given.get("service_tier") in self._service_tiers:
+                fields["service_tier"] = given["service_tier"]
+            if request.metadata and request.parameters.get("store"):
+                fields["metadata"] = dict(request.metadata)
+            ids["safety_identifier"] = given.get("safety_identifier")
+            ids["prompt_cache_key"] = given.get("prompt_cache_key") or salt
+        if salt and (own := self._cache_field) and not request.operation.has_no_reply_tokens:
+            ids[own] = request.parameters.get(own) or salt
+        fields |= {name: tenant_id(salt, value) for name, value in ids.items() if value}
+        return fields | ({"cache_salt": salt} if salt and self.takes_salt else {})
 
     async def probe(self) -> Status:
         return await self._finding_routes(super().probe, proves=False)

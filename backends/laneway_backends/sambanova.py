@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from laneway.adapter import Capabilities, Message, Overloaded, Request
-from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, MINUTE_S, LimitHeader
+from laneway_backends.wire.urls import BaseUrl
 
 
 class SambaNovaSettings(HostedSettings):
@@ -23,6 +23,7 @@ class SambaNovaAdapter(HostedAdapter):
         LimitHeader("requests-day", "requests", DAY_S),
     )
     status_overrides = (StatusOverride(504, Overloaded),)  # Its queue is full.
+    message_keys = HostedAdapter.message_keys - {"name"}
     # It accepts the presence and frequency penalties, and ignores them. Its SDK gives log
     # probabilities a shape that is not OpenAI's.
     honours = frozenset({"prompt", "top_k", "logit_bias", "do_sample", "chat_template_kwargs"})

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from laneway.adapter import Capabilities, Message, Overloaded, Request
-from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.engine import EngineAdapter, PrioritySettings, can_continue
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.history import with_reasoning_content
 from laneway_backends.wire.load import LoadMetrics
+from laneway_backends.wire.urls import EngineUrl
 
 # A list of what is allowed, because each release adds fields by which a caller could aim the
 # engine at another host (`bootstrap_host`), load other weights (`lora_path`) or run code in it.
@@ -26,13 +26,16 @@ _HONOURS = frozenset(
 
 class SglangSettings(PrioritySettings):
     hardware: str = "gpu"
-    url: BaseUrl
+    url: EngineUrl
 
 
 class SglangAdapter(EngineAdapter):
     Settings = SglangSettings
     load_metrics = LoadMetrics(
-        "sglang:num_running_reqs", "sglang:num_queue_reqs", ("sglang:token_usage",)
+        "sglang:num_running_reqs",
+        "sglang:num_queue_reqs",
+        ("sglang:token_usage",),
+        kv_tokens=("sglang:max_total_num_tokens",),
     )
     health_path = "/ready"  # Its `/health` generates a token, and takes a second at least.
     status_overrides = (

@@ -23,18 +23,22 @@ from laneway.adapter import (
     Status,
 )
 from laneway_backends.processes.supervisor import Supervisor
-from laneway_backends.wire.compatible import BaseUrl
 from laneway_backends.wire.endpoint import BufferedReply
-from laneway_backends.wire.engine import EngineAdapter, PrioritySettings, can_continue
+from laneway_backends.wire.engine import (
+    PAGE_TIMEOUT_S,
+    UNSAFE_PARAMETERS,
+    EngineAdapter,
+    PrioritySettings,
+    can_continue,
+)
 from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.load import LoadMetrics
+from laneway_backends.wire.urls import EngineUrl
 
 # vLLM accepts these and ignores them.
-_LACKS = frozenset({"store", "suffix", "best_of", "modalities", "files"})
-# With these a caller could aim the engine at another host.
-_LACKS |= {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
-# These would replace the prompt that was priced, the request's id, or the format of vectors.
-_LACKS |= {"prompt_embeds", "mm_payload", "features", "request_id", "embed_dtype", "endianness"}
+_LACKS = UNSAFE_PARAMETERS | {"store", "best_of", "modalities", "files"}
+# These would replace the prompt that was priced, or the request's id.
+_LACKS |= {"prompt_embeds", "mm_payload", "features", "request_id"}
 _LACKS |= {"more_than_4_stops"}
 # The TPU sampler refuses a seed, and applies only temperature, top-k and top-p.
 _TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias", "allowed_token_ids", "bad_words"}
@@ -59,7 +63,7 @@ class Launch(Section):
 
 class VllmSettings(PrioritySettings):
     hardware: str = "gpu"
-    url: BaseUrl | None = None
+    url: EngineUrl | None = None
     launch: Launch | None = None
 
     @model_validator(mode="after")
@@ -76,7 +80,7 @@ class VllmAdapter(EngineAdapter):
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
         ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
-        ("vllm:cache_config_info",),
+        cache_config=("vllm:cache_config_info",),
     )
     # Only its words tell an admission cap from a faulted engine.
     status_overrides = (
@@ -89,6 +93,7 @@ class VllmAdapter(EngineAdapter):
         self._send_priority = settings.send_priority
         self._supervisor: Supervisor | None = None
         self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)
+        self._is_paused = False
         url = settings.url or ""
         if settings.launch:
             port = _free_port()
@@ -107,13 +112,19 @@ class VllmAdapter(EngineAdapter):
         except BackendError:
             self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)  # It may come back in another mode.
             raise
+        self._is_paused = await self._stands_still()
+        return replace(status, paused=self._is_paused)
+
+    async def _stands_still(self) -> bool:
+        """Asks whether it is paused or asleep. It cannot answer while its weights are updated."""
         for name in (name for name, at in self._ask_at.items() if at <= time.monotonic()):
-            reply = await self.endpoint.get(f"{self.root_path}/{name}")
+            if not (reply := await self.optional_page(f"/{name}", PAGE_TIMEOUT_S)):
+                return self._is_paused
             if reply.status == 200 and re.search(rb'"%b": *true' % name.encode(), reply.content):
-                return replace(status, paused=True)
+                return True
             if reply.status < 500 and name.encode() not in reply.content:
                 self._ask_at[name] = time.monotonic() + ASK_AGAIN_S
-        return status
+        return False
 
     def route_of(self, request: Request) -> str:
         if request.operation is Operation.GENERATE:
@@ -175,6 +186,7 @@ def _supervisor(settings: VllmSettings, launch: Launch, port: int) -> Supervisor
     command = [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(port)]
     command.append("--enable-prompt-tokens-details")  # Or it reports no cached tokens.
     env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    env["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # A public URL could lead it to a private one.
     if key := settings.api_key():
         env["VLLM_API_KEY"] = key
     return Supervisor(settings.name, [*command, *launch.args], env | launch.env)

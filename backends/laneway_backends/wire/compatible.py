@@ -1,14 +1,13 @@
 """An adapter for the OpenAI API as most servers speak it. Subclasses state only what differs."""
 
-import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
-from pydantic import AfterValidator
 
 from laneway.adapter import (
     Adapter,
@@ -19,6 +18,7 @@ from laneway.adapter import (
     ContextTooLong,
     Embeddings,
     Finish,
+    GatewayError,
     InvalidRequest,
     Message,
     Operation,
@@ -27,23 +27,17 @@ from laneway.adapter import (
     Request,
     Status,
     message_text,
-    split_url,
 )
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
-from laneway_backends.wire.failures import NoRoute, StatusOverride, http_failure
-from laneway_backends.wire.history import without_developer
+from laneway_backends.wire.failures import NoRoute, NotAllowed, StatusOverride, http_failure
+from laneway_backends.wire.history import without_cache_marks, without_developer
 from laneway_backends.wire.models import read_models
-from laneway_backends.wire.quirks import (
-    REASONING_CONTENT,
-    UNSTREAMED,
-    Body,
-    Quirk,
-    find_quirk,
-)
+from laneway_backends.wire.quirks import REASONING_CONTENT, Body, Quirk, Quirks, unstreamed
 from laneway_backends.wire.ranking import read_ranking
 from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
 from laneway_backends.wire.reply import ReplyReader
+from laneway_backends.wire.tenancy import with_tenant_media, with_tenant_uuids
 
 # A prompt has at most a token for each byte, and these. That will do for this share of a context.
 SPECIAL_TOKENS, ROUGH_SHARE = 8, 1 / 16
@@ -59,32 +53,10 @@ _NEVER_STREAMED = frozenset(
     {"prompt_logprobs", "prompt_logprob_token_ids", "use_beam_search", "best_of"}
 )
 _BETTER_WHOLE = frozenset({"generate", "return_token_ids", "echo", "modalities", "audio"})
+# These shape only the base64 that a caller asks for. Floats are the same with or without them.
+_PACKING = frozenset({"embed_dtype", "endianness"})
 
 T = TypeVar("T")
-
-
-def plain_base_url(text: str, query: str = "") -> str:
-    """Checks the URL to which `/chat/completions` is added. `query` is a pattern for its query."""
-    parts = split_url(text)
-    if "@" in parts.netloc or not re.fullmatch(query, parts.query) or parts.fragment:
-        raise ValueError("a URL may not hold a password or a query; name a key with api_key_env")
-    if parts.scheme not in ("http", "https"):
-        raise ValueError("expected an address such as http://gpu-a:8000")
-    if not re.fullmatch(r"[!-~]+", parts.netloc + parts.path):
-        raise ValueError("a URL may hold only ASCII, and no spaces")
-    return parts._replace(path=parts.path.rstrip("/")).geturl()
-
-
-def with_version(path: str) -> str:
-    return path if re.search(r"/v[0-9]", path) else f"{path}/v1"
-
-
-def _base_url(text: str) -> str:
-    parts = urlsplit(plain_base_url(text))
-    return parts._replace(path=with_version(parts.path.removesuffix("/chat/completions"))).geturl()
-
-
-BaseUrl = Annotated[str, AfterValidator(_base_url)]
 
 
 class CompatibleAdapter(Adapter):
@@ -99,8 +71,8 @@ class CompatibleAdapter(Adapter):
     learns_reasoning_key: ClassVar[bool] = False
     #: Whether it fits a developer's message in mid-conversation to its template by itself.
     knows_developer: ClassVar[bool] = False
-    #: The keys that a message may keep. None passes them all.
-    message_keys: ClassVar[frozenset[str] | None] = None
+    #: Whether it may have a use for marks such as `cache_control` within a request.
+    takes_cache_marks: ClassVar[bool] = False
 
     def __init__(self, settings: BackendSettings, url: str) -> None:
         self._key = key = settings.api_key()
@@ -109,7 +81,12 @@ class CompatibleAdapter(Adapter):
         self.base_path = urlsplit(url).path
         self._has_models = bool(settings.models)
         self._contexts: Mapping[str, int | None] = {}
-        self._quirks: set[Quirk] = set()
+        self._stated_contexts = {
+            settings.models[model]: own.context_tokens for model, own in settings.per_model.items()
+        }
+        self._quirks: dict[str, Quirks] = defaultdict(Quirks)
+        #: Whether its list of models shows it to be an engine that takes a `cache_salt`.
+        self.takes_salt = False
 
     def key_headers(self, key: str, url: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"}
@@ -119,32 +96,37 @@ class CompatibleAdapter(Adapter):
 
     async def probe(self) -> Status:
         reply = await self.endpoint.get(f"{self.base_path}/models")
-        if reply.status in self.harmless_statuses and self._has_models:
-            warning = f"{self.base_path}/models answered with status {reply.status}"
-            return Status(models={}, warning=warning)
-        if reply.status == 404:
-            raise NoRoute(f"it has no {self.base_path}/models; is its url right?")
         if reply.status != 200:
-            raise http_failure(reply.status, reply.headers, bytes(reply.content))
+            error = http_failure(reply.status, reply.headers, bytes(reply.content))
+            # A key may be allowed to generate, and not to list models.
+            is_harmless = reply.status in self.harmless_statuses or isinstance(error, NotAllowed)
+            if is_harmless and self._has_models:
+                warning = f"{self.base_path}/models answered with status {reply.status}"
+                return Status(models={}, warning=warning)
+            if reply.status == 404:
+                raise NoRoute(f"it has no {self.base_path}/models; is its url right?")
+            raise error
         try:
-            self._contexts = read_models(reply.content)
+            listed = read_models(reply.content)
         except ValueError:
             raise BackendError(f"{self.base_path}/models is not a list of models") from None
+        self._contexts, self.takes_salt = listed
         return Status(models=self._contexts)
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
         if request.operation is Operation.COMPLETION and request.max_tokens is None:
             request = replace(request, max_tokens=await self._room_for_reply(request))
-        return await self._adapting(self.body(request), partial(self._generate, request, receiver))
+        send = partial(self._generate, request, receiver)
+        return await self._adapting(request, self.body(request), send)
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
         send = partial(self._post_whole, "/embeddings", request, receiver)
-        content = await self._adapting(self.embedding_body(request), send)
-        return read_embeddings(content, len(request.prompt or ()))
+        content = await self._adapting(request, body := self.embedding_body(request), send)
+        return read_embeddings(content, len(request.prompt or ()), "embed_dtype" not in body)
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
         send = partial(self._post_whole, "/rerank", request, receiver)
-        content = await self._adapting(self.rerank_body(request), send)
+        content = await self._adapting(request, self.rerank_body(request), send)
         return read_ranking(content, len(request.prompt or ()))
 
     async def close(self) -> None:
@@ -157,23 +139,28 @@ class CompatibleAdapter(Adapter):
             del body[neutral]
         body |= {"model": request.model, "stream": True, "stream_options": {"include_usage": True}}
         if request.operation is Operation.CHAT:
-            body["messages"] = self.history(
-                without_developer(self._conversation(request), self.knows_developer)
-            )
+            messages = without_developer(self._conversation(request), self.knows_developer)
+            if request.cache_salt:
+                messages = with_tenant_media(messages, request.cache_salt)
+            body["messages"] = self.history(messages)
+            if not self.takes_cache_marks:
+                body = without_cache_marks(body)
         elif request.operation is Operation.GENERATE:
             body["token_ids"] = request.prompt
+            if parts := body.get("content_parts"):
+                body["content_parts"] = with_tenant_uuids(parts, request.cache_salt)
             if request.max_tokens:
                 body["sampling_params"] = body["sampling_params"] | {
                     "max_tokens": request.max_tokens
                 }
         else:
-            body["prompt"] = request.prompt
+            body |= {"prompt": request.prompt, "max_tokens": None}  # Left out, the limit is 16.
             if body.pop("logprobs", False):
                 body["logprobs"] = body.pop("top_logprobs", 0)
         if request.max_tokens is not None and request.operation in _ROUTES:
             field = self.max_tokens_field if request.operation is Operation.CHAT else "max_tokens"
             body[field] = request.max_tokens
-        return body if self.streams(request) else UNSTREAMED.adapt(body)
+        return body if self.streams(request) else unstreamed(body)
 
     def streams(self, request: Request) -> bool:
         if not request.features.isdisjoint(_NEVER_STREAMED):
@@ -195,7 +182,12 @@ class CompatibleAdapter(Adapter):
 
     def embedding_body(self, request: Request) -> dict[str, Any]:
         """Builds a body that asks for base64, a quarter of the size of floats in JSON."""
-        asked = {k: v for k, v in request.parameters.items() if k in request.features}
+        sent = (
+            request.features
+            if "encoding_format" in request.features
+            else request.features - _PACKING
+        )
+        asked = {k: v for k, v in request.parameters.items() if k in sent}
         return asked | {
             "model": request.model,
             "input": request.prompt,
@@ -203,35 +195,43 @@ class CompatibleAdapter(Adapter):
         }
 
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Leaves out what a strict server would reject and what changes no answer."""
-        if self.message_keys is None:
-            return messages
-        keys = self.message_keys
-        return [{k: v for k, v in m.items() if k in keys and v not in (None, [])} for m in messages]
+        """Rewrites messages for what the server reads, and would reject."""
+        return messages
 
-    async def _adapting(self, body: Body, send: Callable[[Body], Awaitable[T]]) -> T:
+    def hint_fields(self, request: Request) -> dict[str, Any]:
+        """Returns fields that change no answer. Each is sent unless the server refuses it."""
+        return {}
+
+    async def _adapting(
+        self, request: Request, body: Body, send: Callable[[Body], Awaitable[T]]
+    ) -> T:
         """Sends a body, and again in each other form that the server's refusals call for.
 
         A quirk is remembered only once it has helped, so that no caller can teach a false one.
         """
-        for known in self._quirks:
-            body = known.adapt(body)
-        tried = set()
+        quirks, hints = self._quirks[request.model], self.hint_fields(request)
+        body = quirks.adapt(body | hints)
+        tried: list[Quirk] = []
         while True:
             try:
                 answer = await send(body)
             except (BackendError, InvalidRequest) as refusal:
                 if self._key and len(self._key) >= MIN_SECRET_CHARS:
                     refusal.detail = refusal.detail.replace(self._key, "[hidden]")
-                quirk = find_quirk(body, f"{refusal.field} {refusal.detail}")
-                if not quirk or isinstance(refusal, BackendError | ContextTooLong):
+                untried = (q for q in self._cures(request, body, refusal) if q not in tried)
+                if not (quirk := next(untried, None)):
                     raise
                 body = quirk.adapt(body)
-                tried.add(quirk)
+                tried.append(quirk)
             else:
-                if UNSTREAMED not in tried:  # Or that alone may have helped.
-                    self._quirks |= tried
+                quirks.learn(*tried)
+                quirks.note_accepted(body, hints)
                 return answer
+
+    def _cures(self, request: Request, body: Body, error: GatewayError) -> Iterator[Quirk]:
+        if isinstance(error, InvalidRequest | NotAllowed) and not isinstance(error, ContextTooLong):
+            hints = self.hint_fields(request)
+            yield from self._quirks[request.model].find(request, body, hints, error)
 
     async def _generate(self, request: Request, receiver: Receiver, body: Body) -> Finish:
         keeps_aborts = request.operation is Operation.GENERATE or "return_token_ids" in body
@@ -250,16 +250,15 @@ class CompatibleAdapter(Adapter):
             await self.endpoint.post(
                 self.route_of(request), _encode(body), reader, request.traceparent
             )
-        except BackendError:
-            if not reader.whole:  # Otherwise only the usage was lost.
+        except (BackendError, InvalidRequest) as error:
+            if not (reader.whole and isinstance(error, BackendError)):  # Or only usage was lost.
+                if reader.has_begun and any(self._cures(request, body, error)):
+                    cause = "it refused a reply that had begun"
+                    raise BadReply(cause, detail=error.detail) from None
                 raise
-        except InvalidRequest as refusal:
-            if reader.has_begun and find_quirk(body, f"{refusal.field} {refusal.detail}"):
-                raise BadReply("it refused a reply that had begun", detail=refusal.detail) from None
-            raise
         finish = reader.finish()
         if reader.reasoning_key and self.learns_reasoning_key:
-            self._quirks.add(REASONING_CONTENT)
+            self._quirks[request.model].learn(REASONING_CONTENT)
         return finish
 
     async def _post_whole(
@@ -277,7 +276,8 @@ class CompatibleAdapter(Adapter):
 
     async def _room_for_reply(self, request: Request) -> int | None:
         """Returns what a raw prompt leaves of the context. With no limit, servers stop at 16."""
-        if not (context := self._contexts.get(request.model)):
+        context = self._stated_contexts.get(request.model) or self._contexts.get(request.model)
+        if not context:
             return None
         given: Any = request.prompt
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given

@@ -13,7 +13,14 @@ from functools import cache
 from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from laneway.adapter import BackendError, Overloaded, SetupError, Unreachable, split_url
+from laneway.adapter import (
+    BackendError,
+    Overloaded,
+    SetupError,
+    Unreachable,
+    is_loopback,
+    split_url,
+)
 from laneway_backends.wire.connection import ClosedUnanswered, Connection, Reader
 from laneway_backends.wire.pool import ConnectionPool
 
@@ -150,13 +157,6 @@ class Endpoint:
             raise Unreachable(f"the proxy refused a tunnel with status {status}")
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _bypasses_proxy(url: SplitResult) -> bool:
     """Follows `no_proxy`, also where it names a network, which urllib does not."""
     for entry in urllib.request.getproxies_environment().get("no", "").split(","):
@@ -169,7 +169,7 @@ def _bypasses_proxy(url: SplitResult) -> bool:
 def _proxy_for(url: SplitResult) -> SplitResult | None:
     """Picks a proxy from `https_proxy`, `http_proxy` and `no_proxy`, but never for loopback."""
     proxy = urllib.request.getproxies_environment().get(url.scheme)
-    if not proxy or _is_loopback(url.hostname or "") or _bypasses_proxy(url):
+    if not proxy or is_loopback(url.hostname or "") or _bypasses_proxy(url):
         return None
     try:
         parts = split_url(proxy)

@@ -1,5 +1,8 @@
 """What the servers that an operator runs have in common: a health check and load metrics."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -10,6 +13,7 @@ from laneway.adapter import (
     BackendSettings,
     Extras,
     InvalidRequest,
+    Load,
     Request,
     Status,
     Tokens,
@@ -21,8 +25,16 @@ from laneway_backends.wire.load import LoadMetrics, read_load
 
 T = TypeVar("T")
 
+# These are within the 5 s of a health check. A scrape that gave up may still be costing the engine.
+METRICS_TIMEOUT_S, PAGE_TIMEOUT_S, SCRAPE_AGAIN_S = 2.0, 1.0, 10.0
+#: With these a caller could aim an engine at another host, or have it load other weights.
+UNSAFE_PARAMETERS = frozenset(
+    {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
+    | {"bootstrap_host", "lora_path"}
+)
+
 _NOT_OF_A_PROMPT = frozenset(
-    {"stream", "stream_options", "cache_salt", "priority", "max_tokens", "echo"}
+    {"stream", "stream_options", "cache_salt", "priority", "max_tokens", "echo", "cache_prompt"}
 )
 
 
@@ -50,6 +62,8 @@ class EngineAdapter(CompatibleAdapter):
         StatusOverride(501, InvalidRequest),
     )
 
+    _scrape_at = 0.0
+
     @property
     def root_path(self) -> str:
         return self.base_path.removesuffix("/v1")
@@ -60,11 +74,25 @@ class EngineAdapter(CompatibleAdapter):
         if health.status >= 500:
             raise BackendError(f"its health check answered with status {health.status}")
         listed = await super().probe()
-        metrics = await self.endpoint.get(f"{self.root_path}/metrics")
-        load, warning = read_load(bytes(metrics.content), self.load_metrics), listed.warning
+        load, warning = await self._scrape(), listed.warning
         if health.status != 200:
             warning = f"{self.health_path} answered with status {health.status}"
         return Status(models=listed.models, load=load, warning=warning)
+
+    async def optional_page(self, route: str, timeout_s: float) -> BufferedReply | None:
+        """Gets a page that an engine can serve without. Returns None if it is slow or breaks."""
+        with contextlib.suppress(TimeoutError, BackendError):
+            async with asyncio.timeout(timeout_s):
+                return await self.endpoint.get(self.root_path + route)
+        return None
+
+    async def _scrape(self) -> Load | None:
+        if time.monotonic() < self._scrape_at:
+            return None
+        if metrics := await self.optional_page("/metrics", METRICS_TIMEOUT_S):
+            return read_load(bytes(metrics.content), self.load_metrics)
+        self._scrape_at = time.monotonic() + SCRAPE_AGAIN_S
+        return None
 
     def body(self, request: Request) -> dict[str, Any]:
         return super().body(request) | self.gateway_fields(request)

@@ -23,6 +23,17 @@ _TOO_LONG = re.compile(
     r"|input token count.* exceeds|maximum prompt length",
     re.IGNORECASE,
 )
+# Some providers answer 403 to a bad key. Their message may quote part of it.
+_BAD_KEY = re.compile(
+    r"(invalid|incorrect|missing|expired|revoked) (api[ _-]?)?(key\b|credential|authentication)"
+    r"|(key|token) (is |was |has )?(been )?(not valid|invalid|expired|revoked|disabled|blocked)"
+    r"|reported as leaked|not authenticated|authori[sz]ation failed",
+    re.IGNORECASE,
+)
+
+
+class NotAllowed(BackendError):
+    """It answered 403 to one use of a key that it knows."""
 
 
 class NoRoute(BackendError):
@@ -80,11 +91,10 @@ def _failure(
     detail, code = str(error.get("message") or ""), error.get("code")
     matching = (o.means for o in overrides if o.status == status and re.search(o.words, detail))
     means = next(matching, None)
-    if status == 401:  # The message may quote part of the key.
-        return BackendError("it refused the gateway's API key (status 401)")
+    if status == 401 or (status == 403 and _BAD_KEY.search(detail[:2000])):
+        return BackendError(f"it refused the gateway's API key (status {status})")
     if status == 403:
-        cause = "it refused the gateway's API key, or this use of it (status 403)"
-        return BackendError(cause, detail=detail)
+        return NotAllowed("it does not allow this request (status 403)", detail=detail)
     # A provider's message about its limits names the operator's account, so it is left out.
     if status == 402 or "insufficient_quota" in (code, error.get("type")):
         return BackendError(f"its account needs payment (status {status})")

@@ -1,23 +1,71 @@
 """Rewrites a conversation for what a server's chat template reads."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import takewhile
+from typing import Any
 
 from laneway.adapter import Message, message_text
 
-_RENAMED = {"reasoning": "reasoning_content"}
-_REASONING = ("reasoning", "reasoning_content")
+# These mark where a provider should cache a prompt, and change no answer.
+_CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
 def with_reasoning_content(messages: Sequence[Message]) -> list[Message]:
     """Renames earlier reasoning, for a server that reads it only as `reasoning_content`."""
     return [
-        {_RENAMED.get(k, k): v for k, v in m.items() if k not in _RENAMED or v} for m in messages
+        _without(m, {"reasoning"})
+        | ({"reasoning_content": m["reasoning"]} if m.get("reasoning") else {})
+        for m in messages
     ]
 
 
-def without_reasoning(messages: Sequence[Message]) -> list[Message]:
-    return [{k: v for k, v in m.items() if k not in _REASONING} for m in messages]
+def with_empty_reasoning(messages: Sequence[Message]) -> list[Message]:
+    """Supplies `reasoning_content` to each assistant message since the user last spoke."""
+    turn = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=0)
+    renamed = with_reasoning_content(messages)
+    return renamed[:turn] + _with_reasoning(renamed[turn:], "")
+
+
+def with_blank_reasoning(messages: Sequence[Message]) -> list[Message]:
+    """Supplies it to every assistant message, as a space, since Kimi takes empty for missing."""
+    return _with_reasoning(with_reasoning_content(messages), " ")
+
+
+def _with_reasoning(messages: Sequence[Message], text: str) -> list[Message]:
+    return [
+        m | {"reasoning_content": m.get("reasoning_content") or text}
+        if m["role"] == "assistant"
+        else m
+        for m in messages
+    ]
+
+
+def without_keys(objects: Sequence[dict[str, Any]], keys: Set[str]) -> list[dict[str, Any]]:
+    return [_without(each, keys) for each in objects]
+
+
+def without_cache_marks(body: dict[str, Any]) -> dict[str, Any]:
+    """Leaves the marks out of a request, its messages, their parts and calls, and its tools."""
+    body = _unmarked(body, ())
+    if "messages" in body:
+        messages = [_unmarked(each, ("content", "tool_calls")) for each in body["messages"]]
+        body = body | {"messages": messages}
+    if "tools" in body:
+        body = body | {"tools": [_unmarked(tool, ("function",)) for tool in body["tools"]]}
+    return body
+
+
+def _unmarked(fields: dict[str, Any], inner: tuple[str, ...]) -> dict[str, Any]:
+    for name in inner:
+        if isinstance(value := fields.get(name), list):
+            fields = fields | {name: without_keys(value, _CACHE_MARKS)}
+        elif isinstance(value, dict):
+            fields = fields | {name: _without(value, _CACHE_MARKS)}
+    return _without(fields, _CACHE_MARKS)
+
+
+def _without(fields: dict[str, Any], keys: Set[str]) -> dict[str, Any]:
+    return fields if keys.isdisjoint(fields) else {k: v for k, v in fields.items() if k not in keys}
 
 
 def without_developer(messages: Sequence[Message], only_first: bool) -> Sequence[Message]:

@@ -1,11 +1,13 @@
 """What providers have in common. They reject what they do not know, so each lists what it takes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from laneway.adapter import BackendSettings, Capabilities, Request
-from laneway_backends.wire.compatible import BaseUrl, CompatibleAdapter
+from laneway.adapter import BackendSettings, Capabilities, Message, Request
+from laneway_backends.wire.compatible import CompatibleAdapter
+from laneway_backends.wire.history import without_keys
+from laneway_backends.wire.urls import BaseUrl
 
 _EVERYWHERE = frozenset(
     {"temperature", "top_p", "seed", "stop", "response_format", "json_schema"}
@@ -24,7 +26,10 @@ class HostedSettings(BackendSettings):
 
 class HostedAdapter(CompatibleAdapter):
     max_tokens_field = "max_completion_tokens"
-    message_keys = frozenset({"role", "content", "tool_calls", "tool_call_id", "reasoning"})
+    #: The keys that a message may keep.
+    message_keys: ClassVar[frozenset[str]] = frozenset(
+        {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning"}
+    )
     #: The features that it honours besides those that every provider does.
     honours: ClassVar[frozenset[str]] = frozenset()
     #: Features that only some models have, and that some lack, each with a pattern of their names.
@@ -39,12 +44,30 @@ class HostedAdapter(CompatibleAdapter):
         features = (_EVERYWHERE | self.honours | gained) - lost
         return Capabilities(only=features - {"continue"}, continues="continue" in features)
 
+    def history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Leaves out what it would reject, such as the fields that another vendor's reply had."""
+        keys = self.message_keys
+        kept = [{k: v for k, v in m.items() if k in keys and v not in (None, [])} for m in messages]
+        for message in kept:
+            if isinstance(parts := message.get("content"), list):
+                message["content"] = without_keys(parts, {"uuid"})
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [_plain_call(call) for call in calls]
+        return kept
+
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
         if not _READS_REASONING.search(request.model):
             for message in body.get("messages", ()):
                 message.pop("reasoning", None)
         return body
+
+
+def _plain_call(call: dict[str, Any]) -> dict[str, Any]:
+    plain = {k: v for k, v in call.items() if k in ("id", "type", "function")}
+    if isinstance(function := plain.get("function"), dict):
+        plain["function"] = {k: v for k, v in function.items() if k in ("name", "arguments")}
+    return plain
 
 
 def _matching(patterns: Mapping[str, str], model: str) -> set[str]:

@@ -1,5 +1,7 @@
 """Reads a server's list of models, wherever it puts their context lengths."""
 
+from typing import NamedTuple
+
 import msgspec
 
 
@@ -10,6 +12,7 @@ class _LlamaCppMeta(msgspec.Struct):
 class _Model(msgspec.Struct):
     id: str
     parent: str | None = None
+    owned_by: object = None
     max_model_len: int | None = None
     context_window: int | None = None
     context_length: int | None = None
@@ -24,9 +27,17 @@ class _ModelList(msgspec.Struct):
     data: list[_Model] | None
 
 
-def read_models(content: bytes | bytearray) -> dict[str, int | None]:
-    """Returns each model's context length, a LoRA adapter's from its parent, or `ValueError`."""
+class Listed(NamedTuple):
+    #: Each model's context length. A LoRA adapter has its parent's.
+    contexts: dict[str, int | None]
+    #: Whether the server is an engine that takes a `cache_salt`.
+    takes_salt: bool
+
+
+def read_models(content: bytes | bytearray) -> Listed:
+    """Raises `ValueError` if the content is no list of models."""
     given = msgspec.json.decode(content, type=_ModelList | list[_Model])
     listed = given if isinstance(given, list) else given.data or []
     own = {model.id: model.context_tokens() for model in listed}
-    return {model.id: own[model.id] or own.get(model.parent or "") for model in listed}
+    contexts = {model.id: own[model.id] or own.get(model.parent or "") for model in listed}
+    return Listed(contexts, any(model.owned_by in ("vllm", "sglang") for model in listed))

@@ -1,23 +1,50 @@
 """What a server that is nearly OpenAI's wants otherwise, as learned from its refusals."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from laneway.adapter import Message
-from laneway_backends.wire.history import with_reasoning_content, without_reasoning
+from laneway.adapter import GatewayError, Message, Request
+from laneway_backends.wire.history import (
+    with_blank_reasoning,
+    with_empty_reasoning,
+    with_reasoning_content,
+    without_cache_marks,
+    without_keys,
+)
 
 Body = dict[str, Any]
+
+# These are no features of a request, and yet no quirk may leave them out.
+_NEEDED = frozenset({"query", "sampling_params", "reasoning_effort"})
+# A refusal that may be of a field, though it names none.
+_VAGUE = (
+    r"^\W*$|extra (input|field)|additional ?propert|bad request|(unknown|unrecognized|unexpected"
+    r"|unsupported|invalid) (api |request )?(param|field|argument|key|propert|request)"
+)
 
 
 class Quirk(NamedTuple):
     #: What a refusal says if the server has this quirk.
     words: str
     adapt: Callable[[Body], Body]
+    #: Whether it holds for later requests too.
+    lasts: bool = True
 
 
-def _without(name: str) -> Callable[[Body], Body]:
-    return lambda body: {key: value for key, value in body.items() if key != name}
+@dataclass(frozen=True)
+class _Without:
+    """Leaves a field out, or if `value` is given, only when it has that value."""
+
+    name: str
+    value: object = None
+
+    def __call__(self, body: Body) -> Body:
+        if self.name not in body or self.value not in (None, body[self.name]):
+            return body
+        return {key: value for key, value in body.items() if key != self.name}
 
 
 def _with_newer_limit(body: Body) -> Body:
@@ -33,29 +60,81 @@ def _in_history(rewrite: Callable[[Sequence[Message]], list[Message]]) -> Callab
     )
 
 
-def _unstreamed(body: Body) -> Body:
-    return _without("stream_options")(body) | {"stream": False} if "stream" in body else body
+def unstreamed(body: Body) -> Body:
+    return _Without("stream_options")(body) | {"stream": False} if "stream" in body else body
 
 
 REASONING_CONTENT = Quirk(r"reasoning_content", _in_history(with_reasoning_content))
-# Those that hold for every request once they have been seen.
-_LASTING = (
-    Quirk(r"stream_options|include_usage", _without("stream_options")),
-    Quirk(r"encoding_format|base64", _without("encoding_format")),
+_QUIRKS = (
+    Quirk(r"stream_options|include_usage", _Without("stream_options")),
+    Quirk(r"encoding_format|base64", _Without("encoding_format")),
     Quirk(r"max_completion_tokens", _with_newer_limit),
+    Quirk(r"cache_control|prompt_cache_breakpoint", without_cache_marks),
+    Quirk(
+        r"['\"`.]name['\"`]?:? (is unsupported|is not supported|extra inputs)",
+        _in_history(partial(without_keys, keys={"name"})),
+    ),
     Quirk(
         r"(extra|unknown|unrecognized|unsupported).*reasoning|reasoning.*(extra|unsupported)",
-        _in_history(without_reasoning),
+        _in_history(partial(without_keys, keys={"reasoning", "reasoning_content"})),
     ),
     REASONING_CONTENT,
+    Quirk(r"reasoning_content", _in_history(with_empty_reasoning)),
+    Quirk(r"reasoning_content", _in_history(with_blank_reasoning)),
 )
-#: For a request that has something in it which the server cannot stream.
-UNSTREAMED = Quirk(r"\bstream(ing)?\b", _unstreamed)
+_UNSTREAMED = Quirk(r"\bstream(ing)?\b", unstreamed, lasts=False)
 
 
-def find_quirk(body: Body, refusal: str) -> Quirk | None:
-    """Returns a quirk that a refusal speaks of, and that would change the body."""
-    spoken = (
-        q for q in (*_LASTING, UNSTREAMED) if re.search(q.words, refusal[:2000], re.IGNORECASE)
-    )
-    return next((quirk for quirk in spoken if quirk.adapt(body) != body), None)
+class Quirks:
+    """The quirks of one model on one server."""
+
+    def __init__(self) -> None:
+        self._known: list[Quirk] = []
+        #: The hints that it has taken. No caller can then have them withheld from others.
+        self._accepted: set[str] = set()
+
+    def adapt(self, body: Body) -> Body:
+        for quirk in self._known:
+            body = quirk.adapt(body)
+        return body
+
+    def find(
+        self, request: Request, body: Body, hints: Collection[str], refusal: GatewayError
+    ) -> Iterator[Quirk]:
+        """Yields the quirks that a refusal speaks of and that change the body, likeliest first."""
+        said = f"{refusal.field} {refusal.detail}"[:2000]
+        doubtful = [name for name in hints if name in body and name not in self._accepted]
+        optional = sorted(request.parameters.keys() - request.features - _NEEDED)
+        quirks = [
+            *_QUIRKS,
+            *(_omission(name, body[name]) for name in optional if name in body),
+            *(_omission(name, body[name], is_hint=True) for name in doubtful),
+            _UNSTREAMED,
+        ]
+        if not refusal.field and request.features.isdisjoint(re.findall(r"\w+", said)):
+            quirks += [_omission(n, body[n], is_hint=True)._replace(words=_VAGUE) for n in doubtful]
+        for quirk in quirks:
+            if re.search(quirk.words, said, re.IGNORECASE) and quirk.adapt(body) != body:
+                yield quirk
+
+    def learn(self, *helped: Quirk) -> None:
+        """Remembers quirks that have helped, unless one for that request alone may be why."""
+        if all(quirk.lasts for quirk in helped):
+            self._known += [quirk for quirk in helped if quirk not in self._known]
+
+    def note_accepted(self, body: Body, hints: Collection[str]) -> None:
+        self._accepted.update(name for name in hints if name in body and name != "service_tier")
+
+
+def _omission(name: str, value: Any, is_hint: bool = False) -> Quirk:
+    """Returns the quirk of refusing a field that changes no answer.
+
+    An id is always well formed, so its refusal holds for any id. Other refusals may be of the
+    value, and are remembered where the values are few.
+    """
+    words = rf"\b{re.escape(name).replace('_', '[_ ]')}\b"
+    if name == "service_tier":
+        return Quirk(rf"{words}|\b{re.escape(value)}\b.*\b(tier|processing)", _Without(name, value))
+    if isinstance(value, int | float) or value in ("24h", "in_memory"):
+        return Quirk(words, _Without(name, value))
+    return Quirk(words, _Without(name), lasts=is_hint and isinstance(value, str))

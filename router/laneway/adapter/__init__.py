@@ -6,6 +6,7 @@ from laneway.core.errors import (
     BackendError,
     BadReply,
     ContextTooLong,
+    GatewayError,
     InvalidRequest,
     Overloaded,
     SetupError,
@@ -24,9 +25,10 @@ from laneway.core.events import (
     Usage,
 )
 from laneway.core.extras import Extras, join_extras
+from laneway.core.hosts import is_loopback, is_private
 from laneway.core.request import Message, Operation, Request, message_text
-from laneway.core.section import Section, split_url
-from laneway.core.settings import BackendSettings
+from laneway.core.section import Section, Tags, split_url, url_for_key
+from laneway.core.settings import BackendSettings, is_metered
 
 __all__ = [
     "Adapter",
@@ -39,6 +41,7 @@ __all__ = [
     "Embeddings",
     "Extras",
     "Finish",
+    "GatewayError",
     "InvalidRequest",
     "Load",
     "Message",
@@ -51,12 +54,17 @@ __all__ = [
     "Section",
     "SetupError",
     "Status",
+    "Tags",
     "TokenLogprob",
     "Tokens",
     "ToolCall",
     "Unreachable",
     "Usage",
+    "is_loopback",
+    "is_metered",
+    "is_private",
     "join_extras",
     "message_text",
     "split_url",
+    "url_for_key",
 ]

@@ -48,6 +48,7 @@ class Usage(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     """How a backend ended a reply: a reason for each choice, and the usage if it told."""
 
+    #: Each is `stop`, `length`, `tool_calls` or `content_filter`, or for a rollout, `abort`.
     reasons: Sequence[str]
     usage: Usage | None = None
     #: For each choice, or for none: those that came after its last output.
@@ -55,7 +56,11 @@ class Finish(Struct, frozen=True):
 
 
 class Embeddings(Struct, frozen=True):
-    """A vector for each input, in order, as little-endian 32-bit floats."""
+    """A vector for each input, in order, as little-endian 32-bit floats.
+
+    If the request has the parameter `encoding_format`, they are packed as its `embed_dtype` and
+    `endianness` say.
+    """
 
     vectors: Sequence[bytes]
     usage: Usage | None = None

@@ -38,6 +38,8 @@ class _Parameter(NamedTuple):
     neutral: tuple[Any, ...] = ()
     # A model's own default may differ from the neutral value, so that value is still sent.
     always_sent: bool = False
+    # No value of it changes the answer, so it is left out for a backend that does not take it.
+    is_hint: bool = False
 
 
 _KNOWN = {
@@ -46,8 +48,8 @@ _KNOWN = {
     "top_k": _Parameter(Annotated[int, Meta(ge=-1)], (0, -1), always_sent=True),
     "min_p": _Parameter(Probability, (0,), always_sent=True),
     "repetition_penalty": _Parameter(Annotated[float, Meta(gt=0, le=100)], (1,), always_sent=True),
-    "frequency_penalty": _Parameter(Penalty, (0,)),
-    "presence_penalty": _Parameter(Penalty, (0,)),
+    "frequency_penalty": _Parameter(Penalty, (0,), always_sent=True),
+    "presence_penalty": _Parameter(Penalty, (0,), always_sent=True),
     "logit_bias": _Parameter(dict[str, float], ({},)),
     "seed": _Parameter(int),
     "stop": _Parameter(Annotated[list[Name], Meta(max_length=64)], ([],)),
@@ -63,8 +65,13 @@ _KNOWN = {
     "echo": _Parameter(bool, (False,)),
     "best_of": _Parameter(Annotated[int, Meta(ge=1)], (1,)),
     "suffix": _Parameter(str, ("",)),
-    "store": _Parameter(bool, (False,)),
     "modalities": _Parameter(list[str], (["text"],)),
+    "store": _Parameter(bool, is_hint=True),
+    "prompt_cache_retention": _Parameter(str, is_hint=True),
+    "prompt_cache_options": _Parameter(dict[str, Any], is_hint=True),
+    "cache_control": _Parameter(dict[str, Any], is_hint=True),
+    "prediction": _Parameter(dict[str, Any], is_hint=True),
+    "request_id": _Parameter(str, is_hint=True),
 }
 KNOWN_PARAMETERS = frozenset(_KNOWN)
 
@@ -79,6 +86,7 @@ GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}
     | {"stream_options", "latency_class", "service_tier", "user", "safety_identifier"}
     | {"metadata", "prompt_cache_key", "session_id", "ttft_target", "agent_mode"}
+    | {"encoding_format"}
 )
 
 
@@ -99,8 +107,8 @@ def read_parameters(given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
         known = _KNOWN.get(name)
         if known:
             checked(value, known.type, name)
-        if known and (value in known.neutral or _is_moot(name, value, given)):
-            if known.always_sent:
+        if known and (known.is_hint or value in known.neutral or _is_moot(name, value, given)):
+            if known.is_hint or known.always_sent:
                 kept[name] = value
         else:
             kept[name] = value

@@ -151,4 +151,5 @@ class Adapters:
 
 def _inputs(settings: BackendSettings) -> object:
     secrets = [read_bounded(path, MAX_SECRET_BYTES) for path in files_of(settings)]
-    return settings.model_dump(exclude=_GATEWAYS_OWN), secrets
+    contexts = {model: n for model, own in settings.per_model.items() if (n := own.context_tokens)}
+    return settings.model_dump(exclude=_GATEWAYS_OWN), contexts, secrets

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from laneway.adapter import Adapter, Receiver, Status
 from laneway.adapter.interface import corrected
-from laneway.core.errors import BackendError, GatewayError, InvalidRequest
+from laneway.core.errors import BackendError, GatewayError, InvalidRequest, shorten
 from laneway.core.events import Delta, Output, RateLimit, Tokens
 from laneway.core.request import (
     Operation,
@@ -32,6 +32,7 @@ HOSTED_PROBE_INTERVAL_S = 10.0  # A provider may count probes against its reques
 FAILURES_TO_GO_DOWN = 3
 SUCCESSES_TO_COME_UP = 2
 CANARY_MODELS = 3
+MAX_CAUSE_BYTES = 250
 STARTING = "it is starting"
 PAUSED = "it is paused or asleep"
 LENT = "its GPUs are lent to fine-tuning"
@@ -63,6 +64,11 @@ async def probe_adapter(adapter: Adapter) -> Status | str:
         return error.cause
     except Exception as error:
         return f"its adapter raised {error!r}"
+
+
+def _with_detail(error: BackendError) -> str:
+    """Says why a canary failed, in the backend's words too, since no caller's can be in them."""
+    return shorten(str(error), MAX_CAUSE_BYTES) if error.detail else error.cause
 
 
 class Backend:
@@ -271,7 +277,7 @@ class Backend:
                     except BackendError as error:
                         # Few servers have a route for reranking.
                         if not (refused and request.operation is Operation.RERANK):
-                            down_reason = down_reason or error.cause
+                            down_reason = down_reason or _with_detail(error)
                         continue
                     except InvalidRequest:  # The engine may be there for another task.
                         refused = True

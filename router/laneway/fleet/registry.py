@@ -142,7 +142,7 @@ class Fleet:
         if may_use and model in self._by_model:
             return
         known = f"the models are {', '.join(names)}" if (names := suggest()) else ""
-        if may_use and (unlisted := self._unlisted()):
+        if may_use and (unlisted := self.unlisted()):
             detail = "; ".join(filter(None, (f"the model {quote(model)} is not known yet", known)))
             raise Unavailable(down_reasons(unlisted), detail=detail, retry_after_s=2)
         cause = f"unknown model {quote(model)}; {known or 'no backend lists it'}"
@@ -209,7 +209,7 @@ class Fleet:
     def _backend(self, deployment: Deployment) -> Backend:
         return self.backends[deployment.backend.name]
 
-    def _unlisted(self) -> list[Backend]:
+    def unlisted(self) -> list[Backend]:
         """Returns the backends that have not yet said which models they serve."""
         return [backend for backend in self if not backend.models and not backend.status]
 
@@ -231,7 +231,7 @@ class Fleet:
             raise Unavailable(f"no backend serves {model} any more", retry_after_s=2)
         if needs_loras:
             serving = [each for each in serving if self._backend(each).adapter.serves_loras]
-        unlisted = self._unlisted()
+        unlisted = self.unlisted()
         tiers = find_tiers(target, verdict.require, serving, [each.settings for each in unlisted])
         if lane := Lane(*tiers):
             self._lanes[key] = lane

@@ -1,0 +1,105 @@
+"""Engines' metrics, pauses, scores and vectors."""
+
+import asyncio
+import base64
+
+import pytest
+
+from laneway.adapter import Load
+from laneway.core.request import build_rerank_request
+from tests.backends.calls import Kept
+from tests.support.backend import HANG, Answer, whole
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    for name in ("wire.engine.METRICS", "vllm.PAGE", "llamacpp.PAGE"):
+        monkeypatch.setattr(f"laneway_backends.{name}_TIMEOUT_S", 0.2)
+
+
+def metrics(values, ranks):
+    lines = [f"{name}{{{labels}}} {value}" for name, value in values.items() for labels in ranks]
+    return Answer(["\n".join(lines).encode()])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "copies"),
+    [
+        ([f'tp_rank="{n}"' for n in range(4)], 1),
+        ([f'tp_rank="{n % 2}",pp_rank="{n // 2}"' for n in range(4)], 1),
+        ([f'tp_rank="{n}",moe_ep_rank="{n}"' for n in range(4)], 1),
+        ([f'tp_rank="{n}",dp_rank="{n // 2}"' for n in range(4)], 2),
+    ],
+)
+async def test_only_sglangs_data_parallel_ranks_add_up(adapter, backend, ranks, copies):
+    values = {"num_running_reqs": 5, "num_queue_reqs": 2, "token_usage": 0.5}
+    values["max_total_num_tokens"] = 1000
+    backend.pages["/metrics"] = metrics({f"sglang:{k}": v for k, v in values.items()}, ranks)
+    load = (await adapter("sglang").probe()).load
+    assert load == Load(5 * copies, 2 * copies, 0.5, 1000 * copies)
+
+
+async def test_vllms_engines_add_up(adapter, backend):
+    ranks = ['engine="0"', 'engine="1"']
+    backend.pages["/metrics"] = metrics({"vllm:num_requests_running": 5}, ranks)
+    assert (await adapter("vllm").probe()).load.running == 10
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang", "llamacpp"])
+async def test_slow_metrics_fail_no_health_check_and_are_left_alone(
+    adapter, backend, short_waits, name
+):
+    backend.pages["/metrics"], engine = Answer([never := asyncio.Event()]), adapter(name)
+    status = await engine.probe()
+    assert (list(status.models), status.load) == (["m"], None)
+    backend.pages["/metrics"] = metrics({engine.load_metrics.running: 5}, [""])
+    assert (await engine.probe()).load is None
+    never.set()
+
+
+async def test_llamacpp_keeps_its_slots_while_its_properties_are_slow(
+    adapter, backend, short_waits
+):
+    backend.pages["/props"], engine = whole(total_slots=4), adapter("llamacpp")
+    await engine.probe()
+    backend.pages["/props"] = Answer([HANG])
+    assert (await engine.probe()).slots == 4
+
+
+async def test_vllm_stays_paused_while_a_weight_update_blocks_it(adapter, backend, short_waits):
+    engine, states = adapter("vllm"), []
+    for page in (whole(is_paused=True), Answer([HANG]), whole(is_paused=False), Answer([HANG])):
+        backend.pages["/is_paused"] = page
+        states.append((await engine.probe()).paused)
+    assert states == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("eos", "replies", "expected"),
+    [
+        ("</s>", [[0, 0.5]], [0.5, 0.6225]),
+        ("<|im_end|>", [[0.99, 0.01]], [0.99, 0.01]),
+        (None, [[7.74, -1e9]], [0.9996, 0]),
+        (None, [[7.74, -11], [0, 0.5]], [0.5, 0.6225]),
+    ],
+)
+async def test_llamacpps_scores_run_from_0_to_1(adapter, backend, eos, replies, expected):
+    backend.pages["/props"], engine = whole(eos_token=eos), adapter("llamacpp")
+    await engine.probe()
+    for scores in replies:
+        results = [{"index": n, "relevance_score": score} for n, score in enumerate(scores)]
+        backend.answer(whole(results=results))
+        ranking = await engine.rerank(build_rerank_request("m", "q", ["a", "b"], {}), Kept())
+    assert ranking.scores == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "packed", "expected"),
+    [("base64", b"\0\x3c", "ADw="), ("float", b"\0\0\x80\x3f", [1.0])],
+)
+async def test_embed_dtype_shapes_only_base64(rig, backend, encoding, packed, expected):
+    backend.answer(whole(data=[{"embedding": base64.b64encode(packed).decode()}] * 2))
+    fields = {"input": ["", "a"], "encoding_format": encoding, "embed_dtype": "float16"}
+    async with rig.post("/v1/embeddings", **fields) as reply:
+        assert [entry["embedding"] for entry in (await reply.json())["data"]] == [expected] * 2
+    assert ("embed_dtype" in backend.seen[-1].body) is (encoding == "base64")
