@@ -8,7 +8,7 @@ async def test_groq_gets_its_own_spelling_and_no_history_that_it_rejects(
     url = f"{backend.url}/openai/v1/"
     rig = await serve({"name": "groq", "adapter": "groq", "url": url, "models": ["m"]})
     earlier = {"role": "assistant", "content": "a"}
-    noise = {"reasoning_content": "hm", "name": "bot", "tool_calls": None, "refusal": None}
+    noise = {"reasoning_content": "hm", "tool_calls": None, "refusal": None}
     await rig.ask("http", messages=[earlier | noise, *HI], max_tokens=5, reasoning_format="hidden")
     (seen,) = backend.seen
     assert (seen.path, seen.headers["authorization"]) == (

@@ -21,7 +21,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"frequency_penalty": 0, "presence_penalty": 0.0, "n": 1, "logprobs": False},
+        {"n": 1, "logprobs": False},
         {"tools": [], "tool_choice": "none", "parallel_tool_calls": False},
         {"stop": "", "logit_bias": {}, "response_format": {"type": "text"}, "anything": None},
         {"priority": -5, "cache_salt": "someone else's"},
@@ -33,8 +33,9 @@ def test_neutral_and_reserved_parameters_are_neither_needed_nor_sent(parameters)
 
 
 def test_a_neutral_sampling_value_is_sent_since_the_models_default_may_differ():
-    request = chat(temperature=1, top_k=0)
-    assert (request.features, request.parameters) == (set(), {"temperature": 1, "top_k": 0})
+    neutral = {"temperature": 1, "top_k": 0, "frequency_penalty": 0, "presence_penalty": 0.0}
+    request = chat(**neutral)
+    assert (request.features, request.parameters) == (set(), neutral)
 
 
 def test_a_seed_means_nothing_at_temperature_zero():
