@@ -16,7 +16,8 @@ from laneway.config.schema import Listen
 from laneway.core.errors import SetupError
 from laneway.gateway.listening import reserve_ports
 from tests.support.admin import ADMIN, Commands
-from tests.support.backend import delta, ending
+from tests.support.backend import HANG, delta, ending
+from tests.support.postgres import running_postgres
 from tests.support.process import LAUNCHED, run, serving, write_config
 from tests.support.rig import ANY_PORTS, HI, Rig, until
 
@@ -31,8 +32,8 @@ async def start(backend, tmp_path, monkeypatch):
         connector = aiohttp.TCPConnector(force_close=True)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
 
-        async def start(**keys):
-            entry = {"name": "a", "adapter": "vllm", "url": backend.url}
+        async def start(more=(), **keys):
+            entry = {"name": "a", "adapter": "vllm", "url": backend.url} | dict(more)
             running = serving(tmp_path, entry, workers=2, ready_s=90, **keys)
             process, listen = await asyncio.to_thread(stack.enter_context, running)
             rig = Rig.at(listen, session)
@@ -173,3 +174,71 @@ def test_what_stops_a_start_is_said_once(tmp_path):
         assert "already in use" in run("serve", "--config", path, cwd=tmp_path).stderr
     path.write_text(json.dumps({"workers": 2, "backends": [LAUNCHED]}))
     assert "its own engine" in run("check", path).stderr
+
+
+async def test_a_burst_over_both_workers_gets_just_a_backends_limit(start, backend):
+    rig = await start(more={"limits": {"requests_per_minute": 6}})
+    await asyncio.gather(*(rig.ask("http", model="absent") for _ in range(8)))  # Warms both.
+    calls = [asyncio.create_task(rig.ask("http")) for _ in range(12)]
+    await until(lambda: len(backend.seen) >= 6)
+
+    async def all_are_decided():
+        return sum(each.done() for each in calls) + await rig.metric("queued_requests") == 12
+
+    await until(all_are_decided)
+    assert len(backend.seen) == 6
+    for call in calls:
+        call.cancel()
+
+
+@pytest.mark.services
+async def test_a_worker_that_is_replaced_while_the_state_is_away_learns_from_its_sibling(
+    start, backend
+):
+    backend.default = [delta(content="a"), *ending(prompt=999)]
+    tenants = [{"name": "t", "limits": {"tokens_per_day": 1000}}, {"name": "free"}]
+    with running_postgres() as postgres:
+        rig = await start(admin=ADMIN, tenants=tenants, state=postgres.new_database())
+        command = Commands(rig.address)
+        capped, free, revoked = [
+            await command.json("keys", "create", "--tenant", name) for name in ("t", "free", "free")
+        ]
+        await command("keys", "revoke", revoked["id"])
+        assert not (await rig.ask("http", key=capped["key"], max_tokens=9)).error
+        await command("backends", "drain", "a")
+        postgres.crash()
+        for restarts, worker in enumerate(rig.process.children(), 1):
+            worker.kill()
+            await rig.until_metric("worker_restarts_total", restarts)
+
+            async def is_replaced():
+                return await rig.metric("workers") == 2
+
+            await until(is_replaced, 60)
+        for _ in range(8):
+            assert "budget" in (await rig.ask("http", key=capped["key"], max_tokens=9)).message
+            assert "drained" in (await rig.ask("http", key=free["key"])).message
+            assert (await rig.ask("http", key=revoked["key"])).error == "invalid_api_key"
+        postgres.start()
+
+
+async def test_without_the_store_siblings_hear_each_other_and_no_drain_is_empty(start, backend):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        store = f"redis://127.0.0.1:{closed.getsockname()[1]}"
+        rig = await start(admin=ADMIN, tenants=[{"name": "t"}], coordination=store)
+        command = Commands(rig.address)
+        key = (await command.json("keys", "create", "--tenant", "t"))["key"]
+        backend.default = [delta(content="a"), HANG]
+        calls = [asyncio.create_task(rig.ask("http", key=key)) for _ in range(8)]
+        await until(lambda: len(backend.seen) == 8)
+
+        async def has_open(count):
+            (listed,) = await command.json("backends", "list")
+            return listed["open_sequences"] == count
+
+        await until(lambda: has_open(8))
+        for call in calls:
+            call.cancel()
+        await until(lambda: has_open(0))
+        assert "cannot be heard" in await command("backends", "drain", "a", "--no-wait")

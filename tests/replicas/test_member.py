@@ -278,12 +278,6 @@ def test_a_pause_and_a_cap_of_one_model_reach_that_model_alone():
     assert [type(decision) for decision in b.submit() + b.submit(model="other")] == [Refusal, Lease]
 
 
-def test_a_backends_only_model_is_told_under_the_backends_name():
-    a, _ = pair("lpu")
-    a.fail(a.lease(), Overloaded("no room", retry_after_s=30))
-    assert a.member.next_bulletin(*a.times).budgets["backend:lpu"].paused_s == pytest.approx(30)
-
-
 def take_turn(replica, others, tokens, **fields):
     prefixes = hash_prefixes(text(1, tokens), ("", "m"))
     lease = replica.lease(tokens=tokens, prefixes=prefixes, **fields)

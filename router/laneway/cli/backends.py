@@ -31,8 +31,12 @@ def drain(address: str, name: str, wait: bool) -> None:
     while any(each.state != "drained" for each in backends):
         if any(each.state not in ("drained", "draining") for each in backends):
             raise SetupError(f"{name} has been resumed")
-        if told != (count := sum(each.open_sequences for each in backends)):
-            typer.echo(f"{name} is draining. Open sequences: {(told := count)}.")
+        count = sum(each.open_sequences for each in backends)
+        reason = next(
+            (f" It is not known to be empty: {b.reason}." for b in backends if b.reason), ""
+        )
+        if told != (progress := f"{name} is draining. Open sequences: {count}.{reason}"):
+            typer.echo(told := progress)
         if not wait:
             return
         time.sleep(POLL_S)

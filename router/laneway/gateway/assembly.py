@@ -29,7 +29,7 @@ from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.host import memory_limit_bytes, open_file_limit
 from laneway.gateway.listening import open_admin_port, open_doors
 from laneway.gateway.reloading import check_reloadable
-from laneway.gateway.siblings import Siblings
+from laneway.gateway.siblings import Handover, Siblings
 from laneway.gateway.sizer import Sizer
 from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
@@ -63,6 +63,7 @@ if TYPE_CHECKING:
 
 # How long a new replica or worker leaves callers to the others, while it checks the backends.
 WARM_UP_S = 5.0
+CATCH_UP_EVERY_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +136,8 @@ class Gateway:
         )
         self._draining = False
         self._warm = False
+        #: Why it does not listen yet, if that is for want of the state or the store.
+        self._waiting_cause = ""
         self._health_changed = asyncio.Event()
         self._apply(config, dispatcher.tenants, None)
         self._reconciler = Reconciler(config, make_adapter, self.fleet, self._on_fleet_change)
@@ -179,8 +182,9 @@ class Gateway:
     async def reload(self, config: Config) -> None:
         """Applies all of it between two passes of the event loop, or raises and applies none."""
         check_reloadable(self.config, config)
-        tenants = Tenants(config.tenants, config.admin, self._issued_keys)
-        certificates = Certificates.read(config.tls) if config.tls else None
+        tenants = await asyncio.to_thread(Tenants, config.tenants, config.admin, self._issued_keys)
+        tls = config.tls
+        certificates = await asyncio.to_thread(Certificates.read, tls) if tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
         await asyncio.gather(self._spending.sync(), self._controls.refresh())
 
@@ -208,6 +212,8 @@ class Gateway:
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
             return "the gateway is shutting down"
+        if self._waiting_cause:
+            return self._waiting_cause
         if not needs_backend:
             return "" if self._warm else "the backends have not been checked yet"
         # With every backend drained it must still be reached, to resume one.
@@ -222,6 +228,14 @@ class Gateway:
     def recent_requests(self) -> list[RequestReport]:
         return self._recent.sample()
 
+    def hear_sibling(self, bulletin: bytes) -> None:
+        if self._link:
+            self._link.hear_sibling(bulletin)
+
+    async def hand_over(self) -> Handover:
+        sharers = self._link.member.sharers if self._link else 1
+        return Handover(self._spending.known(), self._controls.known, sharers)
+
     async def _start(self, stack: AsyncExitStack) -> None:
         """Opens the doors and starts the backends. A worker first learns which of them are up."""
         admin = AdminService(self.gate, self._ledger, self._controls, self._recent)
@@ -230,13 +244,50 @@ class Gateway:
         if self._siblings:
             await self._reconciler.start()
             await self._warm_up()
+            await self._catch_up()
             self._doors = await open_(self._siblings.listen)
             return
         admin_port = await open_admin_port(stack, config, self._certificates, AdminDoor(self))
+        await self._catch_up()
         self._doors = await open_(None)
         self.addresses = {"admin": admin_port} | self._doors.addresses
         log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
         await self._reconciler.start()
+
+    async def _catch_up(self) -> None:
+        """Waits until it knows what has been spent, drained and revoked before it started."""
+        while not await self._learn_from_sibling() and (cause := self._why_behind()):
+            if cause != self._waiting_cause:
+                self._waiting_cause = cause
+                log.warning("not listening yet", extra={"cause": cause})
+                if self._siblings:
+                    self._siblings.report_waiting(cause)
+            await asyncio.sleep(CATCH_UP_EVERY_S)
+            await asyncio.gather(self._spending.sync(), self._controls.refresh())
+        self._waiting_cause = ""
+
+    async def _learn_from_sibling(self) -> bool:
+        if not (
+            self._siblings and self._link and (told := await self._siblings.ask_for_handover())
+        ):
+            return False
+        self._spending.adopt(told.spending)
+        if told.controls:
+            self._controls.adopt(told.controls)
+        self._link.member.sharers = max(self._link.member.sharers, told.sharers)
+        return True
+
+    def _why_behind(self) -> str:
+        if self.config.admin and self._controls.known is None:
+            return "`state` cannot be read, so drains and issued keys are unknown"
+        if not self._spending.has_caps():
+            return ""
+        if not self._spending.has_read_state:
+            return "`state` cannot be read, so what has been spent of each cap is unknown"
+        has_own_state = self.config.coordination and "://" not in self.config.state
+        if has_own_state and self._link and not self._link.has_read_store:
+            return "`coordination` cannot be reached, so what other replicas have spent is unknown"
+        return ""
 
     async def _warm_up(self) -> None:
         """Waits a while for each backend's first check. Until then, calls for it are refused."""
@@ -286,18 +337,19 @@ class Gateway:
 
     def _join(self, queries: Queries) -> Link | None:
         """To the other replicas, and to each other, workers are replicas."""
-        count = self._siblings.count if self._siblings else 1
-        transport = self._siblings.transport if self._siblings else None
+        siblings, store = self._siblings, None
+        count, family = (siblings.count, siblings.family) if siblings else (1, "")
         if settings := self.config.coordination:
             from laneway.replicas.redis_transport import RedisTransport
 
-            transport, count = RedisTransport(settings), count * settings.assumed_replicas
-        if not transport:
+            store, count = RedisTransport(settings), count * settings.assumed_replicas
+        if not (store or siblings):
             return None
         budgets, sizer = self._dispatcher.budgets, self._sizer
-        member = Member(self.scheduler, budgets, count, sizer.add_work, queries)
-        sizer.on_work = member.note_work
-        return Link(transport, member, self._dispatcher.admission.decide)
+        member = Member(self.scheduler, budgets, count, sizer.add_work, queries, family)
+        sizer.on_work, budgets.confirm = member.note_work, member.confirmations.confirm
+        broadcast = siblings.broadcast if siblings else None
+        return Link(member, self._dispatcher.admission.decide, store, broadcast)
 
     def _on_fleet_change(self) -> None:
         self._health_changed.set()

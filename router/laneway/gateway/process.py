@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from laneway.core.supervise import supervise
+from laneway.serving.scope import CancelScope
 from laneway.telemetry.logs import configure_logging
 
 # While a thread runs, the event loop waits this long for the interpreter after each system call.
@@ -36,13 +37,29 @@ def stop_signals() -> asyncio.Queue[None]:
     return signals
 
 
+async def _cancel_on_stop(scope: CancelScope, stops: asyncio.Queue[None]) -> None:
+    await stops.get()
+    scope.cancel()
+
+
 async def serve_until_stopped(
     service: Service,
     stops: asyncio.Queue[None],
     chores: Mapping[str, Callable[[], Awaitable[None]]],
 ) -> None:
-    """Serves, with `chores` running. The first stop drains; a second ends open requests at once."""
-    async with service.running():
+    """Serves, with `chores` running. The first stop drains; a second ends open requests at once.
+
+    A stop also ends a start, which may be waiting for the state.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        with CancelScope() as start:
+            early_stop = asyncio.create_task(_cancel_on_stop(start, stops))
+            try:
+                await stack.enter_async_context(service.running())
+            finally:
+                early_stop.cancel()
+        if start.cancelled:
+            return
         tasks = [asyncio.create_task(supervise(name, run)) for name, run in chores.items()]
         await stops.get()
         waits = [asyncio.create_task(service.drain()), asyncio.create_task(stops.get())]

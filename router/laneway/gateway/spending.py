@@ -14,10 +14,14 @@ SAVE_EVERY_S = 1.0
 # Others' entries are read again from this far back, which allows for their clocks and commits.
 OVERLAP_S = 60.0
 
+#: By cap, the amount of each entry.
+Entries = dict[str, dict[str, float]]
+
 
 class SpendingKeeper:
     def __init__(self, budgets: BudgetSync, database: Database) -> None:
         self.health = StorageHealth("spending")
+        self.has_read_state = False
         self._budgets, self._database = budgets, database
         self._loaded: WeakSet[Cap] = WeakSet()
         #: All that this process had spent of each cap when it was last saved, and when that was.
@@ -37,15 +41,45 @@ class SpendingKeeper:
                 await self._load(caps)
                 await self._save(caps)
 
+    def has_caps(self) -> bool:
+        return bool(self._budgets.caps())
+
+    def known(self) -> Entries:
+        """Returns all the spending that this process knows of."""
+        return {
+            key: {name: amount for name, amount, _ in self._budgets.entries(cap, time.time())}
+            for key, cap in self._budgets.caps().items()
+        }
+
+    def adopt(self, entries: Entries) -> None:
+        caps = self._budgets.caps()
+        for key in entries.keys() & caps.keys():
+            self._budgets.merge(caps[key], entries[key], time.monotonic(), time.time())
+
     async def _load(self, caps: dict[str, Cap]) -> None:
-        if self._database.exists:
-            knows_all, began_at = all(cap in self._loaded for cap in caps.values()), time.time()
-            since = self._read_at - OVERLAP_S if knows_all else 0.0
-            stored = await self._database.read(spending.changed_since, since)
-            for key in stored.keys() & caps.keys():
-                self._budgets.merge(caps[key], stored[key], time.monotonic(), time.time())
-            self._loaded.update(caps.values())
-            self._read_at = began_at
+        if not self._database.exists:
+            self.has_read_state = True
+            return
+        knows_all, began_at = all(cap in self._loaded for cap in caps.values()), time.time()
+        since = self._read_at - OVERLAP_S if knows_all else 0.0
+        self.adopt(stored := await self._database.read(spending.changed_since, since))
+        self.has_read_state = True
+        if not self.health.is_up:
+            await self._save_missing(caps, stored, since)
+        self._loaded.update(caps.values())
+        self._read_at = began_at
+
+    async def _save_missing(self, caps: dict[str, Cap], stored: Entries, since: float) -> None:
+        """Stores what peers spent during an outage, since one that has died cannot."""
+        now = time.time()
+        rows = [
+            spending.Spent(key, name, amount, expiry)
+            for key, cap in caps.items()
+            for name, amount, expiry in self._budgets.entries(cap, now)
+            if expiry - cap.window_s >= since and amount > stored.get(key, {}).get(name, 0.0)
+        ]
+        if rows:
+            await self._database.write(spending.save, sorted(rows), now)
 
     async def _save(self, caps: dict[str, Cap]) -> None:
         now = time.time()
@@ -54,11 +88,11 @@ class SpendingKeeper:
         rows = [
             spending.Spent(key, *entry)
             for key, cap in changed.items()
-            for entry in self._budgets.own_entries(cap, now)
+            for entry in self._budgets.entries(cap, now, only_own=True)
             # Those whose slice had ended by the last save have not changed.
             if entry[2] - cap.window_s >= self._saved_at.get(cap, 0) - OVERLAP_S
         ]
         if rows:
-            await self._database.write(spending.save, rows, now)
+            await self._database.write(spending.save, sorted(rows), now)
         self._saved.update(totals)
         self._saved_at.update(dict.fromkeys(totals, now))

@@ -19,7 +19,9 @@ class BucketUpdate(Struct, array_like=True, gc=False):
     #: Since the provider last gave its own figure. None for a limit of the operator's.
     reported_ago_s: float | None
     #: It changes if a reload makes the bucket afresh, so that `taken` starts again.
-    serial: int = 0
+    serial: int
+    #: The part of `taken` that waits for confirmation.
+    pending: float = 0.0
 
 
 class CapUpdate(Struct, array_like=True, gc=False):
@@ -28,6 +30,8 @@ class CapUpdate(Struct, array_like=True, gc=False):
     reserved: float
     #: By `AUTHOR:SLICE`. An amount only grows, so the largest that is heard is right.
     spent: dict[str, float]
+    #: The part of `reserved` that waits for confirmation.
+    pending: float = 0.0
 
 
 class BudgetUpdate(Struct, array_like=True, gc=False):
@@ -63,6 +67,10 @@ class Bulletin(Struct, omit_defaults=True, gc=False):
     #: By a random name: a question's topic and subject, and its answer.
     questions: dict[str, tuple[str, str]] = {}
     answers: dict[str, bytes] = {}
+    wants_receipts: bool = False
+    #: By peer that asked, the number of its last bulletin that the sender has heard. A whole
+    #: bulletin always has the field, which tells peers that they can expect receipts.
+    receipts: dict[str, int] | None = None
 
 
 encode = msgpack.Encoder().encode

@@ -2,6 +2,7 @@
 
 It does no I/O, and is told the time. It hears its own bulletins too, in order with the others', so
 a peer's silence is measured against its own echo, and a slow store is not taken for dead peers.
+Workers of one supervisor are siblings, and hear each other with or without the store.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 
 from laneway.replicas.budget_sync import BudgetSync
 from laneway.replicas.bulletin import Bulletin, WantUpdate
+from laneway.replicas.confirmations import Confirmations
 from laneway.replicas.queries import Queries
 from laneway.scheduling.demand import Want
 from laneway.scheduling.peers import PeerLoad, Share, own_share
@@ -21,6 +23,8 @@ HEARTBEAT_S = 0.25
 EXPIRY_S = 2.0
 #: After the store returns, peers have this long to be heard before their share is used.
 SETTLE_S = 3.0
+#: A replica that falls silent may only be cut off, so it counts as unheard for this long.
+MISSED_S = 60.0
 # Slack grows with every token, which no event announces, so a tight stream's is told often, and
 # more so where a peer's work is waiting for it.
 MIN_RETELL_S, MAX_RETELL_S = 0.025, 2.0
@@ -46,18 +50,25 @@ class Member:
         assumed_replicas: int,
         on_work: Callable[[str, float], None],
         queries: Queries | None = None,
+        family: str = "",
     ) -> None:
-        self.name = secrets.token_hex(6)
+        """`family` begins the names of a worker and its siblings."""
+        self.name, self._family = family + secrets.token_hex(6), family
+        self.confirmations = Confirmations(self.name)
         self.budget_sync = BudgetSync(scheduler, tenant_budgets)
         self.peers: dict[str, _Peer] = {}
         self._queries = queries or Queries()
         self._queries.peers = self.peers
-        #: Above 1 while it keeps to a safe share.
+        #: How many replicas there are taken to be while it keeps to a safe share, and otherwise 1.
         self.sharers = assumed_replicas
         self.echo_at = -math.inf
         self._untold_work: dict[str, float] = {}
         self._scheduler, self._tenant_budgets, self._on_work = scheduler, tenant_budgets, on_work
         self._joined_at = math.inf
+        self._reviewed_at = -math.inf
+        #: The peers that went without saying so, and when.
+        self._missed: dict[str, float] = {}
+        self._owed_receipts: dict[str, int] = {}
         self._asks = self._owes_whole = False
         self._number = 0
         self._spoke_at = self._wants_at = -math.inf
@@ -68,37 +79,45 @@ class Member:
         self._told_awaited: dict[str, int] = {}
         self._unheard_wants: list[Want] = []
 
+    def is_sibling(self, name: str) -> bool:
+        return bool(self._family) and name.startswith(self._family)
+
     def note_work(self, pool: str, seconds: float) -> None:
-        self._on_work(pool, seconds * self.sharers)
+        self._on_work(pool, seconds * self._weight)
         if self.peers:
             self._untold_work[pool] = self._untold_work.get(pool, 0.0) + seconds
 
     def joined(self, now: float) -> None:
         self._joined_at = self.echo_at = now
         self._asks = self._owes_whole = True
+        self._count_unheard()
 
     def cut_off(self, now: float, unix_now: float) -> None:
-        """Drops its peers, since the store is lost, and keeps to a safe share."""
+        """Drops all peers but its siblings, since the store is lost, and keeps to a safe share."""
         self.sharers, self._joined_at = max(self.sharers, len(self.peers) + 1), math.inf
-        self._unheard_wants += [want for peer in self.peers.values() for want in peer.wants]
-        self._unheard_wants = list(set(self._unheard_wants))
-        for name in list(self.peers):
-            self._drop(name, now)
-        self.review(now, unix_now)
+        lost = [name for name in self.peers if not self.is_sibling(name)]
+        wants = (want for name in lost for want in self.peers[name].wants)
+        self._unheard_wants = list({*self._unheard_wants, *wants})
+        for name in lost:
+            self._drop(name, now, has_left=False)
+        self._share_limits(now, unix_now)
 
     def review(self, now: float, unix_now: float) -> None:
         """Expires silent peers, and ends the safe share once all are heard. Call it each second,
         with or without the store."""
         for name, peer in list(self.peers.items()):
-            if self.echo_at - peer.heard_at > EXPIRY_S:
-                self._drop(name, now)
-        if len(self.peers) + 1 >= self.sharers or now - self._joined_at > SETTLE_S:
-            self.sharers, self._unheard_wants = 1, []
-        for want in self._unheard_wants:
-            self._scheduler.demand.keep_headroom(want, now + RETELL_WANTS_S)
-        self.budget_sync.share_among(self.sharers, unix_now)
-        for backend in self._scheduler.backends.values():
-            backend.capacity.share_among(self.sharers)
+            # Neither time has moved on if it was this process that paused.
+            listened_at = self._reviewed_at if self.is_sibling(name) else self.echo_at
+            if listened_at - peer.heard_at > EXPIRY_S:
+                self._drop(name, now, has_left=False)
+        self._reviewed_at = now
+        self._missed = {
+            name: at
+            for name, at in self._missed.items()
+            # The supervisor says when a sibling has died.
+            if self.is_sibling(name) or now - max(at, self._joined_at) < MISSED_S
+        }
+        self._share_limits(now, unix_now)
 
     def next_bulletin(self, now: float, unix_now: float, leaving: bool = False) -> Bulletin | None:
         """Returns the bulletin to publish, or None if there is nothing to say yet."""
@@ -107,6 +126,7 @@ class Member:
         due = now - self._spoke_at >= HEARTBEAT_S or whole or bulletin.asks
         self._tell_backends_and_budgets(bulletin, now, unix_now)
         self._tell_demand(bulletin, now)
+        due |= self._tell_receipts(bulletin, now)
         changed = (
             self._queries.tell(bulletin) or bulletin.shares or bulletin.budgets or bulletin.wants
         )
@@ -129,18 +149,52 @@ class Member:
         peer = self.peers.get(name) or self.peers.setdefault(name, _Peer())
         self._asks |= not bulletin.whole and bulletin.number != peer.number + 1
         peer.heard_at, peer.number = now, bulletin.number
+        if self._missed.pop(name, None) is not None:
+            self._count_unheard()
         self._receive_shares(name, peer, bulletin, now)
         for owner, update in bulletin.budgets.items():
-            self.budget_sync.receive(name, owner, update, now, unix_now)
+            self.budget_sync.receive(name, owner, update, bulletin.whole, now, unix_now)
         self._receive_demand(peer, bulletin, now)
         self._queries.receive(bulletin)
         for pool, seconds in bulletin.work.items():
-            self._on_work(pool, seconds)
+            self._on_work(pool, seconds * self._weight)
+        if bulletin.wants_receipts:
+            self._owed_receipts[name] = bulletin.number
+        if bulletin.receipts is not None:
+            self.confirmations.receive(name, bulletin.receipts.get(self.name, 0), now)
         if bulletin.leaving:
-            self._drop(name, now)
-        elif bulletin.whole and 1 < self.sharers <= len(self.peers) + 1:
-            self.review(now, unix_now)
+            self._drop(name, now, has_left=True)
+        if self.sharers > 1 and (bulletin.whole or bulletin.leaving):
+            self._share_limits(now, unix_now)
         self._scheduler.peers_changed(now)
+
+    @property
+    def _weight(self) -> float:
+        """How many replicas each one that is heard stands for."""
+        return max(1.0, self.sharers / (len(self.peers) + 1))
+
+    def _share_limits(self, now: float, unix_now: float) -> None:
+        if len(self.peers) + 1 >= self.sharers or now - self._joined_at > SETTLE_S:
+            self.sharers, self._unheard_wants = 1, []
+        for want in self._unheard_wants:
+            self._scheduler.demand.keep_headroom(want, now + RETELL_WANTS_S)
+        self.budget_sync.share_among(self._weight, unix_now)
+        for backend in self._scheduler.backends.values():
+            backend.capacity.share_among(self.sharers)
+        self._count_unheard()
+
+    def _count_unheard(self) -> None:
+        # Without the store, a replica may have started that none here has ever heard of.
+        unknown = int(self._joined_at == math.inf)
+        self._queries.unheard = max(len(self._missed), self.sharers - len(self.peers) - 1, unknown)
+
+    def _tell_receipts(self, bulletin: Bulletin, now: float) -> bool:
+        """Gives receipts and asks for them, and returns whether the bulletin must go out."""
+        is_due = self.confirmations.start_round(bulletin.number, now) or bool(self._owed_receipts)
+        bulletin.wants_receipts = self.confirmations.awaits_receipts
+        if bulletin.whole or self._owed_receipts:
+            bulletin.receipts, self._owed_receipts = self._owed_receipts, {}
+        return is_due
 
     def _tell_backends_and_budgets(self, bulletin: Bulletin, now: float, unix_now: float) -> None:
         scheduler, whole = self._scheduler, bulletin.whole
@@ -206,9 +260,12 @@ class Member:
     def _gather_awaited(self) -> None:
         self._scheduler.demand.set_awaited_by_peers(peer.awaited for peer in self.peers.values())
 
-    def _drop(self, name: str, now: float) -> None:
+    def _drop(self, name: str, now: float, has_left: bool) -> None:
+        if not has_left and len(self._missed) < MAX_PEERS:
+            self._missed[name] = now
         for load in self.peers.pop(name).loads.values():
             load.update(Share(), now)
+        self.confirmations.drop(name, now)  # While what the peer has reserved still counts.
         self.budget_sync.drop(name)
         self._gather_awaited()
         self._scheduler.peers_changed(now)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from redis.asyncio import Redis
@@ -40,13 +40,14 @@ class RedisTransport(Transport):
                 await channel.get_message(timeout=None)  # Its confirmation.
             yield (each["data"] async for each in channel.listen() if each["type"] == "message")
 
-    async def publish(self, bulletin: Bulletin) -> None:
+    async def publish(self, bulletins: Sequence[Bulletin]) -> None:
         """Stores spending first, so that a newcomer either reads it or hears it."""
         pipeline = self._store.pipeline(transaction=False)
-        for owner, update in bulletin.budgets.items():
-            for cap in update.caps:
-                self._store_spent(pipeline, cap_key(owner, cap.unit, cap.window_s), cap.spent)
-        pipeline.publish(self._channel, encode(bulletin))
+        for bulletin in bulletins:
+            for owner, update in bulletin.budgets.items():
+                for cap in update.caps:
+                    self._store_spent(pipeline, cap_key(owner, cap.unit, cap.window_s), cap.spent)
+            pipeline.publish(self._channel, encode(bulletin))
         await _execute(pipeline)
 
     async def compare_caps(self, budget_sync: BudgetSync, before: float) -> None:

@@ -12,7 +12,7 @@ from laneway.core.errors import TooLarge
 from laneway.core.events import RateLimit
 from laneway.core.settings import Limits
 from laneway.scheduling import tuning
-from laneway.scheduling.meters import Bucket, Cap
+from laneway.scheduling.meters import Bucket, Cap, Charge
 from laneway.scheduling.ticket import Ticket
 
 MINUTE_S, HOUR_S, DAY_S = 60.0, 3600, 86_400
@@ -67,6 +67,7 @@ class Budget:
 
         The limits of `shared` hold too, except those in tokens or requests that it sets itself.
         """
+        self.limits = limits
         for key, size in (
             (MeterKey("tokens", MINUTE_S), limits.tokens_per_minute),
             (MeterKey("requests", MINUTE_S), limits.requests_per_minute),
@@ -112,11 +113,13 @@ class Budget:
                 if wanted > bucket.size:
                     return math.inf
                 kept = bucket.size * (leave if window_s <= MINUTE_S else leave_longer)
+                wanted = bucket.needed_for(wanted)
                 needed = max(wanted, min(wanted + kept, tuning.NEARLY_UNUSED * bucket.size))
                 wait_s = max(wait_s, (needed - bucket.level(now)) / bucket.per_s)
         for unit, cap in self._all_caps:
             # What costs nothing fits even a cap that has been passed.
             if wanted := amount.most_tokens if unit == "tokens" else amount.most_dollars:
+                wanted = cap.needed_for(wanted)
                 needed = max(wanted, min(wanted + leave_longer * cap.size, cap.size))
                 wait_s = max(wait_s, cap.wait_s(needed, now))
         return wait_s
@@ -145,20 +148,20 @@ class Budget:
 
     def reserve(self, amount: Amount, now: float) -> "Reservation":
         """Sets an amount aside until the reservation is settled."""
-        held, taken, marks = [], [], {}
+        charges, marks = [], {}
         for unit, cap in self._all_caps:
-            held.append((cap, amount.most_tokens if unit == "tokens" else amount.most_dollars))
-            cap.reserve(held[-1][1])
-        for key, bucket in self._configured.items():
-            if key.unit == "requests":
-                bucket.take(amount.requests, now)
-            else:
-                taken.append((bucket, max(amount.declared_tokens, amount.likely_tokens)))
-                bucket.take(taken[-1][1], now)
+            most = amount.most_tokens if unit == "tokens" else amount.most_dollars
+            cap.reserve(most)
+            charges.append((unit, Charge(cap, most, most)))
+        for (unit, _), bucket in self._configured.items():
+            needed = amount.declared_tokens if unit == "tokens" else amount.requests
+            taken = max(needed, amount.likely_tokens) if unit == "tokens" else needed
+            bucket.take(taken, now)
+            charges.append((unit, Charge(bucket, taken, needed)))
         for key, bucket in self.provider.buckets.items():  # Its next header corrects these.
             bucket.take(amount.likely_tokens if key.unit == "tokens" else amount.requests, now)
             marks[key] = bucket.taken
-        return Reservation(self, held, taken, marks)
+        return Reservation(self, charges, marks)
 
     def spend(self, tokens: float, dollars: float, now: float) -> None:
         for unit, cap in self._all_caps:
@@ -173,10 +176,20 @@ class Reservation:
     """What one request or attempt holds of a budget."""
 
     _budget: Budget
-    _held: list[tuple[Cap, float]]
-    _tokens_taken: list[tuple[Bucket, float]]
+    #: Each with its meter's unit.
+    _charges: list[tuple[str, Charge]]
     #: All that had been taken from each of the provider's buckets once this had taken its part.
     _marks: dict[MeterKey, float]
+
+    def charges(self) -> list[Charge]:
+        """Returns what it has taken of the operator's limits."""
+        return [charge for _, charge in self._charges if charge.taken]
+
+    def refund_request(self, now: float) -> None:
+        """Uncounts a request that will not be sent. `settle` gives back the rest."""
+        for unit, (meter, taken, _) in self._charges:
+            if unit == "requests" and isinstance(meter, Bucket):
+                meter.take(-taken, now)
 
     def report(self, limit: RateLimit, now: float) -> None:
         """Takes what the provider said of a rate limit in answer to this request."""
@@ -185,10 +198,11 @@ class Reservation:
 
     def settle(self, tokens: float, dollars: float, now: float) -> None:
         """Replaces what was set aside with what was used. Call it once."""
-        for cap, amount in self._held:
-            cap.reserve(-amount)
-        for bucket, taken in self._tokens_taken:
-            bucket.take(tokens - taken, now)
+        for unit, (meter, taken, _) in self._charges:
+            if isinstance(meter, Cap):
+                meter.reserve(-taken)
+            elif unit == "tokens" and isinstance(meter, Bucket):
+                meter.take(tokens - taken, now)
         self._budget.spend(tokens, dollars, now)
 
 

@@ -1,10 +1,9 @@
-"""The two ways in which use is limited: a bucket that refills, and a cap over a rolling window.
-
-Each counts use `sharers` times over while that many replicas share it and cannot hear each other.
-"""
+"""The two ways in which use is limited: a bucket that refills, and a cap over a rolling window."""
 
 import itertools
 import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from laneway.core.events import RateLimit
 from laneway.scheduling import tuning
@@ -14,14 +13,45 @@ _DIGITS = 9
 _serials = itertools.count()
 
 
-class Bucket:
+class Meter(ABC):
+    """One limit, of which every replica keeps a copy."""
+
+    def __init__(self, size: float) -> None:
+        self.size = size
+        #: Use counts this many times over. It is above 1 while some replicas cannot be heard.
+        self.sharers = 1.0
+        #: What this replica has taken that a peer may not have heard of yet.
+        self.unheard = 0.0
+        #: What has been taken for requests that wait for confirmation, here and on each peer.
+        self.pending = 0.0
+        self.pending_on_peers: dict[str, float] = {}
+
+    @abstractmethod
+    def free(self, now: float) -> float:
+        """Returns what is left. It is negative if the limit was passed."""
+
+    def needed_for(self, amount: float) -> float:
+        """Returns what must be free to take an amount, since unheard replicas may take it too."""
+        return max(amount, min(amount * self.sharers, self.size))
+
+
+class Charge(NamedTuple):
+    """What a reservation has taken from one meter."""
+
+    meter: Meter
+    taken: float
+    #: What had to be free. A request is let in on its declared tokens, and takes its likely ones.
+    needed: float
+
+
+class Bucket(Meter):
     """A token bucket, which refills evenly."""
 
     def __init__(self, size: float, window_s: float) -> None:
+        super().__init__(size)
         self.serial = next(_serials)
-        self.size = self._level = size
+        self._level = size
         self.per_s = size / window_s
-        self.sharers = 1
         #: All that has ever been taken, and this replica's part of it.
         self.taken = self.own_taken = 0.0
         self.reported_at = -math.inf
@@ -30,6 +60,9 @@ class Bucket:
 
     def level(self, now: float) -> float:
         return min(self.size, self._level + (now - self._at) * self.per_s)
+
+    def free(self, now: float) -> float:
+        return self.level(now)
 
     def set_level(self, level: float, now: float) -> None:
         self._level, self._at = level, now
@@ -54,12 +87,12 @@ class Bucket:
             self.set_level(limit.remaining - (self.taken - taken_then), now)
 
 
-class Cap:
+class Cap(Meter):
     """At most `size` in any `window_s`. What is spent counts until its whole slice has passed."""
 
     def __init__(self, size: float, window_s: float) -> None:
-        self.size, self.window_s = size, window_s
-        self.sharers = 1
+        super().__init__(size)
+        self.window_s = window_s
         #: Set aside for open requests, here and on other replicas.
         self.reserved = self.reserved_by_peers = 0.0
         #: All that this replica has ever spent.
@@ -79,9 +112,14 @@ class Cap:
 
     def spend(self, amount: float, now: float) -> None:
         self.own_spent += amount
-        expiry = self.add(amount * self.sharers, now + self.window_s)
-        if self.sharers > 1:
-            self._assumed[expiry] = self._assumed.get(expiry, 0.0) + amount * (self.sharers - 1)
+        self.add(amount, now + self.window_s)
+        self.assume(amount, now)
+
+    def assume(self, amount: float, now: float) -> None:
+        """Takes the replicas that cannot be heard to have spent as much as those that can."""
+        if more := amount * (self.sharers - 1):
+            expiry = self.add(more, now + self.window_s)
+            self._assumed[expiry] = self._assumed.get(expiry, 0.0) + more
 
     def add(self, amount: float, until: float) -> float:
         """Counts an amount for a while, and returns when it will stop counting."""
@@ -124,7 +162,7 @@ class Cap:
 
     @property
     def _all_reserved(self) -> float:
-        return self.reserved * self.sharers + self.reserved_by_peers
+        return (self.reserved + self.reserved_by_peers) * self.sharers
 
     def _expire(self, now: float) -> None:
         self._slices = {expiry: spent for expiry, spent in self._slices.items() if expiry > now}

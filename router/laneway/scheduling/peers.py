@@ -23,15 +23,14 @@ from laneway.scheduling.ticket import Lease, PeerPrompt
 
 _LONG_AGO_S = 3600.0
 _IDLE = -1
-_FIRST_WEIGHTS = 4
 
 
 class Speeds(Struct, array_like=True, gc=False):
-    #: What `LatencyModel.export` gives, for a backend that has one model.
-    first_token: list[float]
-    step: list[float]
+    #: Always empty. Fields go by position, so these two places stay reserved.
+    reserved_0: tuple[float, ...]
+    reserved_1: tuple[float, ...]
     slots: int
-    #: The same by model, with any weights that those fields do not have.
+    #: What `LatencyModel.export` gives.
     by_model: dict[str, tuple[list[float], list[float]]] = {}
 
 
@@ -96,9 +95,8 @@ def own_share(
 
 def _speeds(backend: BackendState) -> Speeds:
     weights = {model: each.latency.export() for model, each in backend.deployments.items()}
-    first_token, step = next(iter(weights.values())) if len(weights) == 1 else ([], [])
     by_model = {model: each for model, each in weights.items() if any(each)}
-    return Speeds(first_token[:_FIRST_WEIGHTS], step, backend.capacity.slots, by_model)
+    return Speeds((), (), backend.capacity.slots, by_model)
 
 
 @dataclass(slots=True)
@@ -181,8 +179,7 @@ class PeerLoad:
         return sum(tokens for _, tokens in use.blocks)
 
     def _adopt(self, speeds: Speeds) -> None:
-        deployments = self.backend.deployments
-        sole = (speeds.first_token, speeds.step) if len(deployments) == 1 else ([], [])
-        for model, deployment in deployments.items():
-            deployment.latency.adopt(*speeds.by_model.get(model, sole))
+        for model, weights in speeds.by_model.items():
+            if deployment := self.backend.deployments.get(model):
+                deployment.latency.adopt(*weights)
         self.backend.capacity.adopt(speeds.slots)

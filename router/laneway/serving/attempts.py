@@ -72,7 +72,8 @@ class AttemptLoop:
         relay, claim = None, Claim(self.admission, ticket, self.policy, granted)
         try:
             with self.budgets.hold(ticket) as hold, claim:
-                if (lease := await claim.wait()) and not lease.result:
+                lease = await claim.wait()
+                if lease and not lease.result and await hold.confirm(lease):
                     await self._send(relay := self._relay(lease, hold))
         finally:
             if claim.lease:

@@ -78,7 +78,7 @@ class Dispatcher:
         await caller.entry.give_way()
         ticket.lane, ticket.has_next_model = budgets.affordable(ticket), not fallback.is_last
         self.fleet.steer_from_failures(ticket)
-        tokens.take(ticket)
+        await tokens.take(ticket)
         request = resolver.upstream_request(call, ticket)
         policy = RetryPolicy(
             self.retry_limits, request, ticket, find_lane, budgets.affordable, call.agent_mode

@@ -4,7 +4,7 @@ Its estimates use nothing that was learned, since other tenants could sway that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Self
 
@@ -17,23 +17,28 @@ from laneway.scheduling import tuning
 from laneway.scheduling.budget import Amount, Budget, Reservation, too_large
 from laneway.scheduling.deployment import Deployment
 from laneway.scheduling.lane import Lane
+from laneway.scheduling.meters import Charge
 from laneway.scheduling.ticket import Lease, Ticket
 from laneway.telemetry.record import RequestRecord
 
+_NO_LIMITS = Limits()
 _LEAST = Amount(requests=1, declared_tokens=1, most_tokens=1)
 
 
 class TenantBudgets:
     def __init__(self) -> None:
         self.budgets: dict[str, Budget] = {}
+        #: If there are peers: waits until it is known whether charges fit beside theirs.
+        self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
         self._touched: set[str] = set()
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
         kept, self.budgets = self.budgets, {}
         for tenant in tenants:
-            if tenant.limits != Limits():
-                self.budgets[tenant.name] = kept.get(tenant.name) or Budget(tenant.limits)
-                self.budgets[tenant.name].configure(tenant.limits)
+            if tenant.limits != _NO_LIMITS:
+                self.budgets[tenant.name] = budget = kept.get(tenant.name) or Budget(tenant.limits)
+                if budget.limits != tenant.limits:
+                    budget.configure(tenant.limits)
 
     def affordable(self, ticket: Ticket, leaving: Lease | None = None) -> Lane:
         """Returns the part of a ticket's lane that its tenant can pay for now, or raises.
@@ -111,16 +116,21 @@ class TokenHold:
     def __enter__(self) -> Self:
         return self
 
-    def take(self, ticket: Ticket) -> None:
+    async def take(self, ticket: Ticket) -> None:
         """Reserves them, or raises. A request that goes on to another model has them already."""
-        if not self._reservation and (budget := self._budgets.budgets.get(ticket.tenant)):
+        budgets = self._budgets
+        while not self._reservation and (budget := budgets.budgets.get(ticket.tenant)):
             self.was_refused = True
-            self._budgets.check_tokens(ticket)
-            self._reservation, self.was_refused = (
-                budget.reserve(_tokens(ticket), monotonic()),
-                False,
-            )
-            self._budgets.touch(ticket.tenant)
+            budgets.check_tokens(ticket)
+            self.was_refused = False
+            self._reservation = reservation = budget.reserve(_tokens(ticket), monotonic())
+            budgets.touch(ticket.tenant)
+            charges = reservation.charges() if budgets.confirm else ()
+            if budgets.confirm and charges and not await budgets.confirm(charges):
+                self._reservation = None
+                reservation.refund_request(monotonic())
+                reservation.settle(0, 0.0, monotonic())
+                budgets.touch(ticket.tenant)
 
     def __exit__(self, *_: object) -> None:
         if self._reservation:
@@ -152,6 +162,17 @@ class AttemptHold:
         self._lease = lease
         self._settle(0.0)
         self._hold((lease.deployment,))
+
+    async def confirm(self, lease: Lease) -> bool:
+        """Returns whether a lease may be used, or a peer has just taken the room that it needs."""
+        if not (confirm := self._budgets.confirm):
+            return True
+        of_backend = lease.deployment.backend.leases[lease]
+        charges = of_backend.charges() + (self._reservation.charges() if self._reservation else [])
+        if charges and not await confirm(charges):
+            of_backend.refund_request(monotonic())
+            return False
+        return not lease.result
 
     def cover(self, lease: Lease, tokens: int) -> float:
         """Reserves more under every cap as a reply grows, and returns how many may still come."""

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import partial
 
 import uvloop
@@ -15,37 +15,9 @@ from laneway.core.errors import SetupError
 from laneway.gateway import Gateway
 from laneway.gateway.garbage import collect_when_needed
 from laneway.gateway.process import prepare_process, serve_until_stopped
-from laneway.gateway.siblings import Siblings
-from laneway.replicas.bulletin import Bulletin, encode
-from laneway.replicas.link import Transport
+from laneway.gateway.siblings import Handover, Siblings
 from laneway.workers.channel import Channel
 from laneway.workers.update import Update
-
-
-class _ThroughSupervisor(Transport):
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._heard: asyncio.Queue[bytes] | None = None
-
-    def hear(self, data: bytes) -> None:
-        if self._heard:
-            self._heard.put_nowait(data)
-
-    @contextlib.asynccontextmanager
-    async def subscribed(self) -> AsyncIterator[AsyncIterator[bytes]]:
-        async def messages(heard: asyncio.Queue[bytes]) -> AsyncIterator[bytes]:
-            while True:
-                yield await heard.get()
-
-        self._heard = asyncio.Queue()
-        try:
-            yield messages(self._heard)
-        finally:
-            self._heard = None
-
-    async def publish(self, bulletin: Bulletin) -> None:
-        self._channel.tell("bulletin", data := encode(bulletin))
-        self.hear(data)
 
 
 async def _update(gateway: Gateway) -> Update:
@@ -69,25 +41,45 @@ async def _work(descriptor: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stops.stop)
-    _, _, (config, log_level, count, listen, began_at, log_secret) = await channel.receive()
+    _, _, (config, log_level, count, listen, began_at, log_secret, family) = await channel.receive()
     prepare_process(log_level)
-    transport, has_started = _ThroughSupervisor(channel), asyncio.Event()
-    write_line = partial(channel.tell, "log")
+    may_reload = asyncio.Event()
 
     async def reload(new: Config) -> None:
-        await has_started.wait()
+        await may_reload.wait()
         await gateway.reload(new)
 
+    def report_waiting(cause: str) -> None:
+        may_reload.set()
+        channel.tell("waiting", cause)
+
+    async def ask_for_handover() -> Handover | None:
+        with contextlib.suppress(ConnectionError):  # The supervisor has died, so this will stop.
+            handover: Handover | None = await channel.ask("handover")
+            return handover
+        return None
+
     async def after_start() -> None:
-        has_started.set()
+        may_reload.set()
         channel.tell("listening")
         await collect_when_needed(gateway.gate)
 
     try:
-        siblings = Siblings(count, listen, began_at, log_secret, write_line, transport)
+        siblings = Siblings(
+            count,
+            listen,
+            began_at,
+            log_secret,
+            partial(channel.tell, "log"),
+            family,
+            partial(channel.tell, "bulletin"),
+            ask_for_handover,
+            report_waiting,
+        )
         gateway = Gateway(config, siblings=siblings)
         handlers: dict[str, Callable[..., object]] = {
-            "bulletin": transport.hear,
+            "bulletin": gateway.hear_sibling,
+            "hand_over": gateway.hand_over,
             "update": partial(_update, gateway),
             "why_unready": gateway.why_unready,
             "reload": reload,

@@ -21,6 +21,9 @@ class WorkerProcess:
         self.is_listening = False
         #: Why it could not start, if it has said.
         self.error: SetupError | None = None
+        #: Why it does not listen yet, if it is waiting for the state or the store.
+        self.waiting_cause = ""
+        self.last_bulletin: bytes | None = None
         self.last_update: Update | None = None
         self.collecting: asyncio.Task[None] | None = None
         #: By backend, the energy that had been counted before it began to count.

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import os
+import secrets
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -20,6 +21,8 @@ from laneway.doors.tls import Certificates, CertificateStore
 from laneway.gateway.host import cpu_limit, memory_limit_bytes
 from laneway.gateway.listening import open_admin_port, reserve_ports
 from laneway.gateway.reloading import check_reloadable
+from laneway.gateway.siblings import Handover
+from laneway.replicas.bulletin import Bulletin, decode, encode
 from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.request_log import RequestLogFile
@@ -54,6 +57,7 @@ class Supervisor:
         self._count, self._log_level, self._log_secret = count, log_level, os.urandom(16)
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._log_file = RequestLogFile(config.request_log) if config.request_log else None
+        self._family = secrets.token_hex(4) + "-"
         self._workers: set[WorkerProcess] = set()
         self._slots: list[asyncio.Task[None]] = []
         self._has_started = self._is_stopping = False
@@ -89,7 +93,8 @@ class Supervisor:
         check_reloadable(self.config, config)
         if config.runs_an_engine():
             raise SetupError("an engine of the gateway's own needs one worker, and so a restart")
-        certificates = Certificates.read(config.tls) if config.tls else None
+        tls = config.tls
+        certificates = await asyncio.to_thread(Certificates.read, tls) if tls else None
         told: set[WorkerProcess] = set()
         while untold := self._workers - told:  # One may be started meanwhile.
             told |= untold
@@ -109,7 +114,9 @@ class Supervisor:
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._is_stopping:
             return "the gateway is shutting down"
-        cause, workers = "no worker is serving", self._listening() if self._has_started else []
+        waits = (each.waiting_cause for each in self._workers if each.waiting_cause)
+        cause = next(waits, "no worker is serving")
+        workers = self._listening() if self._has_started else []
         asked = [self._ask(each, "why_unready", needs_backend) for each in workers]
         for answer in asyncio.as_completed(asked):
             if (own := await answer) == "":
@@ -156,7 +163,7 @@ class Supervisor:
             delay_s = min(2 * delay_s, MAX_RESTART_S)
 
     async def _run(self, worker: WorkerProcess) -> int:
-        shared = self._count, self._listen, self._began_at, self._log_secret
+        shared = self._count, self._listen, self._began_at, self._log_secret, self._family
         worker.channel.tell("start", self.config, self._log_level, *shared)
         if self._is_stopping:
             worker.channel.tell("stop")
@@ -167,6 +174,8 @@ class Supervisor:
                 {
                     "bulletin": partial(self._pass_on, worker),
                     "log": self._log_file.write if self._log_file else len,
+                    "handover": self._get_handover,
+                    "waiting": partial(self._note_waiting, worker, deadline),
                     "listening": partial(self._note_listening, worker, deadline),
                     "last_update": partial(self._add, worker),
                 }
@@ -174,17 +183,34 @@ class Supervisor:
         finally:
             deadline.cancel()
             self._workers.remove(worker)
+            if worker.last_bulletin:  # Its siblings need not wait to notice its silence.
+                name = decode(worker.last_bulletin).sender
+                self._pass_on(worker, encode(Bulletin(name, 0, leaving=True)))
             if worker.last_update:
                 self._spent_cpu_s += worker.last_update.snapshot.process.get("cpu_seconds_total", 0)
 
     def _pass_on(self, sender: WorkerProcess, bulletin: bytes) -> None:
+        sender.last_bulletin = bulletin
         for worker in self._workers:
             if worker is not sender:
                 worker.channel.tell("bulletin", bulletin)
 
+    async def _get_handover(self) -> Handover | None:
+        for worker in self._listening():
+            handover: Handover | None = await self._ask(worker, "hand_over")
+            if handover:
+                return handover
+        return None
+
+    def _note_waiting(
+        self, worker: WorkerProcess, deadline: asyncio.TimerHandle, cause: str
+    ) -> None:
+        deadline.cancel()
+        worker.waiting_cause = cause
+
     def _note_listening(self, worker: WorkerProcess, deadline: asyncio.TimerHandle) -> None:
         deadline.cancel()
-        worker.is_listening = True
+        worker.is_listening, worker.waiting_cause = True, ""
         if len(self._listening()) == self._count and not self._has_started:
             self._has_started, fields = True, {door: str(at) for door, at in self._listen}
             log.info("listening", extra=fields | {"workers": self._count})
