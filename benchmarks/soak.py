@@ -7,6 +7,7 @@ ratio to what it was after the first fifth.
 """
 
 import asyncio
+import contextlib
 import random
 import sys
 import tempfile
@@ -19,9 +20,11 @@ import aiohttp
 import psutil
 import uvloop
 
+from laneway.fleet.breaker import CANARY_TIMEOUT_S
 from tests.support.backend import DROP, HANG, FakeBackend, delta, ending, failure
 from tests.support.process import serving
 from tests.support.rig import Rig
+from tests.support.rig import until as wait_until
 
 CALLERS = 40
 WORDS = 30
@@ -46,9 +49,10 @@ def answer(body: dict) -> object:
     return [*steps, *ending(completion=WORDS - begun)]
 
 
-async def wreck(backends: list[FakeBackend]) -> None:
-    while True:
-        await asyncio.sleep(dice.uniform(3, 10))
+async def wreck(backends: list[FakeBackend], until: float) -> None:
+    """Takes one backend out at a time. Each is brought back, the last one too."""
+    while time.monotonic() + (calm_s := dice.uniform(3, 10)) < until:
+        await asyncio.sleep(calm_s)
         backend = backends[number := dice.randrange(len(backends))]
         backend.seen.clear()
         if dice.random() < 0.5:
@@ -100,14 +104,18 @@ async def main(seconds: float, folder: Path) -> None:
     try:
         async with aiohttp.ClientSession() as session:
             rig, until = Rig(SimpleNamespace(addresses=listen), session), time.monotonic() + seconds
-            wrecker = asyncio.create_task(wreck(backends))
+            wrecker = asyncio.create_task(wreck(backends, until))
             callers = asyncio.gather(*(call(rig, until, endings) for _ in range(CALLERS)))
             for _ in range(5):
                 await asyncio.sleep(seconds / 5)
                 sizes.append(gateway.memory_info().rss)
             await callers
-            wrecker.cancel()
+            await wrecker
             await rig.until_idle()
+            with contextlib.suppress(TimeoutError):  # A canary that a hang has lost stays open.
+                await wait_until(
+                    lambda: not any(b.open_replies for b in backends), CANARY_TIMEOUT_S + 5
+                )
             counted, upstream = (
                 await rig.metric("requests_total"),
                 sum(b.open_replies for b in backends),

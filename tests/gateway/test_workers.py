@@ -145,7 +145,7 @@ async def test_it_is_ready_while_one_worker_is(start, backend):
 
 async def test_it_ends_if_no_worker_can_be_replaced(start, tmp_path):
     (key := tmp_path / "key").write_text("secret")
-    rig = await start(tenants=[{"name": "t", "api_key_file": str(key)}])
+    rig = await start(more={"api_key_file": str(key)})
     key.unlink()
     for worker in rig.process.children():
         worker.kill()
@@ -178,7 +178,6 @@ def test_what_stops_a_start_is_said_once(tmp_path):
 
 async def test_a_burst_over_both_workers_gets_just_a_backends_limit(start, backend):
     rig = await start(more={"limits": {"requests_per_minute": 6}})
-    await asyncio.gather(*(rig.ask("http", model="absent") for _ in range(8)))  # Warms both.
     calls = [asyncio.create_task(rig.ask("http")) for _ in range(12)]
     await until(lambda: len(backend.seen) >= 6)
 
@@ -241,4 +240,4 @@ async def test_without_the_store_siblings_hear_each_other_and_no_drain_is_empty(
         for call in calls:
             call.cancel()
         await until(lambda: has_open(0))
-        assert "cannot be heard" in await command("backends", "drain", "a", "--no-wait")
+        assert "cannot be heard" in await command("backends", "drain", "a")

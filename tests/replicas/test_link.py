@@ -139,8 +139,8 @@ async def test_a_strangers_entry_among_the_stored_spending_is_removed(replica, s
 @pytest.mark.parametrize(
     "news",
     [
-        BudgetUpdate([BucketUpdate("tokens", 0.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
-        BudgetUpdate([BucketUpdate("tokens", 60.0, 0.0, 0.0, 0.0, 0.0)], [], 0.0),
+        BudgetUpdate([BucketUpdate("tokens", 0.0, 0.0, 0.0, 0.0, 0.0, 0)], [], 0.0),
+        BudgetUpdate([BucketUpdate("tokens", 60.0, 0.0, 0.0, 0.0, 0.0, 0)], [], 0.0),
         BudgetUpdate([], [CapUpdate("tokens", 86_400.0, 0.0, {"no slice": 1.0})], 0.0),
     ],
 )
