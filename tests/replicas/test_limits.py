@@ -112,6 +112,20 @@ async def test_a_request_waits_for_a_silent_peer_only_until_it_is_taken_for_dead
     assert await send
 
 
+async def test_a_replica_that_was_paused_first_hears_what_the_others_took(monkeypatch):
+    a, paused = [Gateway(monkeypatch, {"tokens_per_day": 30_500}) for _ in "ab"]
+    talk(a, paused)
+    talk(a, after_s=EXPIRY_S + 1)
+    assert await burst([a], [37]) == 30
+    paused.now = a.now
+    paused.member.next_bulletin(*paused.times)
+    send = asyncio.create_task(paused.send())
+    await asyncio.sleep(0)
+    talk(a, paused, after_s=0.3)
+    talk(a, paused, after_s=0.3)
+    assert not await send
+
+
 async def test_a_peer_that_gives_no_receipts_is_not_waited_for(monkeypatch):
     a = Gateway(monkeypatch, LIMITS[1])
     a.member.receive(Bulletin("other", 1, whole=True), *a.times)

@@ -230,7 +230,7 @@ class Gateway:
 
     def hear_sibling(self, bulletin: bytes) -> None:
         if self._link:
-            self._link.hear_sibling(bulletin)
+            observe(self._link.hear_sibling, bulletin)
 
     async def hand_over(self) -> Handover:
         sharers = self._link.member.sharers if self._link else 1

@@ -18,6 +18,7 @@ from laneway.scheduling.meters import Charge, Meter
 # Receipts are asked for this often while no request waits for them.
 ASK_EVERY_S = 0.25
 # A replica that has been silent for this long was paused, and its peers may have gone on alone.
+# Every request then waits for receipts, for as long again.
 PAUSED_AFTER_S = 1.0
 
 _DIGITS = 9
@@ -38,14 +39,15 @@ class Confirmations:
         self.receipts: dict[str, int] = {}
         self._name, self._clock = name, clock
         self._next, self._asked = _Round(), deque[_Round]()
-        self._asked_at = self._ticked_at = -math.inf
+        self._asked_at = self._resumed_at = -math.inf
+        self._ticked_at = math.inf
 
     async def confirm(self, charges: Sequence[Charge]) -> bool:
         """Returns whether charges that have been made may stand. If not, refund them at once."""
         if not self.receipts:
             return True
         now = self._clock()
-        within_share = now - self._ticked_at < PAUSED_AFTER_S
+        within_share = now - self._ticked_at < PAUSED_AFTER_S <= now - self._resumed_at
         for meter, taken, _ in charges:
             self._next.taken[meter] += taken
             meter.unheard += taken
@@ -65,6 +67,8 @@ class Confirmations:
 
     def start_round(self, number: int, now: float) -> bool:
         """Call it before each bulletin. Returns whether that one must go out, to ask receipts."""
+        if now - self._ticked_at >= PAUSED_AFTER_S:
+            self._resumed_at = now
         self._ticked_at = now
         if not (self._next.pending or (self._next.taken and now - self._asked_at >= ASK_EVERY_S)):
             return False

@@ -13,6 +13,8 @@ from laneway.core.errors import SetupError
 
 # What may wait for a process that is not reading. Past it, what needs no answer is dropped.
 MAX_UNSENT_BYTES = 16 << 20
+# A larger message, such as a large configuration, is decoded off the event loop.
+MAX_INLINE_BYTES = 64 << 10
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,10 @@ class Channel:
 
     async def receive(self) -> Any:
         size = int.from_bytes(await self._reader.readexactly(4))
-        return pickle.loads(await self._reader.readexactly(size))
+        data = await self._reader.readexactly(size)
+        if size > MAX_INLINE_BYTES:
+            return await asyncio.to_thread(pickle.loads, data)
+        return pickle.loads(data)
 
     async def serve(self, handlers: Mapping[str, Callable[..., Any]]) -> None:
         """Handles the other side's calls and answers, until it has gone."""
