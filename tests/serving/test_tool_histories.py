@@ -95,6 +95,21 @@ async def test_an_id_that_a_backend_repeats_is_unique_and_goes_back_as_it_came(
         assert message["tool_calls"][0].items() >= (extras | {"id": own_id}).items()
 
 
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_search_that_the_client_runs_adds_the_tools_that_it_finds(rig, backend, stream):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    backend.answer(calling("s", "tool_search"))
+    (call,) = (await ask(rig, "responses", stream=stream, tools=tools)).body["output"]
+    assert (call["type"], call["call_id"], call["arguments"]) == ("tool_search_call", "s", {})
+    found = {"type": "tool_search_output", "execution": "client", "call_id": "s"}
+    found["tools"] = [tool_for("responses", "read")]
+    await ask(rig, "responses", [*HI, call, found], tools=tools)
+    sent = backend.seen[-1].body
+    assert [tool["function"]["name"] for tool in sent["tools"]] == ["tool_search", "read"]
+    assert sent["messages"][1]["tool_calls"][0]["id"] == sent["messages"][2]["tool_call_id"]
+    assert "read" in sent["messages"][2]["content"]
+
+
 async def test_a_name_too_long_for_providers_is_shortened_and_comes_back_whole(rig, backend, api):
     name = "mcp__" + "x" * 120
     backend.default = lambda body: calling("c", body["tools"][0]["function"]["name"])

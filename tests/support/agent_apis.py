@@ -52,6 +52,8 @@ def response_blocks(response):
         elif item["type"] == "message":
             (part,) = item["content"]
             yield ("text", part["text"]) if "text" in part else ("refusal", part["refusal"])
+        elif item["type"] == "tool_search_call":
+            yield "call", "tool_search", item["arguments"]
         elif item["type"] == "custom_tool_call":
             yield "call", item["name"], item["input"]
         else:

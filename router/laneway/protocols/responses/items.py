@@ -16,7 +16,7 @@ from laneway.protocols.conversation import (
     file_part,
     image_part,
 )
-from laneway.protocols.responses.tools import Toolbox
+from laneway.protocols.responses.tools import TOOL_SEARCH, Toolbox
 from laneway.protocols.writer import Json, encode
 
 # The traces of tools that a provider ran, in a conversation that began there. Those that show the
@@ -66,6 +66,11 @@ class _Call(Struct):
 class _Output(Struct):
     output: _Content
     call_id: str | None = None
+
+
+class _Search(Struct):
+    call_id: Name
+    arguments: dict[str, Any] = {}
 
 
 class _Trace(Struct):
@@ -123,8 +128,16 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
                 conversation.result(result.call_id, parts)
             else:
                 conversation.say("user", parts)
+        case "tool_search_call" if item.get("execution") == "client":
+            search: _Search = checked(item, _Search, field)
+            conversation.call(search.call_id, TOOL_SEARCH, search.arguments)
         case "additional_tools" | "tool_search_output":
-            toolbox.declare(checked(item, _Tools, field).tools, f"{field}.tools")
+            tools = checked(item, _Tools, field).tools
+            toolbox.declare(tools, f"{field}.tools")
+            if item.get("execution") == "client":
+                names = ", ".join(str(tool.get("name", tool["type"])) for tool in tools)
+                found = f"Added to your tools: {names or 'nothing'}."
+                conversation.result(checked(item, _Search, field).call_id, [found])
         case _ if kind in _TRACES:
             _add_trace(conversation, kind, item, field)
         case _ if kind not in _SKIPPED:

@@ -8,7 +8,8 @@ from laneway.core.choices import json_object
 from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, Overloaded
 from laneway.core.events import Finish, Reply, ToolCall, Usage
 from laneway.protocols.call_ids import packed_id
-from laneway.protocols.responses.tools import Toolbox
+from laneway.protocols.conversation import arguments_object
+from laneway.protocols.responses.tools import TOOL_SEARCH, Toolbox
 from laneway.protocols.statuses import status_and_headers
 from laneway.protocols.writer import (
     REASONING,
@@ -134,16 +135,14 @@ class ResponseWriter(BlockWriter):
 
     def _call_block(self, call: ToolCall) -> bytes:
         tool = self._toolbox.called(call.name)
-        if tool.is_custom:
+        call_id = packed_id(call, self._toolbox.used_ids)
+        if tool.kind == TOOL_SEARCH:
+            return self._search_block(call_id, arguments_object(call.arguments))
+        if tool.kind == "custom":
             kind, prefix, key, value = "custom_tool_call", "ctc", "input", _custom_input(call)
         else:
             kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
-        item = {
-            "type": kind,
-            "id": self._item_id(prefix),
-            "call_id": packed_id(call, self._toolbox.used_ids),
-            "name": tool.name,
-        }
+        item = {"type": kind, "id": self._item_id(prefix), "call_id": call_id, "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         place = {"item_id": item["id"], "output_index": len(self.output)}
         return (
@@ -152,6 +151,17 @@ class ResponseWriter(BlockWriter):
             + self._event(f"{kind}_{key}.done", place | {key: value, "name": tool.name})
             + self._item_event("done", item | {key: value, "status": "completed"})
         )
+
+    def _search_block(self, call_id: str, arguments: Json) -> bytes:
+        item = {
+            "type": "tool_search_call",
+            "id": self._item_id("tsc"),
+            "call_id": call_id,
+            "execution": "client",
+            "arguments": arguments,
+        }
+        added = self._item_event("added", item | {"status": "in_progress"})
+        return added + self._item_event("done", item | {"status": "completed"})
 
     def _item(self, kind: int, text: str | None) -> Json:
         """Builds the open block's item: as it starts, or with its whole text."""

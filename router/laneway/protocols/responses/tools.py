@@ -17,13 +17,15 @@ from laneway.protocols.tools import (
 from laneway.protocols.writer import Json
 
 _KINDS = ("function", "custom")
+#: The function that stands for a search for tools which the client runs.
+TOOL_SEARCH = "tool_search"
 
 
 class Tool(NamedTuple):
     name: str
     namespace: str | None = None
-    #: Its input is free text, which a backend writes as the argument `input`.
-    is_custom: bool = False
+    #: A `custom` tool's input is free text, which a backend writes as the argument `input`.
+    kind: str = "function"
 
 
 class _Typed(Struct):
@@ -125,16 +127,19 @@ class Toolbox:
         self, given: Any, field: str, namespace: str | None = None, preface: str | None = None
     ) -> bool:
         """Adds one tool, and returns whether it can be served."""
-        if (kind := checked(given, _Typed, field).type) not in _KINDS:
+        kind = checked(given, _Typed, field).type
+        if kind == TOOL_SEARCH and given.get("execution") == "client":
+            given = given | {"name": TOOL_SEARCH}
+        elif kind not in _KINDS:
             self._vendors.append((field, kind))
             return False
         declared: _Declared = checked(given, _Declared, field)
-        tool = Tool(declared.name, namespace, kind == "custom")
+        tool = Tool(declared.name, namespace, kind)
         name = function_name(tool.name, namespace)
         if self._tools.setdefault(name, tool) != tool:
             raise InvalidRequest(f"{field}: two tools would be named {quote(name)}", field=field)
         self._by_short_name.setdefault(tool.name, name)
-        schema = _text_schema(declared.format) if tool.is_custom else declared.parameters
+        schema = _text_schema(declared.format) if kind == "custom" else declared.parameters
         description = "\n\n".join(filter(None, (preface, declared.description)))
         self._functions[name] = function_tool(name, description, schema, declared.strict)
         return True
