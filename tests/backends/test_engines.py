@@ -9,6 +9,7 @@ from laneway.adapter import Load
 from laneway.core.request import build_rerank_request
 from tests.backends.calls import Kept
 from tests.support.backend import HANG, Answer, whole
+from tests.support.rig import until
 
 
 @pytest.fixture
@@ -55,6 +56,15 @@ async def test_slow_metrics_fail_no_health_check_and_are_left_alone(
     backend.pages["/metrics"] = metrics({engine.load_metrics.running: 5}, [""])
     assert (await engine.probe()).load is None
     never.set()
+
+
+async def test_other_clients_load_is_forgotten_when_metrics_stop(serve, backend, quick_probes):
+    backend.pages["/metrics"] = metrics({"vllm:num_requests_running": 50}, [""])
+    rig = await serve({"name": "a", "url": backend.url})
+    capacity = rig.gateway.fleet.scheduler.backends["a"].capacity
+    await until(lambda: capacity.foreign_running == 50)
+    del backend.pages["/metrics"]
+    await until(lambda: capacity.foreign_running == 0)
 
 
 async def test_llamacpp_keeps_its_slots_while_its_properties_are_slow(

@@ -6,6 +6,7 @@ import pytest
 
 from laneway.adapter import TokenLogprob
 from laneway_backends.wire.embeddings import read_embeddings
+from laneway_backends.wire.models import read_models
 from laneway_backends.wire.ranking import read_ranking
 from tests.backends.calls import read_reply
 from tests.support.backend import delta, event
@@ -21,6 +22,7 @@ ENTRY = {"token": "a", "logprob": -1}
         (COLUMNS | {"top_logprobs": [{"b": -2}]}, 1),
         (COLUMNS | {"top_logprobs": [[OTHER]]}, 1),
         (COLUMNS | {"top_logprobs": [OTHER]}, 1),
+        (COLUMNS | {"top_logprobs": [[["b", -2]]]}, 1),
         (COLUMNS | {"top_logprobs": {"b": -2}}, 1),
         (COLUMNS | {"top_logprobs": {}}, 0),
         (COLUMNS | {"top_logprobs": [[]]}, 0),
@@ -40,6 +42,15 @@ def test_numbers_may_be_strings_and_ids_numbers():
     call = {"index": "0", "id": 7, "function": {"name": "f", "arguments": "{}"}}
     output, _ = read_reply([delta("tool_calls", index=0.0, content="null", tool_calls=[call])])
     assert (output.text, output.tool_calls[0].id) == ("null", "7")
+
+
+def test_a_reply_in_one_document_needs_no_finish_reason():
+    body = json.dumps({"choices": [{"message": {"content": "a"}}]}).encode()
+    assert read_reply([body], headers={"content-type": "application/json"})[1].reasons == ["stop"]
+
+
+def test_a_context_length_may_be_a_string():
+    assert read_models(b'[{"id": "m", "context_length": "8"}]').contexts == {"m": 8}
 
 
 def test_vectors_with_no_index_are_in_order():

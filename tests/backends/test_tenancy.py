@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from laneway.adapter import InvalidRequest
 from laneway.core.request import build_generate_request
 from tests.backends.calls import Kept, chat
-from tests.support.backend import failure, whole
+from tests.support.backend import failure, whole, words
 from tests.support.rig import HI
 
 SALTS = ("one", "one", "two")
@@ -68,6 +68,15 @@ async def test_a_cache_key_that_has_been_taken_is_never_withdrawn(adapter, backe
         await server.generate(request, Kept())
     await server.generate(request, Kept())
     assert all("prompt_cache_key" in seen.body for seen in backend.seen)
+
+
+@pytest.mark.parametrize("field", ["store", "stream_options"])
+async def test_one_callers_passing_refusal_changes_nothing_for_others(adapter, backend, field):
+    server, request = adapter("openai"), chat(HI, {"store": False})
+    backend.answer(words("a"), failure(400, f"Could not download the image {field}"))
+    for _ in range(3):
+        await server.generate(request, Kept())
+    assert [field in seen.body for seen in backend.seen] == [True, True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,11 @@ class ChoiceReader:
             if choice.finish_reason:
                 self._end(index, choice.finish_reason)
 
+    def end_whole(self) -> None:
+        """Ends a reply that came as one document, which is whole even with no finish reason."""
+        if self.has_begun and self.reasons == [""]:
+            self.reasons = ["stop"]
+
     def last_deltas(self) -> list[Delta]:
         calls = ((index, each.last_pieces()) for index, each in self._tool_calls.items())
         return (self._early or []) + [Delta(tool_calls=p, index=index) for index, p in calls if p]

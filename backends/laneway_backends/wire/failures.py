@@ -14,7 +14,7 @@ from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidReque
 MAX_RETRY_AFTER_S = 3600.0
 
 _CALLERS_FAULT = frozenset({400, 413, 422})
-_OVERLOADED = frozenset({429, 498})  # 498 is Groq's flex tier without capacity.
+_OVERLOADED = frozenset({429, 498, 529})  # The last two are Groq's and Anthropic's own.
 # Most servers give no code for it.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"

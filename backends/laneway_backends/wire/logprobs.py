@@ -19,7 +19,7 @@ class _Alternative(Struct, gc=False):
         return "" if self.token is None else str(self.token)
 
 
-_Alternatives = list[_Alternative] | dict[str, Any] | None
+_Alternatives = list[_Alternative | tuple[str | int, float]] | dict[str, Any] | None
 
 
 class Entry(_Alternative, gc=False):
@@ -51,9 +51,10 @@ class Logprobs(Struct, gc=False):
 
 
 def _alternatives(given: _Alternatives) -> list[TokenLogprob]:
-    """Reads a list of entries, a single entry, or a map from tokens to their log probabilities."""
+    """Reads a list of entries or pairs, one entry, or a map by token."""
     if not isinstance(given, dict):
-        return [TokenLogprob(each.text, each.logprob, each.bytes) for each in given or ()]
+        entries = (_Alternative(*e) if isinstance(e, tuple) else e for e in given or ())
+        return [TokenLogprob(each.text, each.logprob, each.bytes) for each in entries]
     if isinstance(token := given.get("token"), str):
         given = {token: given.get("logprob")}
     return [TokenLogprob(k, float(v)) for k, v in given.items() if _is_number(v)]

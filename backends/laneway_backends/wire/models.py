@@ -36,7 +36,7 @@ class Listed(NamedTuple):
 
 def read_models(content: bytes | bytearray) -> Listed:
     """Raises `ValueError` if the content is no list of models."""
-    given = msgspec.json.decode(content, type=_ModelList | list[_Model])
+    given = msgspec.json.decode(content, type=_ModelList | list[_Model], strict=False)
     listed = given if isinstance(given, list) else given.data or []
     own = {model.id: model.context_tokens() for model in listed}
     contexts = {model.id: own[model.id] or own.get(model.parent or "") for model in listed}

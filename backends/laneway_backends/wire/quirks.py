@@ -90,8 +90,9 @@ class Quirks:
 
     def __init__(self) -> None:
         self._known: list[Quirk] = []
-        #: The hints that it has taken. No caller can then have them withheld from others.
-        self._accepted: set[str] = set()
+        #: How each field that it has taken would be left out. No refusal that one caller brings
+        #: about can then have the field withheld from others.
+        self._accepted: set[object] = set()
 
     def adapt(self, body: Body) -> Body:
         for quirk in self._known:
@@ -103,16 +104,17 @@ class Quirks:
     ) -> Iterator[Quirk]:
         """Yields the quirks that a refusal speaks of and that change the body, likeliest first."""
         said = f"{refusal.field} {refusal.detail}"[:2000]
-        doubtful = [name for name in hints if name in body and name not in self._accepted]
+        omissions = (_omission(name, body[name], is_hint=True) for name in hints if name in body)
+        doubtful = [quirk for quirk in omissions if quirk.adapt not in self._accepted]
         optional = sorted(request.parameters.keys() - request.features - _NEEDED)
         quirks = [
             *_QUIRKS,
             *(_omission(name, body[name]) for name in optional if name in body),
-            *(_omission(name, body[name], is_hint=True) for name in doubtful),
+            *doubtful,
             _UNSTREAMED,
         ]
         if not refusal.field and request.features.isdisjoint(re.findall(r"\w+", said)):
-            quirks += [_omission(n, body[n], is_hint=True)._replace(words=_VAGUE) for n in doubtful]
+            quirks += [quirk._replace(words=_VAGUE) for quirk in doubtful]
         for quirk in quirks:
             if re.search(quirk.words, said, re.IGNORECASE) and quirk.adapt(body) != body:
                 yield quirk
@@ -120,21 +122,26 @@ class Quirks:
     def learn(self, *helped: Quirk) -> None:
         """Remembers quirks that have helped, unless one for that request alone may be why."""
         if all(quirk.lasts for quirk in helped):
-            self._known += [quirk for quirk in helped if quirk not in self._known]
+            new = (quirk for quirk in helped if quirk.adapt not in self._accepted)
+            self._known += [quirk for quirk in new if quirk not in self._known]
 
     def note_accepted(self, body: Body, hints: Collection[str]) -> None:
-        self._accepted.update(name for name in hints if name in body and name != "service_tier")
+        names = (*hints, "store", "stream_options")
+        self._accepted.update(_without(name, body[name]) for name in names if name in body)
+
+
+def _without(name: str, value: Any) -> _Without:
+    """A refusal may be of a field's value alone, which is told apart where the values are few."""
+    is_one_of_few = isinstance(value, int | float) or name == "service_tier"
+    return _Without(name, value if is_one_of_few or value in ("24h", "in_memory") else None)
 
 
 def _omission(name: str, value: Any, is_hint: bool = False) -> Quirk:
     """Returns the quirk of refusing a field that changes no answer.
 
-    An id is always well formed, so its refusal holds for any id. Other refusals may be of the
-    value, and are remembered where the values are few.
+    An id among the hints is always well formed, so its refusal holds for any other id.
     """
-    words = rf"\b{re.escape(name).replace('_', '[_ ]')}\b"
+    words, adapt = rf"\b{re.escape(name).replace('_', '[_ ]')}\b", _without(name, value)
     if name == "service_tier":
-        return Quirk(rf"{words}|\b{re.escape(value)}\b.*\b(tier|processing)", _Without(name, value))
-    if isinstance(value, int | float) or value in ("24h", "in_memory"):
-        return Quirk(words, _Without(name, value))
-    return Quirk(words, _Without(name), lasts=is_hint and isinstance(value, str))
+        words += rf"|\b{re.escape(value)}\b.*\b(tier|processing)"
+    return Quirk(words, adapt, adapt.value is not None or (is_hint and isinstance(value, str)))

@@ -93,6 +93,7 @@ class ReplyReader(Reader):
                 body = bytes(self._unstreamed)
                 raise http_failure(self._status, self._headers, body, self._status_overrides)
             self._read_events([(b"", bytes(self._unstreamed))])
+            self._choices.end_whole()
         if not self.whole:
             if any(self._choices.reasons):  # It ignored `n`, which says nothing of its health.
                 raise BadReply("it sent fewer choices than were asked for")

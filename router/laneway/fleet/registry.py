@@ -15,6 +15,7 @@ from laneway.core.errors import (
     Unsupported,
     quote,
 )
+from laneway.core.events import Load
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
@@ -252,8 +253,11 @@ class Fleet:
             scheduler.slow_start(name, monotonic())
         scheduler.set_paused(name, backend.down_reason == PAUSED, monotonic())
         scheduler.set_health(name, backend.down_reason, status.slots if status else None)
+        capacity = scheduler.backends[name].capacity
         if backend.up and status and status.load:
             scheduler.scraped(name, status.load, monotonic())
+        elif backend.up and (capacity.foreign_running or capacity.foreign_waiting):
+            scheduler.scraped(name, Load(0, 0), monotonic())  # Or the last count would stand.
         for listener in self.listeners:
             observe(listener, backend)
 
