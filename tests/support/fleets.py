@@ -18,7 +18,7 @@ PRICE = {"input_per_mtok": 1, "output_per_mtok": 1}
 def configure(names, keys=None, **sections):
     """Each name starts with its hardware. `keys` adds to a backend by name. An LPU is hosted."""
     backends = [
-        {"name": name, "hardware": name[:3], "url": "x", "models": ["m"]}
+        {"name": name, "hardware": name[:3], "url": "http://x", "models": ["m"]}
         | ({"adapter": "groq", "price": PRICE} if name[:3] == "lpu" else {"adapter": "vllm"})
         | (keys or {}).get(name, {})
         for name in names.split()
