@@ -38,7 +38,8 @@ async def fill(folder, listen, ray):
             input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
         )
         await ended(client, batch)
-        await sdk.responses.create(model="m", input="kept")
+        first = await sdk.responses.create(model="m", input="kept")
+        await sdk.responses.create(model="m", input="too", previous_response_id=first.id)
         (examples := folder / "examples.jsonl").write_text('{"prompt": "Hi", "completion": "Ahoy"}')
         tuning = await client.create_job(examples, JobSpec(tuning=TuningSpec(name="kept")))
         await ray.submitted()
@@ -89,7 +90,7 @@ async def main(out):
         )
         db.execute(f"UPDATE jobs SET keep_results_s = {CENTURY_S} WHERE keep_results_s > 0")
         db.execute("UPDATE jobs SET folder = '/mnt/tuning/' || id WHERE folder IS NOT NULL")
-        db.execute(f"UPDATE responses SET created_at = created_at + {CENTURY_S}")
+        db.execute(f"UPDATE linked_responses SET created_at = created_at + {CENTURY_S}")
         # The entries of a cap are named for their slice of its window.
         far = f"old:{int((time.time() + CENTURY_S) * CAP_SLICES / 86_400)}"
         db.execute("DELETE FROM spending WHERE rowid > (SELECT min(rowid) FROM spending)")

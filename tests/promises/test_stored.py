@@ -8,10 +8,12 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from sqlalchemy import select
 
 from laneway.replicas.bulletin import Bulletin
 from laneway.simulation.traces import read_trace
 from laneway.state.database import Database
+from laneway.state.tables import responses
 from tests.support.admin import ADMIN, Commands
 from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
 from tests.support.rig import until
@@ -69,14 +71,15 @@ async def test_a_tuned_model_is_served_again(rig, backend):
 
 @stored("state-*.db")
 async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
-    with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as db:
-        kept = [] if path.stem == "state-001" else db.execute("SELECT id FROM responses").fetchall()
     new = await rig.openai.responses.create(model="m", input="kept")
-    for (name,) in [*kept, (new.id,)]:
+    ids = await rig.gateway.jobs.database.read(lambda db: db.scalars(select(responses.c.id)).all())
+    assert len(set(ids) - {new.id}) == {"001": 0, "002": 1, "003": 1}.get(path.stem[-3:], 2)
+    for name in ids:
+        is_second = (await rig.openai.responses.retrieve(name)).previous_response_id
         await rig.openai.responses.create(model="m", input="next", previous_response_id=name)
         *_, body = (seen.body for seen in backend.seen if prompt_of(seen.body) == "next")
         said = [message["content"] for message in body["messages"]]
-        assert said == ["kept", "re: kept", "next"]
+        assert said == ["kept", "re: kept", *(["too", "re: too"] if is_second else []), "next"]
 
 
 @stored("state-00[2-9].db")

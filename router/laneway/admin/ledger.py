@@ -17,6 +17,7 @@ from laneway.fleet.registry import Fleet
 from laneway.replicas.queries import Queries
 from laneway.scheduling.ticket import Lease
 from laneway.state import usage
+from laneway.state.clock import purge_time
 from laneway.state.database import Database
 from laneway.state.health import StorageHealth
 from laneway.telemetry.observers import Observer
@@ -132,4 +133,4 @@ class Ledger(Observer):
     async def _purge(self) -> None:
         if self.settings and time.monotonic() - self._purged_at > PURGE_EVERY_S:
             self._purged_at = time.monotonic()
-            await self._database.write(usage.purge, time.time() - self.settings.usage_retention_s)
+            await self._database.write(usage.purge, purge_time() - self.settings.usage_retention_s)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from laneway.cli import admin_commands, job_commands, options
+from laneway.cli import admin_commands, job_commands, options, state_commands
 from laneway.cli.options import (
     DEFAULT_ADDRESS,
     Address,
@@ -121,6 +121,8 @@ app.command()(admin_commands.usage)
 app.command()(admin_commands.why)
 app.add_typer(admin_commands.keys, name="keys")
 app.add_typer(admin_commands.backends, name="backends")
+app.command()(state_commands.backup)
+app.command()(state_commands.restore)
 
 
 @app.command()

@@ -14,6 +14,7 @@ from laneway.gateway import Gateway
 from laneway.gateway.garbage import collect_when_needed
 from laneway.gateway.process import prepare_process, serve_until_stopped, stop_signals
 from laneway.gateway.reloading import Reloader, announce
+from laneway.state.checking import check_state
 from laneway.workers.supervisor import Supervisor, worker_count
 
 _EMBEDDED = {"backends": [{"name": "local", "adapter": "local"}]}
@@ -22,6 +23,7 @@ _EMBEDDED = {"backends": [{"name": "local", "adapter": "local"}]}
 def run_gateway(path: Path | None, log_level: str) -> None:
     reloader = Reloader(path) if path else None
     config = load_config(path) if path else Config.model_validate(_EMBEDDED)
+    check_state(config.state)
     prepare_process(log_level)
     uvloop.run(_serve(config, reloader, log_level))
 

@@ -1,1 +1,1 @@
-"""The database at the configuration's `state`: its tables, and the responses that it keeps."""
+"""The database at the configuration's `state`: its tables, stored responses and backups."""

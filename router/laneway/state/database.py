@@ -6,43 +6,31 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-import alembic.command
-import alembic.config
-import alembic.util
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, TimeoutError
+from sqlalchemy import Connection
 
-from laneway.core.errors import Overloaded, SetupError, StorageError
+from laneway.core.errors import Overloaded, StorageError
+from laneway.state import engines
+from laneway.state.engines import LOCK_TIMEOUT_S
 from laneway.state.threads import Threads
+from laneway.state.versions import migrate
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_WAITING = 1000
-LOCK_TIMEOUT_S = 20
 CALLS_A_TENANT = 2
 WARN_EVERY_S = 30.0
 
-_POSTGRES_OPTIONS = {"connect_timeout": "5", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
 # Or a replica that froze or vanished in mid-transaction would hold up all the others for hours.
 _POSTGRES_TIMEOUTS = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{LOCK_TIMEOUT_S}s', true), "
     f"set_config('lock_timeout', '{2 * LOCK_TIMEOUT_S}s', true)"
 )
-_SQLITE_PRAGMAS = (
-    "journal_mode = wal",
-    "synchronous = full",
-    f"journal_size_limit = {64 << 20}",
-)
-_MIGRATIONS = Path(__file__).with_name("migrations")
-_MIGRATION_LOCK = 0x6C616E65776179
-_migrating = threading.Lock()  # Alembic keeps its context in a global.
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +40,9 @@ class Database:
 
     def __init__(self, state: str) -> None:
         self.state = state
-        self._file = None if "://" in state else Path(state).expanduser().absolute() / "laneway.db"
-        self.engine = _sqlite(self._file) if self._file else _postgres(state)
-        self._migrated = False
+        self._file = file = engines.sqlite_file(state)
+        self.engine = engines.sqlite_engine(file) if file else engines.postgres_engine(state)
+        self._migrated, self._migrating = False, threading.Lock()
         self._readers = Threads(2, "store-read")
         self._own_readers: dict[str, Threads] = {}
         self._writers = Threads(1 if self._file else 3, "store-write")
@@ -109,11 +97,26 @@ class Database:
                 self._migrate()
             with self._begin(writes) as connection:
                 yield connection
-        except (DBAPIError, TimeoutError, OSError, alembic.util.CommandError) as error:
+        except engines.FAULTS as error:
+            cause = engines.cause_of(error)
             if (now := monotonic()) > self._warned_at + WARN_EVERY_S:
                 self._warned_at = now
-                log.warning("storage failed", extra={"cause": _cause(error)})
-            raise StorageError(f"storage failed: {_cause(error)}", retry_after_s=2) from None
+                log.warning("storage failed", extra={"cause": cause})
+            raise StorageError(f"storage failed: {cause}", retry_after_s=2) from None
+
+    async def empty_log(self) -> None:
+        """Empties SQLite's log, which still has what was deleted, unless it is busy."""
+
+        def checkpoint() -> None:
+            with suppress(*engines.FAULTS), self.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA busy_timeout = 100")
+                try:
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+                finally:
+                    connection.exec_driver_sql(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000}")
+
+        if self._file:
+            await self._writers.run(checkpoint)
 
     async def close(self) -> None:
         """Waits a while for the calls that are under way. One that hangs is left behind."""
@@ -146,21 +149,15 @@ class Database:
             yield connection
 
     def _migrate(self) -> None:
-        with _migrating:
+        with self._migrating:
             if self._migrated:
                 return
             if self._file:
-                self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if not self._file.exists():  # It will hold prompts.
+                engines.make_private(self._file)
+                if not self._file.exists():
                     self._file.touch(mode=0o600)
-            config = alembic.config.Config()
-            scripts = str(_MIGRATIONS)
-            config.set_main_option("script_location", scripts.replace("%", "%%"))
             with self._begin(writes=True) as connection:
-                if not self._file:
-                    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-                config.attributes["connection"] = connection
-                alembic.command.upgrade(config, "head")
+                migrate(connection)
             self._migrated = True
 
 
@@ -182,45 +179,3 @@ class TenantDatabase:
     ) -> T:
         async with self._turns:
             return await self._database.write(work, *args, **kwargs)
-
-
-def _sqlite(file: Path) -> Engine:
-    engine = create_engine(
-        URL.create("sqlite", database=str(file)),
-        connect_args={"timeout": LOCK_TIMEOUT_S, "isolation_level": None},
-        hide_parameters=True,
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        if connection.execute("PRAGMA page_count").fetchone() == (0,):  # It takes the write lock.
-            connection.execute("PRAGMA auto_vacuum = incremental")
-        for pragma in _SQLITE_PRAGMAS:
-            connection.execute(f"PRAGMA {pragma}")
-
-    return engine
-
-
-def _postgres(state: str) -> Engine:
-    try:
-        url = make_url(state)
-        url = url.set(drivername="postgresql+psycopg", query=_POSTGRES_OPTIONS | dict(url.query))
-        # PgBouncer may give a prepared statement's connection to another client.
-        unprepared = {"prepare_threshold": None}
-        return create_engine(url, pool_pre_ping=True, hide_parameters=True, connect_args=unprepared)
-    except (ArgumentError, ValueError):
-        raise SetupError("state: expected postgresql://USER@HOST:PORT/DATABASE") from None
-    except ImportError:
-        raise SetupError("state: PostgreSQL needs Laneway's `postgres` extra") from None
-
-
-def _cause(error: Exception) -> str:
-    """Describes a storage error for the log. One about a statement could quote a prompt."""
-    if isinstance(error, alembic.util.CommandError):
-        return "it was written by a later version of Laneway"
-    if isinstance(error, OSError):
-        return f"{error.strerror}: {error.filename}"
-    if isinstance(error, DBAPIError):
-        safe = isinstance(error, OperationalError) or type(error).__name__ == "DatabaseError"
-        return str(error.orig).partition("\n")[0] if safe else type(error.orig).__name__
-    return "no connection is free"

@@ -1,147 +1,154 @@
-"""Keeps the responses of the Responses API, each for its tenant alone, as JSON."""
+"""Keeps the responses of the Responses API, each for its tenant alone, within its limits."""
 
 import asyncio
 import contextlib
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection
 
 from laneway.config.schema import ResponseSettings
-from laneway.core.errors import GatewayError, InvalidRequest, OverQuota
-from laneway.core.request import MAX_REQUEST_BYTES
-from laneway.core.shares import FairShares
+from laneway.core.errors import GatewayError, OverQuota, StorageError
+from laneway.state import conversations
+from laneway.state.clock import purge_time
+from laneway.state.conversations import StoredResponse
 from laneway.state.database import Database
 from laneway.state.disk import free_bytes
-from laneway.state.tables import responses
 
-# A reply's last event waits this long at most for its write, which then goes on behind it.
-WAIT_FOR_WRITE_S = 1.0
-MAX_UNWRITTEN_BYTES = 128 << 20
+# A reply's last event waits this long at most for its write, and then says `store: false`.
+WAIT_FOR_WRITE_S = 5.0
 PURGE_EVERY_S = 30.0
-ROWS_A_STEP = 200
-# A tenant's oldest are removed each time that this share of its storage has been written.
-TRIM_SHARE = 1 / 16
+# A tenant's bytes are counted again each time that this share of its room has been written.
+RECOUNT_SHARE = 1 / 16
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
+_TOO_LATE = "the state did not answer in time"
 
 log = logging.getLogger(__name__)
 
 
-class StoredResponse(NamedTuple):
-    #: Its output items, the whole object, and all the items that came before its output.
-    output: bytes
-    response: bytes
-    history: bytes
+@dataclass(slots=True)
+class _Tally:
+    """A tenant's bytes when they were last counted, and those that this process has added since."""
+
+    counted: int
+    added: int = 0
 
 
 class ResponseStore:
     def __init__(self, settings: ResponseSettings, database: Database) -> None:
         self.settings = settings
         self._database = database
-        #: By tenant and id: what is still being written, and its write.
-        self._unwritten: dict[tuple[str, str], tuple[StoredResponse, asyncio.Task[bool]]] = {}
-        self._unwritten_bytes = FairShares(MAX_UNWRITTEN_BYTES)
-        self._written_since_trim: Counter[str] = Counter()
+        self._writes: set[asyncio.Task[bool]] = set()
+        self._tallies: dict[str, _Tally] = {}
 
-    async def save(self, tenant: str, response_id: str, stored: StoredResponse) -> bool:
-        """Stores a response, and returns false if it is known not to have been."""
-        size = sum(map(len, stored))
-        if size > self.settings.storage or not self._unwritten_bytes.fits(tenant, size):
-            log.warning("a response was not stored", extra={"cause": "there is no room for it"})
-            return False
-        write = asyncio.create_task(self._write(tenant, response_id, stored, size))
-        self._unwritten[tenant, response_id] = stored, write
-        self._unwritten_bytes.add(tenant, size)
-        await asyncio.wait([write], timeout=WAIT_FOR_WRITE_S)
-        return not write.done() or write.result()
+    async def save(self, tenant: str, stored: StoredResponse) -> bool:
+        """Stores a response, even if its caller leaves. Returns true only once it is committed."""
+        write = asyncio.create_task(self._write(tenant, stored))
+        self._writes.add(write)
+        write.add_done_callback(self._writes.discard)
+        return await asyncio.shield(write)
 
-    async def load(self, tenant: str, ids: Collection[str], part: str) -> dict[str, bytes]:
-        """Returns one field of `StoredResponse` for those of `ids` that the tenant has."""
-        held = {each: self._unwritten.get((tenant, each)) for each in ids}
-        found = {each: getattr(entry[0], part) for each, entry in held.items() if entry}
-        wanted = [each for each in ids if each not in found and _ID.fullmatch(each)]
-        if wanted and self._database.exists:
-            found |= await self._database.of(tenant).read(_load, self._kept(tenant), wanted, part)
-        return found
+    async def response(self, tenant: str, name: str) -> tuple[bytes, bytes] | None:
+        """Returns a response without its output, and the output."""
+        if not self._may_have(name):
+            return None
+        return await self._database.of(tenant).read(
+            conversations.response, self._visible(tenant), name
+        )
 
-    async def delete(self, tenant: str, response_id: str) -> bool:
-        """Returns whether the tenant had it."""
-        if entry := self._unwritten.get((tenant, response_id)):
-            await asyncio.wait([entry[1]])
-        if not (_ID.fullmatch(response_id) and self._database.exists):
-            return False
-        removal = delete(responses).where(self._kept(tenant), responses.c.id == response_id)
-        return await self._database.of(tenant).write(lambda db: db.execute(removal).rowcount > 0)
+    async def items(self, tenant: str, name: str, *, with_output: bool) -> bytes | None:
+        """Returns a JSON array of a conversation's items, up to the response that is named."""
+        if not self._may_have(name):
+            return None
+        return await self._database.of(tenant).read(
+            conversations.items, self._visible(tenant), name, with_output
+        )
+
+    async def outputs(self, tenant: str, ids: Collection[str]) -> list[bytes]:
+        """Returns a JSON array of output items for each of `ids` that the tenant has."""
+        if not (wanted := list(filter(self._may_have, ids))):
+            return []
+        return await self._database.of(tenant).read(
+            conversations.outputs, self._visible(tenant), wanted
+        )
+
+    async def delete(self, tenant: str, name: str) -> list[str] | None:
+        """Returns the responses for whose sake its items stay, or None if there is no such one."""
+        if not self._may_have(name):
+            return None
+        followers = await self._database.of(tenant).write(
+            conversations.delete_one, self._visible(tenant), name
+        )
+        if followers is not None:
+            await self._database.empty_log()
+        return followers
 
     async def keep_purging(self) -> None:
-        database = self._database
         while True:
             await asyncio.sleep(PURGE_EVERY_S)
-            expired = responses.c.created_at <= time.time() - self.settings.retention_s
             with contextlib.suppress(GatewayError):  # The job worker reports it.
-                while database.exists and await database.write(_remove_some, expired):
+                while self._database.exists and await self._database.write(self._purge_some):
                     await asyncio.sleep(0.05)
 
     async def flush(self) -> None:
-        """Gives the writes that have begun a moment to end."""
-        if writes := [write for _, write in self._unwritten.values()]:
-            await asyncio.wait(writes, timeout=5 * WAIT_FOR_WRITE_S)
+        """Waits for the writes that have begun."""
+        if self._writes:
+            await asyncio.wait(self._writes)
 
-    async def _write(
-        self, tenant: str, response_id: str, stored: StoredResponse, size: int
-    ) -> bool:
-        row = {"id": response_id, "tenant": tenant, "created_at": time.time(), "bytes": size}
+    async def _write(self, tenant: str, stored: StoredResponse) -> bool:
+        deadline = time.monotonic() + WAIT_FOR_WRITE_S
         try:
-            await self._database.of(tenant).write(self._save, tenant, size, row | stored._asdict())
-        except GatewayError as error:
-            log.warning("a response was not stored", extra={"cause": error.cause})
+            async with asyncio.timeout(WAIT_FOR_WRITE_S):
+                await self._database.of(tenant).write(self._add, tenant, stored, deadline)
+        except (GatewayError, TimeoutError) as error:
+            cause = error.cause if isinstance(error, GatewayError) else _TOO_LATE
+            log.warning("a response was not stored", extra={"cause": cause})
             return False
-        finally:
-            del self._unwritten[tenant, response_id]
-            self._unwritten_bytes.add(tenant, -size)
         return True
 
-    def _save(self, db: Connection, tenant: str, size: int, row: dict[str, object]) -> None:
-        # A tenant may keep no more than the disk has free.
-        storage, written = min(self.settings.storage, free_bytes(db)), self._written_since_trim
-        if size > storage:
-            raise OverQuota("the disk is full")
-        db.execute(insert(responses), row)
-        # The first write trims too, or a gateway that often restarts never would.
-        if tenant not in written or written[tenant] + size >= storage * TRIM_SHARE:
-            written[tenant] = 0
-            _trim(db, tenant, storage)
-        else:
-            written[tenant] += size
+    def _add(self, db: Connection, tenant: str, stored: StoredResponse, deadline: float) -> None:
+        storage, free, tally = self.settings.storage, free_bytes(db), self._tallies.get(tenant)
+        is_due = (
+            not tally
+            or tally.counted > storage
+            or tally.counted + tally.added + stored.size > free
+            or tally.added + stored.size >= min(storage, free) * RECOUNT_SHARE
+        )
+        # That leaves room for other tenants. A shortage may pass, so nothing is removed for it.
+        if is_due and conversations.used_bytes(db, tenant) + stored.size > free:
+            raise OverQuota("a tenant may keep no more than the disk has free")
+        conversations.add(db, tenant, stored, storage, time.time())
+        if is_due:
+            self._evict_some(db, tenant, stored.id)
+        elif tally:
+            tally.added += stored.size
+        if time.monotonic() > deadline:  # Its caller has been told that it is not stored.
+            self._tallies.pop(tenant, None)
+            raise StorageError(_TOO_LATE)
 
-    def _kept(self, tenant: str) -> ColumnElement[bool]:
-        is_fresh = responses.c.created_at > time.time() - self.settings.retention_s
-        return (responses.c.tenant == tenant) & is_fresh
+    def _evict_some(self, db: Connection, tenant: str, spared_id: str = "") -> int:
+        if not conversations.take_eviction_turn(db, tenant):
+            return 0
+        used = conversations.used_bytes(db, tenant)
+        excess = used - self.settings.storage
+        freed = conversations.evict_some(db, tenant, excess, spared_id) if excess > 0 else 0
+        self._tallies[tenant] = _Tally(used - freed)
+        return freed
 
+    def _purge_some(self, db: Connection) -> bool:
+        """Removes a little of what is expired or over a limit, and returns whether it did."""
+        if conversations.purge_some(db, purge_time() - self.settings.retention_s):
+            return True
+        storage = self.settings.storage
+        over = [tenant for tenant, tally in self._tallies.copy().items() if tally.counted > storage]
+        return any(self._evict_some(db, tenant) for tenant in over)
 
-def _load(db: Connection, kept: ColumnElement[bool], ids: list[str], part: str) -> dict[str, bytes]:
-    wanted, column = kept & responses.c.id.in_(ids), responses.c[part]
-    if len(ids) > 1:
-        size = db.scalar(select(func.sum(func.length(column))).where(wanted)) or 0
-        if size > MAX_REQUEST_BYTES:
-            cause = f"the responses that it refers to are over {MAX_REQUEST_BYTES >> 20} MiB"
-            raise InvalidRequest(cause, field="input")
-    return dict(db.execute(select(responses.c.id, column).where(wanted)).all())
+    def _may_have(self, name: str) -> bool:
+        return bool(_ID.fullmatch(name)) and self._database.exists
 
-
-def _trim(db: Connection, tenant: str, to_bytes: float) -> None:
-    own = responses.c.tenant == tenant
-    newer = func.sum(responses.c.bytes).over(order_by=responses.c.created_at.desc())
-    sums = select(responses.c.created_at, newer.label("bytes")).where(own).subquery()
-    if last := db.scalar(select(func.max(sums.c.created_at)).where(sums.c.bytes > to_bytes)):
-        db.execute(delete(responses).where(own, responses.c.created_at <= last))
-
-
-def _remove_some(db: Connection, unwanted: ColumnElement[bool]) -> bool:
-    some = select(responses.c.id).where(unwanted).limit(ROWS_A_STEP)
-    return db.execute(delete(responses).where(responses.c.id.in_(some))).rowcount > 0
+    def _visible(self, tenant: str) -> ColumnElement[bool]:
+        return conversations.visible(tenant, time.time() - self.settings.retention_s)

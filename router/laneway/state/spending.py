@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, case, delete, select
 
+from laneway.state.clock import purge_time
 from laneway.state.tables import spending, upsert
 
 
 class Spent(NamedTuple):
     cap: str
-    #: It names one process and one slice of the cap's window, so no two processes write the same.
+    #: It names one process and one slice of the cap's window.
     entry: str
     amount: float
     expires_at: float
@@ -17,12 +18,14 @@ class Spent(NamedTuple):
 
 def save(db: Connection, rows: list[Spent], now: float) -> None:
     more = upsert(db, spending)
-    changed = {"amount": more.excluded.amount, "updated_at": now}
+    is_more = more.excluded.amount > spending.c.amount
+    amount = case((is_more, more.excluded.amount), else_=spending.c.amount)
+    changed = {"amount": amount, "updated_at": now}
     db.execute(
         more.on_conflict_do_update(index_elements=["cap", "entry"], set_=changed),
         [row._asdict() | {"updated_at": now} for row in rows],
     )
-    db.execute(delete(spending).where(spending.c.expires_at < now))
+    db.execute(delete(spending).where(spending.c.expires_at < min(now, purge_time())))
 
 
 def changed_since(db: Connection, moment: float) -> dict[str, dict[str, float]]:

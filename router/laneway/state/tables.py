@@ -95,17 +95,19 @@ results = Table(
 
 workers = Table("workers", schema, *_key(BigInteger, "id"), *_required(Double, "alive_until"))
 
-# Each has all the items before it in `history`, so that it outlives the responses that it follows.
+# A response has only its own items, and stays for as long as another follows it.
 responses = Table(
-    "responses",
+    "linked_responses",
     schema,
     *_key(Text, "id"),
     *_required(Text, "tenant"),
+    Column("previous_id", Text),
     *_required(Double, "created_at"),
-    *_required(BigInteger, "bytes"),
-    *_required(LargeBinary, "output response history"),
-    Index("responses_by_tenant", "tenant", "created_at", "bytes"),
-    Index("responses_by_age", "created_at"),
+    *_required(BigInteger, "bytes conversation_bytes"),
+    *_required(LargeBinary, "output input response"),
+    Index("linked_responses_by_tenant", "tenant", "created_at", "bytes"),
+    Index("linked_responses_by_age", "created_at"),
+    Index("linked_responses_by_previous", "previous_id"),
 )
 
 spending = Table(
@@ -146,6 +148,18 @@ api_keys = Table(
     *_required(Double, "created_at"),
     *_required(Boolean, "revoked"),
     Column("ends_at", Double),
+)
+
+# Each tenant that has been configured, so that one that is removed and added again is noticed.
+tenants = Table(
+    "tenants",
+    schema,
+    *_key(Text, "name"),
+    *_required(Integer, "generation"),
+    *_required(Text, "key_ids"),
+    *_required(Boolean, "removed"),
+    *_required(Double, "added_at"),
+    Column("missing_since", Double),
 )
 
 drains = Table("drains", schema, *_key(Text, "backend"), *_required(Double, "since"))

@@ -5,10 +5,17 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from laneway.core.errors import InvalidRequest, NotFound, Unsupported, quote
+from laneway.core.errors import (
+    InvalidRequest,
+    NotFound,
+    PreviousResponseNotFound,
+    Unsupported,
+    quote,
+)
 from laneway.core.events import Reply
 from laneway.core.request import MAX_REQUEST_BYTES, Call, parsed_size
 from laneway.doors.api.callers import HttpCaller
+from laneway.doors.api.input_items import page_of_items
 from laneway.doors.api.responder import Responder
 from laneway.doors.http.exchange import Exchange
 from laneway.protocols.body import count_values, decode_body
@@ -17,9 +24,11 @@ from laneway.protocols.responses.requests import ResponseRequest
 from laneway.protocols.writer import encode
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.drain import OpenCall
-from laneway.state.responses import ResponseStore, StoredResponse
+from laneway.state.conversations import StoredResponse
+from laneway.state.responses import ResponseStore
 
 _decode_items = msgspec.json.Decoder(list[Any]).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ResponseCaller(HttpCaller):
@@ -40,19 +49,19 @@ class ResponseCaller(HttpCaller):
         tenant = self.entry.name
         self._request = ResponseRequest(decode_body(self.exchange.body, self.exchange.headers))
         if previous_id := self._request.previous_id:
-            for part in ("history", "output"):
-                if not (found := await self._store.load(tenant, [previous_id], part)):
-                    raise _missing(self._store, "response", previous_id, "previous_response_id")
-                self._grow(found[previous_id])
-                await self.entry.take_turn(self._fetched_bytes)
-                self._earlier += _decode_items(found[previous_id])
+            if not (earlier := await self._store.items(tenant, previous_id, with_output=True)):
+                raise PreviousResponseNotFound(_why_missing(self._store, "response", previous_id))
+            self._grow(earlier)
+            await self.entry.take_turn(self._fetched_bytes)
+            self._earlier = _decode_items(earlier)
         if references := self._request.references:
             owners = set(map(response_of_item, references.values()))
-            outputs = await self._store.load(tenant, owners, "output")
-            items = {each["id"]: each for json in outputs.values() for each in _decode_items(json)}
+            outputs = await self._store.outputs(tenant, owners)
+            items = {each["id"]: each for json in outputs for each in _decode_items(json)}
             for place, item_id in references.items():
                 if item_id not in items:
-                    raise _missing(self._store, "item", item_id, f"input[{place}].id")
+                    cause = _why_missing(self._store, "item", item_id)
+                    raise NotFound(cause, field=f"input[{place}].id")
                 self._grow(encode(items[item_id]))
                 self._referenced[place] = items[item_id]
 
@@ -63,7 +72,8 @@ class ResponseCaller(HttpCaller):
         )
         is_stored = request.asks_to_store and self._store.settings.store
         self._writer = ResponseWriter(request.echo(), request.toolbox, is_stored)
-        self._history = encode(request.history) if is_stored else b""
+        self._previous_id = request.previous_id or None
+        self._input = encode(request.history[len(self._earlier) :]) if is_stored else b""
         del self._request, self._earlier, self._referenced
         return call
 
@@ -76,9 +86,11 @@ class ResponseCaller(HttpCaller):
         if self._streaming:
             self.exchange.write(events)
         if writer.response["store"]:
-            stored = StoredResponse(encode(writer.output), encode(writer.response), self._history)
-            kept = await self._store.save(self.entry.name, writer.response["id"], stored)
-            writer.response["store"] = kept
+            rest = {name: value for name, value in writer.response.items() if name != "output"}
+            stored = StoredResponse(
+                rest["id"], self._previous_id, self._input, encode(writer.output), encode(rest)
+            )
+            writer.response["store"] = await self._store.save(self.entry.name, stored)
         await super()._finish(reply)
 
     def _grow(self, json: bytes) -> None:
@@ -96,20 +108,38 @@ class ResponseCaller(HttpCaller):
 async def retrieve(store: ResponseStore, responder: Responder, name: str) -> None:
     if parse_qs(responder.exchange.query.lower()).get("stream") == ["true"]:
         raise Unsupported("stream is not served for a stored response", field="stream")
-    if not (found := await store.load(responder.entry.name, [name], "response")):
-        raise _missing(store, "response", name)
-    responder.entry.hold("reply", 2 * len(found[name]))
-    responder.respond(200, {}, found[name])
+    if not (found := await store.response(responder.entry.name, name)):
+        raise NotFound(_why_missing(store, "response", name))
+    response, output = found
+    responder.entry.hold("reply", 2 * (len(response) + len(output)))
+    responder.ok(_decode_fields(response) | {"output": msgspec.Raw(output)})
+
+
+async def input_items(store: ResponseStore, responder: Responder, name: str) -> None:
+    if not (items := await store.items(responder.entry.name, name, with_output=False)):
+        raise NotFound(_why_missing(store, "response", name))
+    await responder.entry.take_turn(len(items))
+    responder.entry.hold("reply", parsed_bytes := parsed_size(items, count_values(items)))
+    await responder.entry.take_turn(parsed_bytes - len(items))
+    responder.ok(page_of_items(responder.exchange, name, _decode_items(items)))
 
 
 async def delete(store: ResponseStore, responder: Responder, name: str) -> None:
-    if not await store.delete(responder.entry.name, name):
-        raise _missing(store, "response", name)
-    responder.ok({"id": name, "object": "response.deleted", "deleted": True})
+    if (followers := await store.delete(responder.entry.name, name)) is None:
+        raise NotFound(_why_missing(store, "response", name))
+    reply: dict[str, object] = {"id": name, "object": "response.deleted", "deleted": True}
+    if followers:
+        reply["retained_for"] = followers
+        reply["message"] = (
+            "This response can no longer be retrieved or followed, but its input and output are "
+            "kept as part of the conversation of the later responses that follow it. They are "
+            "erased once those are deleted or have expired."
+        )
+    responder.ok(reply)
 
 
-def _missing(store: ResponseStore, kind: str, name: str, field: str = "") -> NotFound:
+def _why_missing(store: ResponseStore, kind: str, name: str) -> str:
     why = "it was not stored, or has expired or been deleted"
     if not store.settings.store:
         why = "this gateway stores none, so send the whole conversation with `store: false`"
-    return NotFound(f"there is no {kind} {quote(name)}: {why}", field=field)
+    return f"there is no {kind} {quote(name)}: {why}"

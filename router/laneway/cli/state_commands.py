@@ -1,0 +1,121 @@
+"""The commands that back up and restore the state. They use the database, and not a gateway."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from laneway.cli.options import plain_errors
+from laneway.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from laneway.state.restore import Restored
+
+MAX_NAMES_SHOWN = 20
+
+_File = Annotated[Path, typer.Argument(metavar="FILE")]
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The configuration that names the state.")
+]
+_State = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER|URL", help="The state itself. By default, ./laneway-state."),
+]
+
+
+def backup(file: _File, config: _Config = None, state: _State = None) -> None:
+    """Write the state to one file. The gateway may be running."""
+    from laneway.state.backup import back_up
+
+    _clean_up_when_stopped()
+    with plain_errors():
+        back_up(state := _chosen_state(config, state), file)
+        typer.echo(f"Backed up {_shown(state)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
+
+
+def restore(
+    file: _File,
+    config: _Config = None,
+    state: _State = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a state that is damaged or not empty.")
+    ] = False,
+) -> None:
+    """Put a backup into SQLite or PostgreSQL. Stop the gateway first."""
+    from laneway.cli.text import one_line
+    from laneway.state.restore import restore as restore_state
+
+    _clean_up_when_stopped()
+    with plain_errors():
+        restored = restore_state(state := _chosen_state(config, state), file, force)
+    typer.echo(f"Restored {file} into {_shown(state)}.")
+    for line in _report(restored):
+        typer.echo(one_line(line))
+
+
+def _clean_up_when_stopped() -> None:
+    """Has SIGTERM unwind the command as Ctrl-C does, so that no scratch file is left."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _chosen_state(config: Path | None, state: str | None) -> str:
+    from laneway.config.loading import load_config
+    from laneway.config.schema import Config
+
+    if config and state is not None:
+        raise SetupError("give --config or --state, and not both")
+    if state is None:
+        return load_config(config).state if config else str(Config.model_fields["state"].default)
+    scheme, is_url, _ = (state := state.strip()).partition("://")
+    if not scheme or (is_url and scheme.lower() not in ("postgresql", "postgres")):
+        raise SetupError("--state: expected a folder, or a URL that begins with postgresql://")
+    if not is_url and Path(state).expanduser().is_file():
+        raise SetupError(f"--state: {state} is a file; give the folder that has laneway.db")
+    return state
+
+
+def _shown(state: str) -> str:
+    """Names a state with none of the passwords that a URL can have."""
+    from sqlalchemy import make_url
+
+    from laneway.state.engines import sqlite_file
+
+    file = sqlite_file(state)
+    return str(file.parent if file else make_url(state).set(query={}))
+
+
+def _report(restored: "Restored") -> Iterator[str]:
+    carried = restored.carried
+    yield (
+        f"Files: {restored.files:,}. Jobs: {restored.jobs:,}. Stored responses: "
+        f"{restored.responses:,}. Active issued keys: {len(restored.active_keys):,}."
+    )
+    yield "Files, jobs, responses and usage are as in the backup, with those deleted since."
+    if restored.unfinished_jobs:
+        yield f"Unfinished jobs, which go on from where the backup was: {restored.unfinished_jobs}."
+    yield from _listed("Keys revoked since the backup, which stay revoked", carried.ended_keys)
+    yield from _listed("Keys issued since the backup, which no longer work", carried.lost_keys)
+    yield from _listed("Jobs cancelled since the backup, which stay so", carried.cancelled_jobs)
+    yield from _listed("Drained backends", restored.drains)
+    if carried.is_complete:
+        yield "Spending since the backup still counts against budgets."
+    else:
+        yield (
+            "There was no sound state to compare with, so any spending, drains and revocations "
+            "since the backup may be lost."
+        )
+        keys = [f"{name} ({tenant})" for name, tenant in restored.active_keys]
+        yield from _listed("These keys work; revoke again any that were revoked since", keys)
+    if restored.set_aside:
+        yield f"The damaged files are in {restored.set_aside}, which you may delete."
+
+
+def _listed(heading: str, names: Sequence[str]) -> Iterator[str]:
+    if names:
+        more = f", and {len(names) - MAX_NAMES_SHOWN:,} more" if names[MAX_NAMES_SHOWN:] else ""
+        yield f"{heading}: {', '.join(names[:MAX_NAMES_SHOWN])}{more}."

@@ -1,0 +1,74 @@
+"""Carries into a restored state what must not be undone: revocations, drains, spending, cancels."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection, func, inspect, or_, select, update
+from sqlalchemy.exc import DBAPIError
+
+from laneway.state.tables import api_keys, drains, jobs, spending, upsert
+
+
+@dataclass(slots=True)
+class Carried:
+    """What the replaced state knew and the backup did not."""
+
+    #: Whether the replaced state had anything, and all of it could be read.
+    is_complete: bool = False
+    ended_keys: list[str] = field(default_factory=list)
+    #: Those issued since the backup, which are not carried.
+    lost_keys: list[str] = field(default_factory=list)
+    drains: list[str] = field(default_factory=list)
+    cancelled_jobs: list[str] = field(default_factory=list)
+
+
+def carry_over(old: Connection, new: Connection, is_damaged: bool) -> Carried:
+    """Reads `old`, of any version. Of a damaged state, it takes the tables that can be read."""
+    carried = Carried(is_complete=not is_damaged)
+    steps = {api_keys: _keys, drains: _drains, spending: _spending, jobs: _cancellations}
+    for table, step in steps.items():
+        with suppress(*(DBAPIError,) if is_damaged else ()):
+            if inspect(old).has_table(table.name):
+                step(old, new, carried)
+    return carried
+
+
+def _keys(old: Connection, new: Connection, carried: Carried) -> None:
+    restored, now = set(new.scalars(select(api_keys.c.id))), time.time()
+    for name, revoked, ends_at in old.execute(
+        select(api_keys.c.id, api_keys.c.revoked, api_keys.c.ends_at)
+    ):
+        if name not in restored:
+            if not revoked and (ends_at is None or ends_at > now):
+                carried.lost_keys.append(name)
+        elif ends_at is not None:
+            lasts_longer = or_(api_keys.c.ends_at.is_(None), api_keys.c.ends_at > ends_at)
+            ending = update(api_keys).where(api_keys.c.id == name, lasts_longer)
+            if new.execute(ending.values(ends_at=ends_at, revoked=revoked)).rowcount:
+                carried.ended_keys.append(name)
+
+
+def _drains(old: Connection, new: Connection, carried: Carried) -> None:
+    for row in old.execute(select(drains)):
+        if new.execute(upsert(new, drains).on_conflict_do_nothing(), row._asdict()).rowcount:
+            carried.drains.append(row.backend)
+
+
+def _spending(old: Connection, new: Connection, _: Carried) -> None:
+    more = upsert(new, spending)
+    larger = {"amount": func.max(spending.c.amount, more.excluded.amount)}
+    merge = more.on_conflict_do_update(index_elements=["cap", "entry"], set_=larger)
+    for rows in old.execute(select(spending)).mappings().partitions(1000):
+        new.execute(merge, [dict(row) for row in rows])
+
+
+def _cancellations(old: Connection, new: Connection, carried: Carried) -> None:
+    """Cancels each job as the job store would have, had it been asked at the time of the backup."""
+    cancelled = jobs.c.state.in_(("cancelling", "cancelled"))
+    for name, at in old.execute(select(jobs.c.id, jobs.c.stopping_at).where(cancelled)):
+        ended = {"state": "cancelled", "ended_at": at, "keep_results_s": 0, "tuned_model": None}
+        for state, values in (("running", {"state": "cancelling"}), ("validating", ended)):
+            job = update(jobs).where(jobs.c.id == name, jobs.c.state == state)
+            if new.execute(job.values(stopping_at=at, **values)).rowcount:
+                carried.cancelled_jobs.append(name)
