@@ -21,7 +21,7 @@ LIMITS = [
     {"tokens_per_minute": 30_500},
     {"tokens_per_day": 30_500},
     {"tokens_per_day": 1500},
-    {"dollars_per_hour": 0.03},
+    {"dollars_per_hour": 0.0305},
 ]
 
 
