@@ -3,6 +3,7 @@
 import gzip
 
 import anthropic
+import openai
 import pytest
 
 from tests.support.agent_apis import tool_for
@@ -20,6 +21,20 @@ async def test_input_tokens_counts_a_stored_conversation_and_generates_nothing(r
     _, seen = backend.seen
     assert [each["content"] for each in seen.body["messages"]] == ["hi", "one two three", "more"]
     assert (seen.path, len(seen.body["tools"])) == ("/tokenize", 1)
+
+
+async def test_input_items_are_listed(rig):
+    stored = await rig.openai.responses.create(model="m", input="hi")
+    (item,) = [each async for each in rig.openai.responses.input_items.list(stored.id)]
+    assert (item.role, item.content[0].text) == ("user", "hi")
+
+
+async def test_an_unknown_previous_response_has_the_code_that_clients_look_for(rig):
+    for call in (rig.openai.responses.create, rig.openai.responses.input_tokens.count):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            await call(model="m", input="hi", previous_response_id="resp_gone")
+        error = refusal.value
+        assert (error.code, error.param) == ("previous_response_not_found", "previous_response_id")
 
 
 async def test_beta_routes_are_the_same_routes(rig):

@@ -72,6 +72,7 @@ class ApiDoor:
                 "GET": partial(responses.retrieve, store),
                 "DELETE": partial(responses.delete, store),
             },
+            "/v1/responses/([^/]+)/input_items": {"GET": partial(responses.input_items, store)},
         }
         for pattern, methods in _JOB_ROUTES.items():
             self.routes[pattern] = {m: partial(_with_account, jobs, h) for m, h in methods.items()}
