@@ -39,7 +39,7 @@ async def fill(folder, listen, ray):
         )
         await ended(client, batch)
         first = await sdk.responses.create(model="m", input="kept")
-        await sdk.responses.create(model="m", input="too", previous_response_id=first.id)
+        await sdk.responses.create(model="m", input="more", previous_response_id=first.id)
         (examples := folder / "examples.jsonl").write_text('{"prompt": "Hi", "completion": "Ahoy"}')
         tuning = await client.create_job(examples, JobSpec(tuning=TuningSpec(name="kept")))
         await ray.submitted()

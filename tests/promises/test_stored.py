@@ -79,7 +79,7 @@ async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
         await rig.openai.responses.create(model="m", input="next", previous_response_id=name)
         *_, body = (seen.body for seen in backend.seen if prompt_of(seen.body) == "next")
         said = [message["content"] for message in body["messages"]]
-        assert said == ["kept", "re: kept", *(["too", "re: too"] if is_second else []), "next"]
+        assert said == ["kept", "re: kept", *(["more", "re: more"] if is_second else []), "next"]
 
 
 @stored("state-00[2-9].db")

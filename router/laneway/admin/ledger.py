@@ -105,7 +105,9 @@ class Ledger(Observer):
         since = until - DEFAULT_PERIOD_S if since is None else since
         if since >= until:
             raise InvalidRequest("the period is empty; its end is not included", field="start_time")
-        await asyncio.gather(self.write(), self._queries.ask(_TOPIC))
+        _, answers = await asyncio.gather(self.write(), self._queries.ask(_TOPIC))
+        if answers.missing:  # A replica that was not reached writes its rows by itself.
+            await asyncio.sleep(WRITE_EVERY_S + 1)
         return await self._database.read_apart("usage", usage.report, since, until, by, tenant)
 
     def _row(self, record: RequestRecord, backend: str, model: str) -> usage.Amounts:
