@@ -31,6 +31,7 @@ services:
     command: ["${MODEL:-Qwen/Qwen3-0.6B}", --enable-prompt-tokens-details]
     environment:
       HF_TOKEN:
+      VLLM_MEDIA_URL_ALLOW_REDIRECTS: "0" # Or a public media URL could lead to a private one.
       VLLM_NO_USAGE_STATS: "1"
       DO_NOT_TRACK: "1"
       HF_HUB_DISABLE_TELEMETRY: "1"

@@ -71,6 +71,8 @@ spec:
           image: vllm/vllm-openai:v0.32.0
           args: [openai/gpt-oss-20b, --enable-prompt-tokens-details, --shutdown-timeout=90]
           env:
+            # Or a public media URL could lead to a private one.
+            - {name: VLLM_MEDIA_URL_ALLOW_REDIRECTS, value: "0"}
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
             - {name: DO_NOT_TRACK, value: "1"}
             - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
