@@ -109,14 +109,14 @@ async def test_a_body_of_tiny_values_is_weighed_before_it_is_parsed(shared, door
     ("data", "words"),
     [
         (b"\x12\x00" * 16_000_000, "at most 10000 messages"),
-        (b"\x12\xc0\x9a\x0c" + b"\x1a\x00" * 100_000, "at most 50,000 values"),
+        (b"\x12\xc0\x9a\x0c" + b"\x1a\x00" * 100_000, "at most 100,000 values"),
         (b"\x12\xff" * 20_000, "not a GenerateRequest"),
         (b"\xff", "not a GenerateRequest"),
     ],
     ids=["messages", "images", "long nonsense", "short nonsense"],
 )
 async def test_grpcs_shape_is_checked_before_it_is_parsed(shared, monkeypatch, data, words):
-    monkeypatch.setattr("laneway.doors.grpc.parsing.MAX_VALUES", 50_000)
+    monkeypatch.setattr("laneway.doors.grpc.parsing.MAX_VALUES", 100_000)
     rig = await shared()
     async with grpc.aio.insecure_channel(rig.address, compression=grpc.Compression.Gzip) as channel:
         call = channel.unary_stream(GENERATE)(data, metadata=[("x-api-key", "loud")])

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from laneway.core.errors import BackendError, InvalidRequest, Overloaded
 from laneway.core.request import Operation, prompt_bytes
-from laneway.doors.grpc import receiving
+from laneway.doors.grpc import parsing
 from laneway.doors.grpc import requests as grpc_requests
 from laneway.doors.http.connection import MAX_PIPELINED, Connection
 from laneway.doors.http.server import HttpServer
@@ -218,7 +218,7 @@ def grpc_api(data):
     """Checks that the field counter misses nothing that protobuf keeps, then as `json_apis`."""
 
     def count(data):
-        return run(receiving._count_values(data, GenerateRequest.DESCRIPTOR))
+        return run(parsing._count_values(data, GenerateRequest.DESCRIPTOR))
 
     try:
         counted, message = count(data), GenerateRequest.FromString(data)

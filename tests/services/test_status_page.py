@@ -1,6 +1,7 @@
 """The status page, in Chromium."""
 
 import asyncio
+import json
 import re
 import shutil
 
@@ -12,7 +13,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support.backend import HANG, Answer, delta, words
 from tests.support.jobs import numbered, submit
 from tests.support.process import LAUNCHED, serving
-from tests.support.rig import free_port, until
+from tests.support.rig import ANY_PORTS, HI, free_port, until
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(120)]
 
@@ -83,6 +84,43 @@ async def test_a_model_name_that_looks_like_markup_stays_text(serve, fake, page)
     await expect(page.locator("main img, main script")).to_have_count(0)
     await expect(page.locator("main")).not_to_contain_text("NaN")
     assert await fits(page)
+
+
+async def test_off_loopback_it_asks_for_the_admin_key(serve, backend, tab, monkeypatch):
+    for name in ("acme", "admin"):
+        monkeypatch.setenv(name, name)
+    rig = await serve(
+        {"name": "a", "url": backend.url},
+        listen=ANY_PORTS | {"admin": "0.0.0.0:0"},
+        admin={"api_key_env": "admin"},
+        tenants=[{"name": "acme", "api_key_env": "acme"}],
+    )
+    await rig.ask("http", key="acme")
+    await tab.set_viewport_size(PHONE)
+    await tab.goto(rig.admin.replace("0.0.0.0", "127.0.0.1"))
+    await expect(tab.locator("#requests")).to_contain_text("only with the admin key")
+    await expect(tab.locator("main")).not_to_contain_text(re.compile("acme|NaN"))
+    assert await fits(tab)
+    for key, shown in (("wrong", "That is not the admin key"), (" admin ", "acme")):
+        await tab.get_by_label("Admin key").fill(key)
+        await tab.keyboard.press("Enter")
+        await expect(tab.locator("body")).to_contain_text(shown)
+    await tab.reload()
+    await expect(tab.locator("#requests")).to_contain_text("acme")
+    await expect(tab.get_by_label("Admin key")).to_be_hidden()
+
+
+async def test_a_page_of_another_origin_cannot_call_the_api(rig, backend, tab):
+    async def blank(_):
+        return web.Response(text="<p>", content_type="text/html")
+
+    (app := web.Application()).router.add_get("/", blank)
+    body = json.dumps({"model": "m", "messages": HI})
+    async with Server(app) as site:
+        await tab.goto(str(site.make_url("/")))
+        post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(() => 0)"
+        await tab.evaluate(post, [f"{rig.url}/v1/chat/completions", body])
+    assert (await rig.metric("requests_total", outcome="refused"), backend.seen) == (1, [])
 
 
 async def test_it_says_what_is_wrong(rig, backend, quick_probes, page):

@@ -76,7 +76,12 @@ def _identity(pem: bytes) -> str:
     try:
         certificate = x509.load_pem_x509_certificate(pem)
         subject, extensions = list(certificate.subject), certificate.extensions
-    except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
+    except (
+        ValueError,
+        x509.InvalidVersion,
+        x509.DuplicateExtension,
+        x509.UnsupportedGeneralNameType,
+    ):
         # OpenSSL, which is less strict, accepted it. Its holder is known by this certificate alone.
         return certificate_tenant_name("", b"".join(pem.split()))
     names = sorted(
