@@ -64,8 +64,8 @@ async def test_known_keys_work_while_the_store_fails(company, monkeypatch):
     monkeypatch.setattr(Database, "read_apart", fail)
     await rig.until_metric("admin_storage_up", 0)
     assert not (await rig.ask("http", key=key)).error
-    restarted = await company()
-    assert [(await restarted.ask("http", key=k)).error for k in ("a", key)] == ["", "unavailable"]
+    without_admin = await company(admin=None)
+    assert not (await without_admin.ask("http", key="a")).error
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import secrets
 import time
 from typing import NamedTuple
 
+from laneway.admin.roster import Roster
 from laneway.core.errors import Conflict, InvalidRequest, NotFound, quote
 from laneway.core.section import did_you_mean
 from laneway.fleet.backend import Backend
@@ -18,6 +19,7 @@ from laneway.state import controls
 from laneway.state.controls import KeyRow
 from laneway.state.database import Database
 from laneway.state.health import StorageHealth
+from laneway.state.tenants import Change, TenantRow
 from laneway.telemetry.logs import AUDIT
 
 READ_EVERY_S = 1.0
@@ -26,7 +28,7 @@ SETTLED_AFTER_S = 2.5
 MAX_NAME_CHARS = 200
 
 _TOPIC = "read controls"
-_NOTHING = controls.Stored(0, [], {})
+_NOTHING = controls.Stored(-1, [], {}, {})
 
 audit = logging.getLogger(AUDIT)
 
@@ -51,7 +53,9 @@ class Controls:
         self.health = StorageHealth("keys and drains")
         self._database, self._issued, self._gate, self._fleet = database, issued, gate, fleet
         self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.refresh()
-        self._stored: controls.Stored | None = None
+        self._stored, self._roster = _NOTHING, Roster()
+        #: What the keys and drains in effect were last worked out from.
+        self._in_effect: object = None
         self._reading = asyncio.Lock()
         self._empty: set[str] = set()
 
@@ -63,7 +67,9 @@ class Controls:
     def adopt(self, stored: controls.Stored) -> None:
         """Takes what a sibling worker holds, unless this one has read the state itself."""
         if self.known is None:
-            self._apply(stored)
+            self._stored = stored
+            self._roster.follow(self._gate.tenants)
+            self._put_in_effect()
 
     async def run(self) -> None:
         while True:
@@ -73,8 +79,12 @@ class Controls:
 
     async def refresh(self) -> None:
         """Takes up any change. While the state is out of reach, what was known holds."""
+        self._follow_tenants()
+        tenants = self._gate.tenants
+        if self.known and self._roster.is_settled and not (tenants.has_admin or tenants.names):
+            return
         async with self.health.trying():
-            await self._read()
+            await self._settle()
 
     async def create_key(
         self, tenant: str, name: str, lifetime_s: float | None, peer: str
@@ -86,6 +96,9 @@ class Controls:
             raise InvalidRequest(cause, field="name")
         if lifetime_s is not None and lifetime_s <= 0:
             raise InvalidRequest("a key's lifetime must be above 0", field="lifetime")
+        if (await self._read()).tenants.get(tenant, TenantRow(tenant)).removed:
+            self._roster.add_anew(tenant)
+        await self._settle()  # Adding a tenant anew revokes all of its keys.
         secret, now = ISSUED_PREFIX + secrets.token_hex(24), time.time()
         ends_at = None if lifetime_s is None else now + lifetime_s
         key = KeyRow(
@@ -114,7 +127,7 @@ class Controls:
         if name:
             return list(map(self._standing, self._named(name)))
         known = {each.lower() for b in self._fleet for each in (b.name, b.settings.entry)}
-        gone = sorted((self._stored or _NOTHING).drains.keys() - known)
+        gone = sorted(self._stored.drains.keys() - known)
         return [
             *map(self._standing, self._fleet),
             *(BackendStanding(each, "", "drained", "it has left the fleet", 0) for each in gone),
@@ -141,25 +154,49 @@ class Controls:
         audit.info(message, extra=fields | {"peer": peer})
         await asyncio.gather(self.refresh(), self._queries.ask(_TOPIC))
 
+    async def _settle(self) -> None:
+        """Reads the state until it is known whether each new tenant takes a removed one's name."""
+        await self._read()
+        while not self._roster.is_settled:
+            await asyncio.sleep(READ_EVERY_S / 10)
+            await self._read()
+
     async def _read(self) -> controls.Stored:
         async with self._reading:
-            stored = self._stored or _NOTHING
-            if not self._gate.tenants.has_admin:  # Nobody could undo what is stored.
-                stored = _NOTHING
-            elif self._database.exists:
-                read = controls.read_if_changed
-                changed = await self._database.read_apart("controls", read, stored.revision)
-                stored = changed or stored
-            if stored is not self._stored:
-                self._apply(stored)
-            return stored
+            self._follow_tenants()
+            if exists := self._database.exists:
+                await self._load()
+            view = self._roster.view()
+            if exists and self._roster.differs_from(self._stored.tenants):
+                _log_changes(await self._database.write(controls.record_tenants, view))
+                await self._load()
+            self._roster.recorded(view)
+            self._put_in_effect()
+            return self._stored
 
-    def _apply(self, stored: controls.Stored) -> None:
-        self._stored = stored
+    async def _load(self) -> None:
+        read, revision = controls.read_if_changed, self._stored.revision
+        changed = await self._database.read_apart("controls", read, revision)
+        self._stored = changed or self._stored
+        self._put_in_effect()
+
+    def _follow_tenants(self) -> None:
+        self._roster.follow(self._gate.tenants)
+        if self.known:
+            self._put_in_effect()
+
+    def _put_in_effect(self) -> None:
+        stored, has_admin = self._stored, self._gate.tenants.has_admin
+        self._issued.former_tenants = former = self._roster.compare(stored.tenants)
+        if self._in_effect == (inputs := (stored, has_admin, former)):
+            return
+        self._in_effect = inputs
+        if not has_admin:  # Nobody could undo what is stored.
+            stored = _NOTHING
         self._issued.by_hash = {
             key.hash: IssuedKey(key.id, key.tenant, key.ends_at or math.inf)
             for key in stored.keys
-            if not key.revoked
+            if not (key.revoked or key.tenant in former)
         }
         self._fleet.set_drained(stored.drains)
 
@@ -182,7 +219,7 @@ class Controls:
         state = backend.state
         count = self._fleet.scheduler.backends[backend.name].occupancy.sequences
         reason = backend.down_reason if state == "down" else ""
-        if state == "draining" and self._queries.unheard:
+        if state in ("up", "draining") and self._queries.unheard:
             reason = "another replica cannot be heard, and may still be using it"
         elif state == "draining" and not count and (since := backend.drained_since):
             has_peers = self._queries.peers or "://" in self._database.state
@@ -196,3 +233,10 @@ class Controls:
         for name in empty - self._empty:
             audit.info("a drained backend is empty", extra={"backend": name})
         self._empty = empty
+
+
+def _log_changes(changes: list[Change]) -> None:
+    for row, event, moved_to in changes:
+        if event:
+            moved = {"old_data_moved_to": moved_to} if moved_to else {}
+            audit.info(f"tenant {event}", extra={"tenant": row.name} | moved)

@@ -175,6 +175,8 @@ class Tenants:
 
     def knows(self, name: str) -> bool:
         """Whether a tenant exists. With none configured, the nameless one and certificates do."""
+        if self._issued and name in self._issued.former_tenants:
+            return False  # The work may be that of a removed tenant of the same name.
         return self.get(name) is not None or not (name or self._by_name)
 
     def named(self, name: str) -> Tenant | None:

@@ -1,11 +1,13 @@
-"""What the admin has set: issued keys, and drained backends."""
+"""What the admin has set: issued keys and drained backends, and the tenants that they are for."""
 
+import time
 from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, or_, select, update
 
 from laneway.core.errors import NotFound, OverQuota, quote
 from laneway.state.tables import api_keys, counters, drains, upsert
+from laneway.state.tenants import Change, ReplicaView, TenantRow, apply_changes, read_tenants
 
 MAX_KEYS = 10_000
 #: A key that has ended is listed for this long.
@@ -29,6 +31,7 @@ class Stored(NamedTuple):
     keys: list[KeyRow]
     #: Since when each has been drained.
     drains: dict[str, float]
+    tenants: dict[str, TenantRow]
 
 
 def read_if_changed(db: Connection, known_revision: int) -> Stored | None:
@@ -36,7 +39,13 @@ def read_if_changed(db: Connection, known_revision: int) -> Stored | None:
     if revision == known_revision:
         return None
     keys = [KeyRow(*row) for row in db.execute(select(api_keys).order_by(api_keys.c.created_at))]
-    return Stored(revision, keys, {row.backend: row.since for row in db.execute(select(drains))})
+    drained = {row.backend: row.since for row in db.execute(select(drains))}
+    return Stored(revision, keys, drained, read_tenants(db))
+
+
+def record_tenants(db: Connection, view: ReplicaView) -> list[Change]:
+    _revise(db, time.time())
+    return apply_changes(db, view, time.time())  # The time after any wait for the lock.
 
 
 def add_key(db: Connection, key: KeyRow) -> None:

@@ -1,0 +1,75 @@
+"""Tracks which tenants this process serves, for `state.tenants` to compare with the record."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from laneway.policy.tenants import Tenants
+from laneway.state.tenants import ReplicaView, TenantRow, find_changes
+
+# How often an unchanged record is compared again, for the changes that come with time alone.
+RECHECK_S = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._tenants: Tenants | None = None
+        self._configured: dict[str, list[str]] = {}
+        self._served: dict[str, TenantRow] = {}
+        self._dropped: dict[str, TenantRow] = {}
+        self._started_at = time.time()
+        self._agreed: object = None
+
+    def follow(self, tenants: Tenants) -> None:
+        """Notes each tenant that a reload has dropped, and logs any fault in a key file."""
+        if tenants is self._tenants:
+            return
+        for problem in set(tenants.problems) - set(self._tenants.problems if self._tenants else ()):
+            log.error("keys have stopped working", extra={"cause": problem})
+        for name in self._served.keys() - set(tenants.names):
+            key_ids = " ".join(self._configured[name])
+            self._dropped[name] = self._served.pop(name)._replace(key_ids=key_ids)
+        self._tenants, self._configured = tenants, {name: [] for name in tenants.names}
+        for key in tenants.configured_keys():
+            self._configured[key.name].append(key.key_id)
+
+    def compare(self, rows: Mapping[str, TenantRow]) -> dict[str, list[str]]:
+        """Begins to serve each configured tenant whose record is not in doubt.
+
+        Returns the names that it does not serve and that are in doubt, with their known key ids.
+        """
+        for name in self._configured.keys() - self._served.keys() - self._dropped.keys():
+            if (row := rows.get(name, TenantRow(name))).is_present:
+                self._served[name] = row
+        doubted = (r for r in rows.values() if not (r.is_present or r.name in self._served))
+        return {row.name: row.key_ids.split() for row in (*doubted, *self._dropped.values())}
+
+    def view(self) -> ReplicaView:
+        return ReplicaView(
+            self._configured, dict(self._served), dict(self._dropped), self._started_at
+        )
+
+    def differs_from(self, rows: Mapping[str, TenantRow]) -> bool:
+        """Whether the record needs a change."""
+        inputs = rows, self._tenants, (now := time.time()) // RECHECK_S
+        if self.is_settled and inputs == self._agreed:
+            return False
+        differs = any(find_changes(rows, self.view(), now))
+        self._agreed = None if differs else inputs
+        return differs
+
+    def recorded(self, view: ReplicaView) -> None:
+        """Forgets the dropped tenants of a view that the state has taken in."""
+        for name in view.dropped:
+            self._dropped.pop(name, None)
+
+    def add_anew(self, name: str) -> None:
+        """Treats a tenant that another replica has removed as if this one had just gained it."""
+        self._served.pop(name, None)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it serves exactly the configured tenants, and has no removal to record."""
+        return len(self._served) == len(self._configured) and not self._dropped
