@@ -3,6 +3,7 @@ replicas: 2
 
 config:
   coordination: {url: "redis://redis:6379", password_env: REDIS_PASSWORD}
+  # Its certificate is verified. Add ?sslrootcert=FILE for a private CA, or ?sslmode=disable.
   state: postgresql://laneway@postgres/laneway
   backends:
     - name: gpu
