@@ -8,15 +8,19 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from sqlalchemy import select
+from sqlalchemy import MetaData, Table, func, select
 
 from laneway.replicas.bulletin import Bulletin
 from laneway.simulation.traces import read_trace
+from laneway.state import engines
+from laneway.state.copying import copy_rows
 from laneway.state.database import Database
 from laneway.state.tables import responses
+from laneway.state.versions import migrate
 from tests.support.admin import ADMIN, Commands
+from tests.support.agent_apis import ask
 from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
-from tests.support.rig import until
+from tests.support.rig import HI, until
 
 STORED = Path(__file__).with_name("stored")
 MIGRATIONS = Path("router/laneway/state/migrations/versions")
@@ -24,6 +28,15 @@ MIGRATIONS = Path("router/laneway/state/migrations/versions")
 
 def stored(pattern):
     return pytest.mark.parametrize("path", sorted(STORED.glob(pattern)), ids=lambda path: path.name)
+
+
+def load_unmigrated(path, url):
+    """Gives PostgreSQL the schema 003, and a sample's stored responses."""
+    engine = engines.postgres_engine(url)
+    with engine.begin() as db, engines.plain_sqlite_engine(path, writes=False).connect() as sample:
+        migrate(db, "003")
+        copy_rows(sample, db, Table("responses", MetaData(), autoload_with=sample))
+    engine.dispose()
 
 
 @pytest.fixture
@@ -80,6 +93,28 @@ async def test_responses_are_kept_and_more_can_follow(rig, backend, path):
         *_, body = (seen.body for seen in backend.seen if prompt_of(seen.body) == "next")
         said = [message["content"] for message in body["messages"]]
         assert said == ["kept", "re: kept", *(["more", "re: more"] if is_second else []), "next"]
+
+
+@stored("conversations-003.db")
+async def test_copied_conversations_are_linked_and_whole(path, serve, backend, state):
+    """It has a fork, a deleted first turn, empty inputs and an `item_reference`."""
+    with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as db:
+        copies = db.execute("SELECT id, response, history, output FROM responses").fetchall()
+    if "://" in state:
+        load_unmigrated(path, state)
+    else:
+        Path(state).mkdir()
+        shutil.copy(path, Path(state, "laneway.db"))
+    rig = await serve({"name": "new", "url": backend.url}, state=state)
+    links = select(func.count(), func.count(responses.c.previous_id))
+    assert await rig.gateway.jobs.database.read(lambda db: db.execute(links).one()) == (10, 6)
+    for name, response, history, output in copies:
+        async with rig.session.get(f"{rig.url}/v1/responses/{name}") as reply:
+            assert await reply.json() == json.loads(response)
+        await ask(rig, "responses", json.loads(history) + json.loads(output) + HI)
+        await ask(rig, "responses", HI, previous_response_id=name)
+        sent_whole, followed = (seen.body["messages"] for seen in backend.seen[-2:])
+        assert followed == sent_whole
 
 
 @stored("state-00[2-9].db")

@@ -32,6 +32,17 @@ class Postgres:
     def crash(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
 
+    def serve_tls(self, key_and_certificate):
+        """Restarts the server with TLS."""
+        self.crash()
+        (pem := Path(self._folder, "server.pem")).write_bytes(key_and_certificate)
+        pem.chmod(0o600)
+        if self._user:
+            shutil.chown(pem, self._user)
+        settings = f"ssl = on\nssl_cert_file = '{pem}'\nssl_key_file = '{pem}'\n"
+        Path(self._folder, "data/postgresql.auto.conf").write_text(settings)
+        self.start()
+
     def new_database(self):
         server, name = f"postgresql://laneway@127.0.0.1:{self._port}", f"test_{next(_numbers)}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:

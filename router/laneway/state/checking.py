@@ -36,8 +36,9 @@ def damage_of(file: Path) -> str:
 
     This process may have no connection to the file, as closing the file would drop its locks.
     """
-    header, log = read_header(file), engines.beside(file, "-wal")
-    if read_header(log) and header[_JOURNAL_BYTE : _JOURNAL_BYTE + 1] != b"\2":
+    log = engines.beside(file, "-wal")
+    has_log, header = bool(read_header(log)), read_header(file)
+    if has_log and header[_JOURNAL_BYTE : _JOURNAL_BYTE + 1] != b"\2":
         return f"{log.name} belongs to another database, as when a backup is copied beside it"
     if not header:
         return ""

@@ -72,6 +72,8 @@ def restore(state: str, backup: Path, force: bool) -> Restored:
                 if not schema_version(db):
                     raise SetupError(f"{backup}: this database is not a backup of Laneway's state")
                 migrate(db)
+                if missing := tables.schema.tables.keys() - inspect(db).get_table_names():
+                    raise SetupError(f"{backup}: this backup has no table {min(missing)}")
             return _into_sqlite(file, copy, force) if file else _into_postgres(state, copy, force)
 
 
