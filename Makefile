@@ -88,7 +88,7 @@ protos: .venv/dev
 schema: .venv/dev
 	$(BIN)/laneway schema > deploy/laneway.schema.json
 
-# Adds what is newly public to what must be kept for good. It cannot record a break.
+# Records what is newly public. It cannot record a break: see docs/compatibility.md.
 promises: .venv/dev
 	$(BIN)/buf breaking --against $(PROMISED_PROTOS)
 	$(BIN)/buf build --exclude-source-info --output $(PROMISED_PROTOS)

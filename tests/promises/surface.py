@@ -1,6 +1,7 @@
 """What programs may rely on, as one fact on each line. Run it to add new facts to `surface.txt`.
 
-It never removes one, so a break cannot be recorded away.
+Every fact of the last release is there. One may be deleted, by hand, only if the break helps users
+and CHANGELOG.md has its upgrade step.
 """
 
 import asyncio

@@ -13,11 +13,14 @@ def present():
 
 
 def test_all_that_was_promised_still_holds(present):
-    assert sorted(recorded() - present) == []
+    assert sorted(recorded() - present) == [], (
+        "Keep these. Or, if the break helps users, put its upgrade step in CHANGELOG.md, and "
+        "delete them from surface.txt."
+    )
 
 
 def test_nothing_became_public_unnoticed(present):
-    assert sorted(present - recorded()) == [], "If these are meant for good, run make promises."
+    assert sorted(present - recorded()) == [], "If these are meant to be public, run make promises."
 
 
 def test_every_field_of_the_protos_is_among_those_that_buf_guards():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-LAST_RELEASE = "8fd15fa"
+LAST_RELEASE = "85d40fa"
 
 
 @dataclass

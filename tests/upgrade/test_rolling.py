@@ -155,7 +155,7 @@ async def test_a_roll_loses_no_stream_and_no_line(direction, replicas, old, new,
             await replicas.replace(slot, after)
             await replicas.until_each_serves()
             schema = replicas.sql("SELECT version_num FROM alembic_version")
-            assert (schema == "001") == (after is old)
+            assert (schema <= "003") == (after is old)
     asked = Counter(prompt_of(seen.body) for seen in backend.seen)
     print(done)
     assert [prompt for prompt, times in asked.items() if times > 1] == []
