@@ -40,9 +40,13 @@ def load_unmigrated(path, url):
 
 
 @pytest.fixture
-async def rig(path, serve, backend, tmp_path):
+def copied(path, tmp_path):
     (tmp_path / "state").mkdir()
     shutil.copy(path, tmp_path / "state/laneway.db")
+
+
+@pytest.fixture
+async def rig(copied, serve, backend):
     backend.default = echo
     return await serve({"name": "new", "url": backend.url})
 
@@ -124,10 +128,10 @@ async def test_spending_still_counts(rig, backend):
 
 
 @stored("state-00[3-9].db")
-async def test_keys_drains_and_usage_are_kept(rig, backend, monkeypatch):
+async def test_keys_drains_and_usage_are_kept(copied, serve, backend, monkeypatch):
     monkeypatch.setenv("admin", "admin")
     entries = [{"name": name, "url": backend.url} for name in ("spare", "other")]
-    await rig.reload(*entries, admin=ADMIN, tenants=[{"name": "t"}])
+    rig = await serve(*entries, admin=ADMIN, tenants=[{"name": "t"}])
     await until(lambda: rig.gateway.fleet.backends["spare"].state == "draining")
     assert (await rig.ask("http", key="lw-kept")).backend == "other"
     (row,) = await Commands(rig.address).json("usage", "--since", "2060-01", "--until", "2069-06")

@@ -12,8 +12,9 @@ from sqlalchemy import insert, select, text, update
 
 from laneway.state import controls, spending
 from laneway.state.database import Database
-from laneway.state.tables import api_keys, jobs, schema
+from laneway.state.tables import api_keys, jobs, schema, tenants
 from tests.support.admin import ADMIN, Commands
+from tests.support.agent_apis import ask
 from tests.support.rig import until
 
 STORED = Path(__file__).parents[1] / "promises/stored"
@@ -56,6 +57,19 @@ async def back_up(file, state, status=0):
 
 async def restore(file, state, *flags, status=0):
     return await laneway("restore", str(file), "--state", str(state), *flags, status=status)
+
+
+async def restore_once_free(file, state):
+    """PostgreSQL takes a moment to notice that a client has gone."""
+    reports = []
+
+    async def is_restored():
+        with suppress(AssertionError):
+            reports.append(await restore(file, state, "--force"))
+        return reports
+
+    await until(is_restored)
+    return reports[0]
 
 
 def edit(file, statement):
@@ -114,12 +128,7 @@ async def test_a_running_gateway_is_backed_up_and_not_restored_over(
     await laneway("backup", str(file), "--config", str(config))
     assert "in use" in await restore(file, state, "--force", status=1)
     await rig.stop()
-
-    async def is_restored():  # PostgreSQL takes a moment to notice that a client has gone.
-        with suppress(AssertionError):
-            return await restore(file, state, "--force")
-
-    await until(is_restored)
+    await restore_once_free(file, state)
     assert [row.id in key for row in contents(state)["api_keys"]] == [True]
 
 
@@ -144,6 +153,27 @@ async def test_revocations_drains_spending_and_cancels_outlast_a_restore(state, 
     assert (after["api_keys"], bool(after["chunks"])) == ({revoked}, True)
     assert (after["drains"], after["spending"]) == (before["drains"], before["spending"])
     assert sorted(job.state for job in after["jobs"]) == ["cancelling", "completed", "completed"]
+
+
+async def test_a_new_tenant_of_an_old_name_inherits_nothing_from_a_backup(
+    serve, backend, state, file, monkeypatch
+):
+    async def started(key):
+        monkeypatch.setenv("t", key)
+        both = [{"name": name, "api_key_env": name} for name in ("t", "other")]
+        return await serve({"name": "only", "url": backend.url}, state=state, tenants=both)
+
+    monkeypatch.setenv("other", "other")
+    rig = await started("former")
+    turn = await ask(rig, "responses", headers={"x-api-key": "former"})
+    await until(lambda: contents(state)["tenants"])
+    await rig.stop()
+    await back_up(file, state)
+    with opened(state) as db:
+        db.execute(update(tenants).where(tenants.c.name == "t").values(generation=1))
+    assert "removed since the backup, which stay so: t." in await restore_once_free(file, state)
+    rig, follows = await started("later"), {"previous_response_id": turn.body["id"]}
+    assert (await ask(rig, "responses", headers={"x-api-key": "later"}, **follows)).status == 400
 
 
 async def test_keys_that_may_have_been_revoked_are_listed(target):

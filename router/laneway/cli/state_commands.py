@@ -95,19 +95,20 @@ def _report(restored: "Restored") -> Iterator[str]:
         f"Files: {restored.files:,}. Jobs: {restored.jobs:,}. Stored responses: "
         f"{restored.responses:,}. Active issued keys: {len(restored.active_keys):,}."
     )
-    yield "Files, jobs, responses and usage are as in the backup, with those deleted since."
+    yield "Files, jobs, responses and usage are as in the backup, so any deleted since are back."
     if restored.unfinished_jobs:
         yield f"Unfinished jobs, which go on from where the backup was: {restored.unfinished_jobs}."
     yield from _listed("Keys revoked since the backup, which stay revoked", carried.ended_keys)
     yield from _listed("Keys issued since the backup, which no longer work", carried.lost_keys)
     yield from _listed("Jobs cancelled since the backup, which stay so", carried.cancelled_jobs)
+    yield from _listed("Tenants removed since the backup, which stay so", carried.removed_tenants)
     yield from _listed("Drained backends", restored.drains)
     if carried.is_complete:
         yield "Spending since the backup still counts against budgets."
     else:
         yield (
-            "There was no sound state to compare with, so any spending, drains and revocations "
-            "since the backup may be lost."
+            "The state was empty or damaged, so any spending, drains and revocations that came "
+            "after the backup may be lost."
         )
         keys = [f"{name} ({tenant})" for name, tenant in restored.active_keys]
         yield from _listed("These keys work; revoke again any that were revoked since", keys)

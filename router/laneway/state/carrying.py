@@ -1,13 +1,14 @@
-"""Carries into a restored state what must not be undone: revocations, drains, spending, cancels."""
+"""Carries into a restored state what must not be undone: revocations, spending and the like."""
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, func, inspect, or_, select, update
+from sqlalchemy import Connection, delete, func, insert, inspect, or_, select, update
 from sqlalchemy.exc import DBAPIError
 
-from laneway.state.tables import api_keys, drains, jobs, spending, upsert
+from laneway.state.tables import api_keys, drains, jobs, spending, tenants, upsert
+from laneway.state.tenants import read_tenants
 
 
 @dataclass(slots=True)
@@ -19,7 +20,7 @@ class Carried:
     ended_keys: list[str] = field(default_factory=list)
     #: Those issued since the backup, which are not carried.
     lost_keys: list[str] = field(default_factory=list)
-    drains: list[str] = field(default_factory=list)
+    removed_tenants: list[str] = field(default_factory=list)
     cancelled_jobs: list[str] = field(default_factory=list)
 
 
@@ -27,7 +28,7 @@ def carry_over(old: Connection, new: Connection, is_damaged: bool) -> Carried:
     """Reads `old`, of any version. Of a damaged state, it takes the tables that can be read."""
     carried = Carried(is_complete=not is_damaged)
     steps = {api_keys: _keys, drains: _drains, spending: _spending, jobs: _cancellations}
-    for table, step in steps.items():
+    for table, step in (steps | {tenants: _removed_tenants}).items():
         with suppress(*(DBAPIError,) if is_damaged else ()):
             if inspect(old).has_table(table.name):
                 step(old, new, carried)
@@ -49,10 +50,22 @@ def _keys(old: Connection, new: Connection, carried: Carried) -> None:
                 carried.ended_keys.append(name)
 
 
-def _drains(old: Connection, new: Connection, carried: Carried) -> None:
+def _removed_tenants(old: Connection, new: Connection, carried: Carried) -> None:
+    """Marks them as removed, so that a later tenant of the same name inherits nothing."""
+    restored = read_tenants(new)
+    for now in old.execute(select(tenants)):
+        then = restored.get(now.name)
+        if then and not then.removed and (now.removed or now.generation > then.generation):
+            restored[now.name] = then._replace(removed=True, missing_since=None)
+            carried.removed_tenants.append(now.name)
+    if carried.removed_tenants:
+        new.execute(delete(tenants))
+        new.execute(insert(tenants), [row._asdict() for row in restored.values()])
+
+
+def _drains(old: Connection, new: Connection, _: Carried) -> None:
     for row in old.execute(select(drains)):
-        if new.execute(upsert(new, drains).on_conflict_do_nothing(), row._asdict()).rowcount:
-            carried.drains.append(row.backend)
+        new.execute(upsert(new, drains).on_conflict_do_nothing(), row._asdict())
 
 
 def _spending(old: Connection, new: Connection, _: Carried) -> None:
