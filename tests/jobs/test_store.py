@@ -9,12 +9,14 @@ from alembic.migration import MigrationContext
 from sqlalchemy import func, select, text
 
 from laneway.core.errors import Unavailable
+from laneway.jobs.ingest import SMALL_FILE_BYTES
 from laneway.jobs.job import Line, Result
 from laneway.jobs.store import jobs, lines, results, retention
 from laneway.state.database import Database
 from laneway.state.tables import schema
+from laneway.state.versions import schema_version
 from tests.support.backend import HANG
-from tests.support.jobs import echo, ended, numbered, submit
+from tests.support.jobs import echo, ended, numbered, results_of, submit
 from tests.support.rig import until
 
 
@@ -40,6 +42,17 @@ def test_a_store_of_a_later_version_is_left_alone(state):
     with pytest.raises(Unavailable) as failure, Database(state).transaction(False):
         pass
     assert "later version" in failure.value.cause
+
+
+@pytest.mark.parametrize("version", ["001", "999"])
+async def test_a_large_file_is_read_without_migrating_again(version, rig, tmp_path):
+    """An operator sets the version back to roll back, and a newer replica sets it forward."""
+    database = rig.gateway.jobs.database
+    setting = text(f"UPDATE alembic_version SET version_num = '{version}'")
+    await database.write(lambda db: db.execute(setting))
+    job = await submit(rig.grpc, tmp_path, numbered(2) + "\n" * SMALL_FILE_BYTES)
+    assert len(await results_of(rig.grpc, job)) == 2
+    assert await database.read(schema_version) == version
 
 
 async def test_a_line_that_two_workers_answer_gets_one_result(rig, backend, tmp_path):

@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from laneway.client import LanewayError
+from laneway.jobs.ingest import SMALL_FILE_BYTES
 from tests.support.agent_apis import ask
 from tests.support.backend import delta, ending
 from tests.support.jobs import answer_of, echo, numbered, prompt_of, results_of, state_of, submit
@@ -151,6 +152,9 @@ async def test_a_roll_loses_no_stream_and_no_line(direction, replicas, old, new,
         await replicas.until_each_serves()
         if after is old:
             replicas.sql(ROLL_BACK)
+            # A large file is read by a new process, which must not migrate the state again.
+            large = numbered(1, "job large ") + "\n" * SMALL_FILE_BYTES
+            await results_of(replicas.rig.grpc, await submit(replicas.rig.grpc, tmp_path, large))
         for slot in SLOTS:
             await replicas.replace(slot, after)
             await replicas.until_each_serves()

@@ -153,7 +153,7 @@ def _main() -> None:
     os.nice(10)
     state, job, worker = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Job, int])
     try:
-        _Ingestion(Database(state), job, worker).run()
+        _Ingestion(Database(state, is_migrated=True), job, worker).run()
     except Unavailable as error:
         print(error.cause, file=sys.stderr)
         sys.exit(_STORAGE_FAILED)

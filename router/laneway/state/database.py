@@ -38,11 +38,12 @@ log = logging.getLogger(__name__)
 class Database:
     """The store at `state`, a folder or a PostgreSQL URL. Its faults all raise `Unavailable`."""
 
-    def __init__(self, state: str) -> None:
+    def __init__(self, state: str, *, is_migrated: bool = False) -> None:
+        """A gateway's child process passes `is_migrated`, or it would undo a rollback under way."""
         self.state = state
         self._file = file = engines.sqlite_file(state)
         self.engine = engines.sqlite_engine(file) if file else engines.postgres_engine(state)
-        self._migrated, self._migrating = False, threading.Lock()
+        self._migrated, self._migrating = is_migrated, threading.Lock()
         self._readers = Threads(2, "store-read")
         self._own_readers: dict[str, Threads] = {}
         self._writers = Threads(1 if self._file else 3, "store-write")
