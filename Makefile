@@ -20,9 +20,11 @@ TRAINER ?= .venv-trainer/bin
 demo-training: .venv/local $(TRAINER)/ray
 	@$(BIN)/python -m laneway.cli.training_demo $(TRAINER)
 
-# Takes about 13 minutes, and installs SMG and vllm-router in .venv-peers. ARGS=--help lists options.
-benchmark: .venv/dev
-	@$(BIN)/python -m benchmarks.routers $(ARGS)
+# Takes about 17 minutes for each of three seeds. It builds a CPU vLLM in .venv-vllm (3.5 GB) unless
+# VLLM names one, and installs SMG and vllm-router in .venv-peers. ARGS=--help lists options.
+VLLM ?= .venv-vllm/bin/vllm
+benchmark: .venv/dev $(VLLM)
+	@VLLM=$(abspath $(VLLM)) $(BIN)/python -m benchmarks.routers $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest -n 3
@@ -50,7 +52,6 @@ test-clients: .venv/dev .venv-clients/ready
 
 # Needs prometheus and micromamba. It builds a CPU vLLM in .venv-vllm (3.5 GB; with a GPU, set VLLM),
 # and llama-server and its model in .venv-llama.
-VLLM ?= .venv-vllm/bin/vllm
 LLAMA_SERVER ?= .venv-llama/env/bin/llama-server
 GGUF ?= .venv-llama/smol.gguf
 test-engines: .venv/dev $(VLLM) $(LLAMA_SERVER) $(GGUF) $(TRAINER)/ray

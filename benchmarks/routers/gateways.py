@@ -1,70 +1,59 @@
-"""The commands that put each gateway in front of a fleet, and why each has its settings."""
+"""The command that puts each gateway in front of a fleet, and why each has its settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.peers import PEERS, peer_command
-from benchmarks.routers.scenarios import MODEL, PRICE, PROVIDER, Scenario
+from benchmarks.routers.engines import Server
+from benchmarks.routers.scenarios import MODEL, TPOT_S, Scenario
 from tests.support.process import LANEWAY, write_config
 from tests.support.rig import free_port
 
 GATEWAYS = ("laneway", *PEERS)
 
-# Of the settings tried, those with the most calls on target, and then the most turns finished.
-_SETTINGS = {
-    # With two workers, this picks the one with fewer calls. When the provider's rate limit is
-    # spent it looks idle, so retries go back to it and fail; more retries or a quicker circuit
-    # breaker do not help. Round robin lost no call, but kept about 17 points fewer on target.
-    ("smg", "chat"): "--policy power_of_two --power-of-two-load-metric requests",
-    ("vllm-router", "chat"): "--policy power_of_two",
-    # The GPUs are alike and always full. The load-aware policies gave the same throughput.
-    ("smg", "bulk"): "--policy round_robin",
-    ("vllm-router", "bulk"): "--policy round_robin",
+# Behind a peer, the bulk script holds itself back, or it would fill every step with its prompts.
+# A lower cap keeps more chats on target, and a higher one finishes more bulk work.
+PEER_BULK_CALLS_PER_ENGINE = 40
+_CHAT_SETTINGS = "--policy round_robin"
+_AGENT_SETTINGS = {
     # The shared system prompt alone often passes the default threshold of 0.3, and by default
-    # loads are read only every 10 s. With the defaults it finished a fifth fewer turns.
-    ("smg", "agents"): "--policy cache_aware --cache-threshold 0.7 --load-monitor-interval 1",
-    # This keeps each `x-session-id` on one worker. Its cache_aware and kv_aware policies had only
-    # half of the prompt tokens cached, and finished a third fewer turns.
-    ("vllm-router", "agents"): "--policy sticky_least_loaded",
+    # loads are read only every 10 s.
+    "smg": "--policy cache_aware --cache-threshold 0.7 --load-monitor-interval 1",
+    # This follows the engines' KV events, and keeps each `x-session-id` on its engine.
+    "vllm-router": (
+        f"--policy kv_aware --kv-event-model {MODEL} --kv-aware-session-affinity-ttl-secs 600"
+    ),
 }
-
-#: The hardware and the URL of each server.
-Fleet = list[tuple[str, str]]
 
 
 @dataclass
 class Deployment:
-    commands: list[list[str]]
-    stream_url: str
-    bulk_url: str
+    command: list[str]
+    url: str
+    #: How many calls the bulk script keeps open.
+    bulk_calls: int
 
 
-def deploy(gateway: str, scenario: Scenario, fleet: Fleet, folder: Path) -> Deployment:
+def deploy(gateway: str, scenario: Scenario, servers: list[Server], folder: Path) -> Deployment:
     if gateway == "laneway":
-        return _laneway(fleet, folder)
-    gpus = [url for hardware, url in fleet if hardware == "gpu"]
-    if scenario.agents:
-        command, url = _peer(gateway, "agents", gpus)
-        return Deployment([command], url, url)
-    # One router would put chat behind bulk prompts, so the fleet is split as an operator would.
-    chat, chat_url = _peer(gateway, "chat", [url for _, url in fleet if url not in gpus])
-    bulk, bulk_url = _peer(gateway, "bulk", gpus)
-    return Deployment([chat, bulk], chat_url, bulk_url)
-
-
-def _laneway(fleet: Fleet, folder: Path) -> Deployment:
-    """Laneway is told each server's address and kind, and the provider's price. Nothing else."""
-    provider = {"adapter": "groq", "api_key_env": None, "price": PRICE}
-    backends = [
-        {"name": f"{hardware}-{n}", "hardware": hardware, "url": f"{url}/v1", "models": [MODEL]}
-        | (provider if hardware == PROVIDER else {"adapter": "vllm"})
-        for n, (hardware, url) in enumerate(fleet)
-    ]
-    path, listen = write_config(folder, *backends, state=str(folder / "state"))
-    url = f"http://{listen['http']}"
-    return Deployment([[LANEWAY, "serve", "--config", str(path)]], url, url)
-
-
-def _peer(name: str, traffic: str, workers: list[str]) -> tuple[list[str], str]:
+        return _laneway(scenario, servers, folder)
+    settings = _AGENT_SETTINGS[gateway] if scenario.agents else _CHAT_SETTINGS
+    if "kv_aware" in settings:
+        for server in servers:
+            settings += f" --kv-event-source {server.url}={server.kv_event_source()}"
     port = free_port()
-    return peer_command(name, _SETTINGS[name, traffic], port, workers), f"http://127.0.0.1:{port}"
+    return Deployment(
+        peer_command(gateway, settings, port, [each.url for each in servers]),
+        f"http://127.0.0.1:{port}",
+        min(scenario.bulk_calls, PEER_BULK_CALLS_PER_ENGINE * len(servers)),
+    )
+
+
+def _laneway(scenario: Scenario, servers: list[Server], folder: Path) -> Deployment:
+    """Laneway is told the addresses, the targets, and whether the engines take priorities."""
+    keys = {"adapter": "vllm", "send_priority": scenario.fleet.policy == "priority"}
+    backends = [{"name": f"gpu-{n}", "url": each.url} | keys for n, each in enumerate(servers)]
+    classes = {"interactive": {"ttft": f"{scenario.ttft_s}s", "tpot": f"{TPOT_S}s"}}
+    path, listen = write_config(folder, *backends, classes=classes, state=str(folder / "state"))
+    command = [LANEWAY, "serve", "--config", str(path)]
+    return Deployment(command, f"http://{listen['http']}", scenario.bulk_calls)

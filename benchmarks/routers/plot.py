@@ -14,9 +14,9 @@ _COLOURS = {"laneway": "#1b6ca8", "smg": "#e08a1e", "vllm-router": "#8a8f98"}
 
 def draw(by_scenario: dict[str, Results], path: Path) -> None:
     figure = Figure(
-        figsize=(13, 0.3 + 2.9 * len(by_scenario)), layout=ConstrainedLayoutEngine(wspace=0.08)
+        figsize=(16, 0.3 + 2.9 * len(by_scenario)), layout=ConstrainedLayoutEngine(wspace=0.08)
     )
-    note = "Emulated servers, in real time. Bars are medians, and lines the range over the runs."
+    note = "Real vLLM on modelled GPUs. Bars are medians, and lines the range over the seeds."
     figure.supxlabel(note, x=0.005, ha="left", fontsize="small", color="#555")
     rows = figure.subfigures(len(by_scenario), squeeze=False, hspace=0.06)[:, 0]
     for row, (name, results) in zip(rows, by_scenario.items(), strict=True):

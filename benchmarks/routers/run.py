@@ -1,73 +1,83 @@
-"""One run: a fresh fleet, one gateway in front of it, and a seed's traffic."""
+"""One run: a gateway in front of idle engines with empty caches, and a seed's traffic."""
 
 import asyncio
-import contextlib
-import os
-import sys
 import tempfile
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 import aiohttp
+import psutil
 import uvloop
 
 from benchmarks.routers.callers import Callers
+from benchmarks.routers.engines import Server
 from benchmarks.routers.gateways import Deployment, deploy
-from benchmarks.routers.lag import LoopLag
+from benchmarks.routers.processes import running
 from benchmarks.routers.scenarios import Scenario
 from benchmarks.routers.score import score
-from tests.support.process import get, started, wait_for
-from tests.support.rig import free_port
 
 START_UP_S = 60
-WARM_UP_S = 20
+# A gateway gets this long to find its second engine, and to subscribe to KV events.
+SETTLING_S = 1
 # Traffic goes on for this long after the window, so that its last calls can be judged.
-OVERTIME_S = 10
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+OVERTIME_S = 4
 
 
-def run(scenario: Scenario, gateway: str, seed: int, seconds: float) -> dict[str, float]:
-    meter_port, ports = free_port(), [free_port() for _ in scenario.hardware]
-    meter_url, *urls = (f"http://127.0.0.1:{port}" for port in (meter_port, *ports))
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        serve = sys.executable, "-m", "benchmarks.routers.fleet", scenario.name, meter_port, *ports
-        stack.enter_context(started(*serve))
-        wait_for(lambda: get(meter_url), START_UP_S)
-        fleet = list(zip(scenario.hardware, urls, strict=True))
-        deployment = deploy(gateway, scenario, fleet, folder)
-        log, env = stack.enter_context((folder / "log").open("w")), os.environ | _NO_TELEMETRY
-        for command in deployment.commands:
-            process = stack.enter_context(started(*command, stdout=log, stderr=log, env=env))
-            stack.callback(process.kill)  # Or it would wait for its open calls.
-        try:
-            return uvloop.run(_measure(scenario, deployment, meter_url, seed, seconds))
-        except TimeoutError:
-            raise RuntimeError(f"{gateway} did not answer:\n{Path(log.name).read_text()}") from None
+class _Meters(NamedTuple):
+    prompt_tokens: float
+    cached_tokens: float
+    cpu_s: float
+    idle_cpu_s: float
+
+
+def run(scenario: Scenario, servers: list[Server], gateway: str, seed: int) -> dict[str, float]:
+    for server in servers:
+        server.reset()
+    with tempfile.TemporaryDirectory() as name:
+        deployment, log = deploy(gateway, scenario, servers, Path(name)), Path(name) / "log"
+        with running(deployment.command, log):
+            try:
+                return uvloop.run(_measure(scenario, servers, deployment, seed))
+            except TimeoutError:
+                raise SystemExit(f"{gateway} did not answer:\n{log.read_text()}") from None
 
 
 async def _measure(
-    scenario: Scenario, deployment: Deployment, meter_url: str, seed: int, seconds: float
+    scenario: Scenario, servers: list[Server], deployment: Deployment, seed: int
 ) -> dict[str, float]:
-    connector, lag = aiohttp.TCPConnector(limit=0), LoopLag()
+    async def read_at(moment: float) -> _Meters:
+        await asyncio.sleep(moment - monotonic())
+        return await asyncio.to_thread(_read_meters, servers)
+
+    connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
-
-        async def read_meters() -> tuple[float, float, float]:
-            """Returns the time, the provider's charges, and the worse of the two loops' lags."""
-            meter = await (await http.get(meter_url)).json()
-            return monotonic(), meter["dollars"], max(meter["lag_s"], lag.take_p99_s())
-
-        callers = Callers(http, deployment.stream_url, deployment.bulk_url)
+        callers = Callers(http, deployment.url, scenario, seed)
         await asyncio.wait_for(callers.until_answered(), START_UP_S)
+        await asyncio.sleep(SETTLING_S)
+        # A router that joins a stream of KV events midway cannot know what is cached until it
+        # sees the cache cleared, so the engines are reset again now that it listens.
+        await asyncio.gather(*(asyncio.to_thread(server.reset) for server in servers))
+        start = monotonic() + scenario.warm_up_s
+        end = start + scenario.measured_s
+        seconds = scenario.warm_up_s + scenario.measured_s + OVERTIME_S
         async with asyncio.TaskGroup() as group:
-            load = group.create_task(callers.run(scenario, WARM_UP_S + seconds + OVERTIME_S, seed))
-            watching = group.create_task(lag.watch())
-            await asyncio.sleep(WARM_UP_S)
-            start, dollars_before, _ = await read_meters()
-            await asyncio.sleep(seconds)
-            end, dollars, lag_s = await read_meters()
-            await asyncio.sleep(OVERTIME_S)
+            load = group.create_task(callers.run(seconds, deployment.bulk_calls))
+            before, after = await read_at(start), await read_at(end)
+            await asyncio.sleep(end + OVERTIME_S - monotonic())
             load.cancel()
-            watching.cancel()
-    metered = {"spend": (dollars - dollars_before) * 3600 / (end - start), "lag": lag_s * 1e3}
-    return score(callers.calls, scenario.target(), start, end) | metered
+    gained = _Meters(*(late - early for early, late in zip(before, after, strict=True)))
+    return score(callers.calls, scenario.ttft_s, start, end) | {
+        "cached": 100 * gained.cached_tokens / max(1, gained.prompt_tokens),
+        "idle_cpu": 100 * gained.idle_cpu_s / gained.cpu_s,
+    }
+
+
+def _read_meters(servers: list[Server]) -> _Meters:
+    cpu, pages = psutil.cpu_times(), [server.metrics() for server in servers]
+    return _Meters(
+        sum(page["vllm:prompt_tokens_total"] for page in pages),
+        sum(page["vllm:prompt_tokens_cached_total"] for page in pages),
+        sum(cpu),
+        cpu.idle,
+    )

@@ -1,56 +1,53 @@
-"""The fleets, and how much traffic each is sent."""
+"""The fleets, how much traffic each is sent, and the targets by which every gateway is judged."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from laneway.config.schema import Config
-from laneway.core.settings import LatencyClass
-from laneway.simulation.catalog import BUILT_IN
-from laneway.simulation.device import DeviceModel
+MODEL = "benchmark"
+TPOT_S = 0.05
 
-MODEL = "emulated"
-PROVIDER = "lpu"
-PRICE = {"input_per_mtok": 0.59, "output_per_mtok": 0.79}
+
+@dataclass(frozen=True)
+class Fleet:
+    #: Names from `roofline.ENGINES`.
+    engines: tuple[str, ...]
+    #: vLLM's `--scheduling-policy`.
+    policy: str = "fcfs"
+    kv_events: bool = False
 
 
 @dataclass(frozen=True)
 class Scenario:
     name: str
     title: str
-    hardware: tuple[str, ...]
-    #: The class of the calls that are timed. Every gateway is held to its default target.
-    latency_class: str
+    fleet: Fleet
+    ttft_s: float
+    warm_up_s: float
+    measured_s: float
     chats_per_s: float = 0
     bulk_calls: int = 0
     agents: int = 0
-    #: What differs from the simulator's built-in devices.
-    device_keys: dict[str, Any] = field(default_factory=dict)
-
-    def device(self, hardware: str) -> DeviceModel:
-        return DeviceModel.model_validate(BUILT_IN[hardware] | self.device_keys)
-
-    def target(self) -> LatencyClass:
-        backend = {"name": "any", "adapter": "vllm", "url": "127.0.0.1"}
-        return Config.model_validate({"backends": [backend]}).classes[self.latency_class]
 
 
 CHAT = Scenario(
     "chat",
-    "Bursty chat beside bulk work, on two GPUs, a TPU and a hosted LPU",
-    ("gpu", "gpu", "tpu", PROVIDER),
-    "interactive",
+    "Chat beside bulk work, on two unlike engines",
+    Fleet(("llama-70b-4xh100", "llama-70b-2xh200"), policy="priority"),
+    ttft_s=0.5,
+    warm_up_s=20,
+    measured_s=45,
     chats_per_s=5,
-    bulk_calls=300,
+    bulk_calls=400,
 )
 AGENTS = Scenario(
     "agents",
-    "Coding agents on four GPUs",
-    ("gpu",) * 4,
-    "agent",
-    # Their contexts outgrow the fleet's KV memory during a run, so some caches are evicted.
-    agents=56,
-    # A faster model than the built-in 70B, which would spend half a run on the first prompts.
-    device_keys={"step": "7ms", "prefill_tokens_per_s": 55_000, "per_sequence": "27us"},
+    "24 coding agents, whose caches fit",
+    Fleet(("gpt-oss-120b-2xh100",) * 2, kv_events=True),
+    ttft_s=2,
+    warm_up_s=40,
+    measured_s=60,
+    agents=24,
 )
-CROWDED = replace(AGENTS, name="crowded", title="Twice as many agents on the same GPUs", agents=112)
+CROWDED = replace(
+    AGENTS, name="crowded", title="48 coding agents, whose caches do not fit", agents=48
+)
 SCENARIOS = {scenario.name: scenario for scenario in (CHAT, AGENTS, CROWDED)}
