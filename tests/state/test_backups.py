@@ -176,10 +176,15 @@ async def test_a_new_tenant_of_an_old_name_inherits_nothing_from_a_backup(
     assert (await ask(rig, "responses", headers={"x-api-key": "later"}, **follows)).status == 400
 
 
-async def test_keys_that_may_have_been_revoked_are_listed(target):
-    report = await restore(SAMPLE, target)
+@pytest.mark.parametrize("began_afresh", [False, True])
+async def test_keys_that_may_have_been_revoked_are_listed(target, began_afresh):
+    if began_afresh:
+        with opened(target) as db:
+            spending.save(db, [spending.Spent("cap", "entry", 5, time.time() + 600)], time.time())
+    report = await restore_once_free(SAMPLE, target)
     (key,) = contents(target)["api_keys"]
     assert f"revoke again any that were revoked since: {key.id} (t)." in report
+    assert "revoke again" not in await restore_once_free(SAMPLE, target)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +243,10 @@ async def test_a_backup_replaces_only_another_backup(file, tmp_path):
     file.write_text("backends: []")
     assert "not a backup" in await back_up(file, state, status=1)
     shutil.copy(SAMPLE, file)
+    assert "not a backup" in await back_up(file, state, status=1)
+    assert file.read_bytes() == SAMPLE.read_bytes()
+    file.write_bytes(b"")
+    await back_up(file, state)
     await back_up(file, state)
     good = file.read_bytes()
     (state / "laneway.db").write_bytes(good[:20_000])

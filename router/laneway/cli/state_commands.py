@@ -104,14 +104,15 @@ def _report(restored: "Restored") -> Iterator[str]:
     yield from _listed("Tenants removed since the backup, which stay so", carried.removed_tenants)
     yield from _listed("Drained backends", restored.drains)
     if carried.is_complete:
-        yield "Spending since the backup still counts against budgets."
+        yield "Spending that the replaced state recorded still counts against budgets."
     else:
         yield (
             "The state was empty or damaged, so any spending, drains and revocations that came "
             "after the backup may be lost."
         )
-        keys = [f"{name} ({tenant})" for name, tenant in restored.active_keys]
-        yield from _listed("These keys work; revoke again any that were revoked since", keys)
+    known = carried.known_keys if carried.is_complete else set()
+    keys = [f"{name} ({tenant})" for name, tenant in restored.active_keys if name not in known]
+    yield from _listed("These keys work; revoke again any that were revoked since", keys)
     if restored.set_aside:
         yield f"The damaged files are in {restored.set_aside}, which you may delete."
 

@@ -27,7 +27,8 @@ _CHECKSUM_BYTES = len(_CHECKSUM_LABEL) + 64
 def back_up(state: str, out: Path) -> None:
     """Writes a snapshot of a state that may be in use. It does not migrate the state."""
     file = engines.sqlite_file(state)
-    _check_destination(out, file)
+    with explained("no backup was written"):
+        _check_destination(out, file)
     with explained("no backup was written"), scratch_file(out.parent) as copy:
         if file:
             _snapshot_sqlite(file, copy)
@@ -102,8 +103,15 @@ def _check_destination(out: Path, file: Path | None) -> None:
         raise SetupError(f"{out.parent}: there is no such folder")
     if file and out.resolve() in (engines.beside(file.resolve(), s) for s in ("", "-wal", "-shm")):
         raise SetupError(f"{out}: that is the state itself; name another file")
-    if out.exists() and not (out.is_file() and read_header(out)[:16] in (b"", SQLITE_MAGIC)):
+    if out.exists() and not (out.is_file() and _is_backup_or_empty(out)):
         raise SetupError(f"{out}: it exists and is not a backup; name another file")
+
+
+def _is_backup_or_empty(file: Path) -> bool:
+    """A SQLite file with no checksum may be another state, or another program's database."""
+    with file.open("rb") as opened:
+        opened.seek(max(0, file.stat().st_size - _CHECKSUM_BYTES))
+        return opened.read(len(_CHECKSUM_LABEL)) in (b"", _CHECKSUM_LABEL)
 
 
 def _snapshot_sqlite(file: Path, copy: Path) -> None:

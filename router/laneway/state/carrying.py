@@ -17,6 +17,8 @@ class Carried:
 
     #: Whether the replaced state had anything, and all of it could be read.
     is_complete: bool = False
+    #: The keys of which it had a record. A state that began afresh has none of the backup's.
+    known_keys: set[str] = field(default_factory=set)
     ended_keys: list[str] = field(default_factory=list)
     #: Those issued since the backup, which are not carried.
     lost_keys: list[str] = field(default_factory=list)
@@ -40,6 +42,7 @@ def _keys(old: Connection, new: Connection, carried: Carried) -> None:
     for name, revoked, ends_at in old.execute(
         select(api_keys.c.id, api_keys.c.revoked, api_keys.c.ends_at)
     ):
+        carried.known_keys.add(name)
         if name not in restored:
             if not revoked and (ends_at is None or ends_at > now):
                 carried.lost_keys.append(name)
