@@ -8,7 +8,7 @@ from laneway.adapter import Usage
 from laneway_backends.wire.embeddings import read_embeddings
 from laneway_backends.wire.ranking import read_ranking
 from tests.backends.calls import read_reply
-from tests.support.backend import delta, event
+from tests.support.backend import DONE, delta, event
 
 
 def counts(prompt=100, completion=10, **others):
@@ -33,6 +33,7 @@ THINKS, CACHED = Usage(100, 910, 0, 900), Usage(100, 10, 60)
         (counts(total_tokens=110, reasoning_tokens=900), THINKS),
         (counts(**thought(900)), THINKS),
         (counts(total_tokens=115, **thought(5)), Usage(100, 15, 0, 5)),
+        (counts(total_tokens=115, cached_tokens=5, **thought(5)), Usage(100, 15, 5, 5)),
         (counts(total_tokens=1010), Usage(100, 910)),
         (counts(total_tokens=110, reasoning_tokens=4), Usage(100, 10, 0, 4)),
         (counts(cached_tokens=60), CACHED),
@@ -104,3 +105,19 @@ def test_embeddings_and_rankings_count_their_inputs(fields):
     vectors = json.dumps({"data": [{"embedding": [1]}]} | fields).encode()
     scores = json.dumps({"results": [{"index": 0, "relevance_score": 1}]} | fields).encode()
     assert read_embeddings(vectors, 1).usage == read_ranking(scores, 1).usage == Usage(7, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "fields", "expected"),
+    [
+        ({"prompt_tokens": 100}, {}, (100, 3)),
+        (counts(100, 0, total_tokens=100), {}, (100, 3)),
+        ({"completion_tokens": 10}, {}, (pytest.approx(100, rel=0.3), 10)),
+        (counts(100, 0), {"max_tokens": 0, "echo": True}, (100, 0)),
+    ],
+)
+async def test_a_count_that_is_left_out_is_estimated(rig, backend, given, fields, expected):
+    pieces = [event(choices=[{"index": 0, "text": text}]) for text in "abc"]
+    backend.answer([event(choices=[], usage=given), *pieces, ends(), DONE])
+    reply = await rig.openai.completions.create(model="m", prompt="word " * 80, **fields)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == expected

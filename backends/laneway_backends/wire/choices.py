@@ -91,10 +91,11 @@ class ChoiceReader:
         return Finish(reasons, self._usage.of_generation(), extras if any(extras) else ())
 
     def _end(self, index: int, given: str) -> None:
-        """Notes a choice's finish reason. A later `stop` does not undo one that says more."""
+        """Notes a choice's finish reason. A later one hides neither a call nor a cut."""
         is_kept = given == "abort" and self._keeps_aborts
         reason = given if is_kept else read_finish_reason(given, self.has_begun)
-        if not reason or (reason == "stop" and self.reasons[index]):
+        earlier = self.reasons[index]
+        if not reason or (earlier and reason == "stop") or earlier in ("length", "content_filter"):
             return
         if reason != given:
             native = Extras(choice={"native_finish_reason": given[:MAX_REASON_CHARS]})

@@ -101,7 +101,9 @@ def _usage(counts: Counts) -> Usage:
     in_cache = cached + counts.get("cache_written", 0)
     is_anthropics = not prompt and not counts.keys().isdisjoint(("cache_read", "cache_written"))
     prompt = prompt or counts.get("input", 0)
-    if total == prompt + in_cache + completion if total else is_anthropics or cached > prompt:
+    # Where reasoning explains the total as well, it is the reasoning that was left out.
+    cache_is_apart = total - prompt - completion == in_cache != reasoning
+    if cache_is_apart if total else is_anthropics or cached > prompt:
         prompt += in_cache
     if not prompt and completion:
         prompt = max(0, total - completion)

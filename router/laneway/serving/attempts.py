@@ -16,7 +16,7 @@ from laneway.scheduling.ticket import Lease, Ticket
 from laneway.serving.admission import Admission, Claim
 from laneway.serving.caller import Caller
 from laneway.serving.relay import Relay
-from laneway.serving.reply_guard import CapReached, is_credible
+from laneway.serving.reply_guard import CapReached, usage_to_charge
 from laneway.serving.retry import CheckHealth, RetryPolicy
 from laneway.serving.tenant_budgets import AttemptHold, TenantBudgets
 from laneway.telemetry.observers import Observers
@@ -136,11 +136,9 @@ class AttemptLoop:
             output = with_true_reasons(output, request.max_tokens, relay.route.context_tokens)
         else:
             relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
-        return (
-            replace(output, usage=None)
-            if output.usage and not is_credible(output.usage)
-            else output
-        )
+        # With a `max_tokens` of 0, any text is the echo of the prompt.
+        has_reply = isinstance(output, Finish) and request.max_tokens != 0
+        return replace(output, usage=usage_to_charge(output.usage, relay.lease, has_reply))
 
     def _report(self, lease: Lease) -> None:
         """Tells the breaker and the observers. A request counts against a backend only once."""

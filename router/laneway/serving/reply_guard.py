@@ -1,5 +1,7 @@
 """Bounds one attempt's reply: by what was asked for, by its tenant's caps, and by memory."""
 
+from msgspec.structs import replace
+
 from laneway.core.errors import GatewayError, RunawayReply
 from laneway.core.events import Usage
 from laneway.scheduling.ticket import Lease
@@ -43,7 +45,21 @@ def check_reply(lease: Lease, entry: Entry, hold: AttemptHold, kept_bytes: int) 
     return int(min(step, tokens_left * DELTA_BYTES))
 
 
-def is_credible(usage: Usage) -> bool:
+def usage_to_charge(usage: Usage | None, lease: Lease, has_reply: bool) -> Usage | None:
+    """Returns a backend's usage, with an estimate for a count that it left out.
+
+    Returns None if there is none that is credible, so that all of it is estimated.
+    """
+    if not usage or not _is_credible(usage):
+        return None
+    return replace(
+        usage,
+        prompt_tokens=usage.prompt_tokens or lease.prompt_tokens,
+        completion_tokens=usage.completion_tokens or (lease.reply_tokens if has_reply else 0),
+    )
+
+
+def _is_credible(usage: Usage) -> bool:
     counts = (
         usage.prompt_tokens,
         usage.completion_tokens,
