@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from laneway.config.loading import load_config
+from laneway.core.files import read_keys
 from laneway.gateway.reloading import Reloader
 from tests.support.admin import Commands
 from tests.support.process import serving, write_config
@@ -117,3 +118,8 @@ async def test_workers_follow_a_deletion_and_a_replaced_one_starts(backend, tmp_
         for _ in range(8):
             errors = [(await rig.ask("http", key=key)).error for key in "ab"]
             assert errors == ["invalid_api_key", ""]
+
+
+def test_a_comment_may_follow_a_key(tmp_path):
+    (file := tmp_path / "keys").write_text("# Team\n  # old\none  # José\ntwo\t#Ann\nth#ree\n")
+    assert read_keys(None, file, "tenant t") == ["one", "two", "th#ree"]

@@ -1,6 +1,7 @@
 """Reads the files that an operator names, such as keys. No message repeats what it has read."""
 
 import os
+import re
 import ssl
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from laneway.core.errors import SetupError
 from laneway.core.text import decode_text
 
 MAX_SECRET_BYTES = 1 << 20
+
+_COMMENT = re.compile(r"(?<!\S)#")
 
 
 def read_bounded(path: Path, max_bytes: int, waits_for_writer: bool = True) -> bytes:
@@ -39,7 +42,7 @@ def read_keys(
         except SetupError as error:
             raise SetupError(f"{owner}: {error}") from None
         lines = decode_text(content, "replace").splitlines()
-        listed = [key for key in map(str.strip, lines) if key and key[0] != "#"]
+        listed = [key for line in lines if (key := _COMMENT.split(line, 1)[0].strip())]
         if not (listed or may_be_empty):
             raise SetupError(f"{owner}: {file} has no key")
         keys += listed
