@@ -8,7 +8,12 @@ from laneway.v1 import inference_pb2, jobs_pb2
 from tests.support.backend import HANG, delta, ending, words
 from tests.support.rig import HI, until
 
-METERED = {"hardware": "lpu", "labels": "hosted", "models": "m", "price": {"input_per_mtok": 1e4}}
+METERED = {
+    "hardware": "lpu",
+    "labels": "hosted",
+    "models": "m",
+    "price": {"input_per_mtok": 1e4, "output_per_mtok": 0},
+}
 ROUTES = [
     *(f"POST /v1/{path}" for path in ("chat/completions", "completions", "embeddings")),
     *(f"POST /v1/{path}" for path in ("files", "batches", "batches/b/cancel")),
@@ -100,7 +105,7 @@ async def test_a_tenant_out_of_dollars_keeps_to_hardware_that_is_paid_for(serve,
 async def test_a_hedge_that_loses_is_charged_to_the_budget(serve, fake, tenants):
     (slow, other), go = (await fake(), await fake()), asyncio.Event()
     slow.default, other.default = [go, b"".join(words("a"))], [HANG]
-    price = {"price": {"input_per_mtok": 1000}}
+    price = {"price": {"input_per_mtok": 1000, "output_per_mtok": 0}}
     rig = await serve(
         {"name": "slow", "url": slow.url, "hardware": "tpu"} | price,
         {"name": "other", "url": other.url} | price,
@@ -125,7 +130,7 @@ async def test_a_waiting_request_is_held_to_what_a_reload_brings(
     rig = await serve(first, tenants=tenants(limits=limits))
     call = asyncio.create_task(rig.ask("http", key="key-a", latency_class="batch"))
     await rig.until_metric("queued_requests", 1)
-    price = {"input_per_mtok": 1000 if guard == "budget" else 0}
+    price = {"input_per_mtok": 1000 if guard == "budget" else 0, "output_per_mtok": 0}
     after = tenants(limits=limits, require="eu" if guard == "require" else [])
     await rig.reload(first, {"name": "b", "url": new.url, "price": price}, tenants=after)
     down.healthy = True

@@ -110,7 +110,10 @@ async def fleet(store, serve, fake, monkeypatch):
     gpu.default = lambda body: [HANG] if prompt_of(body) == "p4" else words("a", "b")
     for name in ("chat", "frugal"):
         monkeypatch.setenv(name, name)
-    metered = {"price": {"input_per_mtok": 1}, "limits": {"dollars_per_day": 50}}
+    metered = {
+        "price": {"input_per_mtok": 1, "output_per_mtok": 0},
+        "limits": {"dollars_per_day": 50},
+    }
     pool = {"url": by_name(gpu), "pool": True}
     replicas = [
         await serve(

@@ -137,7 +137,7 @@ async def test_a_first_turn_stays_on_owned_hardware_unless_it_asks_for_speed(
     [
         {"limits": {"tokens_per_minute": 30_000}},
         {"limits": {"tokens_per_day": 30_000}},
-        {"limits": {"dollars_per_day": 0.02}, "price": {"output_per_mtok": 1}},
+        {"limits": {"dollars_per_day": 0.02}, "price": {"input_per_mtok": 0, "output_per_mtok": 1}},
     ],
     ids=["rate limit", "token cap", "dollar cap"],
 )

@@ -20,6 +20,10 @@ def keys(monkeypatch):
     monkeypatch.setenv("A_KEY", "key-a")
 
 
+def output_price(dollars):
+    return {"input_per_mtok": 0, "output_per_mtok": dollars}
+
+
 def groq(server, name="groq", **keys):
     return {"name": name, "adapter": "groq", "url": server.url, "models": ["m"]} | keys
 
@@ -118,8 +122,8 @@ async def test_a_reply_names_its_model(serve, backend, name, header):
 
 
 async def test_a_tenant_uses_what_it_can_afford_and_explain_agrees(serve, fake, door):
-    cheap = groq(await fake(), "cheap", price={"output_per_mtok": 0.1})
-    dear = groq(await fake(), "dear", price={"output_per_mtok": 60})
+    cheap = groq(await fake(), "cheap", price=output_price(0.1))
+    dear = groq(await fake(), "dear", price=output_price(60))
     rig = await serve(dear, cheap, tenants=tenant(dollars_per_hour=0.2))
     assert (await rig.ask(door, key="key-a")).backend == "cheap"
     answer = await explained(rig, "key-a")
@@ -129,8 +133,8 @@ async def test_a_tenant_uses_what_it_can_afford_and_explain_agrees(serve, fake, 
 
 async def test_a_call_on_a_cheap_backend_holds_only_that_backends_price(serve, fake):
     server = await fake()
-    cheap = groq(server, "cheap", price={"output_per_mtok": 1000})
-    dear = groq(await fake(), "dear", price={"output_per_mtok": 9900})
+    cheap = groq(server, "cheap", price=output_price(1000))
+    dear = groq(await fake(), "dear", price=output_price(9900))
     rig = await serve(dear, cheap, tenants=tenant(dollars_per_hour=1))
     server.answer([delta(content="a"), HANG])
     held = asyncio.create_task(rig.ask("http", key="key-a", max_tokens=100))
@@ -162,7 +166,7 @@ async def test_a_reply_goes_on_elsewhere_if_the_rest_of_it_fits_the_cap(
 ):
     for name, value in {"TICK_S": 0.05, "MIN_SILENCE_S": 0.2, "UNPROVEN_SILENCE_S": 0.2}.items():
         monkeypatch.setattr(f"laneway.serving.watchdog.{name}", value)
-    first, second, price = await fake(), await fake(), {"price": {"output_per_mtok": 1e6}}
+    first, second, price = await fake(), await fake(), {"price": output_price(1e6)}
     rig = await serve(
         {"name": "first", "url": first.url, "hardware": "tpu"} | price,
         {"name": "second", "url": second.url} | price,
@@ -174,7 +178,7 @@ async def test_a_reply_goes_on_elsewhere_if_the_rest_of_it_fits_the_cap(
 
 @pytest.mark.parametrize("small", [{"context_tokens": 50}, {"limits": {"tokens_per_minute": 50}}])
 async def test_a_spent_budget_says_so_if_what_is_left_cannot_take_the_call(serve, fake, small):
-    dear = groq(await fake(), "dear", price={"output_per_mtok": 1e6})
+    dear = groq(await fake(), "dear", price=output_price(1e6))
     cheap = groq(await fake(), "cheap", models={"m": small}, price={"input_per_mtok": 0})
     rig = await serve(dear, cheap, tenants=tenant(dollars_per_day=101))
     errors = [(await rig.ask("http", key="key-a", max_tokens=100)).error for _ in range(2)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from laneway.config.virtual_models import paths_from, unsound_names
 from laneway.core.section import did_you_mean
-from laneway.core.settings import unpriced_models
+from laneway.core.settings import PRICE_ADVICE, unpriced_models
 
 if TYPE_CHECKING:
     from laneway.config.schema import Config, Tenant
@@ -118,9 +118,8 @@ def _uncounted_spending(config: Config) -> Iterator[_Problem]:
             models = [model for model in unpriced if reach is None or model in reach]
             if models and require <= backend.tags:
                 cause = (
-                    f"{models[0]} has no price here, so tenant {tenant.name}'s cap in dollars "
-                    "would not count it; add `price: {input_per_mtok: X, output_per_mtok: Y}`, "
-                    "with 0 if it is free"
+                    f"{models[0]} lacks a price for input or output here, so tenant "
+                    f"{tenant.name}'s cap in dollars would not count it in full; {PRICE_ADVICE}"
                 )
                 yield ("backends", number), cause
                 break

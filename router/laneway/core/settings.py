@@ -57,6 +57,9 @@ Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DUR
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 
 
+PRICE_ADVICE = "add `price: {input_per_mtok: X, output_per_mtok: Y}`, with 0 for what is free"
+
+
 class TokenPrice(Section):
     """In dollars a million tokens."""
 
@@ -68,11 +71,6 @@ class TokenPrice(Section):
     @cached_property
     def metered(self) -> bool:
         return bool(self.input_per_mtok or self.cached_input_per_mtok or self.output_per_mtok)
-
-    @property
-    def is_given(self) -> bool:
-        """Whether the file states a price, even one of 0."""
-        return bool(self.model_fields_set)
 
     def dollars(
         self, prompt_tokens: float, completion_tokens: float, cached_tokens: float = 0
@@ -256,7 +254,7 @@ class BackendSettings(Section):
         if self.limits.caps_dollars and not is_metered(self):
             raise problems_at((("limits",), cause))
         for model in unpriced_models(self) if self.limits.caps_dollars else ():
-            unseen = f"the cap would not count {model}; give it a `price`, which may be 0"
+            unseen = f"the cap would not count {model} in full; {PRICE_ADVICE}"
             raise problems_at((("models", model), unseen))
         for model, own in self.per_model.items():
             if own.limits.caps_dollars and not model_settings(self, model).price.metered:
@@ -292,9 +290,16 @@ def is_metered(backend: BackendSettings) -> bool:
 
 
 def unpriced_models(backend: BackendSettings) -> list[str]:
-    """Returns the models for which neither they nor their backend state a price."""
-    priced = {model for model, own in backend.per_model.items() if own.price.is_given}
-    return [] if backend.price.is_given else [m for m in backend.models if m not in priced]
+    """Returns the models with no stated price, or with one for only some of their tokens."""
+
+    def is_priced(model: str) -> bool:
+        own = backend.per_model.get(model) or ModelSettings()
+        stated = backend.price.model_fields_set | own.price.model_fields_set
+        if backend.price.metered or own.price.metered:
+            return {"input_per_mtok", "output_per_mtok"} <= stated
+        return bool(stated)
+
+    return [model for model in backend.models if not is_priced(model)]
 
 
 class LatencyClass(Section):
