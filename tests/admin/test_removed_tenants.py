@@ -128,3 +128,13 @@ async def test_a_tenant_that_stays_missing_has_its_keys_listed_as_revoked(start,
         return (await rig.run.json("keys", "list", "--tenant", "t"))[0]["state"] == "revoked"
 
     await until(is_revoked)
+
+
+async def test_a_start_without_the_configuration_revokes_no_key(start):
+    rig = await start(WITH)
+    paths = await store(rig, key := await issue(rig))
+    rig = await change(start, rig, "restart", [], admin=None)
+    rig = await change(start, rig, "restart", WITH)
+    await issue(rig)
+    assert (await rig.ask("http", key=key)).error == ""
+    assert await finds(rig, key, paths)

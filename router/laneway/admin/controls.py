@@ -166,6 +166,7 @@ class Controls:
             self._follow_tenants()
             if exists := self._database.exists:
                 await self._load()
+            self._roster.spare_holders_of(self._stored.keys)
             view = self._roster.view()
             if exists and self._roster.differs_from(self._stored.tenants):
                 _log_changes(await self._database.write(controls.record_tenants, view))

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from laneway.policy.tenants import Tenants
+from laneway.state.controls import KeyRow
 from laneway.state.tenants import ReplicaView, TenantRow, find_changes
 
 # How often an unchanged record is compared again, for the changes that come with time alone.
@@ -19,6 +20,7 @@ class Roster:
         self._configured: dict[str, list[str]] = {}
         self._served: dict[str, TenantRow] = {}
         self._dropped: dict[str, TenantRow] = {}
+        self._spared: set[str] = set()
         self._started_at = time.time()
         self._agreed: object = None
 
@@ -35,6 +37,11 @@ class Roster:
         for key in tenants.configured_keys():
             self._configured[key.name].append(key.key_id)
 
+    def spare_holders_of(self, keys: Iterable[KeyRow]) -> None:
+        """Keeps a start with no tenants and no admin, as with no file, from revoking `keys`."""
+        is_trial = self._tenants and not (self._configured or self._tenants.has_admin)
+        self._spared = {key.tenant for key in keys} if is_trial else set()
+
     def compare(self, rows: Mapping[str, TenantRow]) -> dict[str, list[str]]:
         """Begins to serve each configured tenant whose record is not in doubt.
 
@@ -48,7 +55,11 @@ class Roster:
 
     def view(self) -> ReplicaView:
         return ReplicaView(
-            self._configured, dict(self._served), dict(self._dropped), self._started_at
+            self._configured,
+            dict(self._served),
+            dict(self._dropped),
+            self._started_at,
+            self._spared,
         )
 
     def differs_from(self, rows: Mapping[str, TenantRow]) -> bool:

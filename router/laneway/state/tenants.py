@@ -11,7 +11,7 @@ Replicas may hold different files for a while, so one replica's lack of a tenant
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from sqlalchemy import Connection, or_, select, union, update
@@ -53,6 +53,8 @@ class ReplicaView(NamedTuple):
     served: Mapping[str, TenantRow]
     dropped: Mapping[str, TenantRow]
     started_at: float
+    #: Those whose absence from its file is no removal.
+    spared: Collection[str]
 
 
 class Change(NamedTuple):
@@ -113,7 +115,8 @@ def _next(row: TenantRow, view: ReplicaView, now: float) -> Change:
     key_ids, served = view.configured.get(row.name), view.served.get(row.name)
     missing_s = 0.0 if row.missing_since is None else now - row.missing_since
     if key_ids is None:
-        if not (row.added_at or view.configured):  # A trial run on a state is no removal.
+        # A trial run on a state is no removal.
+        if row.name in view.spared or not (row.added_at or view.configured):
             return Change(row)
         if missing_s > ROLLOUT_S:
             return Change(row._replace(removed=True, missing_since=None), "removed")
