@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from laneway.core.errors import SetupError, StorageError
+from laneway.serving.watchdog import TICK_S
 from laneway.state.database import Database
 from tests.support.admin import ADMIN
 from tests.support.backend import delta, ending
@@ -137,6 +138,22 @@ async def test_a_drain_lets_streams_end_and_holds_everywhere_until_resumed(compa
     assert "First is up" in await here.run("backends", "resume", "First")
     assert (await here.ask("http", key="a")).backend == "First"
     await until(lambda: there.gateway.fleet.backends["First"].up)
+
+
+async def test_a_drain_does_not_move_a_stream_that_falls_silent(company, fake, monkeypatch):
+    monkeypatch.setattr("laneway.serving.watchdog.MIN_SILENCE_S", 0.0)
+    first, second = await fake(), await fake()
+    rig = await company(
+        {"name": "a", "url": first.url, "hardware": "tpu"}, {"name": "b", "url": second.url}
+    )
+    first.answer(
+        [delta(content="a"), go_on := asyncio.Event(), 3 * TICK_S, delta(content="b"), *ending()]
+    )
+    stream = asyncio.create_task(rig.ask("grpc", key="a"))
+    await until(lambda: first.seen)
+    await rig.run("backends", "drain", "a")
+    go_on.set()
+    assert ((await stream).text, second.seen) == ("ab", [])
 
 
 async def test_a_gateway_whose_backends_are_all_drained_stays_ready(company):

@@ -104,7 +104,12 @@ class Backend:
             return DISABLED
         if not self._unhealthy and self.status and self.status.paused:
             return PAUSED
-        return self._unhealthy or self.breaker.down_reason or (LENT if self.lent else "")
+        return self.fault or (LENT if self.lent else "")
+
+    @property
+    def fault(self) -> str:
+        """Why it cannot serve. Empty if it is healthy, even while it is given no new requests."""
+        return self._unhealthy or self.breaker.down_reason
 
     @property
     def up(self) -> bool:

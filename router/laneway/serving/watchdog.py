@@ -74,11 +74,11 @@ class Watchdog:
         since = max(backend.alive_at, oldest.started_at, min(now, oldest.held_back_until))
         if now - since < MIN_SILENCE_S:
             return
-        if backend.down_reason:
+        if backend.fault:
             alarm.raised_at = now
             for lease in list(state.leases):
                 if self._admission.claims[lease.ticket].policy.can_leave(lease, now):
-                    self._give_up(lease, BackendError(backend.down_reason))
+                    self._give_up(lease, BackendError(backend.fault))
             return
         limit_s = _longest_silence_s(state)
         if now - since > limit_s * alarm.tolerance and since > alarm.raised_at:
