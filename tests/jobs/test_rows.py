@@ -13,6 +13,7 @@ from tests.jobs.test_readers import prompts, read, turns
 SYSTEM = {"role": "system", "content": "Be brief"}
 ANSWER = {"role": "assistant", "content": "secret"}
 OTHERS = {"answer": "secret", "prediction": "secret", "text": "secret", "id": "7"}
+OTHERS |= {"store": "secret"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 PARAMETERS = {
     "temperature": 0.5,
@@ -195,3 +196,9 @@ def test_only_a_quoted_cell_keeps_its_spaces():
 def test_a_first_column_n_that_counts_up_numbers_the_rows(cells, choices):
     lines = read("n,prompt\n" + "".join(f"{cell},a\n" for cell in cells), "in.csv")
     assert [json.loads(line.body).get("n") for line in lines] == choices
+
+
+def test_store_and_prediction_are_sent_in_the_form_that_the_api_gives_them():
+    hints = {"store": True, "prediction": {"type": "content", "content": "a"}}
+    _, body = request(as_csv({"prompt": "Hi"} | hints), "in.csv")
+    assert {name: body[name] for name in hints} == hints

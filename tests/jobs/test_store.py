@@ -55,7 +55,8 @@ async def test_a_large_file_is_read_without_migrating_again(version, rig, tmp_pa
     assert await database.read(schema_version) == version
 
 
-async def test_a_line_that_two_workers_answer_gets_one_result(rig, backend, tmp_path):
+async def test_a_line_that_two_workers_answer_gets_one_result(serve, state, backend, tmp_path):
+    rig = await serve({"name": "free", "url": backend.url}, state=state)  # It adds no cost.
     backend.default, database = [HANG], rig.gateway.jobs.database
     await submit(rig.grpc, tmp_path, numbered(3))
     await until(lambda: backend.open_replies == 3)

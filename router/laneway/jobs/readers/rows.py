@@ -146,6 +146,10 @@ def _parameters(row: Row, endpoint: str) -> Row:
     known = _PARAMETERS[endpoint]
     fields = {k: typed_value(k, v) for k, v in row.items() if k in known or k == "model"}
     # A data set may use these names for things of its own, which then have other types.
+    if not isinstance(fields.get("store"), bool):
+        fields.pop("store", None)
+    if not (isinstance(hint := fields.get("prediction"), dict) and hint.get("type") == "content"):
+        fields.pop("prediction", None)
     fields |= {k: v for k, v in row.items() if k in ROUTING and isinstance(v, str)}
     if isinstance(metadata := row.get("metadata"), dict):
         fields["metadata"] = {k: v for k, v in metadata.items() if isinstance(v, str)}
