@@ -15,10 +15,10 @@ from tests.support.backend import delta, ending
 from tests.support.chart import (
     ADMIN,
     CHART,
-    FIRST_VALUE_SETS,
     GPU,
     IMAGE,
     POSTGRES,
+    RELEASED_VALUE_SETS,
     TLS,
     VALUE_SETS,
     VOLUME,
@@ -28,11 +28,11 @@ from tests.support.cluster import Namespace, running_cluster
 from tests.support.kubelet import Container
 from tests.support.process import run, wait_for
 from tests.support.redis import Store
+from tests.support.release import LAST_RELEASE
 from tests.support.rig import Rig, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 
-FIRST_CHART_COMMIT = "8fd15fa"
 MONITORING_KINDS = "ServiceMonitor", "PrometheusRule"
 KINDS = ",".join(
     ("all", "configmaps", "pvc", "poddisruptionbudgets", "networkpolicies", *MONITORING_KINDS)
@@ -73,10 +73,10 @@ def namespace(cluster):
 
 
 @pytest.fixture(scope="module")
-def first_chart(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first")
-    if run("archive", FIRST_CHART_COMMIT, "deploy", "-o", folder / "tar", program="git").returncode:
-        pytest.skip(f"this clone lacks {FIRST_CHART_COMMIT}")
+def released_chart(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    if run("archive", LAST_RELEASE, "deploy", "-o", folder / "tar", program="git").returncode:
+        pytest.skip(f"this clone lacks {LAST_RELEASE}")
     subprocess.run(["tar", "xf", "tar"], cwd=folder, check=True)
     return folder / CHART
 
@@ -145,10 +145,10 @@ def test_each_option_is_installed_turned_off_and_on_and_removed(namespace, name)
     assert uninstall(namespace) == ["PersistentVolumeClaim"]
 
 
-@pytest.mark.parametrize("name", FIRST_VALUE_SETS)
-def test_an_upgrade_from_the_first_chart_keeps_its_pods(namespace, first_chart, name):
-    values = FIRST_VALUE_SETS[name]
-    deploy(namespace, values, chart=first_chart)
+@pytest.mark.parametrize("name", RELEASED_VALUE_SETS)
+def test_an_upgrade_from_the_last_release_keeps_its_pods(namespace, released_chart, name):
+    values = RELEASED_VALUE_SETS[name]
+    deploy(namespace, values, chart=released_chart)
     wait_for(lambda: len(namespace.new_pods("laneway")) == values.get("replicas", 1))
     before = uids(namespace.new_pods("laneway"))
     assert uids(deploy(namespace, {}, "--reuse-values")) == before
@@ -157,8 +157,10 @@ def test_an_upgrade_from_the_first_chart_keeps_its_pods(namespace, first_chart, 
 
 
 @pytest.mark.parametrize("server_side", ["true", "false"])
-def test_a_release_of_the_first_chart_takes_the_new_options(namespace, first_chart, server_side):
-    deploy(namespace, least(), f"--server-side={server_side}", chart=first_chart)
+def test_an_install_of_the_last_release_takes_the_new_options(
+    namespace, released_chart, server_side
+):
+    deploy(namespace, least(), f"--server-side={server_side}", chart=released_chart)
     new = {"workers": 2, "admin": ADMIN, "persistence": VOLUME}
     (pod,) = deploy(namespace, new, "--reuse-values")
     assert "admin-key" in [volume["name"] for volume in pod["spec"]["volumes"]]

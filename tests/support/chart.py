@@ -19,8 +19,8 @@ def least(config=(), **values):
 ADMIN = {"existingSecret": "admin"}
 SCRAPE = {"enabled": True, "sendsAdminKey": True}
 VOLUME = {"enabled": True}
-#: The first chart took these too.
-FIRST_VALUE_SETS = {
+#: The last release's chart took these too.
+RELEASED_VALUE_SETS = {
     "least": least(),
     "fleet": FLEET,
     "volume": least(persistence={"enabled": True, "storageClass": "fast"}),
@@ -44,7 +44,7 @@ FIRST_VALUE_SETS = {
         podAnnotations={"a": "b"},
     ),
 }
-VALUE_SETS = FIRST_VALUE_SETS | {
+VALUE_SETS = RELEASED_VALUE_SETS | {
     "workers": least(workers=4, resources={"requests": {"cpu": 4, "memory": "2Gi"}}),
     "auto workers": least(workers="auto", resources={"limits": {"cpu": "2500m"}}),
     "admin": least({"admin": {"usage_retention": "30d"}}, admin=ADMIN, persistence=VOLUME),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-LAST_RELEASE = "85d40fa"
+from tests.support.release import LAST_RELEASE
 
 
 @dataclass
