@@ -1,28 +1,16 @@
-import os
-
 import pytest
 
+from tests.engines.llama import running_llama
 from tests.engines.vllm import MODEL, running_vllm
-from tests.support.process import get, started, wait_for
-from tests.support.rig import free_port
 
 
 @pytest.fixture(scope="session")
 def llama_url(tmp_path_factory):
     """A real llama-server, whose model `smol` both chats and embeds."""
-    port = free_port()
-    command = [
-        *(os.environ["LLAMA_SERVER"], "--model", os.environ["GGUF"], "--alias", "smol"),
-        *("--host", "127.0.0.1", "--port", port, "--offline", "--no-webui", "--metrics"),
-        "--no-cache-prompt",  # A cached prompt rounds differently.
-        *("--ctx-size", 4096, "--parallel", 2, "--threads", 1, "--embeddings", "--pooling", "mean"),
-    ]
-    with (
-        (tmp_path_factory.mktemp("llama") / "log").open("w") as log,
-        started(*command, stdout=log, stderr=log),
-    ):
-        wait_for(lambda: get(f"http://127.0.0.1:{port}/health"), 120)
-        yield f"http://127.0.0.1:{port}"
+    exact = "--no-cache-prompt"  # A cached prompt rounds differently.
+    folder = tmp_path_factory.mktemp("llama")
+    with running_llama(folder, exact, "--embeddings", "--pooling", "mean") as url:
+        yield url
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """Sends seeded requests to real engines, directly and through each door, and compares the replies.
 
-`comparable` holds the differences that docs/api.md states.
+`comparable` and `without_cut_calls` hold the differences that docs/api.md states.
 """
 
 import json
@@ -119,6 +119,19 @@ def comparable(value):
     return {k: v for k, v in kept.items() if v not in (None, "", [], {})}
 
 
+def without_cut_calls(reply, body):
+    """Returns an engine's reply as the caller of `body` should get it, if a limit cut a call."""
+    choices = reply.get("choices", {}).values()
+    for choice in choices:
+        is_at_limit = reply["usage"].get("completion_tokens") == body["max_tokens"] * len(choices)
+        if choice["finish_reason"] == "tool_calls" and is_at_limit:
+            choice["finish_reason"] = "length"
+        calls = (choice.get("message") or choice.get("delta") or {}).get("tool_calls")
+        if calls and choice["finish_reason"] == "length" and "stream" not in body:
+            del calls[max(calls)]
+    return comparable(reply)
+
+
 async def by_http(session, url, body):
     route = "chat/completions" if "messages" in body else "completions"
     async with session.post(f"{url}/v1/{route}", json=body) as reply:
@@ -223,12 +236,12 @@ async def test_every_door_answers_as_the_engine_does(serve, engine):
     served = by_other_way = 0
     for seed in range(REQUESTS):
         body = seeded_request(seed, adapter) | {"model": model}
-        direct = await by_http(rig.session, url, body)
+        direct = without_cut_calls(await by_http(rig.session, url, body), body)
         pairs = [(direct, await by_http(rig.session, rig.url, body))]
         if pairs[0][0] != pairs[0][1]:
             # The gateway streams from an engine whenever it can, and only then.
             by_other_way += 1
-            direct = await by_http(rig.session, url, other_way(body))
+            direct = without_cut_calls(await by_http(rig.session, url, other_way(body)), body)
             pairs = [(gist(direct), gist(pairs[0][1]))]
         if "choices" in direct:
             served += 1

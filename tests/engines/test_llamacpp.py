@@ -1,13 +1,15 @@
-"""The adapter alone, against a real llama-server."""
+"""The adapter, alone and in a gateway, against a real llama-server."""
 
 import asyncio
 
+import openai
 import pytest
 
 from laneway.adapter import InvalidRequest, Load
 from laneway.adapter.conformance import check_adapter
 from laneway_backends.llamacpp import LlamaCppAdapter, LlamaCppSettings
 from tests.backends.calls import Kept, chat, embedding
+from tests.engines.llama import running_llama
 from tests.support.rig import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(600)]
@@ -56,3 +58,29 @@ async def test_cancelling_frees_the_slot(llama):
     assert (await llama.probe()).load == Load(1, 0)
     call.cancel()
     await until(idle)
+
+
+async def test_it_is_the_engine_that_refuses_to_embed_an_empty_text(serve, llama_url):
+    rig = await serve({"name": "a", "adapter": "llamacpp", "url": llama_url})
+    with pytest.raises(openai.BadRequestError, match="Input content cannot be empty"):
+        await rig.openai.embeddings.create(model="smol", input=["", "a"])
+    assert len((await rig.openai.embeddings.create(model="smol", input=["b", "a"])).data) == 2
+
+
+@pytest.mark.parametrize("shares", [False, True])
+async def test_tenants_reuse_each_others_prompts_only_if_allowed(
+    shares, serve, tmp_path, monkeypatch
+):
+    for name in "ab":
+        monkeypatch.setenv(name, f"key-of-{name}")
+    tenants, cached = [{"name": name, "api_key_env": name} for name in "ab"], []
+    with running_llama(tmp_path) as url:
+        backend = {"name": "a", "adapter": "llamacpp", "url": url}
+        rig = await serve(
+            backend | ({"share_prompt_cache": True} if shares else {}), tenants=tenants
+        )
+        for name in "ab":
+            chat = rig.openai.with_options(api_key=f"key-of-{name}").chat.completions
+            reply = await chat.create(model="smol", messages=CAPITAL, max_tokens=1)
+            cached.append(reply.usage.prompt_tokens_details.cached_tokens)
+    assert cached == [0, reply.usage.prompt_tokens - 1 if shares else 0]

@@ -22,6 +22,13 @@ from tests.support.prometheus import prometheus
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+RESULT = "It is Paris."
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +81,17 @@ def engine_metric(vllm_url):
         return sum(s.value for f in families for s in f.samples if s.name == f"vllm:{name}")
 
     return read
+
+
+@pytest.fixture
+def tokens_with_result(vllm_url):
+    """vLLM's own count of a loop's last prompt. The model is too small to quote a tool's result."""
+    call = {"id": "a", "type": "function", "function": {"name": "visit", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": RESULT}
+    messages = [*CAPITAL, {"role": "assistant", "tool_calls": [call]}, result]
+    with openai.OpenAI(base_url=f"{vllm_url}/v1", api_key="-") as engine:
+        reply = engine.chat.completions.create(model=MODEL, messages=messages, max_tokens=1)
+    return reply.usage.prompt_tokens
 
 
 def request(**fields):
@@ -142,6 +160,73 @@ async def test_the_adapter_conforms(vllm_url):
     assert "continuation" in await check_adapter(VllmAdapter, settings, MODEL, timeout_s=200)
 
 
+def test_a_chat_with_hints_for_other_vendors_is_served(sdk):
+    hints = {"store": True, "metadata": {"a": "b"}, "user": "u", "service_tier": "flex"}
+    reply = sdk.chat.completions.create(model="smol", messages=CAPITAL, temperature=0, **hints)
+    assert reply.choices[0].message.content == "The capital of France is Paris."
+
+
+def test_a_reply_that_vllm_ends_for_repeating_itself_is_cut_short(sdk):
+    detection = {"max_pattern_size": 1, "min_pattern_size": 1, "min_count": 3}
+    own = {"allowed_token_ids": [504], "repetition_detection": detection}
+    reply = sdk.chat.completions.create(model="smol", messages=CAPITAL, extra_body=own)
+    (choice,) = reply.choices
+    assert (choice.finish_reason, choice.native_finish_reason) == ("length", "repetition")
+
+
+def test_a_tool_loop_runs_on_the_chat_api(sdk, tokens_with_result):
+    asked = {"model": "smol", "temperature": 0, "max_tokens": 30}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
+    forced = {"type": "function", "function": {"name": "visit"}}
+    first = sdk.chat.completions.create(messages=CAPITAL, tools=[tool], tool_choice=forced, **asked)
+    (call,) = (message := first.choices[0].message).tool_calls
+    assert (call.function.name, json.loads(call.function.arguments).keys()) == ("visit", {"city"})
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    last = sdk.chat.completions.create(messages=[*CAPITAL, message, result], **asked)
+    assert last.choices[0].message.content
+    assert last.usage.prompt_tokens == tokens_with_result
+
+
+def test_a_tool_loop_runs_on_the_responses_api(sdk, tokens_with_result):
+    asked = {"model": "smol", "temperature": 0, "max_output_tokens": 30}
+    tool = {"type": "function", "name": "visit"}
+    with sdk.responses.stream(
+        input=CAPITAL, tools=[tool | {"parameters": CITY}], tool_choice=tool, **asked
+    ) as stream:
+        (call,) = (first := stream.get_final_response()).output
+    assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    last = sdk.responses.create(input=[result], previous_response_id=first.id, **asked)
+    assert last.output_text
+    assert last.usage.input_tokens == tokens_with_result > first.usage.input_tokens
+
+
+def test_a_tool_loop_runs_on_the_messages_api_and_its_count_is_exact(stack, tokens_with_result):
+    tools, forced = [{"name": "visit", "input_schema": CITY}], {"type": "tool", "name": "visit"}
+    with anthropic.Anthropic(base_url=f"http://{stack[0]['http']}", api_key="-") as sdk:
+        asked = {"model": "smol", "messages": CAPITAL, "tools": tools}
+        with sdk.messages.stream(max_tokens=32_000, tool_choice=forced, **asked) as stream:
+            (use,) = (first := stream.get_final_message()).content
+        assert (first.stop_reason, use.input.keys()) == ("tool_use", {"city"})
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": RESULT}
+        history = [
+            *CAPITAL,
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result]},
+        ]
+        for model in ("smol", "both", "tiny"):
+            last = sdk.messages.create(model=model, messages=history, max_tokens=8)
+            counted = sdk.messages.count_tokens(model=model, messages=history).input_tokens
+            assert counted == last.usage.input_tokens + last.usage.cache_read_input_tokens
+            if model == "smol":
+                assert last.content
+                assert counted == tokens_with_result
+        with pytest.raises(
+            anthropic.BadRequestError, match=r"prompt is too long: .* > 2048 maximum"
+        ):
+            sdk.messages.create(model="smol", messages=CAPITAL * 400, max_tokens=8)
+
+
 def test_a_reply_goes_on_on_llama_server_when_vllm_is_killed(client, stack):
     """It must come last, since it leaves vLLM restarting."""
     story = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
@@ -164,48 +249,3 @@ def test_a_reply_goes_on_on_llama_server_when_vllm_is_killed(client, stack):
     finish = responses[-1].finish
     assert finish.reason in ("stop", "length")
     assert finish.usage.completion_tokens <= 120
-
-
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris", "Rome"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-
-
-def test_a_tool_loop_runs_on_the_responses_api(sdk):
-    asked = {"model": "smol", "temperature": 0, "max_output_tokens": 30}
-    tool = {"type": "function", "name": "visit"}
-    with sdk.responses.stream(
-        input=CAPITAL, tools=[tool | {"parameters": CITY}], tool_choice=tool, **asked
-    ) as stream:
-        (call,) = (first := stream.get_final_response()).output
-    assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city"})
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is Paris."}
-    last = sdk.responses.create(input=[result], previous_response_id=first.id, **asked)
-    assert last.output_text
-    assert last.usage.input_tokens > first.usage.input_tokens
-
-
-def test_a_tool_loop_runs_on_the_messages_api_and_its_count_is_exact(stack):
-    tools, forced = [{"name": "visit", "input_schema": CITY}], {"type": "tool", "name": "visit"}
-    with anthropic.Anthropic(base_url=f"http://{stack[0]['http']}", api_key="-") as sdk:
-        asked = {"model": "smol", "messages": CAPITAL, "tools": tools}
-        with sdk.messages.stream(max_tokens=32_000, tool_choice=forced, **asked) as stream:
-            (use,) = (first := stream.get_final_message()).content
-        assert (first.stop_reason, use.input.keys()) == ("tool_use", {"city"})
-        result = {"type": "tool_result", "tool_use_id": use.id, "content": "It is Paris."}
-        history = [
-            *CAPITAL,
-            {"role": "assistant", "content": [use]},
-            {"role": "user", "content": [result]},
-        ]
-        for model in ("smol", "both", "tiny"):
-            last = sdk.messages.create(model=model, messages=history, max_tokens=8)
-            counted = sdk.messages.count_tokens(model=model, messages=history).input_tokens
-            assert counted == last.usage.input_tokens + last.usage.cache_read_input_tokens
-        with pytest.raises(
-            anthropic.BadRequestError, match=r"prompt is too long: .* > 2048 maximum"
-        ):
-            sdk.messages.create(model="smol", messages=CAPITAL * 400, max_tokens=8)
