@@ -192,9 +192,9 @@ def test_the_rendered_configuration_starts_and_passes_the_probes_with_no_backend
     path, listen = write_config(tmp_path, *config.pop("backends"), **config)
     (container,) = pod(manifests)["spec"]["containers"]
     with started(LANEWAY, "serve", "--config", path) as process:
-        wait_for(lambda: get(f"http://{listen['admin']}/healthz"))
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            assert get(f"http://{listen['admin']}{container[probe]['httpGet']['path']}") == "ok\n"
+            url = f"http://{listen['admin']}{container[probe]['httpGet']['path']}"
+            assert wait_for(lambda url=url: get(url)) == "ok\n"
     assert process.returncode == 0
 
 
