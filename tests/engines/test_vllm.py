@@ -22,6 +22,8 @@ from tests.support.prometheus import prometheus
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+#: Room for a whole call, whose tags the model spells out. A call that is cut short is left out.
+CALL_TOKENS = 100
 RESULT = "It is Paris."
 CITY = {
     "type": "object",
@@ -175,20 +177,22 @@ def test_a_reply_that_vllm_ends_for_repeating_itself_is_cut_short(sdk):
 
 
 def test_a_tool_loop_runs_on_the_chat_api(sdk, tokens_with_result):
-    asked = {"model": "smol", "temperature": 0, "max_tokens": 30}
+    asked = {"model": "smol", "temperature": 0, "max_tokens": CALL_TOKENS}
     tool = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
     forced = {"type": "function", "function": {"name": "visit"}}
     first = sdk.chat.completions.create(messages=CAPITAL, tools=[tool], tool_choice=forced, **asked)
     (call,) = (message := first.choices[0].message).tool_calls
     assert (call.function.name, json.loads(call.function.arguments).keys()) == ("visit", {"city"})
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
-    last = sdk.chat.completions.create(messages=[*CAPITAL, message, result], **asked)
+    last = sdk.chat.completions.create(
+        messages=[*CAPITAL, message, result], **asked | {"max_tokens": 4}
+    )
     assert last.choices[0].message.content
     assert last.usage.prompt_tokens == tokens_with_result
 
 
 def test_a_tool_loop_runs_on_the_responses_api(sdk, tokens_with_result):
-    asked = {"model": "smol", "temperature": 0, "max_output_tokens": 30}
+    asked = {"model": "smol", "temperature": 0, "max_output_tokens": CALL_TOKENS}
     tool = {"type": "function", "name": "visit"}
     with sdk.responses.stream(
         input=CAPITAL, tools=[tool | {"parameters": CITY}], tool_choice=tool, **asked
@@ -196,7 +200,9 @@ def test_a_tool_loop_runs_on_the_responses_api(sdk, tokens_with_result):
         (call,) = (first := stream.get_final_response()).output
     assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
-    last = sdk.responses.create(input=[result], previous_response_id=first.id, **asked)
+    last = sdk.responses.create(
+        input=[result], previous_response_id=first.id, **asked | {"max_output_tokens": 4}
+    )
     assert last.output_text
     assert last.usage.input_tokens == tokens_with_result > first.usage.input_tokens
 
