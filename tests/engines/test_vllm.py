@@ -25,6 +25,7 @@ CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 #: Room for a whole call, whose tags the model spells out. A call that is cut short is left out.
 CALL_TOKENS = 100
 RESULT = "It is Paris."
+#: vLLM holds the arguments to it only if the tool is `strict`.
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -178,7 +179,7 @@ def test_a_reply_that_vllm_ends_for_repeating_itself_is_cut_short(sdk):
 
 def test_a_tool_loop_runs_on_the_chat_api(sdk, tokens_with_result):
     asked = {"model": "smol", "temperature": 0, "max_tokens": CALL_TOKENS}
-    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
     forced = {"type": "function", "function": {"name": "visit"}}
     first = sdk.chat.completions.create(messages=CAPITAL, tools=[tool], tool_choice=forced, **asked)
     (call,) = (message := first.choices[0].message).tool_calls
@@ -195,7 +196,10 @@ def test_a_tool_loop_runs_on_the_responses_api(sdk, tokens_with_result):
     asked = {"model": "smol", "temperature": 0, "max_output_tokens": CALL_TOKENS}
     tool = {"type": "function", "name": "visit"}
     with sdk.responses.stream(
-        input=CAPITAL, tools=[tool | {"parameters": CITY}], tool_choice=tool, **asked
+        input=CAPITAL,
+        tools=[tool | {"parameters": CITY, "strict": True}],
+        tool_choice=tool,
+        **asked,
     ) as stream:
         (call,) = (first := stream.get_final_response()).output
     assert (call.name, json.loads(call.arguments).keys()) == ("visit", {"city"})
@@ -208,7 +212,10 @@ def test_a_tool_loop_runs_on_the_responses_api(sdk, tokens_with_result):
 
 
 def test_a_tool_loop_runs_on_the_messages_api_and_its_count_is_exact(stack, tokens_with_result):
-    tools, forced = [{"name": "visit", "input_schema": CITY}], {"type": "tool", "name": "visit"}
+    tools, forced = (
+        [{"name": "visit", "input_schema": CITY, "strict": True}],
+        {"type": "tool", "name": "visit"},
+    )
     with anthropic.Anthropic(base_url=f"http://{stack[0]['http']}", api_key="-") as sdk:
         asked = {"model": "smol", "messages": CAPITAL, "tools": tools}
         with sdk.messages.stream(max_tokens=32_000, tool_choice=forced, **asked) as stream:
