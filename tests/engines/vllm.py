@@ -18,10 +18,11 @@ ON_CPU = {
 
 
 def launch_of(*args, **env):
+    """It asks for float32, since a CPU with no bfloat16 instructions emulates them very slowly."""
     return {
         "command": os.environ.get("VLLM", "vllm"),
         "model": MODEL,
-        "args": ["--max-model-len=2048", "--dtype=bfloat16", "--enforce-eager", *args],
+        "args": ["--max-model-len=2048", "--dtype=float32", "--enforce-eager", *args],
         "env": ON_LOOPBACK | ({} if shutil.which("nvidia-smi") else ON_CPU) | env,
     }
 
