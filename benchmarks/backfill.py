@@ -61,7 +61,10 @@ async def tokens_per_s(offer: Callable[[AsyncClient, Path], Awaitable[None]]) ->
             for seconds in (WARM_UP_S, SECONDS):
                 await asyncio.sleep(seconds)
                 counts.append(
-                    sum(each.occupancy.tokens_done for each in gateway.scheduler.backends.values())
+                    sum(
+                        each.endpoints[0].tokens_done
+                        for each in gateway.scheduler.backends.values()
+                    )
                 )
             offering.cancel()
     return (counts[1] - counts[0]) / SECONDS

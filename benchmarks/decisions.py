@@ -13,11 +13,11 @@ from laneway.config.schema import Config
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings
 from laneway.policy.lanes import find_tiers
-from laneway.scheduling.deployment import Listing
-from laneway.scheduling.lane import Lane
-from laneway.scheduling.prefixes import hash_prefixes
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.backend import Listing
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.prefixes import hash_prefixes
+from laneway.scheduling.state.ticket import Lease, Ticket
 from tests.support.sessions import Agents
 
 DECISIONS = 3000
@@ -80,7 +80,7 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
         scheduler.submit(chat, now)
         decisions = scheduler.decide(now)
         decided_at = time.perf_counter()
-        min(chat.lane.deployments, key=lambda each: len(each.backend.leases))
+        min(chat.lane.deployments, key=lambda each: each.backend.endpoints[0].sequences)
         peer.append(time.perf_counter() - decided_at)
         ours.append(decided_at - started_at)
         if not (own := [d for d in decisions if isinstance(d, Lease) and d.ticket is chat]):
@@ -97,8 +97,6 @@ def measure_turn(session_count: int) -> float:
     bench = Agents(
         " ".join(f"gpu-{n}" for n in range(16)), kv_tokens=session_count * TURN_TOKENS // 10
     )
-    bench.scheduler.sessions.idle_limit_s = math.inf
-    bench.scheduler.sessions._learn_gap = lambda gap_s: None  # All of them stay resident.
     times = []
     for n in range(session_count + DECISIONS):
         turn = bench.next_turn(n % session_count + 1, TURN_TOKENS)
@@ -110,14 +108,18 @@ def measure_turn(session_count: int) -> float:
         bench.scheduler.not_streamed(lease, bench.now)
         bench.finish(lease)
         bench.now += 0.01
-    if sum(len(each.residents) for each in bench.scheduler.backends.values()) != session_count:
-        raise SystemExit("not every session is resident, so this is not the case to measure")
+        bench.scheduler.sessions.idle_limit_s = math.inf  # None of them is forgotten.
+    if (
+        sum(len(bench.endpoint(name).working_set) for name in bench.scheduler.backends)
+        != session_count
+    ):
+        raise SystemExit("not every session is in use, so this is not the case to measure")
     return statistics.median(times[session_count:]) * 1e6
 
 
 if __name__ == "__main__":
     print("| backends | waiting | median | p99 | least-loaded pick | ratio |\n" + "|---" * 6 + "|")
-    for count in (8, 256, 1000):
+    for count in (16, 256, 1000):
         for queued in (0, 10_000):
             median_us, p99_us, peer_us = measure(count, queued)
             print(

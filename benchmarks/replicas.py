@@ -29,10 +29,10 @@ from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings, LatencyClass
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import Member
-from laneway.scheduling.deployment import Listing
-from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.backend import Listing
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Ticket
 from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.process import serving, started
 from tests.support.redis import Store

@@ -166,6 +166,9 @@ class VllmAdapter(EngineAdapter):
         body = super().body(request)
         if request.reply_so_far:  # With `echo` it would send the reply so far again.
             body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": False}
+        # Its tool parsers expect tokens one at a time.
+        if request.stream_interval > 1 and body.get("stream") and "tools" not in body:
+            body.setdefault("stream_interval", request.stream_interval)
         return body
 
     def gateway_fields(self, request: Request) -> dict[str, Any]:

@@ -61,7 +61,7 @@ async def test_a_failover_shows_each_attempt(company, fake):
 
 async def test_a_waiting_request_shows_what_it_waits_for(company, backend):
     rig = await company({"name": "gpu", "url": backend.url})
-    rig.gateway.scheduler.backends["gpu"].capacity.declare(1)
+    rig.gateway.scheduler.set_health("gpu", "", slots=1)
     backend.default = [HANG]
     calls = [asyncio.create_task(send(rig, name, latency_class="batch")) for name in ("r1", "r2")]
     await rig.until_metric("queued_requests", 1)

@@ -61,10 +61,10 @@ async def test_slow_metrics_fail_no_health_check_and_are_left_alone(
 async def test_other_clients_load_is_forgotten_when_metrics_stop(serve, backend, quick_probes):
     backend.pages["/metrics"] = metrics({"vllm:num_requests_running": 50}, [""])
     rig = await serve({"name": "a", "url": backend.url})
-    capacity = rig.gateway.fleet.scheduler.backends["a"].capacity
-    await until(lambda: capacity.foreign_running == 50)
+    endpoint = rig.gateway.fleet.scheduler.backends["a"].endpoints[0]
+    await until(lambda: endpoint.foreign_running == 50)
     del backend.pages["/metrics"]
-    await until(lambda: capacity.foreign_running == 0)
+    await until(lambda: endpoint.foreign_running == 0)
 
 
 async def test_llamacpp_keeps_its_slots_while_its_properties_are_slow(

@@ -60,8 +60,8 @@ async def test_operators_see_sessions_and_the_cost_of_a_move(serve, fake, tmp_pa
     entries = [{"name": name, "url": each.url} for name, each in backends.items()]
     keys = {"request_log": str(log), "classes": {"interactive": {"ttft": "30s"}}}
     rig = await serve(*entries, **keys)
-    rig.gateway.fleet.scheduler.backends["a"].kv.state_size(50_000)
-    rig.gateway.fleet.scheduler.backends["b"].kv.state_size(50_000)
+    rig.gateway.fleet.scheduler.backends["a"].endpoints[0].memory.size = 50_000
+    rig.gateway.fleet.scheduler.backends["b"].endpoints[0].memory.size = 50_000
     for backend in backends.values():
         backend.default = Answer([delta(content="Hi"), *ending(prompt=7200)])
     home = (await rig.ask("grpc", messages=LONG, session_id="s")).backend

@@ -5,6 +5,7 @@ The model `smol` is on vLLM alone, and `both` is on llama-server too.
 
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -167,6 +168,24 @@ def test_a_chat_with_hints_for_other_vendors_is_served(sdk):
     hints = {"store": True, "metadata": {"a": "b"}, "user": "u", "service_tier": "flex"}
     reply = sdk.chat.completions.create(model="smol", messages=CAPITAL, temperature=0, **hints)
     assert reply.choices[0].message.content == "The capital of France is Paris."
+
+
+def test_bulk_replies_whose_tokens_come_in_groups_are_whole(sdk):
+    def ask(latency_class):
+        story = [{"role": "user", "content": "Count from 1 to 30."}]
+        reply = sdk.chat.completions.create(
+            model="smol",
+            messages=story,
+            temperature=0,
+            max_tokens=45,
+            logprobs=True,
+            extra_headers={"x-laneway-class": latency_class},
+        )
+        (choice,) = reply.choices
+        return choice.message.content, len(choice.logprobs.content), reply.usage.completion_tokens
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(ask, ["batch"] * 8)) == {ask("standard")}
 
 
 def test_a_reply_that_vllm_ends_for_repeating_itself_is_cut_short(sdk):

@@ -132,4 +132,4 @@ async def test_a_reload_stops_the_reading_of_an_exporter(serve, backend, exporte
     await rig.reload(entry)
     await rig.until_metric("backend_heat_ratio", 0)
     await asyncio.sleep(0.1)
-    assert rig.gateway.scheduler.backends["a"].throttle.heat == 0
+    assert rig.gateway.scheduler.backends["a"].heat == 0

@@ -50,11 +50,11 @@ async def test_learned_speeds_and_connections_outlive_a_change_of_policy(serve, 
     entry = {"name": "a", "url": backend.url}
     rig = await serve(entry)
     await rig.ask("http")
-    latency = rig.gateway.scheduler.backends["a"].deployments["m"].latency
+    speed = rig.gateway.scheduler.backends["a"].endpoints[0].speeds["m"]
     adapter = rig.gateway.fleet.backends["a"].adapter
     await rig.reload(entry | {"price": {"per_hour": 3}}, rules=[{"class": "batch"}])
     assert (await rig.ask("http")).latency_class == "batch"
-    assert rig.gateway.scheduler.backends["a"].deployments["m"].latency is latency
+    assert rig.gateway.scheduler.backends["a"].endpoints[0].speeds["m"] is speed
     assert rig.gateway.fleet.backends["a"].adapter is adapter
 
 

@@ -38,7 +38,7 @@ def hanging_after(count):
 
 
 def one_slot(rig):
-    rig.gateway.scheduler.backends["only"].capacity.declare(1)
+    rig.gateway.scheduler.set_health("only", "", slots=1)
 
 
 async def test_every_line_is_answered_once_in_order_as_batch_work(rig, backend, tmp_path):

@@ -15,7 +15,7 @@ import openai
 
 from laneway.client import AsyncClient, JobSpec, TuningSpec
 from laneway.policy.tenants import stored_hash
-from laneway.scheduling.tuning import CAP_SLICES
+from laneway.scheduling.state.meters import CAP_SLICES
 from tests.support.backend import HANG, FakeBackend
 from tests.support.fake_ray import FakeRay
 from tests.support.jobs import echo, ended, numbered, prompt_of, submit

@@ -10,7 +10,7 @@ from laneway.core.events import Usage
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import EXPIRY_S, MISSED_S, SETTLE_S, Member
 from laneway.replicas.queries import Queries
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.telemetry.record import RequestRecord
 from tests.replicas.test_member import Replica, talk

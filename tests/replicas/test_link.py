@@ -43,13 +43,13 @@ async def test_each_replica_knows_the_others_streams(replica, backend):
     a, b = await replica(), await replica()
     await a.until_metric("replicas", 2)
     backend.answer([delta(content="one"), HANG])
-    call, occupancy = (
+    call, endpoint = (
         asyncio.create_task(a.ask("grpc", key="t")),
-        b.gateway.scheduler.backends["a"].occupancy,
+        b.gateway.scheduler.backends["a"].endpoints[0],
     )
-    await until(lambda: occupancy.peers.decoding == 1)
+    await until(lambda: endpoint.peers.decoding == 1)
     call.cancel()
-    await until(lambda: occupancy.sequences == 0)
+    await until(lambda: endpoint.sequences == 0)
 
 
 async def test_two_replicas_keep_a_tenant_to_one_quota(replica):

@@ -11,9 +11,9 @@ from laneway.core.events import RateLimit, Usage
 from laneway.core.settings import Limits
 from laneway.replicas.bulletin import Bulletin
 from laneway.replicas.member import EXPIRY_S, SETTLE_S, Member
-from laneway.scheduling.deployment import Listing
-from laneway.scheduling.prefixes import hash_prefixes
-from laneway.scheduling.ticket import Lease, Refusal
+from laneway.scheduling.state.backend import Listing
+from laneway.scheduling.state.prefixes import hash_prefixes
+from laneway.scheduling.state.ticket import Lease, Refusal
 from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.fleets import Bench
 from tests.support.sessions import PATIENT, text
@@ -97,11 +97,11 @@ def test_a_dead_peers_load_expires_but_not_what_it_spent():
     a.finish(a.answer(a.lease()), Usage(400_000, 100_000))
     a.lease()
     talk(a, b)
-    assert (b.backend("lpu").occupancy.sequences, len(b.backend("lpu").prefills.pending)) == (1, 1)
+    assert (b.endpoint("lpu").sequences, len(b.endpoint("lpu").prefills.pending)) == (1, 1)
     talk(b, after_s=EXPIRY_S + 0.1)
     assert (
-        b.backend("lpu").occupancy.sequences,
-        b.backend("lpu").prefills.pending,
+        b.endpoint("lpu").sequences,
+        b.endpoint("lpu").prefills.pending,
         b.member.peers,
     ) == (0, {}, {})
     (cap,) = b.backend("lpu").budget.caps.values()
@@ -167,9 +167,9 @@ def test_a_safe_share_is_kept_until_missing_peers_have_had_time_to_return():
     a.member.cut_off(*a.times)
     a.member.joined(a.now)
     talk(a)
-    assert a.backend("gpu").capacity.sharers == 2
+    assert a.endpoint("gpu").sharers == 2
     talk(a, after_s=SETTLE_S + 0.1)
-    assert a.backend("gpu").capacity.sharers == 1
+    assert a.endpoint("gpu").sharers == 1
 
 
 def test_a_safe_share_ends_as_soon_as_the_last_peer_is_heard():
@@ -178,7 +178,7 @@ def test_a_safe_share_ends_as_soon_as_the_last_peer_is_heard():
         each.member.cut_off(*each.times)
         each.member.joined(each.now)
     carry_bulletins(a, b)
-    assert [each.backend("gpu").capacity.sharers for each in (a, b)] == [1, 1]
+    assert [each.endpoint("gpu").sharers for each in (a, b)] == [1, 1]
 
 
 def test_a_newcomer_starts_with_what_its_peers_have_learned():
@@ -216,9 +216,9 @@ def test_whatever_happens_and_whatever_is_lost_the_counts_end_at_zero(seed):
             each.finish(lease)
     talk(*replicas, after_s=0.3)
     for backend in (backend for each in replicas for backend in each.scheduler.backends.values()):
-        occupancy = backend.occupancy
-        assert not any([occupancy.sequences, occupancy.context_tokens, *occupancy.peers])
-        assert (backend.prefills.pending, backend.deadlines.of_peers) == ({}, {})
+        (endpoint,) = backend.endpoints
+        assert not any([endpoint.sequences, endpoint.context_tokens, *endpoint.peers])
+        assert (endpoint.prefills.pending, endpoint.deadlines.of_peers) == ({}, {})
 
 
 def test_a_replica_that_paused_is_told_what_changed_while_it_was_taken_for_dead():
@@ -238,7 +238,7 @@ def test_a_replica_that_paused_is_told_what_changed_while_it_was_taken_for_dead(
     only_a_speaks(0.3)
     talk(a, paused, after_s=0.3)
     talk(a, paused, after_s=0.3)
-    assert paused.backend("gpu").occupancy.sequences == 0
+    assert paused.endpoint("gpu").sequences == 0
 
 
 def test_a_limit_that_a_peer_drops_and_sets_again_is_not_refilled_here():
@@ -293,7 +293,7 @@ def test_a_sessions_next_turn_may_enter_at_any_replica(session):
     take_turn(a, [b], 40_000, session=session, only="gpu-b")
     lease = take_turn(b, [a], 41_000, session=session)
     assert (lease.backend, lease.new_tokens < 2500) == ("gpu-b", True)
-    assert [len(each.backend("gpu-b").residents) for each in (a, b)] == [1, 1]
+    assert [len(each.endpoint("gpu-b").working_set) for each in (a, b)] == [1, 1]
 
 
 def test_a_replica_that_joins_is_told_of_the_resident_sessions():
@@ -311,7 +311,7 @@ def test_a_peers_turn_ends_here_when_its_backend_is_removed_here_first():
     b.scheduler.forget("gpu-a")
     a.finish(a.answer(lease))
     talk(a, b)
-    assert b.scheduler.sessions.get(7).running == 0
+    assert b.scheduler.sessions.find(7).running == 0
 
 
 def test_sessions_expire_on_a_replica_that_only_listens():
@@ -319,4 +319,4 @@ def test_sessions_expire_on_a_replica_that_only_listens():
     for session in range(1, 200):
         take_turn(a, [b], 2000, session=session)
         talk(a, b, after_s=0.5)
-    assert 0 < len(b.backend("gpu").residents) < 40
+    assert 0 < len(b.endpoint("gpu").working_set) < 40

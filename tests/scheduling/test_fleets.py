@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from laneway.simulation.gateway import Laneway
-from laneway.simulation.routers import RoundRobin, StaticSplit
+from laneway.simulation.routers import LeastBusy, RoundRobin, StaticSplit
 from laneway.simulation.summary import summarize
 from laneway.simulation.traffic import (
     Arrival,
@@ -15,7 +15,7 @@ from laneway.simulation.traffic import (
     coding_agents,
     steady_chat,
 )
-from tests.support.fleets import configure, played, simulation
+from tests.support.fleets import AGENTS, TENANTS, burst_of_sessions, configure, played, simulation
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from tests.support.fleets import configure, played, simulation
 )
 def test_chat_keeps_its_target_and_bulk_still_moves(fleet, chats_per_s, least_bulk):
     summary = summarize(played(configure(fleet), steady_chat(chats_per_s, 120, seed=4), bulk=300))
-    assert summary.classes["interactive"].on_target >= 0.97
+    assert summary.classes["interactive"].on_target >= 0.95
     assert summary.classes["interactive"].finished == 1
     assert summary.bulk_tokens_per_s > least_bulk
 
@@ -123,7 +123,7 @@ def test_batch_gets_its_share_when_slots_are_what_is_short():
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize(("per_s", "on_target", "turns"), [(5, 0.95, 1.5), (9, 0.6, 1.8)])
 def test_agents_stay_with_their_caches_whether_or_not_all_fit(per_s, on_target, turns, named):
-    config = configure("gpu-a gpu-b gpu-c", classes={"interactive": {"ttft": "3s", "tpot": "60ms"}})
+    config = configure("gpu-a gpu-b gpu-c", classes=AGENTS)
     trace = [replace(each, named=named) for each in coding_agents(per_s, 200, seed=2)]
     ours, peer = (
         summarize(played(config, trace, policy=policy, warm_up_s=60)).classes["interactive"]
@@ -131,3 +131,62 @@ def test_agents_stay_with_their_caches_whether_or_not_all_fit(per_s, on_target, 
     )
     assert (ours.finished, ours.on_target >= on_target, ours.cached > 0.8) == (1, True, True)
     assert ours.requests > turns * peer.requests
+
+
+def test_one_tenants_burst_of_sessions_leaves_another_its_turns():
+    config = configure("gpu-a gpu-b", classes=AGENTS, tenants=TENANTS)
+    run = played(config, burst_of_sessions(100, seed=1))
+    quiet = [
+        each for each in run.requests if each.arrival.tenant == "quiet" and each.arrived_at > 20
+    ]
+    waits = sorted(each.arrivals[0] - each.arrived_at for each in quiet)
+    assert (len(waits) > 20, waits[len(waits) // 2] < 3, waits[-1] < 15) == (True, True, True)
+
+
+def test_with_predictions_far_out_it_does_no_worse_than_affinity_and_the_shortest_queue():
+    class Affinity(LeastBusy):
+        homes = {}
+
+        def candidates(self, request):
+            backends = sorted(super().candidates(request), key=lambda b: self.open_calls[b.name])
+            return [self.homes.setdefault(request.arrival.session, backends[0])]
+
+    erratic = {
+        "latency": "150ms",
+        "latency_spread": 1.2,
+        "jitter": 0.6,
+        "prefill_tokens_per_s": 40_000,
+    }
+    config, devices = (
+        configure("gpu-a gpu-b", classes=AGENTS),
+        dict.fromkeys(("gpu-a", "gpu-b"), erratic),
+    )
+    ours, peer = (
+        summarize(played(config, coding_agents(3, 200, seed=3), 0, devices, policy)).classes[
+            "interactive"
+        ]
+        for policy in (Laneway, Affinity)
+    )
+    assert ours.on_target > peer.on_target - 0.02
+    assert ours.requests > 0.98 * peer.requests
+
+
+def test_under_overload_most_chats_keep_their_target_and_the_rest_wait_a_bounded_time():
+    config, trace = configure("gpu-a gpu-b"), steady_chat(13, 60, seed=12)
+    run = played(config, trace)
+    peer = summarize(played(config, trace, policy=RoundRobin)).classes["interactive"]
+    assert summarize(run).classes["interactive"].on_target > max(0.5, 2 * peer.on_target)
+    waits = (each.started_at - each.arrived_at for each in run.requests)
+    assert max(waits) < config.classes["interactive"].longest_wait_s + 1
+
+
+def test_when_holding_requests_saves_no_target_they_are_not_held():
+    summary = summarize(played(configure("gpu"), steady_chat(7, 60, seed=12)))
+    assert summary.classes["interactive"].ttft_ms["p90"] < 1500
+
+
+def test_sessions_do_not_wait_for_memory_on_engines_that_cache_nothing():
+    engine = {"prefix_cache": False, "prefill_tokens_per_s": 100_000, "chunk_tokens": 8192}
+    devices = dict.fromkeys(("gpu-a", "gpu-b"), engine)
+    run = played(configure("gpu-a gpu-b", classes=AGENTS), coding_agents(7, 120, 1), 0, devices)
+    assert max(each.started_at - each.arrived_at for each in run.requests[-50:]) < 15

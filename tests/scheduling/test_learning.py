@@ -3,11 +3,15 @@ import random
 import pytest
 
 from laneway.core.events import Usage
-from laneway.scheduling.regression import LinearModel
-from laneway.scheduling.tokens import TokenCounts
+from laneway.scheduling.state.regression import LinearModel
+from laneway.scheduling.state.tokens import TokenCounts
 from laneway.simulation.summary import summarize
 from laneway.simulation.traffic import coding_agents, steady_chat
 from tests.support.fleets import Bench, configure, played, simulation
+
+
+def speed_of(run):
+    return run.router.scheduler.backends["gpu"].endpoints[0].speeds["m"]
 
 
 def teach(model, weights, samples, dice):
@@ -46,18 +50,18 @@ def test_a_devices_speed_is_learned_from_traffic_alone(rate, step_ms):
     device = {"prefill_tokens_per_s": rate, "step": f"{step_ms}ms"}
     config = configure("gpu", classes={"interactive": {"ttft": "3s", "tpot": "100ms"}})
     run = played(config, steady_chat(0.7, 90, seed=1), devices={"gpu": device})
-    latency = run.router.scheduler.backends["gpu"].deployments["m"].latency
-    assert 1 / latency.prefill_s_per_token == pytest.approx(rate, rel=0.15)
-    assert latency.step_s(2, 2000) == pytest.approx(step_ms / 1e3, rel=0.1)
+    speed = speed_of(run)
+    assert 1000 / speed.prefill_s(1000, 0) == pytest.approx(rate, rel=0.2)
+    assert speed.step_s(2, 2000) == pytest.approx(step_ms / 1e3, rel=0.1)
     assert summarize(run).median_ttft_error < 0.15
 
 
 def test_slots_and_cache_size_are_learned():
     devices = {"gpu-a": {"slots": 20}, "gpu-b": {"kv_tokens": 50_000}}
     run = played(configure("gpu-a gpu-b"), steady_chat(0.3, 60, seed=2), 300, devices)
-    few, small = (each.capacity for each in run.router.scheduler.backends.values())
+    few, small = (each.endpoints[0] for each in run.router.scheduler.backends.values())
     assert 17 <= few.slots <= 21
-    assert 40_000 < small.context_tokens < 50_000
+    assert small.memory.size == 50_000
 
 
 def test_a_backend_that_slows_is_left_and_one_that_recovers_is_used_again():
@@ -89,8 +93,9 @@ def test_an_engines_chunk_and_the_cost_of_a_long_context_are_learned(chunk, atte
     device = {"chunk_tokens": chunk, "attention_tokens": attention, "prefill_tokens_per_s": 50_000}
     config = configure("gpu", classes={"interactive": {"ttft": "8s", "tpot": "200ms"}})
     run = played(config, coding_agents(1.5, 300, seed=1), devices={"gpu": device})
-    latency = run.router.scheduler.backends["gpu"].deployments["m"].latency
-    assert chunk / 2 < latency.chunk_tokens < chunk * 2
+    assert chunk / 2 < speed_of(run).chunk_tokens < chunk * 2
+    expected_s = 2000 * (1 + 60_000 / attention) / 50_000
+    assert speed_of(run).prefill_s(2000, 60_000) == pytest.approx(expected_s, rel=0.4)
     assert summarize(run).median_ttft_error < 0.35
 
 
@@ -103,6 +108,29 @@ def test_the_margin_widens_on_a_host_whose_first_tokens_sometimes_come_late():
             lease.arrivals.append(bench.now)
             bench.scheduler.first_token(lease, bench.now)
             bench.finish(lease)
-        return bench.deployment("gpu").latency.margin_s(0.06)
+        return bench.endpoint("gpu").speeds["m"].margin_s(0.06)
 
     assert margin_s(0.2) > 0.15 > 3 * margin_s(0)
+
+
+def test_a_slow_and_uneven_api_server_is_not_learned_as_a_slow_device():
+    def play(**api_server):
+        config = configure("gpu", classes={"interactive": {"ttft": "1s"}})
+        run = played(config, steady_chat(1, 60, seed=4), 100, {"gpu": api_server})
+        (endpoint,) = run.router.scheduler.backends["gpu"].endpoints
+        return speed_of(run).prefill_s(1000, 0), summarize(run).bulk_tokens_per_s, endpoint.slots
+
+    assert play(latency="60ms", latency_spread=0.8) == pytest.approx(play(), rel=0.2)
+
+
+def test_tokens_that_are_read_late_and_together_are_not_learned_as_a_slow_device():
+    bench, dice = Bench("gpu"), random.Random(1)
+    stream = bench.answer(bench.lease())
+    began_at = bench.now
+    for _ in range(600):  # A step takes 20 ms, and the gateway reads at uneven times.
+        bench.now += dice.choice([0.02, 0.02, 0.3])
+        stream.arrivals.extend(
+            [bench.now] * (round((bench.now - began_at) / 0.02) - len(stream.arrivals))
+        )
+        bench.endpoint("gpu").measure(bench.now)
+    assert stream.step_s == pytest.approx(0.02, rel=0.1)

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from laneway.scheduling.choice import Chooser, Send
-from laneway.scheduling.meters import Cap
-from laneway.scheduling.occupancy import Occupancy
-from laneway.scheduling.prefills import PrefillQueue
+from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.meters import Cap
 from laneway.scheduling.tuning import MAX_PREEMPTIONS
 from laneway.simulation.traffic import Arrival
 from tests.support.fleets import configure, simulation
@@ -121,14 +120,15 @@ def play_and_check(seed):
     assert not scheduler.queue
     assert not +scheduler.queue.count + scheduler.queue.prompt_bytes
     for backend in scheduler.backends.values():
-        occupancy, prefills = backend.occupancy, backend.prefills
-        counts = (
-            occupancy.sequences,
-            occupancy.context_tokens,
-            occupancy.preemptible,
-            prefills.tokens,
+        (endpoint,) = backend.endpoints
+        counts = endpoint.sequences, endpoint.context_tokens, endpoint.requests
+        tables = endpoint.preemptible, endpoint.by_tenant, endpoint.decoding, endpoint.deadlines
+        held = (
+            endpoint.prefills.pending,
+            endpoint.memory.running.held,
+            scheduler.leases.on[backend.name],
         )
-        assert not any([*counts, backend.leases, prefills.pending, backend.deadlines])
+        assert not any([*counts, *tables, *held])
         assert not any(cap.reserved for cap in backend.budget.caps.values())
 
 
@@ -140,8 +140,7 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
 @pytest.mark.parametrize(
     ("owner", "method", "count"),
     [
-        (Occupancy, "remove", "context_tokens"),
-        (PrefillQueue, "_remove", "tokens"),
+        (Endpoint, "count", "context_tokens"),
         (Cap, "spend", "reserved"),
     ],
 )
@@ -158,18 +157,18 @@ def test_a_single_leak_fails_those_checks(monkeypatch, owner, method, count):
         play_and_check(seed=0)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_the_shortcut_never_changes_the_choice(seed, monkeypatch):
-    shortcut, compared = Chooser.offers, []
+@pytest.mark.parametrize("seed", range(5))
+def test_explain_foretells_where_a_request_goes(seed, monkeypatch):
+    submit, compared = Scheduler.submit, []
 
-    def both_ways(chooser, ticket, now, complete=False):
-        offers = shortcut(chooser, ticket, now, True), shortcut(chooser, ticket, now)
-        choices = [chooser.choose(ticket, each, 0.0, now) for each in offers]
-        compared.append([c.offer.deployment if isinstance(c, Send) else type(c) for c in choices])
-        return offers[1]
+    def explain_first(scheduler, ticket, now):
+        chosen = scheduler.explain(ticket, now).chosen
+        submit(scheduler, ticket, now)
+        leases = [e for on in scheduler.leases.on.values() for e in on if e.ticket is ticket]
+        compared.extend((each.deployment, chosen.deployment) for each in leases)
 
-    monkeypatch.setattr(Chooser, "offers", both_ways)
+    monkeypatch.setattr(Scheduler, "submit", explain_first)
     config, devices, trace = draw(random.Random(seed))
     simulation(config, trace, devices=devices).play()
     assert compared
-    assert all(whole == short for whole, short in compared)
+    assert all(sent is foretold for sent, foretold in compared)

@@ -70,7 +70,7 @@ class Fleet:
     async def make_trouble(self, rig):
         """A hedge, a failover, a failure, a tenant's refusal, a preemption and a spill."""
         scheduler = rig.gateway.scheduler
-        scheduler.backends["tpu"].kv.state_size(100_000)
+        scheduler.backends["tpu"].endpoints[0].memory.size = 100_000
         for answer in (REPLY, [HANG], failure(500), [delta(reasoning="hm"), DONE]):
             self.tpu.answer(answer)
             await self.ask(rig)

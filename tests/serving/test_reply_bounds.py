@@ -46,7 +46,7 @@ async def stream_of(rig, door):
 
 
 def is_held_back(rig):
-    leases = rig.gateway.scheduler.backends["only"].leases
+    leases = rig.gateway.scheduler.leases.on["only"]
     return any(lease.held_back_until == float("inf") for lease in leases)
 
 
@@ -57,7 +57,7 @@ async def test_a_slow_reader_holds_its_backend_back_and_gets_all(serve, backend,
     first = await anext(stream)
     await until(lambda: is_held_back(rig))
     await asyncio.sleep(2.2)
-    (lease,) = rig.gateway.scheduler.backends["only"].leases
+    (lease,) = rig.gateway.scheduler.leases.on["only"]
     assert lease.reply_bytes < 20_000_000
     assert (first + "".join([text async for text in stream])).count("x") == 30_000_000
     assert not (await rig.ask(door)).error

@@ -57,7 +57,7 @@ vllm:kv_cache_usage_perc{engine="0"} 0.5
     backend.pages["/metrics"] = Answer([text])
     rig = await serve({"name": "a", "url": backend.url})
     assert rig.gateway.fleet.backends["a"].status.load == Load(7, 2, 0.5)
-    assert rig.gateway.scheduler.backends["a"].capacity.foreign_running == 7
+    assert rig.gateway.scheduler.backends["a"].endpoints[0].foreign_running == 7
 
 
 async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backend):
@@ -69,11 +69,12 @@ async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backe
 
     async def verdicts(**fields):
         answer = await rig.grpc.explain(GenerateRequest(model="m", messages=HI, **fields))
-        return answer, [candidate.reason for candidate in answer.candidates]
+        return answer, [each.reason.partition(": cost ")[0] for each in answer.candidates]
 
     answer, reasons = await verdicts()
     assert (answer.latency_class, answer.backend) == ("interactive", "tpu")
     assert reasons == ["costs more", "chosen", "is only for spills"]
+    assert "= dollars 0.010 + time" in answer.candidates[0].reason
     assert answer.candidates[0].cost_dollars > answer.candidates[1].cost_dollars
     assert all(candidate.predicted_ttft.ToNanoseconds() for candidate in answer.candidates)
     assert (await verdicts(n=2, seed=1))[1] == [
@@ -89,3 +90,19 @@ async def test_a_malformed_ttft_header_is_refused(rig):
     for header, status in (("200ms", 200), ("soon", 400)):
         async with rig.post(headers={"x-laneway-ttft-target": header}) as reply:
             assert reply.status == status
+
+
+async def test_bulk_tokens_are_asked_for_in_groups_once_a_few_streams_show_the_pace(rig, backend):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    bulk, calls = {"x-laneway-class": "batch"}, []
+
+    async def sent(headers=bulk, **fields):
+        backend.answer([delta(content="a"), HANG])
+        calls.append(asyncio.create_task(rig.post(headers=headers, **fields).__aenter__()))
+        await until(lambda: len(backend.seen) == len(calls))
+        return backend.seen[-1].body.get("stream_interval")
+
+    assert [await sent() for _ in range(4)] == [None, None, None, 32]
+    assert [await sent(stream=True), await sent(tools=tools), await sent({})] == [None] * 3
+    for call in calls:
+        call.cancel()

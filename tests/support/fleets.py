@@ -1,18 +1,23 @@
 """Fleets for the scheduler's tests, which all run on a virtual clock."""
 
+from dataclasses import replace
+
 from laneway.config.schema import Config
 from laneway.core.attempt import AttemptOutcome
 from laneway.policy.lanes import find_tiers
-from laneway.scheduling.deployment import Listing
-from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.backend import Listing
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.simulation.catalog import BUILT_IN
 from laneway.simulation.device import DeviceModel
 from laneway.simulation.gateway import Laneway
 from laneway.simulation.run import Run, Scenario
+from laneway.simulation.traffic import coding_agents
 
 PRICE = {"input_per_mtok": 1, "output_per_mtok": 1}
+AGENTS = {"interactive": {"ttft": "3s", "tpot": "60ms"}}
+TENANTS = [{"name": name, "api_key_env": name} for name in ("quiet", "loud")]
 
 
 def configure(names, keys=None, **sections):
@@ -42,6 +47,20 @@ def played(*arguments, **options):
     return run
 
 
+def burst_of_sessions(seconds, seed):
+    """One tenant has four agents at work when another starts 200 at once, and it then adds four."""
+    trace = []
+    for n, (tenant, per_s, start) in enumerate(
+        (("quiet", 1, 0), ("loud", 50, 20), ("quiet", 1, 25))
+    ):
+        turns = coding_agents(per_s, seconds - start, 10 * seed + n)
+        trace += (
+            replace(each, tenant=tenant, at=start + (each.at if each.pause_s else each.at / 20))
+            for each in turns
+        )
+    return trace
+
+
 class Bench:
     """A scheduler to drive by hand, with every backend up and at its prior."""
 
@@ -56,6 +75,9 @@ class Bench:
 
     def deployment(self, backend, model="m"):
         return self.scheduler.backends[backend].deployments[model]
+
+    def endpoint(self, backend):
+        return self.scheduler.backends[backend].endpoints[0]
 
     def lane(self, class_name="interactive", model="m"):
         serving = [self.deployment(b.name, model) for b in self.config.backends]
@@ -81,6 +103,10 @@ class Bench:
     def decide(self, after_s=0.0):
         self.now += after_s
         return self.scheduler.decide(self.now)
+
+    def drain(self, seconds):
+        """Lets time pass, and returns the decisions made in it."""
+        return [each for _ in range(round(seconds * 50)) for each in self.decide(after_s=0.02)]
 
     def lease(self, *arguments, **fields):
         (lease,) = self.submit(*arguments, **fields)

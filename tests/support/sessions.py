@@ -3,7 +3,7 @@
 import random
 
 from laneway.core.events import Load
-from laneway.scheduling.prefixes import hash_prefixes
+from laneway.scheduling.state.prefixes import hash_prefixes
 from tests.support.fleets import Bench
 
 PATIENT = {"ttft": "15s", "tpot": "1s"}
@@ -20,9 +20,6 @@ class Agents(Bench):
         for name in self.scheduler.backends:
             self.scheduler.scraped(name, Load(0, 0, None, kv_tokens), self.now)
 
-    def backend(self, name):
-        return self.scheduler.backends[name]
-
     def next_turn(self, conversation, tokens, prompt=None, **fields):
         prefixes = hash_prefixes(prompt or text(conversation, tokens), ("", "m"))
         return self.ticket(tokens=tokens, prefixes=prefixes, **{"session": conversation} | fields)
@@ -35,7 +32,3 @@ class Agents(Bench):
     def turn(self, *arguments, usage=None, **fields):
         self.finish(lease := self.answer(self.start(*arguments, **fields)), usage)
         return lease
-
-    def drain(self, seconds):
-        """Lets time pass, and returns the decisions made in it."""
-        return [each for _ in range(round(seconds * 10)) for each in self.decide(after_s=0.1)]

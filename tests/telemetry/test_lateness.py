@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 import pytest
 
@@ -10,7 +11,6 @@ from laneway.core.errors import BackendError, Overloaded
 from laneway.core.events import Route, Usage
 from laneway.core.request import Request
 from laneway.policy.classify import Verdict
-from laneway.scheduling.ticket import Lease
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.record import RequestRecord
 from laneway.telemetry.request_metrics import RequestMetrics
@@ -36,8 +36,11 @@ class Story:
         self.record.accepted(self.bench.ticket(tokens=1))
 
     def attempt(self, started_at, tokens_at):
-        deployment = self.bench.deployment("gpu")
-        lease = Lease(self.record.ticket, deployment, "", started_at, 1, 1, 0.1, list(tokens_at))
+        self.bench.now = started_at
+        lease = self.bench.lease(tokens=1)
+        self.bench.finish(lease)
+        lease.ticket, lease.predicted_ttft_s, lease.result = self.record.ticket, 0.1, None
+        lease.ended_at, lease.arrivals = math.inf, list(tokens_at)
         self.record.granted(lease)
         self.record.started(ROUTE, lease)
 

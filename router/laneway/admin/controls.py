@@ -218,7 +218,7 @@ class Controls:
 
     def _standing(self, backend: Backend) -> BackendStanding:
         state = backend.state
-        count = self._fleet.scheduler.backends[backend.name].occupancy.sequences
+        count = self._fleet.scheduler.backends[backend.name].sequences
         reason = backend.down_reason if state == "down" else ""
         if state in ("up", "draining") and self._queries.unheard:
             reason = "another replica cannot be heard, and may still be using it"

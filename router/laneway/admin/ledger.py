@@ -15,7 +15,7 @@ from laneway.core.section import did_you_mean
 from laneway.core.settings import entry_of
 from laneway.fleet.registry import Fleet
 from laneway.replicas.queries import Queries
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.state import usage
 from laneway.state.clock import purge_time
 from laneway.state.database import Database

@@ -14,10 +14,10 @@ from laneway.core.request import SHAPE_FEATURES
 from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
-from laneway.scheduling.lane import Lane
-from laneway.scheduling.placement import Offer
-from laneway.scheduling.ranking import why_lost
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.policy.words import why_lost, why_waiting
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.placement import Candidate
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.telemetry.record import RequestRecord
 
 MAX_ATTEMPTS, MAX_BACKENDS, MAX_AWAITED = 16, 64, 3
@@ -98,7 +98,7 @@ class Draft(Struct, gc=False):
             if needed_no_spill and deployment in spill:
                 yield BackendVerdict(name, "is only for spills, and none was needed")
             elif self.lane and deployment in self.lane:
-                yield BackendVerdict(name, "was not asked, or not among the best offers")
+                yield BackendVerdict(name, "was not asked, or not among the cheapest")
             elif closed := fleet.why_closed(deployment, self.features, self.verdict):
                 yield BackendVerdict(name, closed)
             elif self.lane:
@@ -131,7 +131,7 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
         _why_queued(ticket) if ticket and queue_s > NOTABLE_WAIT_S else "",
         [f"{model}: {error.safe_cause}" for model, error in record.fallbacks],
         [_attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]],
-        _passed_over(ticket.offers, lease) if ticket else (),
+        _passed_over(ticket.candidates, lease) if ticket else (),
     )
     report.summary = _summary(record, report)
     return Draft(
@@ -158,21 +158,21 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
     )
 
 
-def _passed_over(offers: Sequence[Offer], lease: Lease | None) -> list[BackendVerdict]:
-    chosen = next((o for o in offers if lease and o.deployment is lease.deployment), None)
+def _passed_over(candidates: Sequence[Candidate], lease: Lease | None) -> list[BackendVerdict]:
+    chosen = lease.candidate if lease else None
     return [
-        BackendVerdict(o.deployment.backend.name, why_lost(o, chosen), o.forecast.ttft_s)
-        for o in offers
-        if o is not chosen
+        BackendVerdict(each.deployment.backend.name, why_lost(each, chosen), each.prediction.ttft_s)
+        for each in candidates
+        if each is not chosen
     ]
 
 
 def _why_queued(ticket: Ticket) -> str:
-    objecting = (each for each in ticket.awaited_offers if not each.is_willing)
     causes = [
-        f"{o.deployment.backend.name} {o.objection.value}" for o in islice(objecting, MAX_AWAITED)
+        f"{each.deployment.backend.name} {why_waiting(each)}"
+        for each in islice(ticket.awaited, MAX_AWAITED)
     ]
-    if ticket.was_paused:
+    if ticket.waits_for_memory:
         causes.insert(0, "its session waited for KV memory")
     return "; ".join(causes) or "other requests were ahead of it"
 

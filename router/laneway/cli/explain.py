@@ -10,7 +10,7 @@ from laneway.client import GenerateRequest
 def run_explain(address: str, request: GenerateRequest, unary: bool) -> None:
     with connected(address, request) as client:
         answer = client.explain(request, unary=unary, timeout_s=10)
-    table = Table("backend", "hardware", "predicted TTFT", "cost", "verdict")
+    table = Table("backend", "hardware", "predicted TTFT", "dollars", "verdict")
     for candidate in answer.candidates:
         is_open = candidate.HasField("predicted_ttft")
         ttft = f"{candidate.predicted_ttft.ToMilliseconds():,} ms" if is_open else ""

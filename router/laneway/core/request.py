@@ -117,6 +117,8 @@ class Request(Struct, frozen=True, kw_only=True):
     traceparent: str = ""
     #: False if its caller takes only the whole reply. Streaming it is still better, if possible.
     streaming: bool = True
+    #: After the first token, this many may come together, if that saves the backend work.
+    stream_interval: int = 1
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
     hints: Mapping[str, str] = {}

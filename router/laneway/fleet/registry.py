@@ -21,10 +21,10 @@ from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
 from laneway.policy.classify import Verdict
 from laneway.policy.lanes import find_tiers
-from laneway.scheduling.deployment import Deployment, Listing
-from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.backend import Deployment, Listing
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.telemetry.observers import observe
 
 MAX_CACHED_LANES = 1000
@@ -253,11 +253,10 @@ class Fleet:
             scheduler.slow_start(name, monotonic())
         scheduler.set_paused(name, backend.down_reason == PAUSED, monotonic())
         scheduler.set_health(name, backend.down_reason, status.slots if status else None)
-        capacity = scheduler.backends[name].capacity
         if backend.up and status and status.load:
             scheduler.scraped(name, status.load, monotonic())
-        elif backend.up and (capacity.foreign_running or capacity.foreign_waiting):
-            scheduler.scraped(name, Load(0, 0), monotonic())  # Or the last count would stand.
+        elif backend.up:  # Or the last count of other clients' work would stand.
+            scheduler.scraped(name, Load(0, 0), monotonic())
         for listener in self.listeners:
             observe(listener, backend)
 

@@ -112,7 +112,8 @@ class ThermalMonitor:
         if error_message and not state.error_message:
             log.warning("no GPU telemetry", extra={"backend": name, "cause": error_message})
         state.error_message, was_hot = error_message, bool(state.heat)
-        state.note(reading, self._scheduler.backends[name].occupancy.tokens_done, time.monotonic())
+        tokens_done = sum(each.tokens_done for each in self._scheduler.backends[name].endpoints)
+        state.note(reading, tokens_done, time.monotonic())
         self._scheduler.set_heat(name, state.heat)
         if was_hot != bool(state.heat):
             message = "backend has cooled" if was_hot else "backend is hot"

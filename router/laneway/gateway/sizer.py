@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable
 from laneway.config.schema import Config
 from laneway.core.settings import BackendSettings, Pool
 from laneway.fleet.registry import Fleet
+from laneway.gateway.sizing import Trend, backend_seconds
 from laneway.jobs.job import JobBacklog
 from laneway.policy.lanes import find_tiers
-from laneway.scheduling.backend_state import BackendState
-from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.sizing import Trend, backend_seconds
-from laneway.scheduling.tokens import ReplyLength
+from laneway.scheduling.state.backend import BackendState, Deployment, Listing
+from laneway.scheduling.state.tokens import ReplyLength
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 
@@ -42,6 +41,7 @@ class Sizer(Observer):
         for entry in config.backends:
             if entry.pool and entry.name not in self._samples:  # It goes by its hardware's prior.
                 self._samples[entry.name] = Deployment(BackendState(entry), "", ReplyLength())
+                self._samples[entry.name].configure(Listing(), {})
 
     def request_ended(self, record: RequestRecord) -> None:
         """Counts a request for the pool that it ran on.
@@ -88,7 +88,9 @@ class Sizer(Observer):
 
     def _in_use(self) -> set[str]:
         scheduler = self._fleet.scheduler
-        backends = {backend for backend in scheduler.backends.values() if backend.leases}
+        backends = {
+            backend for name, backend in scheduler.backends.items() if scheduler.leases.on[name]
+        }
         for queue in scheduler.queue.by_priority():
             lane = queue.key.lane
             backends.update(each.backend for each in lane.preferred or lane.spill)

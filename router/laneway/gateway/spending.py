@@ -5,7 +5,7 @@ import time
 from weakref import WeakKeyDictionary, WeakSet
 
 from laneway.replicas.budget_sync import BudgetSync
-from laneway.scheduling.meters import Cap
+from laneway.scheduling.state.meters import Cap
 from laneway.state import spending
 from laneway.state.database import Database
 from laneway.state.health import StorageHealth

@@ -44,10 +44,9 @@ class StatusReader:
         shown = (
             self._view(backend, now)
             for name, backend in list(self.fleet.backends.items())
-            if name in scheduler.backends
-            and (not backend.removed or scheduler.backends[name].leases)
+            if name in scheduler.backends and (not backend.removed or scheduler.leases.on[name])
         )
-        scheduler.expire_sessions(now)
+        scheduler.tidy_all(now)
         return Snapshot(
             backends=await gather_in_slices(shown),
             classes=[
@@ -57,7 +56,7 @@ class StatusReader:
                     ttft_s=each.ttft_s,
                     tpot_s=each.tpot_s,
                     queued=scheduler.queue.count[name],
-                    waiting_sessions=scheduler.queue.paused[name],
+                    waiting_sessions=scheduler.queue.waiting_for_memory[name],
                 )
                 for name, each in config.classes.items()
             ],
@@ -83,7 +82,9 @@ class StatusReader:
         settings, models = backend.settings, backend.models
         state = self.fleet.scheduler.backends[backend.name]
         deployments = state.deployments.values()
-        errors = [each.latency.error for each in deployments if each.latency.samples]
+        endpoints = state.endpoints
+        errors = [s.error for each in endpoints for s in each.speeds.values() if s.samples]
+        kv_tokens = sum(each.memory.size for each in endpoints)
         budgets = [state.budget, *(each.budget for each in deployments)]
         shares = [left for each in budgets if (left := each.least_left(now)) is not None]
         gpus = self.thermal.states.get(backend.name)
@@ -95,14 +96,14 @@ class StatusReader:
             model_count=len(models),
             down_reason=backend.down_reason,
             state=backend.state,
-            inflight=len(state.leases),
+            inflight=sum(each.requests for each in endpoints),
             dollars_per_hour=backend.dollars_per_hour,
             metered=is_metered(settings),
-            prediction_error=max(errors, default=tuning.PRIOR_ERROR),
+            prediction_error=max(errors, default=tuning.NOISE_SHARE),
             budget_left=min(shares, default=None),
-            kv_tokens=round(state.kv.size) if state.kv.size < math.inf else None,
-            resident_sessions=len(state.residents),
-            resident_tokens=state.residents.blocks.tokens,
+            kv_tokens=round(kv_tokens) if kv_tokens < math.inf else None,
+            resident_sessions=sum(len(each.working_set) for each in endpoints),
+            resident_tokens=sum(each.working_set.tokens for each in endpoints),
             celsius=gpus.reading.celsius if gpus and gpus.reading else None,
             heat=gpus.heat if gpus and (gpus.reading or gpus.heat) else None,
             energy_joules=gpus.energy_joules if gpus else None,

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from laneway.replicas.bulletin import BucketUpdate, BudgetUpdate, CapUpdate
-from laneway.scheduling import tuning
-from laneway.scheduling.budget import Budget, MeterKey
-from laneway.scheduling.meters import Bucket, Cap, Meter
 from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.state.budget import Budget, MeterKey
+from laneway.scheduling.state.meters import CAP_SLICES, Bucket, Cap, Meter
 from laneway.serving.tenant_budgets import TenantBudgets
 
 
@@ -198,7 +197,7 @@ class BudgetSync:
     def _enter_own(self, cap: Cap, unix_now: float) -> dict[str, float]:
         """Returns its entry for the present slice, if it has one."""
         ledger = self._ledger(cap)
-        name = f"{ledger.author}:{math.ceil(unix_now * tuning.CAP_SLICES / cap.window_s)}"
+        name = f"{ledger.author}:{math.ceil(unix_now * CAP_SLICES / cap.window_s)}"
         if more := cap.own_spent - ledger.entered:
             ledger.spent[name], ledger.entered = ledger.spent.get(name, 0.0) + more, cap.own_spent
         return {name: ledger.spent[name]} if name in ledger.spent else {}
@@ -221,6 +220,6 @@ def _bucket_update(key: MeterKey, bucket: Bucket, reported: bool, now: float) ->
 
 def _expiry(name: str, cap: Cap) -> float:
     try:
-        return (int(name.rpartition(":")[2]) / tuning.CAP_SLICES + 1) * cap.window_s
+        return (int(name.rpartition(":")[2]) / CAP_SLICES + 1) * cap.window_s
     except (ValueError, OverflowError):  # No replica wrote it.
         return -math.inf

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from laneway.scheduling.meters import Charge, Meter
+from laneway.scheduling.state.meters import Charge, Meter
 
 # Receipts are asked for this often while no request waits for them.
 ASK_EVERY_S = 0.25

@@ -14,9 +14,9 @@ from laneway.replicas.budget_sync import BudgetSync
 from laneway.replicas.bulletin import Bulletin, WantUpdate
 from laneway.replicas.confirmations import Confirmations
 from laneway.replicas.queries import Queries
-from laneway.scheduling.demand import Want
 from laneway.scheduling.peers import PeerLoad, Share, own_share
 from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.state.demand import Want
 from laneway.serving.tenant_budgets import TenantBudgets
 
 HEARTBEAT_S = 0.25
@@ -179,8 +179,7 @@ class Member:
         for want in self._unheard_wants:
             self._scheduler.demand.keep_headroom(want, now + RETELL_WANTS_S)
         self.budget_sync.share_among(self._weight, unix_now)
-        for backend in self._scheduler.backends.values():
-            backend.capacity.share_among(self.sharers)
+        self._scheduler.share_among(self.sharers)
         self._count_unheard()
 
     def _count_unheard(self) -> None:
@@ -202,14 +201,18 @@ class Member:
         names = touched.union(name for name, at in self._retell_at.items() if at <= now)
         if whole:
             self._told_turns.clear()
-            scheduler.expire_sessions(now)
+            scheduler.tidy_all(now)
         for name in scheduler.backends if whole else names:
             self._retell_at.pop(name, None)
-            if (self.peers or whole) and (backend := scheduler.backends.get(name)):
+            if (self.peers or whole) and name in scheduler.backends:
                 if with_speeds := whole or now - self._speeds_at.get(name, 0.0) > RETELL_SPEEDS_S:
                     self._speeds_at[name] = now
                 share = bulletin.shares[name] = own_share(
-                    backend, now, with_speeds, None if whole else self._told_turns.get(name, ())
+                    scheduler,
+                    name,
+                    now,
+                    with_speeds,
+                    None if whole else self._told_turns.get(name, ()),
                 )
                 self._told_turns[name] = set(share.running_turns)
                 if share.sequences:

@@ -5,6 +5,7 @@ no two clocks need agree. Replicas of different versions exchange these: only ad
 and with a default.
 """
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,26 +13,20 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from laneway.scheduling import tuning
-from laneway.scheduling.backend_state import BackendState
-from laneway.scheduling.kv_cache import CacheUse
-from laneway.scheduling.occupancy import Counts
-from laneway.scheduling.prefixes import blocks_of
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.sessions import Session, Turn
-from laneway.scheduling.ticket import Lease, PeerPrompt
+from laneway.scheduling.state.backend import BackendState
+from laneway.scheduling.state.endpoint import UNKNOWN_SLOTS, Counts, Endpoint
+from laneway.scheduling.state.placement import Leg
+from laneway.scheduling.state.prefixes import Blocks, blocks_of
+from laneway.scheduling.state.sequence import Sequence
+from laneway.scheduling.state.sessions import Session
+from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.working_set import Turn
 
+# The most unanswered prompts, and idle sessions, on one backend that a share lists.
+MAX_LISTED = 128
 _LONG_AGO_S = 3600.0
 _IDLE = -1
-
-
-class Speeds(Struct, array_like=True, gc=False):
-    #: Always empty. Fields go by position, so these two places stay reserved.
-    reserved_0: tuple[float, ...]
-    reserved_1: tuple[float, ...]
-    slots: int
-    #: What `LatencyModel.export` gives.
-    by_model: dict[str, tuple[list[float], list[float]]] = {}
 
 
 class Share(Struct, array_like=True, gc=False):
@@ -45,16 +40,19 @@ class Share(Struct, array_like=True, gc=False):
     answered_ago_s: float = _LONG_AGO_S
     #: Each unanswered prompt's number, age, tokens, and tokens that are not cached.
     prompts: list[tuple[int, float, float, float]] = []
-    #: For each rank of its streams: that, their least slack, and their time a token.
+    #: Its earliest deadlines: each stream's rank, its slack, and its time per token.
     deadlines: list[tuple[int, float, float]] = []
-    speeds: Speeds | None = None
+    #: Fields go by position, so the places of those that were dropped stay reserved.
+    reserved_0: object = None
     #: The model of each prompt, for a backend that has several.
     models: dict[int, str] = {}
-    #: The turns of sessions that have begun since its last share, the numbers of all that are
-    #: running, and the sessions that it has paused since then.
+    #: The turns of sessions that have begun since its last share, and the numbers of all that run.
     new_turns: list[Turn] = []
     running_turns: list[int] = []
-    paused: list[int] = []
+    reserved_1: object = ()
+    #: What it has learned, now and then: the slots, and for each model what `Speed.export` gives.
+    slots: int = UNKNOWN_SLOTS
+    speeds: dict[str, tuple[list[float], list[float]]] = {}
 
     def counts(self) -> Counts:
         context_tokens = round(self.context_tokens)
@@ -62,41 +60,36 @@ class Share(Struct, array_like=True, gc=False):
 
 
 def own_share(
-    backend: BackendState, now: float, with_speeds: bool, told: Container[int] | None
+    scheduler: Scheduler, name: str, now: float, with_speeds: bool, told: Container[int] | None
 ) -> Share:
     """Describes this replica's load. `told` has the turns that were told last time, if known."""
-    backend.review(now)
-    turns, residents = [turn for turn, _ in backend.turns.values()], backend.residents
+    backend = scheduler.backends[name]
+    (endpoint,) = backend.endpoints
+    turns = [each.turn for each in scheduler.leases.on[name].values() if each.turn]
     new_turns = [turn for turn in turns if told is None or turn.number not in told]
     if told is None:  # A newcomer must learn where the idle sessions are too.
-        idle = (turn for session, (turn, _) in residents.turns.items() if not session.running)
-        new_turns += (replace(t, number=_IDLE) for t in islice(idle, tuning.MAX_SHARED_SESSIONS))
-    paused = [residents.paused.popleft() for _ in range(len(residents.paused))]
-    occupancy, streams = backend.occupancy, len(backend.deadlines)
-    own = (prompt for prompt in backend.prefills.pending if isinstance(prompt, Lease))
-    leases = list(islice(own, tuning.MAX_SHARED_PROMPTS))
+        sessions = endpoint.working_set
+        idle = islice(reversed(sessions.idle_since), MAX_LISTED)
+        new_turns += (replace(sessions.members[key].turn, number=_IDLE) for key in idle)
+    own = (each for each in endpoint.prefills.pending if isinstance(each, Lease))
+    leases, streams = list(islice(own, MAX_LISTED)), len(endpoint.deadlines)
     return Share(
-        occupancy.sequences - occupancy.peers.sequences,
-        len(occupancy.decoding),
+        endpoint.sequences - endpoint.peers.sequences,
+        len(endpoint.decoding),
         streams,
-        len(backend.leases) - streams,
-        occupancy.context_tokens - occupancy.peers.context_tokens,
-        occupancy.own_tokens_done,
-        min(_LONG_AGO_S, now - backend.answered_at),
+        endpoint.requests - streams,
+        endpoint.context_tokens - endpoint.peers.context_tokens,
+        endpoint.own_tokens_done,
+        min(_LONG_AGO_S, now - endpoint.answered_at),
         [(e.number, now - e.started_at, e.prompt_tokens, e.new_tokens) for e in leases],
-        [(rank, until - now, tpot_s) for rank, until, tpot_s in backend.deadlines.own(now)],
-        _speeds(backend) if with_speeds else None,
+        [(rank, due_at - now, tpot_s) for rank, due_at, tpot_s in endpoint.deadlines.earliest(now)],
+        None,
         {e.number: e.deployment.model for e in leases} if len(backend.deployments) > 1 else {},
         new_turns,
         [turn.number for turn in turns],
-        paused,
+        slots=endpoint.slots if with_speeds else UNKNOWN_SLOTS,
+        speeds={m: each.export() for m, each in endpoint.speeds.items()} if with_speeds else {},
     )
-
-
-def _speeds(backend: BackendState) -> Speeds:
-    weights = {model: each.latency.export() for model, each in backend.deployments.items()}
-    by_model = {model: each for model, each in weights.items() if any(each)}
-    return Speeds((), (), backend.capacity.slots, by_model)
 
 
 @dataclass(slots=True)
@@ -107,79 +100,72 @@ class PeerLoad:
     backend: BackendState
     scheduler: Scheduler
     _share: Share | None = None
-    _prompts: dict[int, PeerPrompt] = field(default_factory=dict)
-    _turns: dict[int, tuple[Session, CacheUse]] = field(default_factory=dict)
+    _prompts: dict[int, Sequence] = field(default_factory=dict)
+    _turns: dict[int, tuple[Session, Blocks]] = field(default_factory=dict)
 
     def update(self, share: Share, now: float) -> None:
         """Replaces the peer's last share. An empty one takes the peer out."""
-        backend, old = self.backend, self._share or Share(tokens_done=share.tokens_done)
+        (endpoint,) = self.backend.endpoints
+        old, self._share = self._share or Share(tokens_done=share.tokens_done), share
         if share.speeds:
-            self._adopt(share.speeds)
-        if backend.deployments and (share.prompts or self._prompts):
-            self._follow_prompts(share, now)
-        tokens_done = max(0.0, share.tokens_done - old.tokens_done)
-        backend.occupancy.change_peer(old.counts(), share.counts(), tokens_done)
-        self._follow_turns(share, round(tokens_done), now)
-        backend.deadlines.set_peer(
-            self.peer, [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.deadlines]
-        )
-        backend.capacity.seen_warm(share.decoding, now)
-        self._share = share
+            _adopt(endpoint, share)
+        if endpoint.speeds and (share.prompts or self._prompts):
+            self._follow_prompts(endpoint, share, now)
+        change = Counts(*(b - a for a, b in zip(old.counts(), share.counts(), strict=True)))
+        endpoint.peers = Counts(*map(sum, zip(endpoint.peers, change, strict=True)))
+        endpoint.count(change.sequences, change.context_tokens)
+        endpoint.tokens_done += (tokens_done := max(0.0, share.tokens_done - old.tokens_done))
+        self._follow_turns(endpoint, share, round(tokens_done), now)
+        endpoint.deadlines.of_peers.pop(self.peer, None)
+        if theirs := [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.deadlines]:
+            endpoint.deadlines.of_peers[self.peer] = theirs
+        if share.decoding > endpoint.warm_slots(now):
+            endpoint.cold_since = -math.inf
 
-    def _follow_prompts(self, share: Share, now: float) -> None:
-        backend, answered_at = self.backend, now - share.answered_ago_s
+    def _follow_prompts(self, endpoint: Endpoint, share: Share, now: float) -> None:
+        answered_at, first = now - share.answered_ago_s, next(iter(endpoint.speeds.values()))
         before, self._prompts = self._prompts, {}
-        still = {prompt[0] for prompt in share.prompts}
-        for number, gone in before.items():
-            if number not in still and gone in backend.prefills.pending:
-                if answered_at > gone.started_at:
-                    backend.end_prefill(gone, answered_at)
-                else:
-                    backend.withdraw_prefill(gone, now)
-        first = next(iter(backend.deployments.values()))
+        for number in sorted(before.keys() - {prompt[0] for prompt in share.prompts}):
+            was_answered = answered_at > before[number].started_at
+            endpoint.end_prefill(before[number], answered_at if was_answered else now, was_answered)
         for number, age_s, tokens, new_tokens in share.prompts:
             if not (prompt := before.get(number)):
-                deployment = backend.deployments.get(share.models.get(number, ""), first)
-                prompt = PeerPrompt(
-                    deployment, now - age_s, round(tokens), max(1, round(new_tokens))
+                prompt = Sequence(
+                    speed=endpoint.speeds.get(share.models.get(number, ""), first),
+                    started_at=now - age_s,
+                    prompt_tokens=round(tokens),
+                    new_tokens=max(1, round(new_tokens)),
                 )
-                is_busy = bool(backend.occupancy.sequences)
-                backend.begin_prefill(prompt, *backend.prefills.expect(prompt, is_busy))
+                endpoint.begin_prefill(prompt)
             self._prompts[number] = prompt
 
-    def _follow_turns(self, share: Share, tokens_done: int, now: float) -> None:
-        backend, sessions = self.backend, self.scheduler.sessions
+    def _follow_turns(self, endpoint: Endpoint, share: Share, tokens_done: int, now: float) -> None:
+        sessions = self.scheduler.sessions
         for turn in share.new_turns:
-            is_known = (
-                sessions.get(turn.session) if turn.number == _IDLE else turn.number in self._turns
-            )
-            if not is_known and (deployment := backend.deployments.get(turn.model)):
-                use = backend.kv.open(
-                    blocks_of(turn.prefixes, turn.prompt_bytes, turn.prompt_tokens), now
-                )
-                self._turns[turn.number] = (
-                    sessions.start(turn, deployment, use.found_blocks, now),
-                    use,
-                )
-                if turn.number == _IDLE:
-                    self._end_turn(_IDLE, now)
+            is_idle = turn.number == _IDLE
+            is_known = sessions.find(turn.session) if is_idle else turn.number in self._turns
+            if not is_known and (deployment := self.backend.deployments.get(turn.model)):
+                blocks = blocks_of(turn.prefixes, turn.prompt_bytes, turn.prompt_tokens)
+                home, found = Leg(deployment, endpoint), endpoint.memory.open(blocks)
+                self._turns[turn.number] = sessions.start(turn, home, found, now), blocks
+                if is_idle:
+                    self._end_turn(endpoint, _IDLE, now)
         for number in self._turns.keys() - share.running_turns:
-            tokens_done -= self._end_turn(number, now)
-        for session in filter(None, map(sessions.get, share.paused)):
-            backend.residents.remove(session)
-        backend.residents.expire(now - sessions.idle_limit_s)
-        backend.kv.add_unmatched(tokens_done, now)
-        self.scheduler.evict(backend)
+            tokens_done -= self._end_turn(endpoint, number, now)
+        endpoint.memory.add_idle(tokens_done)
+        self.scheduler.tidy(endpoint, now)
 
-    def _end_turn(self, number: int, now: float) -> int:
+    def _end_turn(self, endpoint: Endpoint, number: int, now: float) -> int:
         """Ends a turn, and returns the tokens of its blocks."""
-        session, use = self._turns.pop(number)
-        self.backend.kv.close(use, 0, True, now)
+        session, blocks = self._turns.pop(number)
+        is_wanted = session.key in endpoint.working_set.members
+        endpoint.memory.close(blocks, len(blocks), now if is_wanted else -math.inf)
         self.scheduler.sessions.end(session, now)
-        return sum(tokens for _, tokens in use.blocks)
+        return sum(tokens for _, tokens in blocks)
 
-    def _adopt(self, speeds: Speeds) -> None:
-        for model, weights in speeds.by_model.items():
-            if deployment := self.backend.deployments.get(model):
-                deployment.latency.adopt(*weights)
-        self.backend.capacity.adopt(speeds.slots)
+
+def _adopt(endpoint: Endpoint, share: Share) -> None:
+    for model in share.speeds.keys() & endpoint.speeds.keys():
+        endpoint.speeds[model].adopt(*share.speeds[model])
+    if endpoint.slots == UNKNOWN_SLOTS:
+        endpoint.slots = share.slots

@@ -1,7 +1,6 @@
-"""Decides which waiting ticket goes where, and when. docs/scheduling.md explains the algorithm."""
+"""Decides which waiting ticket goes where, and when. docs/scheduling.md explains the policy."""
 
 import math
-from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,16 +10,21 @@ from laneway.core.errors import GatewayError, Overloaded
 from laneway.core.events import Load, RateLimit, Usage
 from laneway.core.settings import BackendSettings
 from laneway.scheduling import tuning
-from laneway.scheduling.backend_state import BackendState
-from laneway.scheduling.choice import Choice, Chooser, Hold, Refuse, Send, awaited_backends
-from laneway.scheduling.demand import Demand
-from laneway.scheduling.deployment import Deployment, Listing
-from laneway.scheduling.placement import Objection, Offer
-from laneway.scheduling.queue import FairQueue, Queue
-from laneway.scheduling.sessions import SessionTable
-from laneway.scheduling.ticket import Decision, Lease, Preemption, Refusal, Ticket
-from laneway.scheduling.tokens import ReplyLength
-from laneway.scheduling.working_set import WorkingSets
+from laneway.scheduling.leases import Leases
+from laneway.scheduling.policy.choice import Choice, choose, explain, is_overdue
+from laneway.scheduling.policy.cost import Pricing
+from laneway.scheduling.policy.words import reason_for
+from laneway.scheduling.state.backend import BackendState, Deployment, Listing
+from laneway.scheduling.state.demand import Demand
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.placement import CLOSED, Candidate, Rejection
+from laneway.scheduling.state.queue import FairQueue, Queue
+from laneway.scheduling.state.sessions import SessionTable
+from laneway.scheduling.state.ticket import Decision, Lease, Preemption, Refusal, Ticket
+from laneway.scheduling.state.tokens import ReplyLength
+
+# The best candidates that a ticket keeps for its report. Each takes about 750 bytes.
+KEPT_CANDIDATES = 8
 
 
 class Scheduler:
@@ -28,21 +32,20 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.backends: dict[str, BackendState] = {}
-        self.queue = Queue()
-        self.demand = Demand()
-        self.sessions = SessionTable()
+        self.queue, self.demand, self.sessions = Queue(), Demand(), SessionTable()
+        self.leases = Leases(self.sessions)
         #: When `decide` must be called again, even if nothing has happened.
         self.wake_at = math.inf
-        self._chooser = Chooser(self.demand, self.sessions)
-        self._working_sets = WorkingSets(self.sessions)
         self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
         self._touched: set[str] = set()
         self._decisions: list[Decision] = []
+        self._shortlist_start = 0.0
 
     def configure(self, settings: BackendSettings) -> None:
         """Adds a backend, or changes one. `deploy` must follow."""
         if backend := self.backends.get(settings.name):
-            backend.configure(settings)
+            backend.settings = settings
+            backend.budget.configure(settings.limits)
         else:
             self.backends[settings.name] = BackendState(settings)
         self._wake()
@@ -64,41 +67,57 @@ class Scheduler:
 
     def forget(self, name: str) -> None:
         del self.backends[name]
+        self.leases.on.pop(name, None)
         self._touched.discard(name)
 
     def set_health(self, name: str, down_reason: str, slots: int | None = None) -> None:
         """Marks a backend down for a reason, or with none, up."""
         backend = self.backends[name]
-        if down_reason != backend.down_reason or (slots and slots != backend.capacity.slots):
-            self._wake()
-        backend.set_health(down_reason)
-        if slots:
-            backend.capacity.declare(slots)
+        for endpoint in backend.endpoints:
+            if down_reason != backend.down_reason or (slots and slots != endpoint.slots):
+                self._wake()
+            if down_reason and not backend.down_reason:  # It may come back with an empty cache.
+                endpoint.memory.evict(0, max_blocks=0)
+            if slots:
+                endpoint.slots, endpoint.slots_are_declared = slots, True
+        backend.down_reason = down_reason
 
     def set_paused(self, name: str, is_paused: bool, now: float) -> None:
+        """Notes that an engine stands still, or goes on. The time between teaches nothing."""
         if is_paused != self.backends[name].is_paused:
-            self.backends[name].set_paused(is_paused, now)
+            self.backends[name].is_paused = is_paused
+            for lease in self.leases.on[name]:
+                self.hold_back(lease, is_paused, now)
 
     def slow_start(self, name: str, now: float) -> None:
         """Brings load gradually to a backend that is cold, or has just recovered."""
-        self.backends[name].capacity.slow_start(now)
+        for endpoint in self.backends[name].endpoints:
+            endpoint.cold_since = now
+
+    def share_among(self, sharers: int) -> None:
+        """Keeps to this part of each endpoint's slots, while other replicas cannot be heard."""
+        for backend in self.backends.values():
+            for endpoint in backend.endpoints:
+                endpoint.sharers = sharers
 
     def set_heat(self, name: str, heat: float) -> None:
         backend = self.backends[name]
-        backend.throttle.set_heat(heat, backend.occupancy.sequences)
+        if not backend.heat:  # One that was idle has no load of its own to give up a share of.
+            backend.cool_sequences = max(backend.sequences, 16)
+        backend.heat = heat
 
     def scraped(self, name: str, load: Load, now: float) -> None:
-        self.backends[name].scraped(load, now)
+        (endpoint,) = self.backends[name].endpoints
+        endpoint.scraped(load, now)
+        self.tidy(endpoint, now)
 
     def submit(self, ticket: Ticket, now: float) -> None:
         """Enters a ticket. It gets a lease or a refusal, unless it is withdrawn first."""
         self.demand.note(ticket, now)
-        if ticket.paused or self._should_pause(ticket, now):
-            self._pause(ticket)
-        elif not (self.queue and self.queue.has_rival(ticket)):
+        if not (self.queue and self.queue.has_rival(ticket)):
             choice = self._choose(ticket, 0.0, now)
-            if isinstance(choice, Send):
-                self._send(ticket, choice, now)
+            if choice.chosen:
+                self._send(ticket, choice, choice.chosen, now)
                 return
         if ticket.hedge:
             self._decisions.append(Refusal(ticket, Overloaded("no other backend is free")))
@@ -111,10 +130,12 @@ class Scheduler:
             if dropped is None:
                 return
             self.queue.remove(dropped)
-        ticket.home = self._home_of(ticket)
+        session = self.sessions.find(ticket.session, ticket.prefixes)
+        is_long = ticket.rough_tokens >= tuning.MIN_SESSION_TOKENS
+        ticket.home = session.home.endpoint if session and is_long and ticket.has_deadline else None
         # Bulk work that joins a queue can only wait for its turn.
         if self.queue.add(ticket, now) or ticket.has_deadline:
-            self._wake()
+            self.wake_at = -math.inf
 
     def withdraw(self, ticket: Ticket) -> None:
         """Takes a ticket out of the queue, if it is there."""
@@ -124,22 +145,29 @@ class Scheduler:
 
     def first_token(self, lease: Lease, now: float) -> None:
         if not lease.result:
-            self._changing(lease).first_token(lease, now)
+            self.leases.first_token(lease, now)
+            self._changed(lease)
 
     def not_streamed(self, lease: Lease, now: float) -> None:
+        """Stops expecting a first token, since the reply will come whole."""
         if not lease.result:
-            self._changing(lease).not_streamed(lease, now)
+            lease.streamed = False
+            lease.endpoint.deadlines.remove(lease, now)
+            lease.endpoint.end_prefill(lease, now, was_answered=False)
+            self._changed(lease)
 
     def hold_back(self, lease: Lease, is_held: bool, now: float) -> None:
         """Notes that a stream is not being read, or is again. Its pace then says nothing."""
         lease.held_back_until = math.inf if is_held else now
         if not lease.result:
-            self._changing(lease).deadlines.remove(lease)
+            lease.endpoint.deadlines.remove(lease, now)
+            self._changed(lease)
 
     def rate_limits(self, lease: Lease, limits: Sequence[RateLimit], now: float) -> None:
-        if reservation := self._changing(lease).leases.get(lease):
+        if not lease.result:
             for limit in limits:
-                reservation.report(limit, now)
+                lease.reservation.report(limit, now)
+            self._changed(lease)
 
     def release(
         self,
@@ -151,22 +179,19 @@ class Scheduler:
     ) -> None:
         """Ends a lease and gives it its result, unless it has ended already."""
         if not lease.result:
-            self._close(lease, outcome, now, usage, error)
-            self._wake()
+            self.leases.close(lease, outcome, now, usage, error)
+            self.tidy(lease.endpoint, now)
+            self._changed(lease)
 
-    def explain(self, ticket: Ticket, now: float) -> tuple[Ticket, list[Offer], Choice]:
-        """Returns the ticket as it would be judged, every offer, and its fate. Reserves nothing."""
-        offers = self._offers(ticket, now, complete=True)
-        if self._should_pause(ticket, now):
-            return ticket, offers, Hold.PAUSE
-        choice = self._chooser.choose(ticket, offers, 0.0, now)
-        if choice is Hold.LATE:
-            return self.explain(replace(ticket, late=True), now)
-        return ticket, offers, choice
+    def explain(self, ticket: Ticket, now: float) -> Choice:
+        """Returns what would become of a ticket, with every candidate. It reserves nothing."""
+        choice = explain(self._pricing(ticket, now))
+        return self.explain(replace(ticket, late=True), now) if choice.is_late else choice
 
     def would_keep_target(self, ticket: Ticket, now: float) -> bool:
-        """Whether a ticket with a target could start now, and keep it."""
-        return any(offer.is_willing for offer in self._offers(ticket, now))
+        """Whether a ticket with a target could start now, and would probably keep it."""
+        chosen = choose(self._pricing(ticket, now), 0.0, self._shortlist_start).chosen
+        return bool(chosen and chosen.cost.miss < 0.5)
 
     def decide(self, now: float) -> list[Decision]:
         if now >= self.wake_at:
@@ -177,10 +202,16 @@ class Scheduler:
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def expire_sessions(self, now: float) -> None:
-        """Brings the counts of resident sessions up to date. Decisions do that for themselves."""
+    def tidy(self, endpoint: Endpoint, now: float) -> None:
+        """Drops an endpoint's idle sessions, and the prefixes that its memory cannot hold."""
+        endpoint.working_set.expire(now - self.sessions.idle_limit_s)
+        max_blocks = tuning.MAX_BLOCKS // max(20, len(self.backends))
+        endpoint.memory.evict(endpoint.used_tokens, max_blocks)
+
+    def tidy_all(self, now: float) -> None:
         for backend in self.backends.values():
-            backend.residents.expire(now - self.sessions.idle_limit_s)
+            for endpoint in backend.endpoints:
+                self.tidy(endpoint, now)
 
     def take_touched(self) -> set[str]:
         """Returns the backends whose load or budget has changed since the last call."""
@@ -190,178 +221,135 @@ class Scheduler:
     def peers_changed(self, now: float) -> None:
         """Brings the next decision nearer, but not to now, since peers' updates are frequent."""
         if self.queue:
-            self.wake_at = min(self.wake_at, now + tuning.PEER_TICK_S)
+            self.wake_at = min(self.wake_at, now + tuning.TICK_S / 2)
 
     def _wake(self) -> None:
+        """Has every queue looked at in the next decision, since room may have opened."""
         self.wake_at = -math.inf
+        self.queue.end_rests()
 
-    def _changing(self, lease: Lease) -> BackendState:
-        backend = lease.deployment.backend
-        self._touched.add(backend.name)
+    def _changed(self, lease: Lease) -> None:
+        self._touched.add(lease.backend)
         self._wake()
-        return backend
 
-    def _offers(self, ticket: Ticket, now: float, complete: bool = False) -> list[Offer]:
-        offers = self._chooser.offers(ticket, now, complete)
-        for offer in offers:  # For the next decision. Going over a whole large lane is too dear.
-            offer.deployment.backend.review(now)
-        return offers
+    def _pricing(self, ticket: Ticket, now: float) -> Pricing:
+        session = self.sessions.find(ticket.session, ticket.prefixes)
+        return Pricing(ticket, session, self.demand, now, now - self.sessions.idle_limit_s)
 
     def _choose(self, ticket: Ticket, stuck_s: float, now: float) -> Choice:
-        offers = self._offers(ticket, now)
-        for offer in offers:
-            if offer.objection is Objection.SLOW:
-                offer.deployment.reset_if_idle_and_slow(now)
-        choice = self._chooser.choose(ticket, offers, stuck_s, now)
-        if choice is Hold.WAIT and not ticket.hedge:
-            ticket.awaited_offers, priority = ticket.offers, ticket.latency_class.priority
-            self.demand.await_backends(awaited_backends(ticket, offers), priority)
+        # Steps of the golden ratio cover a tier of any size evenly.
+        self._shortlist_start = (self._shortlist_start + (5**0.5 - 1) / 2) % 1
+        choice = choose(self._pricing(ticket, now), stuck_s, self._shortlist_start)
+        ticket.candidates = choice.candidates[:KEPT_CANDIDATES]
+        for each in choice.candidates:
+            if each is not choice.chosen and each.cost.miss > 0:
+                _give_another_chance(each, now)
         return choice
 
-    def _home_of(self, ticket: Ticket) -> Deployment | None:
-        if ticket.paused or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
-            return None
-        session = self.sessions.find(ticket)
-        return session.home if session and session.is_long else None
-
-    def _should_pause(self, ticket: Ticket, now: float) -> bool:
-        if ticket.was_paused or ticket.rough_tokens < tuning.MIN_PAUSED_TOKENS:
-            return False
-        return self._working_sets.should_pause(ticket, self.queue.has_paused(ticket), now)
-
-    def _pause(self, ticket: Ticket) -> None:
-        ticket.paused = ticket.was_paused = True
-        if session := self.sessions.find(ticket):
-            session.home.backend.residents.pause(session)
-            self._touched.add(session.home.backend.name)
-
-    def _resume_one(self, queue: FairQueue, now: float) -> bool:
-        """Admits the next paused session if it has room, or any that has waited its longest."""
-        for place, ticket in enumerate(queue.firsts()):
-            max_wait_s = ticket.latency_class.max_wait_s
-            must = now - ticket.arrived_at >= (
-                tuning.MAX_PAUSE_S if max_wait_s is None else max_wait_s
-            )
-            must |= not ticket.lane.any_up()
-            places = self._working_sets.place_for(ticket, now, must) if must or not place else []
-            if places or must:
-                self.queue.serve(ticket, ticket.rough_tokens, now)
-                ticket.paused = False
-                if places:
-                    self.sessions.admit(ticket, places[0], now)
-                    ticket.home = places[0]
-                self.queue.add(ticket, now)
-                self.wake_at = min(self.wake_at, now + tuning.PEER_TICK_S)
-                return True
-        self.wake_at = min(self.wake_at, now + tuning.PAUSE_TICK_S)
-        return False
-
-    def _close(
-        self,
-        lease: Lease,
-        outcome: AttemptOutcome,
-        now: float,
-        usage: Usage | None = None,
-        error: GatewayError | None = None,
-    ) -> None:
-        backend = lease.deployment.backend
-        backend.close(lease, outcome, now, usage, error)
-        lease.ended_at = now
-        self._touched.add(backend.name)
-        if running := backend.turns.pop(lease, None):
-            self.sessions.end(running[1], now)
-        self.evict(backend)
-
-    def evict(self, backend: BackendState) -> None:
-        """Drops what a backend's memory cannot hold, within its share of the gateway's own."""
-        backend.kv.evict(
-            min(tuning.MAX_BLOCKS_A_BACKEND, tuning.MAX_BLOCKS // max(1, len(self.backends)))
-        )
-
     def _move_queues(self, now: float) -> None:
+        # What is overdue goes first, or more urgent queues would take every free slot.
         for queue in reversed(list(self.queue.by_priority())):
-            if not queue.key.paused:
-                self._send_overdue(queue, now)
+            while queue and now >= queue.rests_until and self._is_overdue(queue, now):
+                if not self._move_one(queue, now):
+                    break
+            if queue:  # Smaller requests would otherwise take the memory as it frees up.
+                self.demand.await_backends(queue.draining, 1 - queue.key.rank)
         for queue in self.queue.by_priority():
-            move = self._resume_one if queue.key.paused else self._move_one
-            while queue and move(queue, now):
+            while queue and now >= queue.rests_until and self._move_one(queue, now):
                 pass
+            if queue:
+                self.demand.await_backends(queue.awaited, -queue.key.rank)
+                self.wake_at = min(self.wake_at, max(now + tuning.TICK_S, queue.rests_until))
 
-    def _send_overdue(self, queue: FairQueue, now: float) -> None:
-        """Sends what is overdue first, or more urgent queues would take every free slot."""
-        while queue and not (ticket := queue.front(1)[0]).has_deadline:
-            stuck_s = now - queue.moved_at
-            if not self._chooser.why_overdue(ticket, stuck_s, now):
-                return
-            choice = self._chooser.choose(ticket, self._offers(ticket, now), stuck_s, now)
-            if not isinstance(choice, Send):
-                return
-            self._act(ticket, choice, now)
+    def _is_overdue(self, queue: FairQueue, now: float) -> bool:
+        (first,) = queue.front(1)
+        pricing = Pricing(first, None, self.demand, now, now)
+        return not first.has_deadline and is_overdue(pricing, now - queue.moved_at)
 
     def _move_one(self, queue: FairQueue, now: float) -> bool:
-        """Moves the first ticket that need not wait, and returns whether there was one.
+        """Moves the first ticket that need not stay in this queue, and returns whether any moved.
 
         Tickets with a target may pass one that cannot start. Others keep their order, so that a
         long prompt is not starved by short ones.
         """
+        queue.awaited, queue.draining, rest_s = set(), set(), tuning.MAX_REST_S
         for ticket in queue.front(tuning.LOOKAHEAD):
             choice = self._choose(ticket, now - queue.moved_at, now)
-            if choice is not Hold.WAIT:
-                self._act(ticket, choice, now)
+            if choice.chosen:
+                self.queue.serve(ticket, choice.chosen.prediction.prompt_tokens, now)
+                self._send(ticket, choice, choice.chosen, now)
                 return True
-            tick_s = tuning.DEADLINE_TICK_S if ticket.has_deadline else tuning.BACKFILL_TICK_S
-            self.wake_at = min(self.wake_at, now + tick_s)
-            if ticket.due_at == math.inf:
+            if (
+                choice.refusal
+                or choice.is_late
+                or choice.waits_for_memory > ticket.waits_for_memory
+            ):
+                self._requeue(ticket, choice, now)
+                return True
+            ticket.awaited = ticket.candidates
+            queue.awaited.update(_awaited(ticket, choice))
+            if choice.is_forced and ticket.late:
+                queue.draining.update(_short_of_memory(choice)[:1])
+            rest_s = min(rest_s, _rest_s(ticket, choice))
+            if ticket.due_at == math.inf or queue.draining:
                 break
+        queue.rests_until = now + rest_s
         return False
 
-    def _act(self, ticket: Ticket, choice: Choice, now: float) -> None:
-        if isinstance(choice, Send):
-            self.queue.serve(ticket, choice.offer.forecast.prompt_tokens, now)
-            self._send(ticket, choice, now)
-            return
+    def _requeue(self, ticket: Ticket, choice: Choice, now: float) -> None:
         self.queue.remove(ticket)
-        if not isinstance(choice, Refuse):
-            ticket.late = True
+        if not choice.refusal:
+            ticket.late |= choice.is_late
+            ticket.waits_for_memory |= choice.waits_for_memory
         elif ticket.fallback_lane:
             ticket.lane, ticket.fallback_lane = ticket.fallback_lane, None
         else:
-            self._decisions.append(Refusal(ticket, choice.error))
+            self._decisions.append(Refusal(ticket, choice.refusal))
             return
         self.queue.add(ticket, now)
 
-    def _send(self, ticket: Ticket, choice: Send, now: float) -> None:
-        offer = choice.offer
-        deployment, forecast, backend = offer.deployment, offer.forecast, offer.deployment.backend
-        if offer not in ticket.offers:
-            ticket.offers = [*ticket.offers, offer]
-        prefill = deployment.latency.prefill(backend, forecast, now)
-        for victim in offer.victims:
-            prefill.features = None
+    def _send(self, ticket: Ticket, choice: Choice, chosen: Candidate, now: float) -> None:
+        for victim in chosen.victims:
+            assert isinstance(victim, Lease)
             victim.ticket.preemptions += 1
-            self._close(victim, AttemptOutcome.PREEMPTED, now)
+            self.leases.close(victim, AttemptOutcome.PREEMPTED, now)
             self._decisions.append(Preemption(victim))
-        lease = Lease(
-            ticket,
-            deployment,
-            choice.reason,
-            now,
-            forecast.prompt_tokens,
-            forecast.prompt_tokens - forecast.cached_tokens,
-            forecast.ttft_s,
-            array("d"),
-            protected=choice.overdue,
-            spilled=offer.spill and bool(ticket.lane.preferred),
-        )
-        use = backend.open(lease, prefill, forecast.plan, now)
-        if turn := self.sessions.turn_of(lease):
-            lease.session, last = turn.session, self.sessions.get(turn.session)
-            lease.moved = bool(last and last.is_long and last.home is not deployment)
-            backend.turns[lease] = (
-                turn,
-                self.sessions.start(turn, deployment, use.found_blocks, now),
-            )
-        self.evict(backend)
-        self._touched.add(backend.name)
-        self.demand.served(ticket, forecast.prompt_tokens, now)
+        ticket.late |= chosen.cost.miss >= 1
+        overdue = choice.is_forced
+        lease = self.leases.open(ticket, chosen, reason_for(ticket, chosen, overdue), overdue, now)
+        self.tidy(lease.endpoint, now)
+        self._touched.add(lease.backend)
+        self.demand.served(ticket, lease.prompt_tokens, now)
         self._decisions.append(lease)
+
+
+def _give_another_chance(candidate: Candidate, now: float) -> None:
+    """Forgets the speed of an endpoint that is unused because it is thought slow.
+
+    It would otherwise get no traffic, and so could never show that it has recovered.
+    """
+    endpoint = candidate.endpoint
+    if not endpoint.sequences and now - endpoint.used_at > tuning.RECENT_S:
+        speed = endpoint.speeds[candidate.deployment.model]
+        if speed.is_slower_than_prior:
+            speed.forget()
+
+
+def _rest_s(ticket: Ticket, choice: Choice) -> float:
+    """Returns how long a waiting ticket need not be priced again, unless something happens."""
+    if ticket.has_deadline and not choice.waits_for_memory:
+        return 0.0
+    soonest_s = min(each.clears_in_s or math.inf for each in choice.candidates)
+    return soonest_s / tuning.WAIT_OVERRUN
+
+
+def _short_of_memory(choice: Choice) -> list[str]:
+    short = (each for each in choice.candidates if each.rejection is Rejection.MEMORY)
+    return sorted(each.deployment.backend.name for each in short)
+
+
+def _awaited(ticket: Ticket, choice: Choice) -> list[str]:
+    """Returns the backends to keep for a waiting ticket. For one that is late, one will do."""
+    usable = (each for each in choice.candidates if each.rejection not in CLOSED)
+    names = [each.deployment.backend.name for each in usable]
+    return [] if choice.waits_for_memory else [min(names)] if ticket.late and names else names

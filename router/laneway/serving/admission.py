@@ -9,7 +9,7 @@ from typing import Self
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Preemption, Refusal, Ticket
+from laneway.scheduling.state.ticket import Lease, Preemption, Refusal, Ticket
 from laneway.serving.retry import RetryPolicy
 from laneway.serving.scope import CancelScope
 

@@ -12,7 +12,7 @@ from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.serving.admission import Admission, Claim
 from laneway.serving.caller import Caller
 from laneway.serving.relay import Relay
@@ -106,6 +106,7 @@ class AttemptLoop:
             request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
         request = replace(
             request,
+            stream_interval=lease.stream_interval,
             model=tuned.engine_name if tuned else lease.deployment.own_name,
             traceparent=self.observers.attempt_started(self.record, lease),
         )

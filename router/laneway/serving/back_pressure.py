@@ -6,7 +6,7 @@ from time import monotonic
 
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, SlowReader
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.serving.admission import Admission
 from laneway.serving.caller import Caller
 

@@ -143,7 +143,7 @@ class Dispatcher:
 
     def sequences_on(self, backend: str) -> int:
         """Returns the sequences that every replica has on a backend."""
-        return self.admission.scheduler.backends[backend].occupancy.sequences
+        return self.admission.scheduler.backends[backend].sequences
 
     def requirement(self, tenant: str, model: str) -> frozenset[str]:
         """Returns what policy requires of wherever a tenant's bulk work for a model is sent."""

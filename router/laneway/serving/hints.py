@@ -16,8 +16,8 @@ from laneway.core.request import MEDIA_FEATURES, Call, Request
 from laneway.core.tool_media import Part, feature_of, with_notes
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
-from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.ticket import Lease
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS
 
 _EFFORT = "reasoning_effort"

@@ -6,7 +6,7 @@ from time import monotonic
 
 from laneway.core.errors import GatewayFull
 from laneway.core.turns import Turns
-from laneway.scheduling.meters import Bucket
+from laneway.scheduling.state.meters import Bucket
 
 # Parsing holds the loop for about a millisecond for each megabyte that it makes.
 PARSED_BYTES_A_SECOND = 128 << 20

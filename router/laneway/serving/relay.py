@@ -7,7 +7,7 @@ import msgspec
 
 from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Delta, Output, RateLimit, Route
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.serving.admission import Admission
 from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
 from laneway.serving.caller import Caller
@@ -97,6 +97,8 @@ class Relay:
                 self._note_unread(unread_bytes)
         else:
             self.deltas([Delta("", text) if is_reasoning else Delta(text)])
+        if text.find(" ", 1) > 0:  # An engine may merge tokens, but no token spans words.
+            tokens = max(tokens, len(text.split()))
         if tokens > 1:
             arrivals.extend([arrivals[-1]] * (tokens - 1))
             self._unchecked -= DELTA_BYTES * (tokens - 1)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from laneway.core.errors import GatewayError, RunawayReply
 from laneway.core.events import Usage
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.serving.gate import Entry
 from laneway.serving.tenant_budgets import AttemptHold
 

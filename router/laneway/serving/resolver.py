@@ -25,9 +25,9 @@ from laneway.fleet.registry import Fleet, down_reasons
 from laneway.policy.classify import Classifier, Verdict
 from laneway.policy.lanes import Tagged, may_fall_back
 from laneway.policy.virtual_models import VirtualModels
-from laneway.scheduling.lane import Lane, fewest_tokens
-from laneway.scheduling.prefixes import hash_name, hash_prefixes
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.lane import Lane, fewest_tokens
+from laneway.scheduling.state.prefixes import hash_name, hash_prefixes
+from laneway.scheduling.state.ticket import Ticket
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
 from laneway.serving.gate import Gate

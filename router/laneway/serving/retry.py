@@ -20,9 +20,9 @@ from laneway.core.errors import (
 from laneway.core.events import Finish, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.core.weights import may_be_same_weights
-from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.lane import Lane
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.serving.agent_transcript import AgentTranscript
 from laneway.serving.hints import Hints
 from laneway.serving.transcript import Transcript
@@ -33,6 +33,8 @@ MAX_FAILURES = 4
 UNREACHABLE_WEIGHT = 0.1
 BACKOFF_S = 1.0
 RETRIES_IN_RESERVE, HEDGES_IN_RESERVE = 20, 10
+# A first token is hedged once it is this much, and two margins, later than predicted.
+HEDGE_GRACE_S = 0.1
 
 
 class RetryBudget:
@@ -148,10 +150,9 @@ class RetryPolicy:
             return None
         self._hedges.earn()
         # Elsewhere its cached prefix is computed again, which is worth only as long a wait.
-        latency, cached = lease.deployment.latency, lease.prompt_tokens - lease.new_tokens
-        return latency.overdue_after_s(lease.predicted_ttft_s) + max(
-            0, latency.saving_s(lease.prompt_tokens, cached)
-        )
+        speed, prediction = lease.speed, lease.candidate.prediction
+        saving_s = max(0.0, speed.prefill_s(lease.prompt_tokens, 0) - prediction.prefill_s)
+        return prediction.ttft_s + 2 * prediction.margin_s + HEDGE_GRACE_S + saving_s
 
     def hedge(self, slow: Lease, now: float) -> Ticket | None:
         """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
@@ -223,8 +224,7 @@ class RetryPolicy:
             first,
             hedge=hedge,
             retry=True,
-            paused=False,
-            was_paused=False,
+            waits_for_memory=False,
             fallback_lane=None,
             max_tokens=first.max_tokens and max(1, first.max_tokens - tokens),
             arrived_at=now,

@@ -14,11 +14,12 @@ from laneway.config.schema import Tenant
 from laneway.core.errors import GatewayError, OverBudget
 from laneway.core.settings import Limits
 from laneway.scheduling import tuning
-from laneway.scheduling.budget import Amount, Budget, Reservation, too_large
-from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.lane import Lane
-from laneway.scheduling.meters import Charge
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.predict.usage import estimate, too_large
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.budget import Amount, Budget, Reservation
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.meters import Charge
+from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.telemetry.record import RequestRecord
 
 _NO_LIMITS = Limits()
@@ -59,7 +60,7 @@ class TenantBudgets:
             return ticket.lane
         kept = ticket.lane.only(lambda each: not waits.get(each))
         for each in kept.deployments:
-            if each.budget.wait_s(each.estimate(ticket, ticket.rough_tokens), now) < math.inf:
+            if each.budget.wait_s(estimate(ticket, each, ticket.rough_tokens), now) < math.inf:
                 return kept
         raise _refusal(ticket, min(filter(None, waits.values())))
 
@@ -167,7 +168,7 @@ class AttemptHold:
         """Returns whether a lease may be used, or a peer has just taken the room that it needs."""
         if not (confirm := self._budgets.confirm):
             return True
-        of_backend = lease.deployment.backend.leases[lease]
+        of_backend = lease.reservation
         charges = of_backend.charges() + (self._reservation.charges() if self._reservation else [])
         if charges and not await confirm(charges):
             of_backend.refund_request(monotonic())
@@ -215,13 +216,13 @@ class AttemptHold:
 
 
 def _tokens(ticket: Ticket) -> Amount:
-    amount = ticket.lane.deployments[0].estimate(ticket, ticket.rough_tokens)
+    amount = estimate(ticket, ticket.lane.deployments[0], ticket.rough_tokens)
     reply_tokens = (ticket.max_tokens or tuning.USUAL_REPLY_TOKENS) * ticket.choice_count
     return replace(amount, likely_tokens=ticket.rough_tokens + reply_tokens, most_dollars=0.0)
 
 
 def _most_dollars(ticket: Ticket, deployment: Deployment) -> float:
-    return deployment.estimate(ticket, ticket.rough_tokens).most_dollars
+    return estimate(ticket, deployment, ticket.rough_tokens).most_dollars
 
 
 def _unspent(lease: Lease) -> float:

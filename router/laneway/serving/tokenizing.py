@@ -9,7 +9,7 @@ from laneway.core.events import Tokens
 from laneway.core.request import Request
 from laneway.core.shares import FairShares
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.ticket import Ticket
 
 # Engines tokenize on the core that also streams their replies.
 MAX_AT_ENGINES = 256
@@ -27,7 +27,7 @@ class Tokenizing:
             raise Unavailable("no engine of the model is up", retry_after_s=2)
         if not self._at_engines.fits(ticket.tenant, 1):
             raise GatewayFull("too many prompts are being tokenized", retry_after_s=1)
-        sound.sort(key=lambda each: -each.backend.occupancy.sequences)
+        sound.sort(key=lambda each: -each.backend.sequences)
         # The least busy of each kind, since only some kinds have a tokenizer.
         kinds = {each.backend.settings.adapter: each for each in sound}
         self._at_engines.add(ticket.tenant, 1)

@@ -1,6 +1,7 @@
 """Notices backends that hang or crawl, and streams that stall, while health checks pass."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
 from time import monotonic
@@ -9,8 +10,8 @@ from weakref import WeakKeyDictionary
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import BackendError, BadReply
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.backend_state import BackendState
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.backend import BackendState
+from laneway.scheduling.state.ticket import Lease
 from laneway.serving.admission import Admission
 from laneway.serving.retry import RetryLimits
 
@@ -54,33 +55,35 @@ class Watchdog:
             # If the gateway itself stood still, tokens are waiting unread.
             if now - slept_at > 3 * TICK_S:
                 continue
+            open_leases = self._admission.scheduler.leases.on
             for turn, state in enumerate(self._admission.scheduler.backends.values(), start=tick):
-                if state.leases and not state.is_paused:
+                if (leases := open_leases.get(state.name)) and not state.is_paused:
                     alarm = self._alarms.get(state) or self._alarms.setdefault(state, _Alarm())
-                    self._check_silence(state, alarm, now)
+                    self._check_silence(state.name, leases, alarm, now)
                     if turn % TICKS_A_SWEEP == 0:  # Not all at once, which would be a long pause.
-                        state.review(now)
-                        self._check_streams(list(state.leases), now)
+                        self._check_streams(list(leases), now)
                         alarm.tolerance = max(1.0, alarm.tolerance * TOLERANCE_DECAY)
 
-    def _check_silence(self, state: BackendState, alarm: _Alarm, now: float) -> None:
-        backend = self._fleet.backends[state.name]
-        for lease in state.leases:
+    def _check_silence(
+        self, name: str, leases: Collection[Lease], alarm: _Alarm, now: float
+    ) -> None:
+        backend = self._fleet.backends[name]
+        for lease in leases:
             if lease.arrivals:
                 backend.note_alive(min(now, lease.heard_at))
                 if now - backend.alive_at < TICK_S:
                     return
-        oldest = next(iter(state.leases))
+        oldest = next(iter(leases))
         since = max(backend.alive_at, oldest.started_at, min(now, oldest.held_back_until))
         if now - since < MIN_SILENCE_S:
             return
         if backend.fault:
             alarm.raised_at = now
-            for lease in list(state.leases):
+            for lease in list(leases):
                 if self._admission.claims[lease.ticket].policy.can_leave(lease, now):
                     self._give_up(lease, BackendError(backend.fault))
             return
-        limit_s = _longest_silence_s(state)
+        limit_s = _longest_silence_s(leases)
         if now - since > limit_s * alarm.tolerance and since > alarm.raised_at:
             alarm.raised_at, alarm.tolerance = now, min(2 * alarm.tolerance, MAX_TOLERANCE)
             backend.breaker.check(limit_s)
@@ -93,7 +96,7 @@ class Watchdog:
                 if now - max(lease.started_at, lease.held_back_until) > limit_s:
                     cause = f"no first token in {limit_s:g} s"
                     self._give_up(lease, BackendError(cause))
-            elif now - self._last_sign_at(lease) > settings.stall_timeout_s:
+            elif now - self._last_sign_at(lease) > settings.stall_timeout_s + _group_s(lease):
                 cause = f"no further token in {settings.stall_timeout_s:g} s"
                 self._give_up(lease, BackendError(cause))
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
@@ -117,37 +120,40 @@ class Watchdog:
         self._admission.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
 
 
+def _group_s(lease: Lease) -> float:
+    """Returns how long the rest of a group of tokens may take, if every step is a full prefill."""
+    speed = lease.speed
+    return (lease.stream_interval - 1) * (lease.step_s + speed.prefill_s(speed.chunk_tokens, 0))
+
+
 def _unseen_reply_s(lease: Lease) -> float:
     """Returns the longest that an engine may take to write a reply that is not streamed."""
     deployment = lease.deployment
     tokens = lease.ticket.max_tokens or deployment.context_tokens or 0
-    return 0.0 if lease.streamed else round(SILENCE_FACTOR * tokens * deployment.step_s())
+    return 0.0 if lease.streamed else round(SILENCE_FACTOR * tokens * lease.step_s)
 
 
-def _longest_silence_s(state: BackendState) -> float:
-    if not any(lease.streamed for lease in state.leases):
+def _longest_silence_s(leases: Collection[Lease]) -> float:
+    if not any(lease.streamed for lease in leases):
         return UNSTREAMED_SILENCE_S
     # A later prompt's prediction includes its wait behind this one.
-    waiting = next((lease for lease in state.leases if not lease.arrivals), None)
-    deployment = (waiting or next(iter(state.leases))).deployment
-    steps_s = SILENT_STEPS * deployment.step_s() * deployment.tokens.per_delta
+    waiting = next((lease for lease in leases if not lease.arrivals), None)
+    lease = waiting or next(iter(leases))
+    interval = min(each.stream_interval for each in leases)
+    steps_s = SILENT_STEPS * lease.step_s * max(interval, lease.tokens_per_delta)
     expected_s = max(waiting.predicted_ttft_s if waiting else 0.0, steps_s)
     # With every slot taken, a canary could only queue.
-    has_room = len(state.leases) < state.capacity.slots
-    is_proven = has_room and deployment.latency.samples >= UNPROVEN_SAMPLES
+    has_room = len(leases) < lease.endpoint.slots
+    is_proven = has_room and lease.speed.samples >= UNPROVEN_SAMPLES
     return max(MIN_SILENCE_S if is_proven else UNPROVEN_SILENCE_S, SILENCE_FACTOR * expected_s)
 
 
 def _crawls(lease: Lease, now: float) -> bool:
     """Whether a stream is slow, and so is its backend even when it has nothing to prefill."""
-    tpot_s, arrivals, deployment = (
-        lease.ticket.latency_class.tpot_s,
-        lease.arrivals,
-        lease.deployment,
-    )
+    tpot_s, arrivals = lease.ticket.latency_class.tpot_s, lease.arrivals
     if not (tpot_s and lease.ticket.streaming) or len(arrivals) < CRAWL_DELTAS:
         return False
     if lease.held_back_until > 0:
         return False
-    gap_s = (now - arrivals[-CRAWL_DELTAS]) / CRAWL_DELTAS / deployment.tokens.per_delta
-    return min(gap_s, deployment.step_s()) > CRAWL_FACTOR * tpot_s
+    gap_s = (now - arrivals[-CRAWL_DELTAS]) / CRAWL_DELTAS / lease.tokens_per_delta
+    return min(gap_s, lease.step_s) > CRAWL_FACTOR * tpot_s

@@ -12,10 +12,10 @@ from laneway.core.errors import BackendError, GatewayError, Overloaded
 from laneway.core.events import Finish, RateLimit, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.policy.lanes import find_tiers
-from laneway.scheduling.deployment import Deployment, Listing
-from laneway.scheduling.lane import Lane
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.ticket import Lease, Preemption, Refusal, Ticket
+from laneway.scheduling.state.backend import Deployment, Listing
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Lease, Preemption, Refusal, Ticket
 from laneway.serving.retry import CheckHealth, RetryLimits, RetryPolicy
 from laneway.serving.watchdog import MIN_SILENCE_S
 from laneway.simulation.clock import Clock
@@ -41,6 +41,7 @@ class Laneway(Router):
         for backend in config.backends:
             self.scheduler.configure(backend)
             self.scheduler.set_health(backend.name, "")
+            self.scheduler.slow_start(backend.name, clock.now)
         self._scrape()
 
     def submit(self, request: SimRequest) -> None:
@@ -110,7 +111,7 @@ class Laneway(Router):
                 if now - fault.at_s >= HANG_FOUND_AFTER_S:
                     self.mark_down(name)
                     self.decide()  # A lease that has just been granted must start before it ends.
-                    for lease in list(backend.leases):
+                    for lease in list(self.scheduler.leases.on[name]):
                         self.attempts[lease.ticket].leave_if_possible(lease)
             elif name in self._faulty:
                 self._faulty.remove(name)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from itertools import takewhile
 
 from laneway.core.request import BYTES_A_TOKEN
-from laneway.scheduling.prefixes import Blocks, BlockSet, blocks_of
+from laneway.scheduling.state.prefixes import Blocks, BlockSet, blocks_of
 from laneway.simulation.traffic import Arrival
 
 

@@ -18,7 +18,7 @@ from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.text import decode_text
-from laneway.scheduling.prefixes import Prefixes
+from laneway.scheduling.state.prefixes import Prefixes
 from laneway.simulation.trace_columns import COLUMNS, column_named, seconds_per_unit
 from laneway.simulation.traffic import Arrival
 

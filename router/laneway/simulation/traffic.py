@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from laneway.core.request import BYTES_A_TOKEN
-from laneway.scheduling.prefixes import Prefixes, block_end
+from laneway.scheduling.state.prefixes import Prefixes, block_end
 
 MAX_REQUESTS = 1_000_000
 AGENTS_A_CHAT_PER_S = 4

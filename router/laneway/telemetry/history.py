@@ -10,7 +10,7 @@ from math import floor, log2
 from msgspec import Struct
 
 from laneway.core.attempt import AttemptResult
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, add_counts, figures

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.record import RequestRecord
 
 MAX_DELAY_S, MAX_BATCH = 0.05, 64

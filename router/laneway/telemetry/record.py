@@ -8,7 +8,7 @@ from laneway.core.events import Route, Usage
 from laneway.core.request import Request
 from laneway.core.target import is_on_target
 from laneway.policy.classify import Verdict
-from laneway.scheduling.ticket import Lease, Ticket
+from laneway.scheduling.state.ticket import Lease, Ticket
 
 MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed", "abandoned")
 #: The caller's mistake, its tenant's budget or a policy ended it, which is no miss of a target.

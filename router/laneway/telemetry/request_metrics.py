@@ -2,7 +2,7 @@
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.metrics import Metrics, RouteSeries
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import EXCUSED, RequestRecord

@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from laneway.config.schema import Tracing
 from laneway.core.attempt import AttemptOutcome, AttemptResult
-from laneway.scheduling.ticket import Lease
+from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.access_log import request_fields
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord

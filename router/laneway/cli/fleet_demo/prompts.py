@@ -4,7 +4,7 @@ import random
 
 from laneway.adapter import Request, message_text
 from laneway.core.request import BYTES_A_TOKEN
-from laneway.scheduling.prefixes import hash_prefixes
+from laneway.scheduling.state.prefixes import hash_prefixes
 from laneway.simulation.traffic import SYSTEM_TOKENS, Arrival
 
 TOKEN = "tok "

@@ -1,24 +1,22 @@
 """What the scheduler is told about a request, and what it answers."""
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import MutableSequence, Sequence
+from collections import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import LatencyClass
 from laneway.scheduling import tuning
-from laneway.scheduling.prefixes import Prefixes
-
-if TYPE_CHECKING:
-    from laneway.scheduling.deployment import Deployment
-    from laneway.scheduling.lane import Lane
-    from laneway.scheduling.placement import Offer
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.budget import Reservation
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.placement import Candidate
+from laneway.scheduling.state.prefixes import Prefixes
+from laneway.scheduling.state.sequence import Sequence
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -51,21 +49,20 @@ class Ticket:
     has_next_model: bool = False
     #: A hedge starts at once or not at all.
     hedge: bool = False
-    #: It follows a failed attempt, so it is never paused.
+    #: It follows a failed attempt, so it does not wait for KV memory.
     retry: bool = False
     #: When its first token is due. Infinite if its class has no target.
     due_at: float = math.nan
     #: Set once no deployment can keep its target.
     late: bool = False
-    #: Set while it waits for its session to be admitted, and from then on.
-    paused: bool = False
-    was_paused: bool = False
-    #: The deployment that it is likely to wait for, since that has its session.
-    home: Deployment | None = None
+    #: Set once it has had to wait for KV memory.
+    waits_for_memory: bool = False
+    #: The endpoint that it is likely to wait for, since that has its session.
+    home: Endpoint | None = None
     preemptions: int = 0
-    #: The best offers when it was last judged, and when it last had to wait.
-    offers: Sequence[Offer] = ()
-    awaited_offers: Sequence[Offer] = ()
+    #: The best candidates when it was last judged, and when it last had to wait.
+    candidates: abc.Sequence[Candidate] = ()
+    awaited: abc.Sequence[Candidate] = ()
 
     def __post_init__(self) -> None:
         if math.isnan(self.due_at):
@@ -81,12 +78,12 @@ class Ticket:
         """Whether there is still a target to keep."""
         return not self.late and self.due_at < math.inf
 
-    def waits_until(self, ttft_s: float = 0.0) -> float:
-        """Returns when it is sent, whatever that delays, if its first token then takes `ttft_s`."""
-        wait_s = self.latency_class.longest_wait_s
-        if self.was_paused and self.latency_class.max_wait_s is None:
-            wait_s = max(wait_s, tuning.MAX_PAUSED_TTFT_S - ttft_s)
-        return self.arrived_at + wait_s
+    @property
+    def longest_wait_s(self) -> float:
+        target = self.latency_class
+        if self.waits_for_memory and target.max_wait_s is None:
+            return max(target.longest_wait_s, tuning.MAX_MEMORY_WAIT_S)
+        return target.longest_wait_s
 
     @property
     def wanted_at(self) -> float:
@@ -95,24 +92,18 @@ class Ticket:
         return min(self.due_at, self.arrived_at + self.wanted_ttft_s)
 
 
-@dataclass(eq=False, slots=True)
-class Lease:
-    """A ticket's place on a deployment, held until it is released or preempted."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class Lease(Sequence):
+    """A ticket's place on an endpoint, held until it is released or preempted."""
 
     ticket: Ticket
+    candidate: Candidate
     deployment: Deployment
+    endpoint: Endpoint
     reason: str
-    started_at: float
-    prompt_tokens: int
-    #: Those that the backend has probably not cached.
-    new_tokens: int
     predicted_ttft_s: float
-    #: When each delta came. Its holder appends to this, which is all that a token costs here.
-    arrivals: MutableSequence[float]
-    #: It was overdue, so it is not preempted.
-    protected: bool = False
-    #: It is on a deployment that its class only spills to.
-    spilled: bool = False
+    #: What it holds of its deployment's budget.
+    reservation: Reservation
     #: The key of its session, or 0, and whether it takes a long one from its last backend.
     session: int = 0
     moved: bool = False
@@ -122,8 +113,6 @@ class Lease:
     streamed: bool = True
     #: Its holder adds the length of each delta's text.
     reply_bytes: int = 0
-    #: Until when it was last held back for a slow caller, or its engine paused. Infinite meanwhile.
-    held_back_until: float = -math.inf
     #: When its backend last sent something that was not output.
     pinged_at: float = -math.inf
     #: Set when it ends. From then on none of its tokens may reach the caller.
@@ -137,29 +126,25 @@ class Lease:
         return self.deployment.backend.name
 
     @property
+    def spilled(self) -> bool:
+        """Whether it is on a deployment that its class only spills to."""
+        return self.candidate.spill and bool(self.ticket.lane.preferred)
+
+    @property
+    def step_s(self) -> float:
+        return self.endpoint.step_s(self.speed)
+
+    @property
     def reply_tokens(self) -> int:
         """Estimates what has come: by its deltas, or by its length if they were plainly merged."""
         tokens = self.deployment.tokens.in_deltas(len(self.arrivals))
-        is_merged = self.reply_bytes > tuning.MERGED_BYTES_A_TOKEN * tokens
+        is_merged = self.reply_bytes > 3 * BYTES_A_TOKEN * tokens
         return self.reply_bytes // BYTES_A_TOKEN if is_merged else tokens
 
     @property
     def heard_at(self) -> float:
         """When its backend was last heard, or could last not have been. It needs a first token."""
         return max(self.arrivals[-1], self.held_back_until)
-
-
-@dataclass(eq=False, slots=True)
-class PeerPrompt:
-    """Stands for another replica's lease, while that has had no first token."""
-
-    deployment: Deployment
-    started_at: float
-    prompt_tokens: int
-    new_tokens: int
-
-
-Prompt = Lease | PeerPrompt
 
 
 @dataclass(slots=True)

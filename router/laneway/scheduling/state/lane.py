@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from laneway.scheduling.deployment import Deployment
+from laneway.scheduling.state.backend import Deployment
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Estimates of token counts, learned from the usage that backends report."""
 
 from laneway.core.events import Usage
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling import tuning
-from laneway.scheduling.regression import LinearModel
+from laneway.scheduling.state.regression import LinearModel
 
 
 class TokenCounts:
     """How one deployment's tokenizer and stream turn bytes and deltas into tokens."""
 
     def __init__(self) -> None:
-        self._prompt = LinearModel((tuning.TEMPLATE_TOKENS, tuning.TOKENS_A_BYTE))
+        self._prompt = LinearModel((8.0, 1 / BYTES_A_TOKEN))  # A template's, and per byte.
         self.per_delta = 1.0
 
     def in_prompt(self, prompt_bytes: int) -> int:
@@ -18,15 +19,16 @@ class TokenCounts:
 
     def in_deltas(self, deltas: int) -> int:
         """Counts the tokens of a reply that has no usage. Exact if each delta held one."""
-        return round(deltas * self.per_delta) if self.per_delta > tuning.MERGED_DELTAS else deltas
+        # A small excess is only the tokens that end replies.
+        return round(deltas * self.per_delta) if self.per_delta > 1.2 else deltas
 
     def learn(self, prompt_bytes: int, deltas: int, usage: Usage) -> None:
-        most = tuning.MAX_TOKENS_A_BYTE * prompt_bytes + tuning.MAX_TEMPLATE_TOKENS
-        if 0 < (tokens := usage.prompt_tokens) <= most:
-            self._prompt.learn((1.0, prompt_bytes), tokens, tuning.PROMPT_SIZE_NOISE * tokens)
-        if deltas >= tuning.MIN_DELTAS_SAMPLED and usage.completion_tokens:
-            ratio = min(usage.completion_tokens / deltas, tuning.MAX_TOKENS_A_DELTA)
-            self.per_delta += tuning.DELTA_SMOOTHING * (ratio - self.per_delta)
+        """Learns from usage, unless it is absurd, or the reply is too short to tell anything."""
+        if 0 < (tokens := usage.prompt_tokens) <= 2 * prompt_bytes + 4096:
+            self._prompt.learn((1.0, prompt_bytes), tokens, tuning.NOISE_SHARE * tokens)
+        if deltas >= 8 and usage.completion_tokens:
+            ratio = min(usage.completion_tokens / deltas, 256)
+            self.per_delta += tuning.SMOOTHING * (ratio - self.per_delta)
 
 
 class ReplyLength:

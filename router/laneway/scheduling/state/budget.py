@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from laneway.core.errors import TooLarge
 from laneway.core.events import RateLimit
 from laneway.core.settings import Limits
-from laneway.scheduling import tuning
-from laneway.scheduling.meters import Bucket, Cap, Charge
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.meters import Bucket, Cap, Charge
 
 MINUTE_S, HOUR_S, DAY_S = 60.0, 3600, 86_400
 
@@ -104,17 +101,15 @@ class Budget:
         `leave` is the share of each per-minute limit that it must leave to others. A request too
         large for that needs the limit to be nearly unused.
         """
-        wait_s, leave_longer = (
-            max(0.0, self.provider.paused_until - now),
-            leave * tuning.LONG_WINDOW_RESERVE,
-        )
+        wait_s = max(0.0, self.provider.paused_until - now)
+        leave_longer = leave / 4  # Of a limit an hour or a day, since a burst is short.
         for (unit, window_s), bucket in self._all_buckets():
             if wanted := amount.declared_tokens if unit == "tokens" else amount.requests:
                 if wanted > bucket.size:
                     return math.inf
                 kept = bucket.size * (leave if window_s <= MINUTE_S else leave_longer)
                 wanted = bucket.needed_for(wanted)
-                needed = max(wanted, min(wanted + kept, tuning.NEARLY_UNUSED * bucket.size))
+                needed = max(wanted, min(wanted + kept, 0.98 * bucket.size))
                 wait_s = max(wait_s, (needed - bucket.level(now)) / bucket.per_s)
         for unit, cap in self._all_caps:
             # What costs nothing fits even a cap that has been passed.
@@ -204,14 +199,3 @@ class Reservation:
             elif unit == "tokens" and isinstance(meter, Bucket):
                 meter.take(tokens - taken, now)
         self._budget.spend(tokens, dollars, now)
-
-
-def too_large(ticket: Ticket, whose: str) -> TooLarge:
-    """Returns the refusal of a request that no wait would let in."""
-    if ticket.max_tokens:
-        subject = "with its max_tokens, the request is"
-    else:
-        subject = (
-            f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
-        )
-    return TooLarge(f"{subject} larger than {whose} limits allow", field="max_tokens")

@@ -6,7 +6,11 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from laneway.core.events import RateLimit
-from laneway.scheduling import tuning
+
+# A cap's window is counted in this many slices. Replicas and the stored state must agree on it.
+CAP_SLICES = 120
+# A cap that only reservations fill is tried again after this long, since most use less.
+RESERVED_RETRY_S = 1.0
 
 # Reservations are rounded, so that they add up to exactly nothing when all are given back.
 _DIGITS = 9
@@ -123,7 +127,7 @@ class Cap(Meter):
 
     def add(self, amount: float, until: float) -> float:
         """Counts an amount for a while, and returns when it will stop counting."""
-        slice_s = self.window_s / tuning.CAP_SLICES
+        slice_s = self.window_s / CAP_SLICES
         expiry = math.ceil(until / slice_s) * slice_s
         self._slices[expiry] = self._slices.get(expiry, 0.0) + amount
         self._spent += amount
@@ -148,7 +152,7 @@ class Cap(Meter):
         if excess <= 0:
             return 0.0
         if excess <= reserved:
-            return tuning.RESERVED_RETRY_S
+            return RESERVED_RETRY_S
         for expiry, spent in sorted(self._slices.items()):
             excess -= spent
             if excess <= reserved:

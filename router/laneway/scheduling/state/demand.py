@@ -6,8 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from laneway.scheduling import tuning
-from laneway.scheduling.placement import Headroom
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.ticket import Ticket
+
+
+class Headroom(NamedTuple):
+    """The tightest targets among more urgent classes that have lately wanted a backend."""
+
+    ttft_s: float
+    tpot_s: float
 
 
 class Want(NamedTuple):
@@ -82,7 +88,7 @@ class Demand:
         return here.get(name, priority) > priority or elsewhere.get(name, priority) > priority
 
     def served(self, ticket: Ticket, tokens: float, now: float) -> None:
-        if now - self._decayed_at > tuning.SHARE_HALF_LIFE_S:
+        if now - self._decayed_at > tuning.RECENT_S:
             self._decayed_at = now
             for by_class in self._served.values():
                 for name in by_class:

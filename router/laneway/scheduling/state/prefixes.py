@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from laneway.scheduling import tuning
+# A block of a prompt is at least this many bytes, and grows with the prompt before it: by an eighth
+# up to 4 KB, which is about what an agent's turn adds, and then by a 128th. 250 KB have 77.
+MIN_BLOCK_BYTES, USUAL_BLOCK_BYTES = 512, 4096
 
 #: Growing prefixes of a prompt: the length of each in bytes, and a hash of it.
 Prefixes = Sequence[tuple[int, int]]
@@ -18,7 +20,7 @@ def hash_name(*words: str) -> int:
 
 def hash_prefixes(prompt: bytes, owner: tuple[str, str]) -> Prefixes:
     """Hashes a prompt's whole blocks. Nothing is shared between owners: a tenant and a model."""
-    if len(prompt) < tuning.MIN_BLOCK_BYTES:
+    if len(prompt) < MIN_BLOCK_BYTES:
         return []
     hasher, view = xxh3_64(seed=hash_name(*owner)), memoryview(prompt)
     prefixes, start = [], 0
@@ -31,8 +33,8 @@ def hash_prefixes(prompt: bytes, owner: tuple[str, str]) -> Prefixes:
 
 def block_end(start: int) -> int:
     """Returns where the block that begins at this byte ends. Blocks grow with the prompt."""
-    size = min(start // tuning.BLOCK_GROWTH, tuning.USUAL_BLOCK_BYTES)
-    return start + max(tuning.MIN_BLOCK_BYTES, size, start // tuning.LONG_BLOCK_GROWTH)
+    size = min(start // 8, USUAL_BLOCK_BYTES)
+    return start + max(MIN_BLOCK_BYTES, size, start // 128)
 
 
 def blocks_of(prefixes: Prefixes, prompt_bytes: int, prompt_tokens: int) -> Blocks:
@@ -48,7 +50,6 @@ class BlockSet:
     """The blocks of several prompts. One that they share counts once."""
 
     def __init__(self) -> None:
-        self.tokens = 0
         #: How many tokens more they would take if nothing were shared.
         self.shared_tokens = 0
         #: By hash: its tokens, and how many prompts hold it.
@@ -61,7 +62,6 @@ class BlockSet:
                 self.shared_tokens += entry[0]
             else:
                 self.held[key] = [tokens, 1]
-                self.tokens += tokens
 
     def remove(self, blocks: Blocks) -> Blocks:
         """Takes out one prompt, and returns the blocks that no other holds, from the last."""
@@ -73,9 +73,5 @@ class BlockSet:
                 self.shared_tokens -= tokens
             else:
                 del self.held[key]
-                self.tokens -= tokens
                 freed.append((key, tokens))
         return freed
-
-    def missing_tokens(self, blocks: Blocks) -> int:
-        return sum(tokens for key, tokens in blocks if key not in self.held)

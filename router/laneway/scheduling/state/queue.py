@@ -2,14 +2,15 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from laneway.scheduling import tuning
-from laneway.scheduling.deployment import Deployment
-from laneway.scheduling.lane import Lane
-from laneway.scheduling.ticket import Ticket
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.ticket import Ticket
 
 _Entry = tuple[float, float, int, Ticket]
 
@@ -19,10 +20,10 @@ class QueueKey(NamedTuple):
 
     rank: int
     late: bool
-    paused: bool
+    waits_for_memory: bool
     class_name: str
     lane: Lane
-    home: Deployment | None
+    home: Endpoint | None
 
 
 class FairQueue:
@@ -32,6 +33,11 @@ class FairQueue:
         self.key = key
         #: When a ticket last left it for a backend.
         self.moved_at = now
+        #: Until when it need not be looked at again, and the backends that it waits for.
+        self.rests_until = now
+        self.awaited: set[str] = set()
+        #: Those that its own class must leave alone too, until an overdue ticket fits.
+        self.draining: set[str] = set()
         self.by_tenant: dict[str, list[_Entry]] = {}
         self._served: dict[str, float] = {}
 
@@ -46,12 +52,6 @@ class FairQueue:
         tenants = sorted(self._served, key=self._served.__getitem__)[:count]
         rounds = itertools.zip_longest(*(self.by_tenant[tenant][:count] for tenant in tenants))
         return [entry[-1] for turn in rounds for entry in turn if entry][:count]
-
-    def firsts(self) -> list[Ticket]:
-        """Returns each tenant's first ticket, in the order of their turns."""
-        return [
-            self.by_tenant[t][0][-1] for t in sorted(self._served, key=self._served.__getitem__)
-        ]
 
     def add(self, tenant: str, entry: _Entry) -> bool:
         """Adds an entry, and returns whether it is its tenant's first."""
@@ -80,7 +80,7 @@ class Queue:
         #: By class.
         self.count: Counter[str] = Counter()
         self.prompt_bytes: Counter[str] = Counter()
-        self.paused: Counter[str] = Counter()
+        self.waiting_for_memory: Counter[str] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -92,24 +92,14 @@ class Queue:
         """Yields each queue once, including any that appears meanwhile."""
         done: set[FairQueue] = set()
         while waiting := [each for each in self._queues.values() if each not in done]:
-            queue = min(waiting, key=lambda each: (each.key.rank, each.key.late, each.moved_at))
+            queue = min(waiting, key=lambda each: (each.key[:3], each.moved_at))
             done.add(queue)
             yield queue
 
     def has_rival(self, ticket: Ticket) -> bool:
         """Whether anything is waiting that might be due its turn before this ticket."""
         rank = -ticket.latency_class.priority
-        return any(
-            (key.rank, key.late) <= (rank, ticket.late) for key in self._queues if not key.paused
-        )
-
-    def has_paused(self, ticket: Ticket) -> bool:
-        """Whether sessions of its priority or higher are waiting for the memory that it wants."""
-        rank, wanted = -ticket.latency_class.priority, ticket.lane.backend_names
-        return any(
-            key.paused and key.rank <= rank and key.lane.backend_names & wanted
-            for key in self._queues
-        )
+        return any(key[:3] <= (rank, ticket.late, False) for key in self._queues)
 
     def is_full(self, class_name: str) -> bool:
         return (
@@ -122,26 +112,32 @@ class Queue:
         key = QueueKey(
             -ticket.latency_class.priority,
             ticket.late,
-            ticket.paused,
+            ticket.waits_for_memory,
             ticket.class_name,
             ticket.lane,
             ticket.home,
         )
         queue = self._queues.get(key) or self._queues.setdefault(key, FairQueue(key, now))
         entry = (
-            0.0 if ticket.paused else ticket.wanted_at,
+            ticket.wanted_at if ticket.has_deadline else 0.0,
             ticket.arrived_at,
             next(self._order),
             ticket,
         )
         self._places[ticket] = queue, entry
         self.count[ticket.class_name] += 1
-        self.paused[ticket.class_name] += key.paused
+        self.waiting_for_memory[ticket.class_name] += key.waits_for_memory
         self.prompt_bytes[ticket.class_name] += ticket.prompt_bytes
-        return queue.add(ticket.tenant, entry)
+        if is_first := queue.add(ticket.tenant, entry):
+            queue.rests_until = now
+        return is_first
+
+    def end_rests(self) -> None:
+        for queue in self._queues.values():
+            queue.rests_until = -math.inf
 
     def serve(self, ticket: Ticket, prompt_tokens: float, now: float) -> None:
-        tokens = prompt_tokens + tuning.FAIR_REPLY_TOKENS * ticket.choice_count
+        tokens = prompt_tokens + tuning.USUAL_REPLY_TOKENS * ticket.choice_count
         self._places[ticket][0].charge(ticket.tenant, tokens, now)
         self.remove(ticket)
 
@@ -151,7 +147,7 @@ class Queue:
         if not queue:
             del self._queues[queue.key]
         self.count[ticket.class_name] -= 1
-        self.paused[ticket.class_name] -= queue.key.paused
+        self.waiting_for_memory[ticket.class_name] -= queue.key.waits_for_memory
         self.prompt_bytes[ticket.class_name] -= ticket.prompt_bytes
 
     def last_of_greediest(self, class_name: str, newcomer: str) -> Ticket | None:

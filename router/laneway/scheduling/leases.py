@@ -1,0 +1,200 @@
+"""Enters each event of a lease's life in the state that it concerns."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from laneway.core.attempt import AttemptOutcome, AttemptResult
+from laneway.core.errors import GatewayError, Overloaded
+from laneway.core.events import Usage
+from laneway.scheduling import tuning
+from laneway.scheduling.predict.usage import estimate
+from laneway.scheduling.state.deadlines import rank_of
+from laneway.scheduling.state.placement import Candidate
+from laneway.scheduling.state.prefixes import Blocks, blocks_of
+from laneway.scheduling.state.sessions import Session, SessionTable
+from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.working_set import Turn, count
+
+
+@dataclass(slots=True)
+class Holding:
+    """What an open lease holds of its endpoint's memory."""
+
+    blocks: Blocks
+    found_blocks: int
+    turn: Turn | None = None
+    session: Session | None = None
+
+
+class Leases:
+    def __init__(self, sessions: SessionTable) -> None:
+        #: This replica's open leases on each backend, from the oldest.
+        self.on: dict[str, dict[Lease, Holding]] = defaultdict(dict)
+        self._sessions = sessions
+
+    def open(
+        self, ticket: Ticket, chosen: Candidate, reason: str, is_overdue: bool, now: float
+    ) -> Lease:
+        deployment, endpoint, prediction = chosen.deployment, chosen.endpoint, chosen.prediction
+        tokens, target = prediction.prompt_tokens, ticket.latency_class
+        lease = Lease(
+            speed=endpoint.speeds[deployment.model],
+            started_at=now,
+            prompt_tokens=tokens,
+            new_tokens=tokens - prediction.cached_tokens,
+            choice_count=ticket.choice_count,
+            tokens_per_delta=deployment.tokens.per_delta,
+            stream_interval=_stream_interval(ticket, chosen),
+            ticket=ticket,
+            candidate=chosen,
+            deployment=deployment,
+            endpoint=endpoint,
+            reason=reason,
+            predicted_ttft_s=prediction.ttft_s,
+            reservation=deployment.budget.reserve(estimate(ticket, deployment, tokens), now),
+        )
+        endpoint.begin_prefill(lease)
+        endpoint.count(ticket.choice_count, tokens)
+        endpoint.requests += 1
+        endpoint.grouped += lease.stream_interval > 1
+        if target.preemptible and not is_overdue and ticket.preemptions < tuning.MAX_PREEMPTIONS:
+            endpoint.preemptible[lease] = target.priority
+        if ticket.tenant and not target.preemptible:
+            count(endpoint.by_tenant, ticket.tenant, ticket.choice_count)
+            endpoint.tenant_seen_at.pop(ticket.tenant, None)
+            endpoint.tenant_seen_at[ticket.tenant] = now
+        if target.ttft_s:
+            _watch_deadline(lease, target.ttft_s)
+        blocks = blocks_of(ticket.prefixes, ticket.prompt_bytes, tokens)
+        holding = Holding(blocks, endpoint.memory.open(blocks))
+        self.on[lease.backend][lease] = holding
+        self._start_turn(lease, holding)
+        return lease
+
+    def first_token(self, lease: Lease, now: float) -> None:
+        endpoint, prediction = lease.endpoint, lease.candidate.prediction
+        endpoint.decoding[lease], endpoint.answered_at = 0, now
+        if lease.ticket.streaming:
+            endpoint.preemptible.pop(lease, None)
+        if not endpoint.slots_are_declared:
+            running = len(endpoint.decoding) + endpoint.peers.decoding + endpoint.foreign_running
+            endpoint.slots = max(endpoint.slots, running)
+        if lease.streamed:
+            endpoint.end_prefill(lease, now, was_answered=True)
+            # A prompt that came after it may have shared its step, which nobody could foresee.
+            is_fair = not (endpoint.prefills.pending and lease.speed.shares_device)
+            if is_fair and lease.held_back_until < 0:
+                lease.speed.learn_first_token(
+                    prediction.terms, prediction.known_s, prediction.ttft_s, now - lease.started_at
+                )
+
+    def close(
+        self,
+        lease: Lease,
+        outcome: AttemptOutcome,
+        now: float,
+        usage: Usage | None = None,
+        error: GatewayError | None = None,
+    ) -> None:
+        """Ends a lease, settles its budget, and gives it its result."""
+        deployment, endpoint, ticket = lease.deployment, lease.endpoint, lease.ticket
+        holding = self.on[lease.backend].pop(lease)
+        usage = _used(lease, outcome, usage)
+        tokens = usage.prompt_tokens + usage.completion_tokens
+        dollars = deployment.price.dollars(
+            usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+        )
+        lease.result, lease.ended_at = AttemptResult(outcome, usage, dollars, error), now
+        lease.reservation.settle(tokens, dollars, now)
+        if isinstance(error, Overloaded) and error.retry_after_s:
+            deployment.budget.provider.pause(now + error.retry_after_s)
+
+        if lease in endpoint.prefills.pending:
+            endpoint.end_prefill(lease, now, was_answered=False)
+        endpoint.measure(now)
+        endpoint.count(-ticket.choice_count, -lease.prompt_tokens - endpoint.decoding.pop(lease, 0))
+        endpoint.requests -= 1
+        endpoint.grouped -= lease.stream_interval > 1
+        endpoint.preemptible.pop(lease, None)
+        endpoint.deadlines.remove(lease, now)
+        if ticket.tenant and not ticket.latency_class.preemptible:
+            count(endpoint.by_tenant, ticket.tenant, -ticket.choice_count)
+        endpoint.tokens_done += tokens
+        endpoint.own_tokens_done += tokens
+        endpoint.used_at = now
+
+        kept = len(holding.blocks) if lease.arrivals else holding.found_blocks
+        if lease.arrivals:
+            endpoint.memory.add_idle(tokens - sum(size for _, size in holding.blocks))
+        is_wanted = lease.session in endpoint.working_set.members
+        endpoint.memory.close(holding.blocks, kept, now if is_wanted else -math.inf)
+        if holding.session:
+            self._sessions.end(holding.session, now)
+
+    def _start_turn(self, lease: Lease, holding: Holding) -> None:
+        """Enters a lease as a session's turn, unless it is a hedge, or too short to follow."""
+        ticket, is_long = lease.ticket, lease.prompt_tokens >= tuning.MIN_SESSION_TOKENS
+        if ticket.hedge or not (ticket.session or (is_long and ticket.prefixes)):
+            return
+        last = self._sessions.find(ticket.session, ticket.prefixes)
+        if last and not ticket.session and last.running and not ticket.retry:
+            last = None  # It only shares a prefix with a turn that is running.
+        was_long = bool(last and last.key in last.home.endpoint.working_set.members)
+        if was_long and not is_long:
+            return  # An agent's request on the side, such as for a title.
+        key = last.key if last else ticket.session or hash((ticket.prefixes[-1][1], lease.number))
+        lease.session = key
+        lease.moved = bool(last and is_long and last.home.endpoint is not lease.endpoint)
+        holding.turn = Turn(
+            lease.number,
+            key,
+            bool(ticket.session),
+            lease.deployment.model,
+            ticket.latency_class.priority,
+            ticket.prompt_bytes,
+            lease.prompt_tokens,
+            ticket.prefixes,
+            ticket.tenant,
+        )
+        home, found = lease.candidate.placement[-1], holding.found_blocks
+        holding.session = self._sessions.start(holding.turn, home, found, lease.started_at)
+
+
+def _stream_interval(ticket: Ticket, chosen: Candidate) -> int:
+    """Groups the tokens that nobody is waiting for, except in a few streams that show the pace.
+
+    An engine's API server has one thread. Busy with an event for each token of bulk work, it takes
+    hundreds of milliseconds to pass an urgent request on to the device.
+    """
+    endpoint, is_awaited = chosen.endpoint, ticket.streaming or ticket.due_at < math.inf
+    if is_awaited or chosen.deployment.price.metered or "owned" not in chosen.deployment.tags:
+        return 1
+    return tuning.STREAM_INTERVAL if endpoint.requests - endpoint.grouped >= tuning.OUTLIERS else 1
+
+
+def _watch_deadline(lease: Lease, ttft_s: float) -> None:
+    """A request that is late, or on an engine too slow for it, gets deadlines within reach."""
+    ticket, target = lease.ticket, lease.ticket.latency_class
+    is_late, due_at = lease.candidate.cost.miss >= 1, ticket.due_at
+    if is_late:
+        due_at = lease.started_at + lease.predicted_ttft_s + ttft_s
+    tpot_s, best_step_s = target.tpot_s or ttft_s, lease.speed.step_s(1, lease.prompt_tokens)
+    if best_step_s > tpot_s * (tuning.STEP_SHARE if is_late else 1):
+        tpot_s = 2.5 * best_step_s
+    lease.endpoint.deadlines.add(lease, rank_of(target.priority, is_late), due_at, ttft_s, tpot_s)
+
+
+def _used(lease: Lease, outcome: AttemptOutcome, usage: Usage | None) -> Usage:
+    """Learns from the usage that a backend reported, or else estimates it."""
+    deployment, ticket, deltas = lease.deployment, lease.ticket, len(lease.arrivals)
+    if usage:
+        deployment.tokens.learn(ticket.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
+        reply_tokens = usage.completion_tokens / ticket.choice_count
+        deployment.reply_length.learn(reply_tokens, ticket.max_tokens)
+        return usage
+    if deltas or (lease.sent and outcome is not AttemptOutcome.FAILED):
+        # A reply that is not streamed is written to its end, whether or not it is awaited.
+        unseen = 0 if lease.streamed else round(deployment.reply_tokens(ticket.max_tokens))
+        return Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))
+    return Usage(0, 0)

@@ -1,0 +1,1 @@
+"""Where a request goes, and whether it waits: filter, price, pick."""

@@ -1,0 +1,221 @@
+"""The one cost of sending a request to an endpoint now. docs/scheduling.md lists its terms."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+from laneway.scheduling import tuning
+from laneway.scheduling.policy.tenants import (
+    crowds_others,
+    harm_share,
+    slots_to_leave,
+    tokens_to_leave,
+)
+from laneway.scheduling.predict.first_token import chance_late, predict
+from laneway.scheduling.predict.others import sessions_evicted, streams_made_late, unshared_tokens
+from laneway.scheduling.predict.usage import estimate
+from laneway.scheduling.state.deadlines import rank_of
+from laneway.scheduling.state.demand import Demand, Headroom
+from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rejection
+from laneway.scheduling.state.sequence import Sequence
+from laneway.scheduling.state.sessions import Session
+from laneway.scheduling.state.ticket import Ticket
+
+# Where no class wants room, bulk work queues behind half a second: enough to keep an engine busy.
+_UNWANTED = Headroom(2.5, math.inf)
+
+
+@dataclass(slots=True)
+class Pricing:
+    """Prices endpoints for one ticket at one moment."""
+
+    ticket: Ticket
+    session: Session | None
+    demand: Demand
+    now: float
+    #: A session that was last used before this is not expected back.
+    idle_before: float
+
+    def candidate(self, leg: Leg, spill: bool) -> Candidate:
+        """Returns the cheapest way to run there, which may be to preempt bulk work."""
+        best = plain = self._priced(leg, spill, ())
+        if self.ticket.has_deadline and plain.rejection not in CLOSED:
+            victims: tuple[Sequence, ...] = ()
+            for victim in self._preemptible(plain):
+                if not best.rejection and best.cost.miss + best.cost.harm < tuning.PREEMPTION_PRICE:
+                    break
+                trial = self._priced(leg, spill, victims := (*victims, victim))
+                if not trial.rejection and (best.rejection or trial.total < best.total):
+                    best = trial
+        return best if best.cost.miss < 1 else plain
+
+    def _priced(self, leg: Leg, spill: bool, victims: tuple[Sequence, ...]) -> Candidate:
+        ticket, (deployment, endpoint, _) = self.ticket, leg
+        prediction = predict(ticket, self.session, leg, self.now, victims)
+        cost = Cost(spill=spill * tuning.SPILL_PRICE)
+        cost.preemption = len(victims) * tuning.PREEMPTION_PRICE
+        candidate = Candidate((leg,), spill, prediction, cost, victims=victims)
+        priority, backend = ticket.latency_class.priority, deployment.backend
+        headroom = self.demand.headrooms(priority, self.now).get(backend.name)
+        if backend.down_reason:
+            candidate.rejection = Rejection.DOWN
+        elif deployment.price.metered or deployment.budget.binds(self.now):
+            self._price_budget(candidate, headroom)
+        if not candidate.rejection and endpoint.sequences:
+            self._price_room(candidate)
+            self._price_others(candidate, headroom)
+            # However long it has waited, one tenant's backlog is not let out on the others.
+            is_harmful = ticket.late and cost.harm + cost.headroom >= 1
+            if is_harmful and crowds_others(ticket.tenant, endpoint, self.now):
+                candidate.rejection = Rejection.FULL
+        if endpoint.working_set and endpoint.memory.size < math.inf:
+            self._price_memory(candidate)
+        if self.demand.is_awaited(backend.name, priority):
+            cost.headroom += tuning.URGENT_WEIGHT
+        if backend.heat:
+            cost.heat = self._heat(candidate)
+        self._price_time(candidate)
+        candidate.total = cost.total()
+        return candidate
+
+    def _price_time(self, candidate: Candidate) -> None:
+        """Adds the chance that it misses its own target, and a little for how long it takes."""
+        ticket, prediction, cost = self.ticket, candidate.prediction, candidate.cost
+        target, seconds = ticket.latency_class, prediction.ttft_s + prediction.step_s
+        if ticket.due_at < math.inf:
+            cost.miss = max(cost.miss, own_miss(ticket, candidate, self.now))
+        price = tuning.TIME_PRICE
+        if target.pick == "fastest":
+            price += tuning.SPILL_PRICE
+            if ticket.session or not ticket.streaming:  # These callers wait for the whole reply.
+                seconds += candidate.deployment.reply_tokens(ticket.max_tokens) * prediction.step_s
+        cost.time = price * seconds / (target.ttft_s or _UNWANTED.ttft_s)
+        if ticket.due_at > ticket.wanted_at < self.now + prediction.ttft_s:
+            cost.time += 2 * tuning.SPILL_PRICE  # The caller's own tighter target is worth a spill.
+
+    def _price_budget(self, candidate: Candidate, headroom: Headroom | None) -> None:
+        ticket, prediction, budget = self.ticket, candidate.prediction, candidate.deployment.budget
+        tokens, cached = prediction.prompt_tokens, prediction.cached_tokens
+        amount = estimate(ticket, candidate.deployment, tokens, cached)
+        candidate.dollars = amount.likely_dollars
+        leave = tuning.LOWER_CLASS_RESERVE if headroom or ticket.due_at == math.inf else 0.0
+        if (wait_s := budget.wait_s(amount, self.now, leave)) > 0:
+            candidate.rejection, candidate.clears_in_s = Rejection.BUDGET, wait_s
+        used_up = max(0.0, 1 - 2 * budget.rate_limit_left(self.now))
+        candidate.cost.rate_limit = tuning.RATE_LIMIT_PRICE * used_up**2
+
+    def _price_room(self, candidate: Candidate) -> None:
+        """Rejects an endpoint whose slots or memory are taken, or whose queue is too long.
+
+        The request would only wait in the engine, where nothing more deserving can pass it.
+        """
+        ticket, endpoint, victims = self.ticket, candidate.endpoint, candidate.victims
+        sequences = endpoint.sequences - sum(each.choice_count for each in victims)
+        used = endpoint.used_tokens - sum(each.prompt_tokens for each in victims)
+        # Replicas that cannot be heard are taken to have as many there as this one.
+        own = (endpoint.requests - len(victims)) * endpoint.sharers
+        taken = max(sequences + endpoint.foreign_running, own) + ticket.choice_count
+        free = endpoint.slots - taken - slots_to_leave(ticket.tenant, endpoint, self.now)
+        room = endpoint.memory.size * tuning.KV_CEILING - used
+        room -= (left := tokens_to_leave(ticket.tenant, endpoint))
+        is_short = room < candidate.prediction.prompt_tokens and room < unshared_tokens(
+            ticket, endpoint, candidate.prediction
+        )
+        target_s = ticket.due_at - ticket.arrived_at
+        over_s = candidate.prediction.backlog_s - (
+            target_s if target_s < math.inf else _UNWANTED.ttft_s
+        )
+        # One more slot than was learned may be tried, in case the figure is too low.
+        if sequences and is_short and not left:
+            candidate.rejection, candidate.clears_in_s = Rejection.MEMORY, 1.0
+        elif sequences and (is_short or free < -(not endpoint.slots_are_declared)):
+            candidate.rejection, candidate.clears_in_s = Rejection.FULL, 1.0
+        elif over_s > 0 and endpoint.speeds[ticket.model].shares_device:
+            candidate.rejection, candidate.clears_in_s = Rejection.FULL, over_s
+        elif sequences and free < 0 and ticket.has_deadline:
+            candidate.cost.miss = 0.5
+        if taken > endpoint.warm_slots(self.now):
+            candidate.cost.headroom += 0.5
+
+    def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
+        """Adds the streams that it would make late, and the room that it takes from urgent work."""
+        ticket, endpoint, prediction = self.ticket, candidate.endpoint, candidate.prediction
+        target, cost, speed = ticket.latency_class, candidate.cost, endpoint.speeds[ticket.model]
+        if speed.shares_device and endpoint.streams:
+            slack_s = headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
+            own, urgent, clears_in_s = streams_made_late(
+                endpoint, prediction, rank_of(target.priority), slack_s, self.now
+            )
+            # Where streams fall behind whatever is held back, holding this one buys nothing.
+            own *= max(0.0, 1 - endpoint.deadlines.lost_share(self.now) / tuning.FUTILE_SHARE)
+            cost.harm = own and own * harm_share(ticket.tenant, 1, endpoint.by_tenant)
+            cost.harm += urgent * tuning.URGENT_WEIGHT
+            candidate.clears_in_s = max(candidate.clears_in_s, clears_in_s)
+        if headroom:
+            # If the engine is too slow for the target at any load, its best step sets the limit.
+            slowest_s = max(headroom.tpot_s * tuning.STEP_SHARE, 1.5 * speed.base_s)
+            over_s = prediction.backlog_s - headroom.ttft_s * tuning.BACKLOG_SHARE
+            if over_s > 0 or prediction.step_s > slowest_s:
+                cost.headroom += tuning.URGENT_WEIGHT
+                candidate.clears_in_s = max(candidate.clears_in_s, over_s if over_s > 0 else 1.0)
+        elif speed.shares_device and not ticket.has_deadline:
+            ttft_s = target.ttft_s or _UNWANTED.ttft_s
+            if (over_s := prediction.backlog_s - ttft_s * tuning.BACKLOG_SHARE) > prediction.step_s:
+                cost.headroom += 1
+                candidate.clears_in_s = max(candidate.clears_in_s, over_s)
+        if ticket.has_deadline and endpoint.bulk and not endpoint.working_set:
+            cost.bulk = tuning.BULK_PRICE / (1 + endpoint.streams)
+
+    def _price_memory(self, candidate: Candidate) -> None:
+        """Adds the sessions that it would evict. Each costs more, the busier the engine is."""
+        ticket, endpoint, prediction = self.ticket, candidate.endpoint, candidate.prediction
+        sessions, priority = endpoint.working_set, ticket.latency_class.priority
+        new_tokens = prediction.prompt_tokens - prediction.cached_tokens
+        fullness, top = sessions.tokens / endpoint.memory.size, max(sessions.by_priority, default=0)
+        size = min(1.0, new_tokens * len(sessions) / max(1, sessions.tokens))
+        candidate.cost.memory = tuning.FULLNESS_PRICE * fullness * size
+        if top > priority and endpoint.bulk * fullness > tuning.BULK_BESIDE_SESSIONS:
+            candidate.cost.headroom += tuning.URGENT_WEIGHT * (ticket.due_at == math.inf)
+        if ticket.retry or min(sessions.by_priority, default=priority) < priority:
+            return
+        if evicted := sessions_evicted(endpoint, prediction, self.idle_before):
+            price = tuning.EVICTION_PRICE * endpoint.prefill_share.per_s(self.now)
+            price *= endpoint.speeds[ticket.model].caches(prediction.prompt_tokens)
+            part = harm_share(ticket.tenant, new_tokens, sessions.by_tenant)
+            candidate.cost.eviction = (
+                evicted * price * (tuning.URGENT_WEIGHT if top > priority else part)
+            )
+
+    def _heat(self, candidate: Candidate) -> float:
+        """A hot backend gives up that share of its bulk work, and other work prefers a cool one."""
+        backend, endpoint = candidate.deployment.backend, candidate.endpoint
+        if self.ticket.due_at < math.inf:
+            return tuning.HEAT_PRICE * backend.heat
+        load = max(
+            endpoint.sequences / backend.cool_sequences, endpoint.prefill_share.per_s(self.now)
+        )
+        return float(load >= 1 - backend.heat)
+
+    def _preemptible(self, candidate: Candidate) -> list[Sequence]:
+        """Returns what might be stopped, from the newest, since that has the least to lose.
+
+        A request that is decoding is in the way only of a slot, or of a quick enough step.
+        """
+        endpoint, target = candidate.endpoint, self.ticket.latency_class
+        is_crowded = candidate.rejection or candidate.cost.miss >= 0.5
+        pending, victims = endpoint.prefills.pending, []
+        for sequence, priority in islice(reversed(endpoint.preemptible.items()), tuning.LOOKAHEAD):
+            if (is_crowded or sequence in pending) and priority < target.priority:
+                victims.append(sequence)
+        return victims
+
+
+def own_miss(ticket: Ticket, candidate: Candidate, sent_at: float) -> float:
+    """Returns the chance that a ticket misses its target, by its first token or by its pace."""
+    if ticket.late:
+        return 1.0
+    prediction, tpot_s = candidate.prediction, ticket.latency_class.tpot_s
+    first = chance_late(ticket.due_at - sent_at - prediction.ttft_s, prediction.margin_s)
+    if not tpot_s or prediction.step_s < tpot_s * tuning.STEP_SHARE:
+        return first
+    return max(first, chance_late(tpot_s - prediction.step_s, tpot_s * (1 - tuning.STEP_SHARE)))

@@ -1,0 +1,46 @@
+"""Keeps one tenant from taking a whole endpoint that others also use."""
+
+import math
+from collections import Counter
+from itertools import islice
+
+from laneway.scheduling import tuning
+from laneway.scheduling.state.endpoint import Endpoint
+
+
+def slots_to_leave(tenant: str, endpoint: Endpoint, now: float) -> int:
+    """A tenant leaves others a slot for each four that it holds, up to a sixteenth of them all."""
+    if not _is_shared(tenant, endpoint, now):
+        return 0
+    return min((endpoint.by_tenant[tenant] + 1) // 4, math.ceil(endpoint.slots / 16))
+
+
+def tokens_to_leave(tenant: str, endpoint: Endpoint) -> int:
+    """A tenant with most of the sessions' memory leaves the others room for their next turns."""
+    own = (sessions := endpoint.working_set).by_tenant[tenant]
+    return others if own > (others := sessions.tokens - own) else 0
+
+
+def crowds_others(tenant: str, endpoint: Endpoint, now: float) -> bool:
+    """Whether a tenant has most of the sessions or requests on an endpoint that others use."""
+    if not _is_shared(tenant, endpoint, now):
+        return False
+    return any(
+        2 * held[tenant] > held.total()
+        for held in (endpoint.working_set.by_tenant, endpoint.by_tenant)
+    )
+
+
+def harm_share(tenant: str, more: int, held: Counter[str]) -> float:
+    """Returns how much of a harm counts: little, if one other tenant has most of what is harmed."""
+    if not held or (len(held) == 1 and tenant in held):
+        return 1.0
+    heaviest, most = held.most_common(1)[0]
+    if heaviest == tenant or 2 * most < held.total():
+        return 1.0
+    return min(1.0, (held[tenant] + more) / most) ** 2
+
+
+def _is_shared(tenant: str, endpoint: Endpoint, now: float) -> bool:
+    latest = islice(reversed(endpoint.tenant_seen_at.items()), 2)
+    return any(other != tenant and at > now - tuning.RECENT_S for other, at in latest)

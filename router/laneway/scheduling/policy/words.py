@@ -1,0 +1,59 @@
+"""Puts a candidate's cost into words, for `explain` and `why`."""
+
+import math
+
+from laneway.scheduling.state.placement import Candidate, Cost, Rejection
+from laneway.scheduling.state.ticket import Ticket
+
+#: What it says of an endpoint that each term is the one that decides.
+_MEANINGS = {
+    "miss": "might miss the target",
+    "harm": "would make a running stream late",
+    "headroom": "is kept clear for more urgent work",
+    "eviction": "would evict a session that is in use",
+    "recompute": "has less of the prompt cached",
+    "memory": "has less free memory",
+    "heat": "is hot",
+    "rate_limit": "is saving its rate limit for a burst",
+    "spill": "is only for spills",
+    "dollars": "costs more",
+    "bulk": "would slow more bulk work",
+    "preemption": "would need preemption",
+    "time": "is slower",
+}
+
+
+def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
+    """Names the term by which a candidate was dearest beside the chosen one."""
+    if not chosen or candidate.rejection:
+        return why_waiting(candidate)
+    term = max(_MEANINGS, key=lambda t: getattr(candidate.cost, t) - getattr(chosen.cost, t))
+    return _MEANINGS[term] if candidate.total > chosen.total else "is no better"
+
+
+def why_waiting(candidate: Candidate) -> str:
+    """Names what kept a candidate from taking a ticket. A miss is no reason to wait."""
+    if candidate.rejection is Rejection.DOWN and (
+        cause := candidate.deployment.backend.down_reason
+    ):
+        return f"is down ({cause})"
+    if candidate.rejection:
+        return str(candidate.rejection.value)
+    return _MEANINGS[max(list(_MEANINGS)[1:], key=lambda term: getattr(candidate.cost, term))]
+
+
+def spell_out(cost: Cost) -> str:
+    """Returns a cost and its terms, as in "cost 0.042 = spill 0.030 + time 0.012"."""
+    terms = [f"{name} {value:.3f}" for name, value in cost.terms() if value >= 0.0005]
+    return f"cost {cost.total():.3f}" + (f" = {' + '.join(terms)}" if terms else "")
+
+
+def reason_for(ticket: Ticket, chosen: Candidate, is_overdue: bool) -> str:
+    if is_overdue:
+        return "could wait no longer"
+    if ticket.due_at == math.inf:
+        return "fills spare capacity"
+    if chosen.cost.miss >= 0.5:
+        return "likely to be late, and waiting would not help"
+    spilled = chosen.spill and ticket.lane.preferred
+    return "spilled to keep its target" if spilled else "expected to keep its target"

@@ -1,0 +1,58 @@
+"""Predicts what a request would do to the others on its endpoint."""
+
+import math
+from typing import NamedTuple
+
+from laneway.scheduling import tuning
+from laneway.scheduling.predict.first_token import chance_late
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.placement import Prediction
+from laneway.scheduling.state.ticket import Ticket
+
+
+class Misses(NamedTuple):
+    """How many more streams would be late, and how long it would take for none to be."""
+
+    own_class: float = 0.0
+    more_urgent: float = 0.0
+    clears_in_s: float = 0.0
+
+
+def streams_made_late(
+    endpoint: Endpoint, prediction: Prediction, rank: int, slack_s: float, now: float
+) -> Misses:
+    """Counts the streams of this rank or higher that a prefill would make late.
+
+    Those of a higher rank are also to keep `slack_s` in hand.
+    """
+    backlog_s, step_s, margin_s = prediction.backlog_s, prediction.step_s, prediction.margin_s / 2
+    stall_s = backlog_s + prediction.prefill_s + prediction.steps * step_s
+    own = urgent = clears_in_s = 0.0
+    limit = now + stall_s + slack_s + margin_s
+    for other, due_at, tpot_s in endpoint.deadlines.before(limit, rank, now):
+        # Each step of the prefill still gives every stream a token, and so a later deadline.
+        spare_s = due_at - now + prediction.steps * tpot_s - stall_s - step_s
+        if other > rank:
+            urgent += chance_late(spare_s := spare_s - slack_s, margin_s)
+        else:
+            before = chance_late(due_at - now + tpot_s - backlog_s, margin_s) if backlog_s else 0.0
+            own += max(0.0, chance_late(spare_s, margin_s) - before)
+        if (short_s := margin_s - spare_s) > 0:  # A stream gains `tpot_s` with every step.
+            gain = tpot_s / step_s - 1
+            clears_in_s = max(clears_in_s, backlog_s + short_s / gain if gain > 0 else math.inf)
+    return Misses(own, urgent, clears_in_s)
+
+
+def unshared_tokens(ticket: Ticket, endpoint: Endpoint, prediction: Prediction) -> float:
+    """Returns the prompt's tokens that no running sequence holds already."""
+    if not prediction.cached_tokens:
+        return prediction.prompt_tokens
+    held_share = endpoint.memory.running_bytes(ticket.prefixes) / ticket.prompt_bytes
+    return prediction.prompt_tokens * (1 - held_share)
+
+
+def sessions_evicted(endpoint: Endpoint, prediction: Prediction, idle_before: float) -> float:
+    """Returns how much a prompt would evict of the sessions in use, counted in whole sessions."""
+    sessions, new_tokens = endpoint.working_set, prediction.prompt_tokens - prediction.cached_tokens
+    tokens = endpoint.memory.wanted_among(endpoint.used_tokens + new_tokens, idle_before)
+    return tokens / max(tuning.MIN_SESSION_TOKENS, sessions.tokens / len(sessions))

@@ -1,0 +1,32 @@
+"""Estimates the tokens and dollars that a request would use. Budgets and costs both rest on it."""
+
+from laneway.core.errors import TooLarge
+from laneway.scheduling import tuning
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.budget import Amount
+from laneway.scheduling.state.ticket import Ticket
+
+
+def estimate(ticket: Ticket, deployment: Deployment, prompt: float, cached: float = 0) -> Amount:
+    choices, price = ticket.choice_count, deployment.price
+    likely = deployment.reply_tokens(ticket.max_tokens) * choices
+    most = (ticket.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
+    return Amount(
+        requests=1,
+        declared_tokens=prompt + (ticket.max_tokens or 0) * choices,
+        likely_tokens=prompt + likely,
+        most_tokens=prompt + most,
+        likely_dollars=price.dollars(prompt, likely, cached),
+        most_dollars=price.dollars(prompt, most),
+    )
+
+
+def too_large(ticket: Ticket, whose: str) -> TooLarge:
+    """Returns the refusal of a request that no wait would let in."""
+    if ticket.max_tokens:
+        subject = "with its max_tokens, the request is"
+    else:
+        subject = (
+            f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
+        )
+    return TooLarge(f"{subject} larger than {whose} limits allow", field="max_tokens")

@@ -1,0 +1,1 @@
+"""What the scheduler knows: plain records, which only the scheduler changes."""

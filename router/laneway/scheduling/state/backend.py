@@ -1,0 +1,81 @@
+"""A backend as the scheduler knows it, and each model on it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from laneway.adapter.interface import Capabilities, corrected
+from laneway.core.settings import BackendSettings, Limits, model_settings
+from laneway.scheduling.state.budget import Budget, ProviderLimits
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.speed import Speed
+from laneway.scheduling.state.tokens import ReplyLength, TokenCounts
+
+
+class Listing(NamedTuple):
+    """What a backend says of a model, before the operator's corrections."""
+
+    context_tokens: int | None = None
+    #: It is called only when needed, since an adapter may not have started yet.
+    capabilities: Callable[[], Capabilities] = lambda: Capabilities(continues=True)
+
+
+class BackendState:
+    """It has the health and the limits. Its endpoints have the load."""
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self.name, self.settings = settings.name, settings
+        self.endpoints = [Endpoint()]
+        #: By the model's public name.
+        self.deployments: dict[str, Deployment] = {}
+        #: Empty while it is up.
+        self.down_reason = "it is starting"
+        self.is_paused = False
+        #: The limits on all of its models together.
+        self.budget = Budget(settings.limits)
+        #: The share of bulk work that it gives up, and the sequences that it ran while it was cool.
+        self.heat, self.cool_sequences = 0.0, 0
+
+    @property
+    def sequences(self) -> int:
+        return sum(each.sequences for each in self.endpoints)
+
+
+class Deployment:
+    """One model on one backend: its price, limits, context and capabilities."""
+
+    def __init__(self, backend: BackendState, model: str, reply_length: ReplyLength) -> None:
+        self.backend, self.model, self.reply_length = backend, model, reply_length
+        #: The backend's name for the model.
+        self.own_name = ""
+        self.budget = Budget(Limits())
+        self.tokens = TokenCounts()
+        #: Whether it has refused the reasoning effort `none`, and then taken `low`.
+        self.always_reasons = False
+        self._kind: object = None
+
+    def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:
+        """Takes up its backend's present settings. What was spent is kept, and so is what was
+        learned, unless it is now another model or another kind of backend."""
+        backend = self.backend
+        self._settings = own = model_settings(backend.settings, self.model)
+        self.tags, self.hardware = backend.settings.tags, backend.settings.hardware
+        self.own_name, self.price = own.name, own.price
+        self.context_tokens = own.context_tokens or listing.context_tokens
+        self.budget.configure(own.limits, backend.budget)
+        self.budget.provider = providers.setdefault(own.name, ProviderLimits())
+        self._listing = listing
+        self._capabilities: Capabilities | None = None
+        if self._kind != (kind := (own.name, self.hardware, "owned" in self.tags)):
+            self._kind = kind
+            for endpoint in backend.endpoints:
+                endpoint.speeds[self.model] = Speed(self.hardware, "owned" in self.tags)
+
+    def missing(self, features: frozenset[str]) -> frozenset[str]:
+        """Returns those of `features` that it would not honour."""
+        if self._capabilities is None:
+            self._capabilities = corrected(self._listing.capabilities(), self._settings)
+        return self._capabilities.missing(features)
+
+    def reply_tokens(self, max_tokens: int | None) -> float:
+        return min(self.reply_length.tokens, max_tokens or math.inf)

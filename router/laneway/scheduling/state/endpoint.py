@@ -1,0 +1,184 @@
+"""One KV cache and one queue: an engine, or a provider's API.
+
+It changes when a request is sent, not at the next scrape, so a burst never lands blind.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import sub
+from typing import NamedTuple
+
+from laneway.core.events import Load
+from laneway.scheduling import tuning
+from laneway.scheduling.state.cache import CacheIndex, InferredCache
+from laneway.scheduling.state.deadlines import Deadlines
+from laneway.scheduling.state.prefills import Prefills
+from laneway.scheduling.state.regression import Rate
+from laneway.scheduling.state.sequence import Sequence
+from laneway.scheduling.state.speed import Speed
+from laneway.scheduling.state.working_set import WorkingSet
+
+# vLLM's largest default.
+UNKNOWN_SLOTS = 1024
+
+
+class Counts(NamedTuple):
+    """What other replicas have on an endpoint."""
+
+    sequences: int = 0
+    #: Requests that are past their prefill, that have a target, and that have none.
+    decoding: int = 0
+    streams: int = 0
+    bulk: int = 0
+    context_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Window:
+    """A stretch of time, whose steps are counted by the tokens of one stream."""
+
+    stream: Sequence
+    began_at: float
+    deltas_before: int
+    sequences: int
+    context_tokens: int
+    #: The new tokens that were prefilled in it, their pairs with earlier ones, and the cached.
+    prefilled: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+
+
+class Endpoint:
+    def __init__(self) -> None:
+        #: By the model's public name.
+        self.speeds: dict[str, Speed] = {}
+        self.memory = InferredCache()
+        self.cache_index: CacheIndex = self.memory
+        self.working_set, self.prefills, self.deadlines = WorkingSet(), Prefills(), Deadlines()
+        #: Those of every replica.
+        self.sequences = self.context_tokens = 0
+        self.peers = Counts()
+        #: This replica's requests, and of those past their prefill, the tokens counted so far.
+        self.requests = 0
+        self.decoding: dict[Sequence, int] = {}
+        #: How many of its requests have their tokens sent in groups.
+        self.grouped = 0
+        #: This replica's requests that may be preempted, from the oldest, with their priorities.
+        self.preemptible: dict[Sequence, int] = {}
+        #: The sequences that cannot be preempted, and when each tenant last sent one.
+        self.by_tenant: Counter[str] = Counter()
+        self.tenant_seen_at: dict[str, float] = {}
+        #: The share of its time that has lately gone on prefills.
+        self.prefill_share = Rate(tuning.RECENT_S)
+        self.tokens_done = self.own_tokens_done = 0.0
+        self.answered_at = self.used_at = self.cold_since = -math.inf
+        self.slots, self.slots_are_declared = UNKNOWN_SLOTS, False
+        #: Sequences of other clients, as of the last scrape.
+        self.foreign_running = self.foreign_waiting = 0
+        #: Above 1 while it is shared with replicas that cannot be heard.
+        self.sharers = 1
+        self._peak_sequences = self._stuck_scrapes = self._last_running = 0
+        self._full_at = -math.inf
+        self._window: _Window | None = None
+
+    @property
+    def used_tokens(self) -> int:
+        """The memory that running sequences take. A prefix that they share counts once."""
+        return max(0, self.context_tokens - self.memory.running.shared_tokens)
+
+    @property
+    def streams(self) -> int:
+        return len(self.deadlines) + self.peers.streams
+
+    @property
+    def bulk(self) -> int:
+        return self.requests - len(self.deadlines) + self.peers.bulk
+
+    def step_s(self, speed: Speed, more_sequences: int = 0, more_tokens: float = 0.0) -> float:
+        """Predicts a decoding step at the present load, with this much more."""
+        if not speed.shares_device:
+            return speed.base_s
+        sequences = self.sequences + self.foreign_running + more_sequences
+        return speed.step_s(sequences, self.context_tokens + more_tokens)
+
+    def warm_slots(self, now: float) -> float:
+        """An engine's first requests compile kernels, so its load may only double each second."""
+        return 4 * math.pow(2, min(20.0, now - self.cold_since))
+
+    def count(self, sequences: int, context_tokens: int) -> None:
+        self.sequences += sequences
+        self.context_tokens += context_tokens
+        self._peak_sequences = max(self._peak_sequences, self.sequences)
+
+    def begin_prefill(self, sequence: Sequence) -> None:
+        speed, new = sequence.speed, sequence.new_tokens
+        work_s = speed.prefill_s(new, sequence.cached_tokens)
+        self.prefill_share.add(work_s, sequence.started_at)
+        self.prefills.add(sequence, work_s + new / speed.chunk_tokens * self.step_s(speed))
+
+    def end_prefill(self, sequence: Sequence, now: float, was_answered: bool) -> None:
+        if sequence in self.prefills.pending:
+            self.prefills.remove(sequence, now, was_answered)
+        if not was_answered:  # Nobody knows how much of it was done.
+            self._window = None
+        elif self._window:
+            new, cached, done = sequence.new_tokens, sequence.cached_tokens, self._window.prefilled
+            done[:] = done[0] + new, done[1] + new * (cached + new / 2), done[2] + cached
+        self.measure(now, at_first_token=was_answered)
+
+    def measure(self, now: float, at_first_token: bool = False) -> None:
+        """Ends a window that is long enough, learns from it, and begins the next.
+
+        A window ends where no prefill is half done. If the engine always has one, a longer window
+        ends at a first token.
+        """
+        window, is_busy = self._window, bool(self.prefills.pending)
+        if window and (window.stream not in self.decoding or window.stream.held_back_until > 0):
+            window = self._window = None
+        least_s = tuning.WINDOW_S * (4 if is_busy else 1)
+        deltas = window.stream.arrivals[window.deltas_before - 1 :] if window else ()
+        is_short = window and (
+            now < window.began_at + least_s or len(deltas) <= tuning.OUTLIERS + 1
+        )
+        if is_short or (is_busy and not at_first_token):
+            return
+        for sequence, counted in self.decoding.items():
+            self.decoding[sequence] = tokens = round(sequence.steps * sequence.choice_count)
+            self.context_tokens += tokens - counted
+        sequences = self.sequences + self.foreign_running
+        if window:
+            steps = (len(deltas) - 1) * window.stream.tokens_per_delta / window.stream.choice_count
+            sums = sequences + window.sequences, self.context_tokens + window.context_tokens
+            work = steps, steps * sums[0] / 2, steps * sums[1] / 2, *window.prefilled
+            window.stream.speed.learn_window(work, now - window.began_at)
+            window.stream.speed.learn_chunk(
+                max(map(sub, deltas[1:], deltas)), *window.prefilled[:2]
+            )
+        stream = next((each for each in reversed(self.decoding) if each.shows_steps), None)
+        load = sequences, self.context_tokens
+        self._window = _Window(stream, now, len(stream.arrivals), *load) if stream else None
+
+    def scraped(self, load: Load, now: float) -> None:
+        """Takes the engine's own counts: of other clients' work, its slots, and its memory."""
+        self.measure(now)
+        foreign = max(0, load.running + load.waiting - self._peak_sequences)
+        self._peak_sequences = self.sequences
+        self.foreign_waiting = min(foreign, load.waiting)
+        self.foreign_running = foreign - self.foreign_waiting
+        decoding = len(self.decoding) + self.peers.decoding + self.foreign_running
+        if not self.slots_are_declared:
+            self._learn_slots(load, decoding, now)
+        if load.kv_tokens:
+            self.memory.size = load.kv_tokens
+        elif load.kv_usage and load.kv_usage > 0.2 and self.used_tokens and not foreign:
+            self.memory.size = self.used_tokens / load.kv_usage
+
+    def _learn_slots(self, load: Load, decoding: int, now: float) -> None:
+        """Takes the count at which requests keep waiting for the limit, and doubts it later."""
+        is_stuck = load.waiting and load.running == self._last_running
+        self._stuck_scrapes = self._stuck_scrapes + 1 if is_stuck else int(bool(load.waiting))
+        self._last_running = load.running
+        # If one of those that run is being prefilled, the others may only be waiting for that.
+        if self._stuck_scrapes >= tuning.OUTLIERS and 0 < load.running <= decoding:
+            self.slots, self._full_at = load.running, now
+        elif self.slots < UNKNOWN_SLOTS and now > self._full_at + tuning.RECENT_S:
+            self.slots, self._full_at = min(UNKNOWN_SLOTS, 2 * self.slots), now

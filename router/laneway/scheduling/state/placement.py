@@ -1,0 +1,111 @@
+"""A place where a request could run, what would happen there, and what that would cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple
+
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.sequence import Sequence
+
+
+class Role(Enum):
+    #: It reads the prompt and writes the reply.
+    BOTH = "both"
+
+
+class Leg(NamedTuple):
+    deployment: Deployment
+    endpoint: Endpoint
+    role: Role = Role.BOTH
+
+
+#: The endpoints that work on one request, in order. The last one writes the reply.
+Placement = tuple[Leg, ...]
+
+
+class Prediction(Struct, gc=False):
+    """What would happen if a prompt were sent now."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    ttft_s: float
+    #: By how much the first token may well be later than that.
+    margin_s: float
+    #: The time per token once it is running.
+    step_s: float
+    #: The device's time on the prompts ahead of it, and on its own, and the steps of its own.
+    backlog_s: float
+    prefill_s: float
+    steps: int
+    #: What `Speed` needs in order to learn from the first token.
+    terms: tuple[float, ...]
+    known_s: float
+
+
+class Cost(Struct, gc=False):
+    """Each term is in missed targets of the request's own class. docs/scheduling.md has them."""
+
+    miss: float = 0.0
+    harm: float = 0.0
+    headroom: float = 0.0
+    eviction: float = 0.0
+    recompute: float = 0.0
+    memory: float = 0.0
+    heat: float = 0.0
+    rate_limit: float = 0.0
+    spill: float = 0.0
+    dollars: float = 0.0
+    bulk: float = 0.0
+    preemption: float = 0.0
+    time: float = 0.0
+    wait: float = 0.0
+
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+    def terms(self) -> Iterator[tuple[str, float]]:
+        """Yields those that are not zero, from the largest."""
+        ordered = sorted(asdict(self).items(), key=lambda term: -term[1])
+        return ((name.replace("_", " "), value) for name, value in ordered if value)
+
+
+class Rejection(Enum):
+    """Why an endpoint cannot take a request now, at any cost."""
+
+    DOWN = "is down"
+    BUDGET = "has too little budget left"
+    FULL = "is full"
+    MEMORY = "has too little KV memory free"
+    PINNED = "does not have the rollout's session"
+
+
+#: No request's end will change these.
+CLOSED = Rejection.DOWN, Rejection.BUDGET, Rejection.PINNED
+
+
+@dataclass(eq=False, slots=True)
+class Candidate:
+    placement: Placement
+    spill: bool
+    prediction: Prediction
+    cost: Cost
+    dollars: float = 0.0
+    rejection: Rejection | None = None
+    #: How soon what stands in its way should have passed.
+    clears_in_s: float = 0.0
+    #: What would be preempted to make room.
+    victims: tuple[Sequence, ...] = ()
+    total: float = 0.0
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.placement[-1].deployment
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.placement[-1].endpoint

@@ -1,0 +1,52 @@
+"""The prompts that an endpoint has been sent and has not yet answered, from every replica."""
+
+import math
+
+from laneway.scheduling.state.sequence import Sequence
+
+# A prompt that one sent this much later has overtaken is stuck, and is in nobody's way.
+OVERTAKEN_S = 1.0
+
+
+class Prefills:
+    def __init__(self) -> None:
+        #: From the oldest, each with the device's time that it should take.
+        self.pending: dict[Sequence, float] = {}
+        self.work_s = 0.0
+        #: When the endpoint began on the oldest.
+        self.began_at = -math.inf
+
+    def add(self, sequence: Sequence, work_s: float) -> None:
+        if not self.pending:
+            self.began_at, self.work_s = sequence.started_at, 0.0
+        self.pending[sequence] = work_s
+        self.work_s += work_s
+
+    def remove(self, sequence: Sequence, now: float, was_answered: bool) -> None:
+        while was_answered and self.oldest.started_at < sequence.started_at - OVERTAKEN_S:
+            self.work_s -= self.pending.pop(self.oldest)
+        if was_answered or sequence is self.oldest:
+            self.began_at = now
+        self.work_s -= self.pending.pop(sequence)
+
+    @property
+    def oldest(self) -> Sequence:
+        return next(iter(self.pending))
+
+    def overdue_s(self, now: float) -> float:
+        """Returns how much longer than expected the next first token is taking."""
+        if not self.pending:
+            return 0.0
+        oldest, work_s = next(iter(self.pending.items()))
+        speed = oldest.speed  # It may share its last step with a chunk of the prompts behind it.
+        work_s = min(self.work_s, work_s + speed.chunk_tokens * speed.token_s)
+        latency_s = speed.first_token_s(speed.first_token_terms(oldest.prompt_tokens, 0, 0))
+        return now - max(self.began_at, oldest.started_at + latency_s) - work_s
+
+    def backlog_s(self, now: float) -> float:
+        """Returns the work that is left. What is overdue is likely to take as long again."""
+        if not self.pending:
+            return 0.0
+        if (overdue_s := self.overdue_s(now)) > 0:
+            return self.work_s - self.pending[self.oldest] + overdue_s
+        return max(0.0, self.work_s - (now - self.began_at))
