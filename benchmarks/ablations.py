@@ -1,71 +1,144 @@
-"""Plays the seeded simulations without each of the scheduler's special cases in turn.
+"""Plays seeded simulations without each of the scheduler's constants and rules in turn.
 
-Usage: python -m benchmarks.ablations [NAME ...]. Each row has the change in the share on target,
-in points, and in bulk throughput: as means over all cases and seeds, and in the worst case.
+Each is tried on the cases that it is meant for, and with --all on every case. A row gives the
+change beside the whole scheduler, as a mean over the seeds, with its standard error. A change under
+2% or $1 is left blank. Where one tenant floods, it is the other tenant's requests that count.
 """
 
+import argparse
 import math
-import sys
 from concurrent.futures import ProcessPoolExecutor
-from statistics import mean
+from contextlib import nullcontext
+from statistics import mean, stdev
+from typing import NamedTuple
 from unittest.mock import patch
 
-from benchmarks.scheduler import CASES, play
+from benchmarks.cases import CASES, play
 from laneway.scheduling import tuning
 from laneway.simulation.summary import summarize
 
-SEEDS = 1, 2
-#: The value with which each has no effect.
-NEUTRAL = {
-    "MARGIN_ERRORS": 0,
-    "STREAM_MARGIN_SHARE": 0,
-    "PACE_SHARE": 1,
-    "LATE_TOLERANCE_S": 0,
-    "MAX_EARNED_A_STEP_S": 0,
-    "WAIT_FOR_BETTER_S": math.inf,
-    "BACKLOG_SHARE": math.inf,
-    "SHARED_STEP_SHARE": math.inf,
-    "SLACK_SHARE": 0,
-    "STEP_SHARE": math.inf,
-    "RESAMPLE_STEPS_S": math.inf,
-    "OVERTAKEN_S": math.inf,
-    "PROVIDER_QUORUM": math.inf,
-    "SCARCE_SHARE": -math.inf,
-    "LOWER_CLASS_RESERVE": 0,
-    "MAX_PREEMPTIONS": 0,
-    "LOOKAHEAD": 1,
-    "PROBED_SLOTS": 0,
-    "KV_CEILING": 1,
-    "CACHE_REGROWTH": 1,
-    "FIRST_RESET_AFTER_S": math.inf,
+NEVER = 1e9
+SLOWER_PRIORS = {
+    name: tuning.Prior(*(4 * each for each in prior)) for name, prior in tuning.PRIORS.items()
+}
+#: For each constant, a value that has no effect or is far from its own, and its cases.
+CONSTANTS: dict[str, tuple[object, str]] = {
+    "URGENT_WEIGHT": (1, "two gpus"),
+    "WAIT_PRICE": (1e-6, "overload"),
+    "WAIT_OVERRUN": (1, "storm"),
+    "FUTILE_SHARE": (NEVER, "overload"),
+    "TIME_PRICE": (0, "overload"),
+    "SPILL_PRICE": (1e-6, "bursty"),
+    "DOLLARS_PRICE": (0, "steady"),
+    "RATE_LIMIT_PRICE": (0, "storm"),
+    "BULK_PRICE": (0, "two gpus"),
+    "PREEMPTION_PRICE": (1e-6, "few slots"),
+    "RECOMPUTE_PRICE": (0, "erratic agents"),
+    "EVICTION_PRICE": (0, "crowded"),
+    "FULLNESS_PRICE": (0, "agents"),
+    "BACKLOG_SHARE": (NEVER, "two gpus"),
+    "SLACK_SHARE": (0, "two gpus"),
+    "STEP_SHARE": (0.99, "slow steps"),
+    "LOWER_CLASS_RESERVE": (0, "one provider"),
+    "BULK_BESIDE_SESSIONS": (NEVER, "agents and bulk"),
+    "MAX_PREEMPTIONS": (0, "few slots"),
+    "OVERRUN_SHARE": (0.5, "crowded"),
+    "LOOKAHEAD": (1, "storm"),
+    "CHUNK_TOKENS": (512, "agents"),
+    "PRIORS": (SLOWER_PRIORS, "steady"),
+    "USUAL_REPLY_TOKENS": (16, "one provider"),
+    "SMOOTHING": (0, "slow api"),
+    "DRIFT": (0, "slow spell"),
+    "OUTLIERS": (NEVER, "slow spell"),
+    "WINDOW_S": (0.01, "slow api"),
+    "NOISE_SHARE": (0.01, "slow api"),
+    "NOISE_S": (0.001, "slow api"),
+    "MAX_MEMORY_WAIT_S": (0, "crowded"),
+    "MAX_STANDSTILL_S": (NEVER, "long bulk prompts"),
+    "SHORTLIST": (2, "large fleet"),
+    "RECENT_S": (3, "crowded"),
+    "HEADROOM_KEPT_S": (0, "two gpus"),
+    "KV_CEILING": (NEVER, "small cache"),
+    "MIN_SESSION_TOKENS": (NEVER, "crowded"),
+    "TICK_S": (0.1, "two gpus"),
+    "MAX_REST_S": (1, "two gpus"),
+}
+#: For each rule that has no constant, its function, what that returns without it, and its cases.
+RULES: dict[str, tuple[str, object, str]] = {
+    "harm": ("policy.cost.streams_made_late", (0, 0, 0), "overload"),
+    "awaited backends": ("state.demand.Demand.is_awaited", False, "three classes"),
+    "slow start": ("state.endpoint.Endpoint.warm_slots", math.inf, "one provider"),
+    "learned chunk": ("state.speed.Speed.learn_chunk", None, "storm"),
+    "another chance": ("scheduler._give_another_chance", None, "slow spell"),
+    "tenants' slots": ("policy.cost.slots_to_leave", 0, "tenants' slots"),
+    "tenants' memory": ("policy.cost.tokens_to_leave", 0, "tenants' memory"),
+    "tenants' backlog": ("policy.cost.crowds_others", False, "tenants' memory"),
+    "tenants' harm": ("policy.cost.harm_share", 1, "tenants' memory"),
 }
 
 
-def figures(name: str) -> dict[str, tuple[float, float]]:
-    """Returns each case's share on target and bulk throughput, with one special case left out."""
-    by_case = {}
-    with patch.dict(vars(tuning), {name: NEUTRAL[name]} if name else {}):
-        for case_name, case in CASES.items():
-            summaries = [summarize(play(case, seed)) for seed in SEEDS]
-            by_case[case_name] = (
-                mean(each.on_target for summary in summaries for each in summary.classes.values()),
-                mean(summary.bulk_tokens_per_s for summary in summaries),
-            )
-    return by_case
+class Figures(NamedTuple):
+    on_target: float
+    requests: float
+    bulk_tokens_per_s: float
+    p99_ttft_s: float
+    dollars_per_hour: float
+
+
+def figures(name: str, case: str, seed: int) -> Figures:
+    """Plays one case without one constant or rule, or with no name, whole."""
+    if name in RULES:
+        target, result, _ = RULES[name]
+        change = patch(f"laneway.scheduling.{target}", lambda *_: result)
+    else:
+        change = patch.object(tuning, name, CONSTANTS[name][0]) if name else nullcontext()
+    with change:
+        run = play(CASES[case], seed)
+    run.requests = [each for each in run.requests if each.arrival.tenant != "loud"]
+    summary = summarize(run)
+    chat = summary.classes["interactive"]
+    p99_s = (chat.ttft_ms["p99"] or math.nan) / 1000
+    return Figures(
+        chat.on_target,
+        chat.requests,
+        summary.bulk_tokens_per_s,
+        p99_s,
+        summary.provider_dollars_per_hour,
+    )
+
+
+def row(name: str, case: str, wholes: list[Figures], withouts: list[Figures]) -> str:
+    points = [100 * (b.on_target - a.on_target) for a, b in zip(wholes, withouts, strict=True)]
+    error = f" ± {stdev(points) / math.sqrt(len(points)):.1f}" if len(points) > 1 else ""
+    whole, without = (Figures(*map(mean, zip(*runs, strict=True))) for runs in (wholes, withouts))
+    pairs = zip(whole[1:4], without[1:4], strict=True)
+    changes = [new / old - 1 if old else 0.0 for old, new in pairs]
+    dollars = without.dollars_per_hour - whole.dollars_per_hour
+    cells = [f"{each:+.0%}" if abs(each) >= 0.02 else "" for each in changes]
+    cells.append(f"{dollars:+.0f}" if abs(dollars) >= 1 else "")
+    return f"| {name} | {case} | {mean(points):+.1f}{error} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    meant_for = {name: each[-1].split(", ") for name, each in (CONSTANTS | RULES).items()}
+    parser = argparse.ArgumentParser("python -m benchmarks.ablations", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="left out, all of them")
+    parser.add_argument("--all", action="store_true", help="try each on every case")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    options = parser.parse_args()
+    if unknown := set(options.names) - meant_for.keys():
+        parser.error(f"no constant or rule is named {min(unknown)}")
+    names = options.names or meant_for
+    pairs = [(name, case) for name in names for case in (CASES if options.all else meant_for[name])]
+    print("| without | case | on target, points | requests | bulk | p99 TTFT | $ per hour |")
+    print("|---" * 7 + "|")
+    with ProcessPoolExecutor() as pool:
+        needed = dict.fromkeys(key for name, case in pairs for key in (("", case), (name, case)))
+        runs = {key: [pool.submit(figures, *key, seed) for seed in options.seeds] for key in needed}
+        for name, case in pairs:
+            results = ([each.result() for each in runs[key, case]] for key in ("", name))
+            print(row(name, case, *results), flush=True)
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or list(NEUTRAL)
-    print("| without | on target | worst | bulk | worst |\n" + "|---" * 5 + "|")
-    with ProcessPoolExecutor() as pool:
-        results = pool.map(figures, ["", *names])
-        usual = next(results)
-        for name, changed in zip(names, results, strict=True):
-            points = {case: 100 * (changed[case][0] - usual[case][0]) for case in usual}
-            bulk = {case: changed[case][1] / usual[case][1] - 1 for case in usual if usual[case][1]}
-            late, slow = min(points, key=points.get), min(bulk, key=bulk.get)
-            print(
-                f"| {name} | {mean(points.values()):+.2f} | {points[late]:+.1f} ({late}) "
-                f"| {mean(bulk.values()):+.1%} | {bulk[slow]:+.1%} ({slow}) |",
-                flush=True,
-            )
+    main()
