@@ -37,6 +37,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
     "EVICTION_PRICE": (0, "crowded"),
     "FULLNESS_PRICE": (0, "agents"),
     "BACKLOG_SHARE": (NEVER, "two gpus"),
+    "BULK_TTFT_S": (0.05, "two gpus"),
     "SLACK_SHARE": (0, "two gpus"),
     "STEP_SHARE": (0.99, "slow steps"),
     "LOWER_CLASS_RESERVE": (0, "one provider"),
@@ -70,8 +71,8 @@ RULES: dict[str, tuple[str, object, str]] = {
     "slow start": ("state.endpoint.Endpoint.warm_slots", math.inf, "one provider"),
     "learned chunk": ("state.speed.Speed.learn_chunk", None, "storm"),
     "another chance": ("scheduler._give_another_chance", None, "slow spell"),
-    "tenants' slots": ("policy.cost.slots_to_leave", 0, "tenants' slots"),
-    "tenants' memory": ("policy.cost.tokens_to_leave", 0, "tenants' memory"),
+    "tenants' slots": ("policy.room.slots_to_leave", 0, "tenants' slots"),
+    "tenants' memory": ("policy.room.tokens_to_leave", 0, "tenants' memory"),
     "tenants' backlog": ("policy.cost.crowds_others", False, "tenants' memory"),
     "tenants' harm": ("policy.cost.harm_share", 1, "tenants' memory"),
 }

@@ -337,3 +337,14 @@ def test_a_cold_backend_is_given_bulk_work_gradually():
     bench.scheduler.slow_start("gpu", bench.now)
     assert sum(len(bench.submit("batch", tokens=5)) for _ in range(50)) == 4
     assert len(bench.decide(after_s=0.35)) == 1
+
+
+@pytest.mark.parametrize(("class_name", "within_s"), [("interactive", 0), ("batch", 21)])
+def test_a_prompt_that_is_never_answered_does_not_close_its_backend(class_name, within_s):
+    bench = Bench("gpu")
+    bench.lease("standard")
+    bench.now += 10
+    (lease,) = bench.submit(class_name) + bench.drain(within_s)
+    bench.now += 1.1
+    bench.finish(bench.answer(lease))
+    assert not bench.endpoint("gpu").prefills.pending

@@ -38,6 +38,8 @@ FULLNESS_PRICE = 0.1
 
 # The prefills that a request may queue behind, as a share of `ttft`.
 BACKLOG_SHARE = 0.2
+# What stands for the `ttft` of a class that has none. A fifth of it keeps an engine busy.
+BULK_TTFT_S = 2.5
 # The slack that it leaves each stream, as a share of `ttft`, so that an urgent prefill can start.
 SLACK_SHARE = 0.7
 # How slow it may make a step, as a share of `tpot`.

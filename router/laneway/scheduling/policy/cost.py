@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from laneway.scheduling import tuning
+from laneway.scheduling.policy.room import free_slots, lack_of_room
 from laneway.scheduling.policy.tenants import (
     crowds_others,
     harm_share,
-    slots_to_leave,
-    tokens_to_leave,
 )
 from laneway.scheduling.predict.first_token import chance_late, predict
-from laneway.scheduling.predict.others import sessions_evicted, streams_made_late, unshared_tokens
+from laneway.scheduling.predict.others import sessions_evicted, streams_made_late
 from laneway.scheduling.predict.usage import estimate
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
@@ -20,9 +19,6 @@ from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rej
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
 from laneway.scheduling.state.ticket import Ticket
-
-# Where no class wants room, bulk work queues behind half a second: enough to keep an engine busy.
-_UNWANTED = Headroom(2.5, math.inf)
 
 
 @dataclass(slots=True)
@@ -89,7 +85,7 @@ class Pricing:
             price += tuning.SPILL_PRICE
             if ticket.session or not ticket.streaming:  # These callers wait for the whole reply.
                 seconds += candidate.deployment.reply_tokens(ticket.max_tokens) * prediction.step_s
-        cost.time = price * seconds / (target.ttft_s or _UNWANTED.ttft_s)
+        cost.time = price * seconds / (target.ttft_s or tuning.BULK_TTFT_S)
         if ticket.due_at > ticket.wanted_at < self.now + prediction.ttft_s:
             cost.time += 2 * tuning.SPILL_PRICE  # The caller's own tighter target is worth a spill.
 
@@ -105,36 +101,14 @@ class Pricing:
         candidate.cost.rate_limit = tuning.RATE_LIMIT_PRICE * used_up**2
 
     def _price_room(self, candidate: Candidate) -> None:
-        """Rejects an endpoint whose slots or memory are taken, or whose queue is too long.
-
-        The request would only wait in the engine, where nothing more deserving can pass it.
-        """
-        ticket, endpoint, victims = self.ticket, candidate.endpoint, candidate.victims
-        sequences = endpoint.sequences - sum(each.choice_count for each in victims)
-        used = endpoint.used_tokens - sum(each.prompt_tokens for each in victims)
-        # Replicas that cannot be heard are taken to have as many there as this one.
-        own = (endpoint.requests - len(victims)) * endpoint.sharers
-        taken = max(sequences + endpoint.foreign_running, own) + ticket.choice_count
-        free = endpoint.slots - taken - slots_to_leave(ticket.tenant, endpoint, self.now)
-        room = endpoint.memory.size * tuning.KV_CEILING - used
-        room -= (left := tokens_to_leave(ticket.tenant, endpoint))
-        is_short = room < candidate.prediction.prompt_tokens and room < unshared_tokens(
-            ticket, endpoint, candidate.prediction
-        )
-        target_s = ticket.due_at - ticket.arrived_at
-        over_s = candidate.prediction.backlog_s - (
-            target_s if target_s < math.inf else _UNWANTED.ttft_s
-        )
-        # One more slot than was learned may be tried, in case the figure is too low.
-        if sequences and is_short and not left:
-            candidate.rejection, candidate.clears_in_s = Rejection.MEMORY, 1.0
-        elif sequences and (is_short or free < -(not endpoint.slots_are_declared)):
-            candidate.rejection, candidate.clears_in_s = Rejection.FULL, 1.0
-        elif over_s > 0 and endpoint.speeds[ticket.model].shares_device:
-            candidate.rejection, candidate.clears_in_s = Rejection.FULL, over_s
-        elif sequences and free < 0 and ticket.has_deadline:
+        """Rejects an endpoint that has no room, and prices room that is in doubt."""
+        ticket, endpoint = self.ticket, candidate.endpoint
+        free = free_slots(ticket, candidate, self.now)
+        if lack := lack_of_room(ticket, candidate, free, self.now):
+            candidate.rejection, candidate.clears_in_s = lack
+        elif free < 0 and ticket.has_deadline:
             candidate.cost.miss = 0.5
-        if taken > endpoint.warm_slots(self.now):
+        if endpoint.sequences + ticket.choice_count > endpoint.warm_slots(self.now):
             candidate.cost.headroom += 0.5
 
     def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
@@ -159,7 +133,7 @@ class Pricing:
                 cost.headroom += tuning.URGENT_WEIGHT
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s if over_s > 0 else 1.0)
         elif speed.shares_device and not ticket.has_deadline:
-            ttft_s = target.ttft_s or _UNWANTED.ttft_s
+            ttft_s = target.ttft_s or tuning.BULK_TTFT_S
             if (over_s := prediction.backlog_s - ttft_s * tuning.BACKLOG_SHARE) > prediction.step_s:
                 cost.headroom += 1
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s)

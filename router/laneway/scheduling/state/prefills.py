@@ -49,4 +49,8 @@ class Prefills:
             return 0.0
         if (overdue_s := self.overdue_s(now)) > 0:
             return self.work_s - self.pending[self.oldest] + overdue_s
-        return max(0.0, self.work_s - (now - self.began_at))
+        return self.planned_s(now)
+
+    def planned_s(self, now: float) -> float:
+        """Returns the work that would be left had all gone as predicted."""
+        return max(0.0, self.work_s - (now - self.began_at)) if self.pending else 0.0
