@@ -39,7 +39,7 @@ class Leases:
         deployment, endpoint, prediction = chosen.deployment, chosen.endpoint, chosen.prediction
         tokens, target = prediction.prompt_tokens, ticket.latency_class
         lease = Lease(
-            speed=endpoint.speeds[deployment.model],
+            speed=chosen.speed,
             started_at=now,
             prompt_tokens=tokens,
             new_tokens=tokens - prediction.cached_tokens,

@@ -330,7 +330,7 @@ def _give_another_chance(candidate: Candidate, now: float) -> None:
     """
     endpoint = candidate.endpoint
     if not endpoint.sequences and now - endpoint.used_at > tuning.RECENT_S:
-        speed = endpoint.speeds[candidate.deployment.model]
+        speed = candidate.speed
         if speed.is_slower_than_prior:
             speed.forget()
 

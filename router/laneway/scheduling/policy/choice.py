@@ -156,9 +156,7 @@ def _cost_of_waiting(
 ) -> Cost:
     """Waiting costs the target, unless an endpoint will be clear while that can still be kept."""
     ticket, now = pricing.ticket, pricing.now
-    longest_s = ticket.longest_wait_s
-    if for_memory and ticket.latency_class.max_wait_s is None:
-        longest_s = max(longest_s, tuning.MAX_MEMORY_WAIT_S)
+    longest_s = ticket.wait_limit_s(for_memory or ticket.waits_for_memory)
     if (left := 1 - _waited_share(pricing, stuck_s, longest_s)) <= 0:
         return Cost(wait=math.inf)
     best = Cost(miss=float(ticket.due_at < math.inf), wait=tuning.WAIT_PRICE / left)

@@ -114,11 +114,7 @@ class Pricing:
     def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
         """Adds the streams that it would make late, and the room that it takes from urgent work."""
         ticket, endpoint, prediction = self.ticket, candidate.endpoint, candidate.prediction
-        target, cost, speed = (
-            ticket.latency_class,
-            candidate.cost,
-            endpoint.speeds[candidate.deployment.model],
-        )
+        target, cost, speed = ticket.latency_class, candidate.cost, candidate.speed
         if speed.shares_device and endpoint.streams:
             slack_s = headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
             own, urgent, clears_in_s = streams_made_late(
@@ -158,7 +154,7 @@ class Pricing:
             return
         if evicted := sessions_evicted(endpoint, prediction, self.idle_before):
             price = tuning.EVICTION_PRICE * endpoint.prefill_share.per_s(self.now)
-            price *= endpoint.speeds[candidate.deployment.model].caches(prediction.prompt_tokens)
+            price *= candidate.speed.caches(prediction.prompt_tokens)
             part = harm_share(ticket.tenant, new_tokens, sessions.by_tenant)
             candidate.cost.eviction = (
                 evicted * price * (tuning.URGENT_WEIGHT if top > priority else part)

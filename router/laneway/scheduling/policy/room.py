@@ -44,6 +44,6 @@ def lack_of_room(
     # A prompt that is overdue does not count here, or one that was lost would close the endpoint.
     backlog_s = min(candidate.prediction.backlog_s, endpoint.prefills.planned_s(now))
     target_s = ticket.due_at - ticket.arrived_at if ticket.due_at < math.inf else tuning.BULK_TTFT_S
-    if backlog_s > target_s and endpoint.speeds[candidate.deployment.model].shares_device:
+    if backlog_s > target_s and candidate.speed.shares_device:
         return Rejection.FULL, backlog_s - target_s
     return None

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, astuple
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.sequence import Sequence
+from laneway.scheduling.state.speed import Speed
 
 
 class Role(Enum):
@@ -109,3 +110,7 @@ class Candidate:
     @property
     def endpoint(self) -> Endpoint:
         return self.placement[-1].endpoint
+
+    @property
+    def speed(self) -> Speed:
+        return self.endpoint.speeds[self.deployment.model]

@@ -80,8 +80,11 @@ class Ticket:
 
     @property
     def longest_wait_s(self) -> float:
+        return self.wait_limit_s(self.waits_for_memory)
+
+    def wait_limit_s(self, for_memory: bool) -> float:
         target = self.latency_class
-        if self.waits_for_memory and target.max_wait_s is None:
+        if for_memory and target.max_wait_s is None:
             return max(target.longest_wait_s, tuning.MAX_MEMORY_WAIT_S)
         return target.longest_wait_s
 
