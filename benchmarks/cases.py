@@ -65,10 +65,13 @@ CASES = {
     "storm": Case(MIXED, partial(bursty_chat, 8), 400),
     "faults": Case(MIXED, partial(steady_chat, 5), 200, _HANG | _CRASH),
     "slow spell": Case("tpu gpu", partial(steady_chat, 3), 100, seconds=160, slowed="tpu"),
+    "slow spell beside a provider": Case(
+        "tpu lpu", partial(steady_chat, 1), seconds=160, slowed="tpu"
+    ),
     "two gpus": Case(TWO, partial(steady_chat, 4), 300),
     "slow api": Case(TWO, partial(steady_chat, 4), 300, _both(SLOW_API)),
-    "one provider": Case("lpu", partial(bursty_chat, 1), 100),
-    "slow steps": Case(TWO, partial(steady_chat, 1), 400, _both({"per_sequence": "0.4ms"})),
+    "one provider": Case("lpu", partial(bursty_chat, 3), 100),
+    "slow steps": Case(TWO, partial(steady_chat, 0.3), 400, _both({"per_sequence": "0.4ms"})),
     "few slots": Case(TWO, partial(steady_chat, 2), 200, _both({"slots": 24})),
     "small cache": Case(TWO, partial(steady_chat, 2), 300, _both({"kv_tokens": 60_000})),
     "three classes": Case("gpu-a gpu-b lpu", _three_classes, 200),

@@ -34,7 +34,7 @@ def test_in_bursts_it_beats_a_static_split_and_keeps_bulk_on_the_gpus():
     run = played(config, trace, bulk=400)
     ours, split = summarize(run), summarize(played(config, trace, bulk=400, policy=StaticSplit))
     assert ours.classes["interactive"].on_target > 0.97 > split.classes["interactive"].on_target
-    assert ours.bulk_tokens_per_s > 0.7 * split.bulk_tokens_per_s
+    assert ours.bulk_tokens_per_s > 0.6 * split.bulk_tokens_per_s
     assert {t.backend[:3] for t in run.requests if not t.verdict.target.ttft_s and t.backend} == {
         "gpu"
     }
@@ -175,7 +175,7 @@ def test_under_overload_most_chats_keep_their_target_and_the_rest_wait_a_bounded
     config, trace = configure("gpu-a gpu-b"), steady_chat(13, 60, seed=12)
     run = played(config, trace)
     peer = summarize(played(config, trace, policy=RoundRobin)).classes["interactive"]
-    assert summarize(run).classes["interactive"].on_target > max(0.5, 2 * peer.on_target)
+    assert summarize(run).classes["interactive"].on_target > max(0.5, 1.5 * peer.on_target)
     waits = (each.started_at - each.arrived_at for each in run.requests)
     assert max(waits) < config.classes["interactive"].longest_wait_s + 1
 

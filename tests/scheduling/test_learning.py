@@ -38,6 +38,16 @@ def test_a_prior_that_is_hundreds_of_times_wrong_is_left_within_a_few_samples():
     assert model.weights[0] + 1000 * model.weights[1] == pytest.approx(20, rel=0.3)
 
 
+def test_one_slow_first_token_from_a_cold_engine_does_not_send_its_traffic_elsewhere():
+    bench = Bench("tpu gpu")
+    cold = bench.lease(tokens=10)
+    bench.now += 2
+    cold.arrivals.append(bench.now)
+    bench.scheduler.first_token(cold, bench.now)
+    bench.finish(cold)
+    assert (cold.backend, bench.lease(tokens=10).backend) == ("tpu", "tpu")
+
+
 def test_the_size_of_a_token_is_learned_from_usage():
     tokens = TokenCounts()
     for size in (300, 9000, 1200, 4000) * 5:

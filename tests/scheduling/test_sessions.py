@@ -15,8 +15,6 @@ def test_a_long_session_waits_for_its_cache_rather_than_move():
     bench = Agents("gpu-a gpu-b")
     bench.turn(1, 50_000, only="gpu-b")
     bench.lease(tokens=6000, only="gpu-b")
-    home, other = bench.scheduler.explain(bench.next_turn(1, 51_000), bench.now).candidates
-    assert other.cost.recompute > home.total
     lease = bench.turn(1, 51_000)
     assert (lease.backend, lease.moved, lease.new_tokens < 1500) == ("gpu-b", False, True)
 

@@ -339,8 +339,7 @@ def _rest_s(ticket: Ticket, choice: Choice) -> float:
     """Returns how long a waiting ticket need not be priced again, unless something happens."""
     if ticket.has_deadline and not choice.waits_for_memory:
         return 0.0
-    soonest_s = min(each.clears_in_s or math.inf for each in choice.candidates)
-    return soonest_s / tuning.WAIT_OVERRUN
+    return min(each.clears_in_s or math.inf for each in choice.candidates)
 
 
 def _short_of_memory(choice: Choice) -> list[str]:

@@ -24,11 +24,7 @@ HEAT_PRICE = 0.1
 DOLLARS_PRICE = 0.01
 # For a provider's rate limit that is nearly used up. It is free while half is left.
 RATE_LIMIT_PRICE = 0.6
-# For being the first stream beside bulk work, which then has to take short steps.
-BULK_PRICE = 0.05
 PREEMPTION_PRICE = 0.01
-# For computing again a whole prompt that another engine has cached.
-RECOMPUTE_PRICE = 0.3
 # For evicting a whole session that is in use, on an engine that spends all its time on prefills.
 EVICTION_PRICE = 20.0
 # For a long prompt on an engine whose memory is full of sessions.
@@ -101,7 +97,7 @@ MAX_MEMORY_WAIT_S, MAX_RESUME_WAIT_S, MAX_STANDSTILL_S = 50.0, 600.0, 20.0
 # For each class.
 MAX_QUEUED, MAX_QUEUED_BYTES = 10_000, 512 << 20
 # The most endpoints of one tier that are priced for one decision.
-SHORTLIST = 16
+SHORTLIST = 8
 # How long a class, tenant or engine's load counts as recent, and how long room is kept for a class.
 RECENT_S, HEADROOM_KEPT_S = 30.0, 300.0
 # Running requests may fill this share of an engine's memory, since their replies grow.

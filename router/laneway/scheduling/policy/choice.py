@@ -65,7 +65,7 @@ def explain(pricing: Pricing) -> Choice:
     for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
         legs = (leg for leg in _legs(tier) if leg not in priced)
         choice.candidates += [pricing.candidate(leg, spill) for leg in legs]
-    _price_against_each_other(ticket, choice.candidates)
+    _price_dollars(ticket, choice.candidates)
     choice.wait = _cost_of_waiting(pricing, choice.candidates, 0.0, choice.waits_for_memory)
     return choice
 
@@ -87,7 +87,7 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
             up = _legs(each for each in tier if not each.backend.down_reason)
             priced = [pricing.candidate(leg, spill) for leg in up] or priced
         candidates += priced
-        _price_against_each_other(ticket, candidates)
+        _price_dollars(ticket, candidates)
     if home and ticket.is_rollout and not is_overdue(pricing, 0.0):
         _pin(candidates, home)
     candidates.sort(key=lambda each: (bool(each.rejection), each.total))
@@ -117,23 +117,14 @@ def _shortlist(tier: Sequence[Deployment], home: Leg | None, start: float) -> li
     return [*legs, home] if home and home not in legs and home.deployment in tier else legs
 
 
-def _price_against_each_other(ticket: Ticket, candidates: list[Candidate]) -> None:
-    """Adds the dollars beside the dearest, and the prefill beside the engine with most cached."""
-    dearest = most_cached = 0.0
-    for each in candidates:
-        if each.rejection not in CLOSED:
-            dearest = max(dearest, each.dollars)
-            if each.prediction.cached_tokens and "owned" in each.deployment.tags:
-                most_cached = max(most_cached, each.prediction.cached_tokens)
+def _price_dollars(ticket: Ticket, candidates: list[Candidate]) -> None:
+    """Prices each candidate's dollars as a share of the dearest's."""
+    dearest = max((each.dollars for each in candidates if each.rejection not in CLOSED), default=0)
     # In a class that picks the fastest, dollars only break ties.
     price = tuning.DOLLARS_PRICE / (100 if ticket.latency_class.pick == "fastest" else 1)
-    for each in candidates if dearest or most_cached else ():
-        cost, prediction = each.cost, each.prediction
-        cost.dollars = dearest and price * each.dollars / dearest
-        if "owned" in each.deployment.tags:
-            lost = max(0.0, most_cached - prediction.cached_tokens)
-            cost.recompute = tuning.RECOMPUTE_PRICE * lost / (lost + 8 * tuning.CHUNK_TOKENS)
-        each.total = cost.total()
+    for each in candidates if dearest else ():
+        each.cost.dollars = price * each.dollars / dearest
+        each.total = each.cost.total()
 
 
 def _pin(candidates: list[Candidate], home: Leg) -> None:

@@ -137,8 +137,6 @@ class Pricing:
             if (over_s := prediction.backlog_s - ttft_s * tuning.BACKLOG_SHARE) > prediction.step_s:
                 cost.headroom += 1
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s)
-        if ticket.has_deadline and endpoint.bulk and not endpoint.working_set:
-            cost.bulk = tuning.BULK_PRICE / (1 + endpoint.streams)
 
     def _price_memory(self, candidate: Candidate) -> None:
         """Adds the sessions that it would evict. Each costs more, the busier the engine is."""

@@ -11,13 +11,11 @@ _MEANINGS = {
     "harm": "would make a running stream late",
     "headroom": "is kept clear for more urgent work",
     "eviction": "would evict a session that is in use",
-    "recompute": "has less of the prompt cached",
     "memory": "has less free memory",
     "heat": "is hot",
     "rate_limit": "is saving its rate limit for a burst",
     "spill": "is only for spills",
     "dollars": "costs more",
-    "bulk": "would slow more bulk work",
     "preemption": "would need preemption",
     "time": "is slower",
 }

@@ -44,7 +44,9 @@ class LinearModel:
         if far_too_high or error * error > tuning.OUTLIERS**2 * variance:
             sign = 1 if error > 0 else -1
             self._outliers = self._outliers + sign if self._outliers * sign > 0 else sign
-            if abs(self._outliers) >= tuning.OUTLIERS or self.samples < tuning.OUTLIERS:
+            # A prior is given up sooner, but not for one slow sample: an engine starts cold.
+            is_new = self.samples <= tuning.OUTLIERS and self._outliers != 1
+            if is_new or abs(self._outliers) >= tuning.OUTLIERS:
                 self.start_from([each * max(observed, noise) / predicted for each in weights])
                 return
             variance = max(variance, error * error / tuning.OUTLIERS**2)
