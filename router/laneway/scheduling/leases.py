@@ -14,7 +14,7 @@ from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
 from laneway.scheduling.state.sessions import Session, SessionTable
 from laneway.scheduling.state.ticket import Lease, Ticket
-from laneway.scheduling.state.working_set import Turn, count
+from laneway.scheduling.state.working_set import Turn
 
 
 @dataclass(slots=True)
@@ -44,6 +44,7 @@ class Leases:
             prompt_tokens=tokens,
             new_tokens=tokens - prediction.cached_tokens,
             choice_count=ticket.choice_count,
+            tenant="" if target.preemptible else ticket.tenant,
             tokens_per_delta=deployment.tokens.per_delta,
             stream_interval=_stream_interval(ticket, chosen),
             ticket=ticket,
@@ -54,16 +55,8 @@ class Leases:
             predicted_ttft_s=prediction.ttft_s,
             reservation=deployment.budget.reserve(estimate(ticket, deployment, tokens), now),
         )
-        endpoint.begin_prefill(lease)
-        endpoint.count(ticket.choice_count, tokens)
-        endpoint.requests += 1
-        endpoint.grouped += lease.stream_interval > 1
-        if target.preemptible and not is_overdue and ticket.preemptions < tuning.MAX_PREEMPTIONS:
-            endpoint.preemptible[lease] = target.priority
-        if ticket.tenant and not target.preemptible:
-            count(endpoint.by_tenant, ticket.tenant, ticket.choice_count)
-            endpoint.tenant_seen_at.pop(ticket.tenant, None)
-            endpoint.tenant_seen_at[ticket.tenant] = now
+        may_stop = not is_overdue and ticket.preemptions < tuning.MAX_PREEMPTIONS
+        endpoint.add(lease, target.priority if target.preemptible and may_stop else None)
         if target.ttft_s:
             _watch_deadline(lease, target.ttft_s)
         blocks = blocks_of(ticket.prefixes, ticket.prompt_bytes, tokens)
@@ -74,12 +67,7 @@ class Leases:
 
     def first_token(self, lease: Lease, now: float) -> None:
         endpoint, prediction = lease.endpoint, lease.candidate.prediction
-        endpoint.decoding[lease], endpoint.answered_at = 0, now
-        if lease.ticket.streaming:
-            endpoint.preemptible.pop(lease, None)
-        if not endpoint.slots_are_declared:
-            running = len(endpoint.decoding) + endpoint.peers.decoding + endpoint.foreign_running
-            endpoint.slots = max(endpoint.slots, running)
+        endpoint.begin_decoding(lease, now, is_seen=lease.ticket.streaming)
         if lease.streamed:
             endpoint.end_prefill(lease, now, was_answered=True)
             # A prompt that came after it may have shared its step, which nobody could foresee.
@@ -98,7 +86,7 @@ class Leases:
         error: GatewayError | None = None,
     ) -> None:
         """Ends a lease, settles its budget, and gives it its result."""
-        deployment, endpoint, ticket = lease.deployment, lease.endpoint, lease.ticket
+        deployment, endpoint = lease.deployment, lease.endpoint
         holding = self.on[lease.backend].pop(lease)
         usage = _used(lease, outcome, usage)
         tokens = usage.prompt_tokens + usage.completion_tokens
@@ -110,20 +98,7 @@ class Leases:
         if isinstance(error, Overloaded) and error.retry_after_s:
             deployment.budget.provider.pause(now + error.retry_after_s)
 
-        if lease in endpoint.prefills.pending:
-            endpoint.end_prefill(lease, now, was_answered=False)
-        endpoint.measure(now)
-        endpoint.count(-ticket.choice_count, -lease.prompt_tokens - endpoint.decoding.pop(lease, 0))
-        endpoint.requests -= 1
-        endpoint.grouped -= lease.stream_interval > 1
-        endpoint.preemptible.pop(lease, None)
-        endpoint.deadlines.remove(lease, now)
-        if ticket.tenant and not ticket.latency_class.preemptible:
-            count(endpoint.by_tenant, ticket.tenant, -ticket.choice_count)
-        endpoint.tokens_done += tokens
-        endpoint.own_tokens_done += tokens
-        endpoint.used_at = now
-
+        endpoint.remove(lease, tokens, now)
         kept = len(holding.blocks) if lease.arrivals else holding.found_blocks
         if lease.arrivals:
             endpoint.memory.add_idle(tokens - sum(size for _, size in holding.blocks))

@@ -111,16 +111,12 @@ class PeerLoad:
             _adopt(endpoint, share)
         if endpoint.speeds and (share.prompts or self._prompts):
             self._follow_prompts(endpoint, share, now)
-        change = Counts(*(b - a for a, b in zip(old.counts(), share.counts(), strict=True)))
-        endpoint.peers = Counts(*map(sum, zip(endpoint.peers, change, strict=True)))
-        endpoint.count(change.sequences, change.context_tokens)
-        endpoint.tokens_done += (tokens_done := max(0.0, share.tokens_done - old.tokens_done))
+        tokens_done = max(0.0, share.tokens_done - old.tokens_done)
+        endpoint.peer_changed(old.counts(), share.counts(), tokens_done, now)
         self._follow_turns(endpoint, share, round(tokens_done), now)
         endpoint.deadlines.of_peers.pop(self.peer, None)
         if theirs := [(rank, now + slack_s, tpot_s) for rank, slack_s, tpot_s in share.deadlines]:
             endpoint.deadlines.of_peers[self.peer] = theirs
-        if share.decoding > endpoint.warm_slots(now):
-            endpoint.cold_since = -math.inf
 
     def _follow_prompts(self, endpoint: Endpoint, share: Share, now: float) -> None:
         answered_at, first = now - share.answered_ago_s, next(iter(endpoint.speeds.values()))
@@ -167,5 +163,4 @@ class PeerLoad:
 def _adopt(endpoint: Endpoint, share: Share) -> None:
     for model in share.speeds.keys() & endpoint.speeds.keys():
         endpoint.speeds[model].adopt(*share.speeds[model])
-    if endpoint.slots == UNKNOWN_SLOTS:
-        endpoint.slots = share.slots
+    endpoint.adopt_slots(share.slots)

@@ -79,7 +79,7 @@ class Scheduler:
             if down_reason and not backend.down_reason:  # It may come back with an empty cache.
                 endpoint.memory.evict(0, max_blocks=0)
             if slots:
-                endpoint.slots, endpoint.slots_are_declared = slots, True
+                endpoint.declare_slots(slots)
         backend.down_reason = down_reason
 
     def set_paused(self, name: str, is_paused: bool, now: float) -> None:

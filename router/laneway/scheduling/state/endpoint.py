@@ -6,7 +6,7 @@ It changes when a request is sent, not at the next scrape, so a burst never land
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from operator import sub
+from operator import add, sub
 from typing import NamedTuple
 
 from laneway.core.events import Load
@@ -17,7 +17,7 @@ from laneway.scheduling.state.prefills import Prefills
 from laneway.scheduling.state.regression import Rate
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.speed import Speed
-from laneway.scheduling.state.working_set import WorkingSet
+from laneway.scheduling.state.working_set import WorkingSet, count
 
 # vLLM's largest default.
 UNKNOWN_SLOTS = 1024
@@ -104,7 +104,65 @@ class Endpoint:
         """An engine's first requests compile kernels, so its load may only double each second."""
         return 4 * math.pow(2, min(20.0, now - self.cold_since))
 
-    def count(self, sequences: int, context_tokens: int) -> None:
+    def add(self, sequence: Sequence, preemptible_priority: int | None) -> None:
+        """Enters one of this replica's requests, which a higher priority may preempt, if given."""
+        self.begin_prefill(sequence)
+        self._count(sequence.choice_count, sequence.prompt_tokens)
+        self.requests += 1
+        self.grouped += sequence.stream_interval > 1
+        if preemptible_priority is not None:
+            self.preemptible[sequence] = preemptible_priority
+        if sequence.tenant:
+            count(self.by_tenant, sequence.tenant, sequence.choice_count)
+            self.tenant_seen_at.pop(sequence.tenant, None)
+            self.tenant_seen_at[sequence.tenant] = sequence.started_at
+
+    def begin_decoding(self, sequence: Sequence, now: float, is_seen: bool) -> None:
+        """Notes a first token. Once its caller has seen one, a request cannot be preempted."""
+        self.decoding[sequence], self.answered_at = 0, now
+        if is_seen:
+            self.preemptible.pop(sequence, None)
+        if not self.slots_are_declared:
+            self.slots = max(self.slots, self._all_decoding)
+
+    def remove(self, sequence: Sequence, tokens_done: int, now: float) -> None:
+        if sequence in self.prefills.pending:
+            self.end_prefill(sequence, now, was_answered=False)
+        self.measure(now)
+        context_tokens = sequence.prompt_tokens + self.decoding.pop(sequence, 0)
+        self._count(-sequence.choice_count, -context_tokens)
+        self.requests -= 1
+        self.grouped -= sequence.stream_interval > 1
+        self.preemptible.pop(sequence, None)
+        self.deadlines.remove(sequence, now)
+        if sequence.tenant:
+            count(self.by_tenant, sequence.tenant, -sequence.choice_count)
+        self.tokens_done += tokens_done
+        self.own_tokens_done += tokens_done
+        self.used_at = now
+
+    def peer_changed(self, old: Counts, new: Counts, tokens_done: float, now: float) -> None:
+        """Replaces one other replica's load."""
+        change = Counts(*map(sub, new, old))
+        self.peers = Counts(*map(add, self.peers, change))
+        self._count(change.sequences, change.context_tokens)
+        self.tokens_done += tokens_done
+        if new.decoding > self.warm_slots(now):
+            self.cold_since = -math.inf
+
+    def adopt_slots(self, slots: int) -> None:
+        """Takes what another replica has learned, unless this one knows better."""
+        if self.slots == UNKNOWN_SLOTS:
+            self.slots = slots
+
+    def declare_slots(self, slots: int) -> None:
+        self.slots, self.slots_are_declared = slots, True
+
+    @property
+    def _all_decoding(self) -> int:
+        return len(self.decoding) + self.peers.decoding + self.foreign_running
+
+    def _count(self, sequences: int, context_tokens: int) -> None:
         self.sequences += sequences
         self.context_tokens += context_tokens
         self._peak_sequences = max(self._peak_sequences, self.sequences)
@@ -164,21 +222,20 @@ class Endpoint:
         self._peak_sequences = self.sequences
         self.foreign_waiting = min(foreign, load.waiting)
         self.foreign_running = foreign - self.foreign_waiting
-        decoding = len(self.decoding) + self.peers.decoding + self.foreign_running
         if not self.slots_are_declared:
-            self._learn_slots(load, decoding, now)
+            self._learn_slots(load, now)
         if load.kv_tokens:
             self.memory.size = load.kv_tokens
         elif load.kv_usage and load.kv_usage > 0.2 and self.used_tokens and not foreign:
             self.memory.size = self.used_tokens / load.kv_usage
 
-    def _learn_slots(self, load: Load, decoding: int, now: float) -> None:
+    def _learn_slots(self, load: Load, now: float) -> None:
         """Takes the count at which requests keep waiting for the limit, and doubts it later."""
         is_stuck = load.waiting and load.running == self._last_running
         self._stuck_scrapes = self._stuck_scrapes + 1 if is_stuck else int(bool(load.waiting))
         self._last_running = load.running
         # If one of those that run is being prefilled, the others may only be waiting for that.
-        if self._stuck_scrapes >= tuning.OUTLIERS and 0 < load.running <= decoding:
+        if self._stuck_scrapes >= tuning.OUTLIERS and 0 < load.running <= self._all_decoding:
             self.slots, self._full_at = load.running, now
         elif self.slots < UNKNOWN_SLOTS and now > self._full_at + tuning.RECENT_S:
             self.slots, self._full_at = min(UNKNOWN_SLOTS, 2 * self.slots), now

@@ -16,6 +16,8 @@ class Sequence:
     #: Those that the endpoint has probably not cached.
     new_tokens: int
     choice_count: int = 1
+    #: Whose share of the slots it counts against. Work that can be preempted counts against none.
+    tenant: str = ""
     tokens_per_delta: float = 1.0
     #: How many tokens its backend was asked to send together.
     stream_interval: int = 1
