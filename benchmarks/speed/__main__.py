@@ -44,7 +44,7 @@ def main() -> None:
     print("| |", " | ".join(gateways), f"|\n{'|---' * (len(gateways) + 1)}|")
     for name in arguments.measure or MEASURES:
         figures = {gateway: uvloop.run(measure(name, gateway)) for gateway in gateways}
-        for row in figures[gateways[0]]:
+        for row in dict.fromkeys(row for each in figures.values() for row in each):
             peers = figures.get(peer, {}).get(row)
             cells = [cell(figures[g].get(row), None if g == peer else peers) for g in gateways]
             print(f"| {row} |", " | ".join(cells), "|", flush=True)

@@ -118,7 +118,7 @@ class HttpClient:
 
 class GrpcClient:
     def __init__(self, port: int) -> None:
-        self._client = AsyncClient(f"127.0.0.1:{port}")
+        self.port, self._client = port, AsyncClient(f"127.0.0.1:{port}")
 
     async def call(self, tally: Tally, conversation: list[dict], latency_class: str) -> None:
         request = GenerateRequest(model=MODEL, messages=conversation, latency_class=latency_class)

@@ -11,6 +11,7 @@ from time import monotonic
 from benchmarks.speed.agents import agent_turn
 from benchmarks.speed.clients import Client, HttpClient, Tally, messages
 from benchmarks.speed.gateways import Stand
+from benchmarks.speed.overload import overload
 from laneway.serving.gate import CALLS_DESCRIPTOR_SHARE
 
 Figures = dict[str, float]
@@ -207,4 +208,5 @@ MEASURES: dict[str, Measure] = {
     "prompts": prompts,
     "agent": agent,
     "flood": flood,
+    "overload": overload,
 }

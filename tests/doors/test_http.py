@@ -137,7 +137,7 @@ async def test_an_unfinished_head_behind_another_request_is_bounded_too(connect)
 
 
 async def test_large_headers_share_a_bound_and_small_ones_still_pass(connect, send, monkeypatch):
-    monkeypatch.setattr(http, "MAX_ARRIVING_HEAD_BYTES", 100_000)
+    monkeypatch.setattr("laneway.doors.http.port.MAX_ARRIVING_HEAD_BYTES", 100_000)
     large = POST + CLOSE + b"x: " + b"y" * 60_000
     reader, slow = await connect()
     slow.write(large)

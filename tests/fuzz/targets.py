@@ -18,7 +18,8 @@ from laneway.core.request import Operation, prompt_bytes
 from laneway.doors.grpc import parsing
 from laneway.doors.grpc import requests as grpc_requests
 from laneway.doors.http.connection import MAX_PIPELINED, Connection
-from laneway.doors.http.server import HttpServer
+from laneway.doors.http.exchange import Peer
+from laneway.doors.http.port import Port
 from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import CODECS
@@ -118,9 +119,9 @@ def http_server(data):
     """Checks that cuts change no request, and that a lost connection leaves nothing held."""
 
     async def serve(reads):
-        server = HttpServer(door := Door(), None, max_connections=1)
-        await (transport := Transport(Connection(server))).play(reads)
-        assert not any([server._head_bytes, server._connections, *server._idle.values()])
+        port = Port(door := Door(), 1, Peer(is_local=False, server_port=0))
+        await (transport := Transport(Connection(port))).play(reads)
+        assert not any([port._head_bytes, port.connections, *port._idle.values()])
         assert not any(entry.is_held for entry in door.entries)
         assert len(asyncio.all_tasks()) == 1
         # Whether a connection outlasts a refusal depends on how much of the request had come.

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from laneway.config.schema import Tenant
+from laneway.config.sections import Tenant
 from laneway.core.errors import OverBudget
 from laneway.core.events import Usage
 from laneway.replicas.bulletin import Bulletin

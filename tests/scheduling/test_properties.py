@@ -140,7 +140,7 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
 @pytest.mark.parametrize(
     ("owner", "method", "count"),
     [
-        (Endpoint, "count", "context_tokens"),
+        (Endpoint, "add", "context_tokens"),
         (Cap, "spend", "reserved"),
     ],
 )

@@ -2,13 +2,16 @@
 
 import asyncio
 import errno
+import logging
 import time
 
 import pytest
 
 from laneway.config.schema import Config
-from laneway.core.errors import GatewayFull
+from laneway.core.errors import Saturated
+from laneway.policy.classify import Verdict
 from laneway.policy.tenants import Tenants
+from laneway.serving import shedding
 from laneway.serving.gate import Gate
 from laneway.serving.shedding import LoadShedder
 from laneway.serving.tenant_budgets import TenantBudgets
@@ -23,54 +26,158 @@ def gate_of():
     return Gate(Tenants([]), TenantBudgets(), 1 << 30, 1000)
 
 
-async def admitted(lags):
-    """The classes let in after the loop has run this late, tick by tick, up to now."""
-    shedder, now = LoadShedder(CLASSES, gate_of()), time.monotonic() - sum(lags) - 0.05 * len(lags)
-    shedder.note(0, now)
-    for lag_s in lags:
-        shedder.note(lag_s, now := now + 0.05 + lag_s)
-    names = []
-    for name in ("interactive", "standard", "batch"):
-        try:
-            await shedder.admit(CLASSES[name], "")
-            names.append(name)
-        except GatewayFull:
-            continue
-    return names
+class Flood:
+    """Requests that wait to start. `started` and `refused` have their tenants and classes."""
+
+    def __init__(self):
+        self.now = 0.0
+        self.shedder, self.started, self.refused, self.tasks = LoadShedder(gate_of()), [], [], []
+
+    async def send(self, count, name, tenant=""):
+        async def ask():
+            try:
+                await self.shedder.admit(Verdict(name, CLASSES[name], "", frozenset()), tenant)
+                self.started.append((tenant, name))
+            except Saturated:
+                self.refused.append((tenant, name))
+
+        self.tasks += [asyncio.create_task(ask()) for _ in range(count)]
+        await asyncio.sleep(0)
+
+    def stand_still(self, seconds=shedding.INTERVAL_S):
+        for _ in range(round(seconds / shedding.TICK_S)):
+            self.shedder.tick(self.now + 2 * shedding.TARGET_S)
+
+    def refuses(self, declared="", tenant="", is_read=False):
+        verdict = self.shedder.refuses_unread(tenant, declared, is_read)
+        return verdict and verdict.latency_class
+
+    async def end(self):
+        await asyncio.gather(*self.tasks, return_exceptions=True)
 
 
-@pytest.mark.parametrize(
-    ("lags", "expected"),
-    [
-        ([0.001] * 40, ["interactive", "standard", "batch"]),
-        ([0, 0, 0, 3.0], ["interactive", "standard", "batch"]),
-        ([0.1] * 5, ["interactive", "standard", "batch"]),
-        ([0.03] * 20, ["interactive", "standard"]),
-        ([0.1] * 20, ["interactive"]),
-        ([0.3] * 20, []),
-        ([0.3] * 20 + [0], ["interactive", "standard", "batch"]),
-        ([0.3] * 20 + [0, 0.3], ["interactive", "standard"]),
-        ([0.3] * 20 + [0] * 120 + [0.3], ["interactive", "standard", "batch"]),
-    ],
-    ids=["idle", "pause", "burst", "behind", "busy", "swamped", "lull", "relapse", "recovered"],
-)
-async def test_a_loop_that_stays_behind_refuses_the_least_urgent_first(lags, expected):
-    assert await admitted(lags) == expected
+@pytest.fixture
+async def flood(monkeypatch):
+    """The shedder's clock stands still, unless a test moves `now`."""
+    made = Flood()
+    monkeypatch.setattr(shedding, "monotonic", lambda: made.now)
+    yield made
+    await made.end()
 
 
-async def test_only_the_tenant_that_saturates_it_is_refused():
-    shedder = LoadShedder(CLASSES, gate := gate_of())
-    gate.slots.add("heavy", 100)
-    gate.slots.add("light", 1)
-    for ago_s in range(9, -1, -1):
-        shedder.note(0.3, time.monotonic() + 9 - ago_s)
-    await shedder.admit(CLASSES["batch"], "light")
-    with pytest.raises(GatewayFull):
-        await shedder.admit(CLASSES["interactive"], "heavy")
+async def test_requests_start_a_few_at_a_time_and_the_most_urgent_first(flood):
+    for name in ("batch", "standard", "interactive"):
+        await flood.send(20, name)
+    assert len(flood.started) < 10
+    await flood.end()
+    order = [name for _, name in flood.started[10:]]
+    assert order == sorted(order, key=["interactive", "standard", "batch"].index)
+    assert (len(flood.started), flood.refused) == (60, [])
+
+
+async def test_a_quiet_tenant_does_not_wait_behind_a_flood_and_is_never_refused(flood):
+    await flood.send(200, "interactive", "loud")
+    flood.stand_still()
+    assert (flood.refuses(tenant="loud"), flood.refuses(tenant="quiet")) == ("interactive", None)
+    await flood.send(1, "batch", "quiet")
+    await flood.end()
+    assert flood.started.index(("quiet", "batch")) < 10
+
+
+async def test_a_queue_that_stands_for_an_interval_refuses_only_its_own_class(flood):
+    await flood.send(1, "interactive")
+    await flood.send(200, "batch")
+    flood.stand_still(shedding.INTERVAL_S / 2)
+    assert not flood.refuses("batch")
+    flood.stand_still(shedding.INTERVAL_S / 2)
+    assert [flood.refuses(name) for name in ("batch", "interactive", "")] == ["batch", None, None]
+    await flood.send(1, "batch")
+    await flood.send(1, "interactive")
+    await flood.end()
+    assert flood.refused == [("", "batch")]
+    assert not flood.refuses("batch")
+
+
+async def test_calls_that_name_no_class_are_read_only_as_far_as_there_is_time(flood):
+    await flood.send(1, "interactive")
+    await flood.send(200, "batch")
+    flood.stand_still()
+    refused = [flood.refuses() for _ in range(100)]
+    assert shedding.REFUSALS_PER_PASS <= refused.count(None) < 2 * shedding.REFUSALS_PER_PASS
+    assert [flood.refuses("interactive"), flood.refuses(is_read=True)] == [None, None]
+
+
+async def test_a_burst_that_is_draining_is_not_refused(flood):
+    await flood.send(300, "batch")
+    while len(flood.started) < 200:
+        flood.stand_still(shedding.TICK_S)
+        assert not flood.refuses("batch")
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("is_overloaded", [False, True])
+async def test_a_request_that_has_waited_long_is_refused_only_under_overload(flood, is_overloaded):
+    await flood.send(200, "interactive")
+    flood.stand_still(shedding.INTERVAL_S * is_overloaded)
+    flood.now += 2 * shedding.INTERVAL_S
+    await flood.end()
+    assert bool(flood.refused) == is_overloaded
+
+
+async def test_bulk_work_does_not_start_while_passes_are_long(flood):
+    await flood.send(20, "batch")
+    for _ in range(30):
+        flood.now += 2 * shedding.BULK_PASS_S
+        await asyncio.sleep(0)
+    assert len(flood.started) <= shedding.MIN_STARTS
+
+
+async def test_a_caller_that_has_left_takes_no_turn(flood):
+    await flood.send(500, "interactive")
+    for task in flood.tasks[:-1]:
+        task.cancel()
+    for _ in range(4):
+        await asyncio.sleep(0)
+    assert flood.tasks[-1].done()
+
+
+async def test_only_a_few_refusals_are_sent_in_each_pass(flood):
+    refusals = [asyncio.create_task(flood.shedder.before_refusal()) for _ in range(200)]
+    await asyncio.sleep(0)
+    assert sum(each.done() for each in refusals) == shedding.REFUSALS_PER_PASS
+    await asyncio.gather(*refusals)
+
+
+async def test_calls_that_are_shed_unread_are_all_counted(rig, backend, door, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "laneway")
+    verdict = Verdict("interactive", CLASSES["interactive"], "", frozenset())
+    monkeypatch.setattr(LoadShedder, "refuses_unread", lambda *_: verdict)
+    monkeypatch.setattr(LoadShedder, "is_overloaded", True)
+    results = await asyncio.gather(*(rig.ask(door) for _ in range(150)))
+    assert {(each.error, each.retry_after_s) for each in results} == {("overloaded", 2)}
+    assert await rig.metric("requests_total", class_="interactive", outcome="refused") == 150
+    lines = [vars(each) for each in caplog.records if each.message == "request"]
+    assert sum(each.get("count", 1) for each in lines) == 150 > len(lines)
+    assert (backend.seen, rig.gateway.gate.slots.used) == ([], 0)
+    await rig.stop()  # It would hang if a refused call were still open.
+
+
+async def test_many_grpc_calls_are_taken_in_during_one_pass(rig, monkeypatch):
+    """It fails if a release of grpcio changes the internals that `Intake` rests on."""
+    await rig.ask("grpc")
+    entered, enter, by_pass = [], rig.gateway.gate.enter, []
+    monkeypatch.setattr(rig.gateway.gate, "enter", lambda *a: entered.append(a) or enter(*a))
+    calls = asyncio.gather(*(rig.ask("grpc", stream=False) for _ in range(40)))
+    while len(entered) < 40:
+        time.sleep(0.01)
+        await asyncio.sleep(0)
+        by_pass.append(len(entered) - sum(by_pass))
+    assert max(by_pass) > 2
+    assert not any(each.error for each in await calls)
 
 
 async def test_a_process_that_is_only_stopped_refuses_nothing(serve, backend, monkeypatch):
-    monkeypatch.setattr("laneway.serving.shedding.BEHIND_S", 0.1)
+    monkeypatch.setattr(shedding, "INTERVAL_S", 0.1)
     rig = await serve({"name": "only", "url": backend.url})
     for _ in range(12):
         time.sleep(0.1)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from laneway.config.schema import Admin
+from laneway.config.sections import Admin
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import InvalidRequest, Unauthenticated, quote
 from laneway.core.section import did_you_mean
@@ -63,8 +63,8 @@ class Ledger(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         if self.settings and not isinstance(record.error, Unauthenticated):
             row, used = self._row(record, record.route.backend, record.model), record.used
-            row[_REQUESTS] += 1
-            row[_ERRORS] += record.outcome in ("invalid", "refused", "failed")
+            row[_REQUESTS] += record.count
+            row[_ERRORS] += record.count * (record.outcome in ("invalid", "refused", "failed"))
             row[_PROMPT] += used.prompt_tokens
             row[_CACHED] += used.cached_tokens
             row[_COMPLETION] += used.completion_tokens

@@ -13,7 +13,8 @@ from laneway.adapter import BackendSettings, Status
 from laneway.cli.text import one_line
 from laneway.config.loading import load_config
 from laneway.config.plugins import find_adapter
-from laneway.config.schema import Config, files_of
+from laneway.config.schema import Config
+from laneway.config.sections import files_of
 from laneway.core.errors import SetupError
 from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter

@@ -158,4 +158,6 @@ class AsyncClient(Stubs):
         self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
     ) -> Any:
         with typed_errors():
-            return await method(request, timeout=timeout_s, metadata=self._with_id(request_id))
+            return await method(
+                request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)
+            )

@@ -155,4 +155,6 @@ class Client(Stubs):
         self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
     ) -> Any:
         with typed_errors():
-            return method(request, timeout=timeout_s, metadata=self._with_id(request_id))
+            return method(
+                request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)
+            )

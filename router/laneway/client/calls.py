@@ -26,6 +26,7 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),
 )
 _PIECE_BYTES = 256 << 10
+_CLASS = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 class Stubs:
@@ -47,19 +48,22 @@ class Stubs:
     def _stream(
         self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
     ) -> Iterator[Any]:
-        call = method(request, timeout=timeout_s, metadata=self._with_id(request_id))
+        call = method(request, timeout=timeout_s, metadata=self._metadata_for(request, request_id))
         try:
             with typed_errors():
                 yield call
         finally:
             call.cancel()
 
-    def _with_id(self, request_id: str) -> tuple[tuple[str, str], ...]:
+    def _metadata_for(self, request: object, request_id: str) -> tuple[tuple[str, str], ...]:
+        """Repeats the request's class, so that an overloaded gateway need not read it to know."""
         if not (request_id.isascii() and request_id.isprintable()):
             raise LanewayError(
                 grpc.StatusCode.INVALID_ARGUMENT, "request_id must be printable ASCII"
             )
-        return (*self._metadata, ("x-request-id", request_id)) if request_id else self._metadata
+        name = getattr(request, "latency_class", "")
+        own = {"x-request-id": request_id, "x-laneway-class": _CLASS.fullmatch(name) and name}
+        return (*self._metadata, *((key, value) for key, value in own.items() if value))
 
 
 def open_channel(

@@ -1,23 +1,18 @@
 """The checks that span a configuration's sections. Each problem is a path of keys and a cause."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from laneway.config.sections import Sections, Tenant
 from laneway.config.virtual_models import paths_from, unsound_names
 from laneway.core.section import did_you_mean
 from laneway.core.settings import PRICE_ADVICE, unpriced_models
-
-if TYPE_CHECKING:
-    from laneway.config.schema import Config, Tenant
 
 _Keys = tuple[str | int, ...]
 _Problem = tuple[_Keys, str]
 
 
-def find_problems(config: Config) -> Iterator[_Problem]:
+def find_problems(config: Sections) -> Iterator[_Problem]:
     yield from _repeats(config)
     yield from (unknown := list(_unknown_names(config)))
     yield from _rules_without_target(config)
@@ -29,7 +24,7 @@ def find_problems(config: Config) -> Iterator[_Problem]:
         yield ("workers",), cause
 
 
-def _repeats(config: Config) -> Iterator[_Problem]:
+def _repeats(config: Sections) -> Iterator[_Problem]:
     for section in ("backends", "tenants", "trainers"):
         first: dict[str, int] = {}
         for number, entry in enumerate(getattr(config, section)):
@@ -37,7 +32,7 @@ def _repeats(config: Config) -> Iterator[_Problem]:
                 yield (section, number, "name"), f"the name {name!r} is used twice"
 
 
-def _unknown_names(config: Config) -> Iterator[_Problem]:
+def _unknown_names(config: Sections) -> Iterator[_Problem]:
     tenants = {tenant.name for tenant in config.tenants}
     backends = {backend.name.lower() for backend in config.backends}
     listed, lists_all = config.listed_models(), config.lists_every_model()
@@ -70,7 +65,7 @@ def _unknown(
             yield at, f"no {kind} {name!r}; {did_you_mean(name, known)}"
 
 
-def _rules_without_target(config: Config) -> Iterator[_Problem]:
+def _rules_without_target(config: Sections) -> Iterator[_Problem]:
     for number, rule in enumerate(config.rules):
         given = config.classes.get(rule.latency_class or "")
         if (rule.ttft_s or rule.tpot_s) and given and not given.ttft_s:
@@ -78,7 +73,7 @@ def _rules_without_target(config: Config) -> Iterator[_Problem]:
             yield ("rules", number, "class"), cause
 
 
-def _access(config: Config) -> Iterator[_Problem]:
+def _access(config: Sections) -> Iterator[_Problem]:
     for number, tenant in enumerate(config.tenants):
         if not (tenant.api_key_env or tenant.api_key_file or config.admin):
             cause = "a tenant needs `api_key_env` or `api_key_file`, or `admin` to issue keys"
@@ -100,7 +95,7 @@ def _access(config: Config) -> Iterator[_Problem]:
             yield ("listen", door), cause
 
 
-def _uncounted_spending(config: Config) -> Iterator[_Problem]:
+def _uncounted_spending(config: Sections) -> Iterator[_Problem]:
     """Finds the hosted models with no price that a tenant with a cap in dollars can reach."""
     required: dict[str, set[str]] = defaultdict(set)
     for rule in config.rules:
@@ -125,7 +120,7 @@ def _uncounted_spending(config: Config) -> Iterator[_Problem]:
                 break
 
 
-def _reach(tenant: Tenant, config: Config) -> frozenset[str] | None:
+def _reach(tenant: Tenant, config: Sections) -> frozenset[str] | None:
     """Returns the models that a tenant's `models` can lead to. None if that may be any."""
     if tenant.models is None:
         return None

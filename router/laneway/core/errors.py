@@ -178,6 +178,13 @@ class GatewayFull(GatewayError):
         super().__init__(cause, retry_after_s=retry_after_s)
 
 
+class Saturated(GatewayFull):
+    """The gateway has no CPU time for the request."""
+
+    def __init__(self, cause: str = "the gateway's processor is saturated") -> None:
+        super().__init__(cause)
+
+
 class OverQuota(GatewayError):
     """The tenant keeps too much. Waiting will not help."""
 

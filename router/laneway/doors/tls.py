@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import grpc
 import msgspec
 
-from laneway.config.schema import DoorTls
+from laneway.config.sections import DoorTls
 from laneway.core.files import MAX_SECRET_BYTES, read_bounded, tls_context
 from laneway.policy.tenants import certificate_tenant_name
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from laneway.adapter import Adapter, BackendSettings
 from laneway.config.plugins import find_adapter
-from laneway.config.schema import Config, files_of
+from laneway.config.schema import Config
+from laneway.config.sections import files_of
 from laneway.core.errors import SetupError
 from laneway.core.files import MAX_SECRET_BYTES, read_bounded
 from laneway.core.supervise import supervise

@@ -13,7 +13,8 @@ from laneway.admin.controls import Controls
 from laneway.admin.ledger import Ledger
 from laneway.admin.recent import RecentRequests
 from laneway.admin.reports import RequestReport
-from laneway.config.schema import Address, Config, Tracing
+from laneway.config.schema import Config
+from laneway.config.sections import Address, Tracing
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
 from laneway.doors.admin import AdminDoor
@@ -84,7 +85,7 @@ class Gateway:
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         self.gate = Gate(tenants, budgets, memory_bytes, open_file_limit())
-        self.shedder = LoadShedder(config.classes, self.gate)
+        self.shedder = LoadShedder(self.gate)
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
             self.gate,
@@ -324,10 +325,9 @@ class Gateway:
         self.observers.flush()
         self.config, dispatcher = config, self._dispatcher
         observe(self.metrics.configure, config)
-        self.shedder.configure(config.classes)
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
         self.api.cors, self._ledger.settings = config.cors, config.admin
-        self.jobs.worker.tuner.configure(config.trainers)
+        self.jobs.worker.tuner.trainers.configure(config.trainers)
         self.gate.configure(tenants)
         dispatcher.resolver.configure(config)
         dispatcher.budgets.configure(config.tenants)

@@ -5,7 +5,8 @@ import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from laneway.config.schema import Address, Config, Listen
+from laneway.config.schema import Config
+from laneway.config.sections import Address, Listen
 from laneway.core.errors import SetupError
 from laneway.doors.admin import AdminDoor
 from laneway.doors.api.door import ApiDoor
@@ -26,7 +27,7 @@ class Doors:
     async def drain(self, delay_s: float) -> None:
         """Stops listening once load balancers have had `delay_s` to notice. Calls that still come
         on open connections are served, and told to use another connection next."""
-        self.http.max_age_s = 0
+        self.http.port.max_age_s = 0
         if delay_s:
             await asyncio.sleep(delay_s)
             await self.grpc.wait_for_callers_to_leave()
@@ -71,7 +72,7 @@ async def open_doors(
     listener = stack.enter_context(_bind("http", listen.http, bool(shared)))
     context = certificates.http if certificates and _has_tls(config, "http") else None
     http = HttpServer(api, listener, gate.max_connections("http", bool(context)), context)
-    http.max_age_s = config.connection_age_s
+    http.port.max_age_s = config.connection_age_s
     await stack.enter_async_context(http)
     if not shared:
         _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.

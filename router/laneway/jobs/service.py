@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from laneway.config.schema import JobSettings
+from laneway.config.sections import JobSettings
 from laneway.core.errors import (
     Conflict,
     Forbidden,
@@ -238,7 +238,7 @@ class Account:
 
     def _check_tuning(self, spec: TuningSpec) -> TuningSpec:
         tuner = self._jobs.worker.tuner
-        known = {model for trainer in tuner.trainers.values() for model in trainer.models}
+        known = {model for trainer in tuner.trainers.by_name.values() for model in trainer.models}
         known = known if self._models is None else known & self._models
         model = spec.model or (min(known) if len(known) == 1 else "")
         if model not in known:
@@ -247,7 +247,7 @@ class Account:
             )
             asked = f"{quote(model)} cannot be fine-tuned" if model else "name a model to fine-tune"
             raise UnknownModel(f"{asked}; {choice}", field="model")
-        if not tuner.open_to(self._tenant, model):
+        if not tuner.trainers.open_to(self._tenant, model):
             raise Forbidden(f"no trainer of {model} has all the labels that policy requires")
         return replace(spec, model=model)
 

@@ -7,7 +7,8 @@ from itertools import accumulate
 from msgspec import Struct
 
 from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
-from laneway.config.schema import Config, Rule, Tenant
+from laneway.config.schema import Config
+from laneway.config.sections import Rule, Tenant
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, message_text, prompt_bytes
 from laneway.core.settings import LatencyClass

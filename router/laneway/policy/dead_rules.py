@@ -5,7 +5,8 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from laneway.config.schema import Condition, Config, Rule, Tenant
+from laneway.config.schema import Config
+from laneway.config.sections import Condition, Rule, Tenant
 from laneway.core.request import Call, Request
 from laneway.policy.rules import RuleIndex
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from laneway.config.schema import FloodSettings
+from laneway.config.sections import FloodSettings
 
 MAX_REMEMBERED = 10_000
 

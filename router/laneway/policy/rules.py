@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from laneway.config.schema import Condition, Rule, Tenant
+from laneway.config.sections import Condition, Rule, Tenant
 from laneway.core.request import Call
 
 _ANY = ("any", "")

@@ -11,7 +11,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from laneway.config.schema import Coordination
+from laneway.config.sections import Coordination
 from laneway.core.errors import SetupError
 from laneway.core.files import read_keys
 from laneway.replicas.budget_sync import BudgetSync, cap_key

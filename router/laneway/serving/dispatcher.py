@@ -5,8 +5,8 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from laneway.config.schema import Tenant
-from laneway.core.errors import GatewayError, InternalError, InvalidRequest, Unavailable
+from laneway.config.sections import Tenant
+from laneway.core.errors import GatewayError, InternalError, InvalidRequest, Saturated, Unavailable
 from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
@@ -45,7 +45,7 @@ class Dispatcher:
         with _Recording(caller, self.observers) as record, OpenCall(self.open_calls):
             models = await self.resolver.classify(caller, record)
             _, verdict = models[0]
-            await self.shedder.admit(verdict.target, record.tenant)
+            await self.shedder.admit(verdict, record.tenant)
             with (
                 self.resolver.classifier.counting(verdict, monotonic),
                 self.budgets.hold_tokens(record) as tokens,
@@ -111,7 +111,7 @@ class Dispatcher:
         """Reads a call's prompt, as a backend that is open to it would. Nothing is charged."""
         record = RequestRecord(caller.request_id, caller.arrived_at)
         models = await self.resolver.classify(caller, record)
-        await self.shedder.admit(models[0][1].target, record.tenant)
+        await self.shedder.admit(models[0][1], record.tenant)
         fallback = FallbackPolicy(len(models))
         read = self._tokenizing.count if may_estimate else self._tokenizing.tokenize
         while True:
@@ -124,8 +124,25 @@ class Dispatcher:
                     raise  # Another model's ids would be of no use.
                 fallback.after_failure(error, was_sent=False)
 
+    def sheds(
+        self, request_id: str, credential: Credential, declared_class: str, is_read: bool = False
+    ) -> bool:
+        """Whether to refuse a call as `Saturated` before it costs more. If so, it is counted."""
+        if verdict := self.shedder.refuses_unread(credential.name, declared_class, is_read):
+            self.observers.shed(request_id, credential.name, credential.key_id, verdict)
+        return bool(verdict)
+
+    async def before_refusal(self, credential: Credential, error: GatewayError) -> None:
+        """Delays an error as far as it takes to keep callers who retry at once from the CPU."""
+        if isinstance(error, Saturated):
+            await self.shedder.before_refusal()
+        else:
+            await self.gate.refusals.wait(credential.name)
+
     def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
         """Reports a request that its door turned away before it was read."""
+        if isinstance(error, Saturated):
+            return  # `sheds` has reported it.
         record = RequestRecord(request_id, monotonic())
         record.identified(credential.name, credential.key_id)
         self.observers.request_started(record)

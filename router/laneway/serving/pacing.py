@@ -1,11 +1,10 @@
-"""Keeps a tenant's calls, large bodies and refusals from taking the event loop from others."""
+"""Keeps a tenant's large bodies and refusals from taking the event loop from others."""
 
 import asyncio
 import random
 from time import monotonic
 
 from laneway.core.errors import GatewayFull
-from laneway.core.turns import Turns
 from laneway.scheduling.state.meters import Bucket
 
 # Parsing holds the loop for about a millisecond for each megabyte that it makes.
@@ -15,10 +14,6 @@ FREE_PARSED_BYTES = 1 << 20
 LONG_HOLD_BYTES = 16 << 20
 CREDIT_S, MAX_PAUSE_S = 0.5, 0.04
 MAX_TURN_WAIT_S = 5.0
-
-FIRST_CALLS_A_SECOND, MIN_CALLS_A_SECOND, BURST_CALLS = 500.0, 20.0, 32
-MAX_CALL_WAIT_S = 10.0
-SLOWER, FASTER = 0.9, 1.03
 
 REFUSALS_A_SECOND = 50
 REFUSAL_DELAY_S = 0.5
@@ -55,38 +50,6 @@ def _price_s(parsed_bytes: int) -> float:
     if parsed_bytes <= FREE_PARSED_BYTES:
         return 0.0
     return parsed_bytes * max(1, parsed_bytes / LONG_HOLD_BYTES) / PARSED_BYTES_A_SECOND
-
-
-class CallPacer:
-    """Lets heavy tenants' calls in at a rate that leaves the CPU some time for others."""
-
-    def __init__(self) -> None:
-        self._rate = FIRST_CALLS_A_SECOND
-        self._next_turn_at = 0.0
-        self._turns = Turns(1, 1)
-        self._waiting = 0
-
-    async def wait(self, tenant: str) -> None:
-        """Waits for a call's turn, or raises if that takes too long."""
-        self._waiting += 1
-        try:
-            async with asyncio.timeout(MAX_CALL_WAIT_S), self._turns.take(tenant):
-                now = monotonic()
-                turn_at = max(self._next_turn_at, now - BURST_CALLS / self._rate)
-                if turn_at > now:
-                    await asyncio.sleep(turn_at - now)
-                self._next_turn_at = turn_at + 1 / self._rate
-        except TimeoutError:
-            raise GatewayFull("the tenant takes more than its share of the gateway's CPU") from None
-        finally:
-            self._waiting -= 1
-
-    def adapt(self, is_busy: bool) -> None:
-        """Call it twenty times a second."""
-        if is_busy:
-            self._rate = max(MIN_CALLS_A_SECOND, self._rate * SLOWER)
-        elif self._waiting or self._rate < FIRST_CALLS_A_SECOND:
-            self._rate *= FASTER
 
 
 class RefusalPacer:

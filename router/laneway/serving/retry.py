@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from laneway.config.schema import Failover
+from laneway.config.sections import Failover
 from laneway.core.errors import (
     BackendError,
     ContextTooLong,

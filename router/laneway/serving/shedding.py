@@ -1,123 +1,218 @@
-"""Whether the gateway itself is past saturation, and what it refuses if so."""
+"""Shares the gateway's own CPU among requests, and refuses those that it has no time for.
+
+An overloaded event loop leaves its backlog in sockets and in grpcio, where nothing can measure or
+reorder it. So only a few requests may start in each pass of the loop. Passes stay short, new calls
+are taken in at once, and the backlog forms here. As in FQ-CoDel, each tenant's class has its own
+queue, which is cut short once its delay has stayed high for an interval.
+"""
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from time import monotonic, process_time, thread_time
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
 
-from laneway.core.errors import GatewayFull
-from laneway.core.settings import LatencyClass
+from laneway.core.errors import GatewayFull, Saturated
+from laneway.policy.classify import Verdict
 from laneway.serving.gate import Gate
-from laneway.serving.pacing import CallPacer
 from laneway.telemetry.observers import observe
 
 # Work with no target is refused once this share of the slots or the memory is in use.
 BULK_SHARE = 0.75
 
+# The starts in one pass. Tokens make the passes longer, so every `CALLS_PER_START` add one.
+MIN_STARTS, MAX_STARTS, CALLS_PER_START = 2, 32, 128
+# Work with no target starts only after a pass that took less than this.
+BULK_PASS_S = 0.05
+# The most refusals in one pass. While there is room for more, calls are read to learn their class.
+REFUSALS_PER_PASS = 16
+# Past this many, refusals no longer wait for their pass, since each holds memory.
+MAX_WAITING_REFUSALS = 4096
+
 TICK_S = 0.05
-# The lag past which it refuses work with no target, other work, and the most urgent class.
-BULK_LAG_S, LESSER_LAG_S, URGENT_LAG_S = 0.02, 0.075, 0.2
-# A burst or a pause is not saturation: the loop must be behind for this long, and this many ticks.
-BEHIND_S, BEHIND_TICKS = 1.0, 4
-WARY_S = 5.0
-# grpcio takes in one call for each pass of the loop, and queues the rest where no lag shows them.
-# So a processor that is this busy with this many of them a tick counts as behind.
-BUSY_SHARE, GRPC_CALLS_A_TICK = 0.9, 10
-# Each tick, the count of a tenant's recent calls shrinks by this factor.
-CALLS_DECAY = 0.95
-# A tenant is heavy from this much of an equal share, and is paced to keep the CPU this busy.
-HEAVY_SHARE, FEW_CALLS, PACED_SHARE = 0.8, 32, 0.7
+# A queue is overloaded once its delay has been above the target for the interval, unless it is
+# draining. It then holds `SHORT_QUEUE` requests at most, for no longer than the interval.
+TARGET_S, INTERVAL_S, DRAINED_SHARE, SHORT_QUEUE = 0.1, 1.0, 0.9, 32
+# A queue with this delay is overloaded even if it is draining.
+MAX_DELAY_S = 10.0
+# A call that names no class is taken for the most urgent one that its tenant has used in this time.
+REMEMBERED_S = 60.0
+
+_Turn = asyncio.Future[bool]
+
+
+class _Queue:
+    """The requests of one tenant's class that wait to start."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        #: From the oldest, each with when it came.
+        self.waiting: deque[tuple[float, _Turn]] = deque()
+        self.used_at = self.overloaded_until = -math.inf
+        self._longest = self._standing_ticks = 0
+
+    def delay_s(self, now: float) -> float:
+        return now - self.waiting[0][0] if self.waiting else 0.0
+
+    def is_full(self, length: int, now: float) -> bool:
+        """Whether it is overloaded and this long, in which case it stays overloaded."""
+        if is_full := now < self.overloaded_until and len(self.waiting) >= length:
+            self.overloaded_until = now + INTERVAL_S
+        return is_full
+
+    def tick(self, now: float) -> None:
+        """Ticks are counted, and not time, since a process that was stopped is not overloaded."""
+        self._longest = max(self._longest, len(self.waiting)) if self.waiting else 0
+        is_draining = len(self.waiting) < DRAINED_SHARE * self._longest
+        is_standing = self.delay_s(now) > TARGET_S and not is_draining
+        self._standing_ticks = (self._standing_ticks + 1) * is_standing
+        if self._standing_ticks * TICK_S >= INTERVAL_S or self.delay_s(now) > MAX_DELAY_S:
+            self.overloaded_until = now + INTERVAL_S
+
+    def answer(self, may_start: bool, count: int = 1) -> int:
+        """Answers the oldest few whose callers have not left, and returns how many that was."""
+        answered = 0
+        while self.waiting and answered < count:
+            if not (turn := self.waiting.popleft()[1]).done():
+                turn.set_result(may_start)
+                answered += 1
+        return answered
 
 
 class LoadShedder:
-    """It measures how late the event loop runs, and whether work is the reason."""
-
-    def __init__(self, classes: Mapping[str, LatencyClass], gate: Gate) -> None:
-        self.configure(classes)
+    def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._pacer = CallPacer()
-        self._grpc_calls = 0
-        self._recent_calls: dict[str, float] = {}
-        self._lags: deque[float] = deque([0.0], maxlen=BEHIND_TICKS)
-        self._kept_up_at, self._due_at = monotonic(), math.inf
-        self._wary_until = -math.inf
+        #: By tenant and class.
+        self._queues: dict[str, dict[str, _Queue]] = {}
+        #: The tenants that have requests waiting, in the order of their turns.
+        self._turns: dict[str, None] = {}
+        self._waiting = 0
+        self._overloaded: dict[_Queue, str] = {}
+        self._refusals: deque[_Turn] = deque()
+        self._starts_left = MIN_STARTS
+        self._refusals_left = self._reads_left = REFUSALS_PER_PASS
+        self._is_counting_passes = False
 
-    def configure(self, classes: Mapping[str, LatencyClass]) -> None:
-        self._top_priority = max(each.priority for each in classes.values())
+    @property
+    def is_overloaded(self) -> bool:
+        return bool(self._overloaded)
 
-    async def admit(self, latency_class: LatencyClass, tenant: str) -> None:
-        """Raises `GatewayFull` if a request that has entered should go no further.
+    def refuses_unread(self, tenant: str, declared_class: str, is_read: bool) -> Verdict | None:
+        """Returns the class under which to refuse a call before any work is done on it, if any."""
+        if tenant not in self._overloaded.values():
+            return None
+        queues, now = self._queues[tenant], monotonic()
+        queue = queues.get(declared_class) if declared_class else _most_urgent(queues.values())
+        if not queue:
+            return None
+        if queue.is_full(SHORT_QUEUE, now):
+            return queue.verdict
+        if declared_class or is_read:
+            return None
+        self._count_passes()
+        self._reads_left -= 1
+        return queue.verdict if self._reads_left < 0 else None
 
-        Beside other tenants, a heavy one's requests are spaced out before any is refused.
-        """
-        self._recent_calls[tenant] = self._recent_calls.get(tenant, 0.0) + 1
-        for shares in () if latency_class.ttft_s else (self._gate.slots, self._gate.memory):
+    async def admit(self, verdict: Verdict, tenant: str) -> None:
+        """Waits until a request may start, or raises `GatewayFull`."""
+        target, now = verdict.target, monotonic()
+        for shares in () if target.ttft_s else (self._gate.slots, self._gate.memory):
             if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
                 raise GatewayFull("the gateway has too many open requests")
-        if self._gate.has_company(tenant):
-            if not self._takes_much_cpu(tenant):
-                return
-            await self._pacer.wait(tenant)
-        if (now := monotonic()) < self._wary_until and self._is_too_late_for(latency_class, now):
-            raise GatewayFull("the gateway's processor is saturated")
+        queues = self._queues.get(tenant) or self._queues.setdefault(tenant, {})
+        if not (queue := queues.get(verdict.latency_class)):
+            queue = queues[verdict.latency_class] = _Queue(verdict)
+        queue.verdict, queue.used_at = verdict, now
+        if target.ttft_s and self._starts_left and not self._turns:
+            self._starts_left -= 1
+            if not self._starts_left:
+                self._count_passes()
+            return
+        # Calls that were let past `refuses_unread` together may all have their places.
+        if queue.is_full(2 * SHORT_QUEUE, now):
+            raise Saturated
+        queue.waiting.append((now, turn := asyncio.get_running_loop().create_future()))
+        self._turns[tenant] = None
+        self._count_passes()
+        self._waiting += 1
+        try:
+            if not await turn:
+                raise Saturated
+        finally:
+            self._waiting -= 1
 
-    def count_grpc_call(self) -> None:
-        self._grpc_calls += 1
+    async def before_refusal(self) -> None:
+        """Waits for a pass with room, so that callers who retry at once cannot make passes long."""
+        self._count_passes()
+        self._refusals_left -= 1
+        if self._refusals_left < 0 and len(self._refusals) < MAX_WAITING_REFUSALS:
+            self._refusals.append(turn := asyncio.get_running_loop().create_future())
+            await turn
 
     async def run(self, on_lag: Callable[[float], None]) -> None:
+        """Finds overloaded queues, and reports how long work waits for the loop."""
         while True:
-            self._due_at, used_s, self._grpc_calls = monotonic() + TICK_S, process_time(), 0
+            due_at = monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
-            observe(on_lag, lag_s := max(0.0, monotonic() - self._due_at))
-            busy_share = (process_time() - used_s) / (TICK_S + lag_s)
-            if busy_share > BUSY_SHARE:
-                lag_s = max(lag_s, 2 * BULK_LAG_S * (self._grpc_calls >= GRPC_CALLS_A_TICK))
-            elif lag_s > BULK_LAG_S and not await _has_backlog():
-                lag_s = 0.0
-            self.note(lag_s, monotonic())
-            self._pacer.adapt(busy_share > PACED_SHARE or lag_s > BULK_LAG_S)
-            calls = self._recent_calls.items()
-            self._recent_calls = {name: n * CALLS_DECAY for name, n in calls if n > 0.01}
+            delay_s = self.tick(now := monotonic())
+            observe(on_lag, max(now - due_at, delay_s))
 
-    def note(self, lag_s: float, now: float) -> None:
-        self._lags.append(lag_s)
-        if lag_s <= BULK_LAG_S:
-            self._kept_up_at = now
-        elif now < self._wary_until or (
-            now - self._kept_up_at > BEHIND_S and min(self._lags) > BULK_LAG_S
-        ):
-            self._wary_until = now + WARY_S
+    def tick(self, now: float) -> float:
+        """Returns the longest that any request has been waiting."""
+        self._overloaded, longest_s = {}, 0.0
+        for tenant, queues in list(self._queues.items()):
+            for name, queue in list(queues.items()):
+                queue.tick(now)
+                longest_s = max(longest_s, queue.delay_s(now))
+                if now < queue.overloaded_until:
+                    self._overloaded[queue] = tenant
+                elif not queue.waiting and now > queue.used_at + REMEMBERED_S:
+                    del queues[name]
+            if not (queues or tenant in self._turns):
+                del self._queues[tenant]
+        return longest_s
 
-    def _takes_much_cpu(self, tenant: str) -> bool:
-        """Whether a tenant has about an equal share of the recent and open calls, or more."""
-        recent, slots = self._recent_calls, self._gate.slots
-        own, tenants = (
-            recent[tenant] + slots.by_tenant.get(tenant, 0),
-            len(recent | slots.by_tenant),
-        )
-        return own > max(FEW_CALLS, HEAVY_SHARE * (sum(recent.values()) + slots.used) / tenants)
+    def _count_passes(self) -> None:
+        if not self._is_counting_passes:
+            self._is_counting_passes = True
+            asyncio.get_running_loop().call_soon(self._next_pass, monotonic())
 
-    def _is_too_late_for(self, latency_class: LatencyClass, now: float) -> bool:
-        """Whether to shed a class. Bulk work goes by this moment's lag, or it would rush in."""
-        if not latency_class.ttft_s:
-            return max(self._lags[-1], now - self._due_at) > BULK_LAG_S
-        urgent = latency_class.priority >= self._top_priority
-        return min(self._lags) > (URGENT_LAG_S if urgent else LESSER_LAG_S)
+    def _next_pass(self, began_at: float) -> None:
+        self._is_counting_passes, now = False, monotonic()
+        running = max(0, self._gate.slots.used - self._waiting)
+        starts = min(MAX_STARTS, MIN_STARTS + running // CALLS_PER_START)
+        self._refusals_left = REFUSALS_PER_PASS + starts
+        while self._refusals and self._refusals_left:
+            if not (turn := self._refusals.popleft()).done():
+                turn.set_result(True)
+            self._refusals_left -= 1
+        self._reads_left = starts + self._refusals_left
+        for queue in self._overloaded:
+            if queue.delay_s(now) > INTERVAL_S:
+                queue.answer(False, REFUSALS_PER_PASS // 2)
+        self._starts_left = self._start(starts, takes_bulk=now - began_at < BULK_PASS_S)
+        if self._turns or self._refusals or not self._starts_left:
+            self._count_passes()
+
+    def _start(self, count: int, takes_bulk: bool) -> int:
+        """Starts up to `count` requests, and returns how many more could have started.
+
+        Tenants take turns, each with its most urgent class. Bulk work gets one start in a turn.
+        """
+        passed_over = 0
+        while count and passed_over < len(self._turns):
+            del self._turns[tenant := next(iter(self._turns))]
+            if queue := _most_urgent(q for q in self._queues[tenant].values() if q.waiting):
+                self._turns[tenant] = None
+                started = queue.answer(True, count if queue.verdict.target.ttft_s else takes_bulk)
+                count, passed_over = count - started, passed_over + (not started)
+        return count
+
+
+def _most_urgent(queues: Iterable[_Queue]) -> _Queue | None:
+    return max(queues, key=lambda each: each.verdict.target.priority, default=None)
 
 
 def _is_heavy(by_tenant: Mapping[str, float], tenant: str) -> bool:
     """Whether a tenant has an equal share of something, or more."""
     return by_tenant.get(tenant, 0) * len(by_tenant) >= sum(by_tenant.values())
-
-
-async def _has_backlog() -> bool:
-    """Whether the loop is still behind once it has done what gathered while it was late.
-
-    A process that was only stopped, as by a CPU limit or a busy host, catches up at once.
-    """
-    await asyncio.sleep(0)
-    used_s = thread_time()
-    for _ in range(2):
-        await asyncio.sleep(0)
-    return thread_time() - used_s > BULK_LAG_S

@@ -10,7 +10,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from laneway.config.schema import Tenant
+from laneway.config.sections import Tenant
 from laneway.core.errors import GatewayError, OverBudget
 from laneway.core.settings import Limits
 from laneway.scheduling import tuning

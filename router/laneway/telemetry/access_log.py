@@ -31,6 +31,7 @@ def request_fields(record: RequestRecord) -> dict[str, Any]:
     fields = {
         "request_id": record.request_id,
         "outcome": record.outcome,
+        "count": record.count if record.count > 1 else None,
         "miss": record.miss or None,
         "tenant": record.tenant or None,
         "key": record.key_id or None,

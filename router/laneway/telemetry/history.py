@@ -101,8 +101,8 @@ class History(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         current, route = self._current(), record.route
         tally = current.tallies[route.latency_class]
-        tally.outcomes[record.outcome] += 1
-        tally.misses += bool(record.miss)
+        tally.outcomes[record.outcome] += record.count
+        tally.misses += record.count * bool(record.miss)
         tally.tokens += record.tokens
         tally.queue_s += record.queue_s
         if record.ticket and not record.ticket.streaming:

@@ -10,7 +10,8 @@ from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any
 
-from laneway.config.schema import Config, Rule
+from laneway.config.schema import Config
+from laneway.config.sections import Rule
 from laneway.core.settings import BackendSettings, LatencyClass, entry_of
 from laneway.core.slices import gather_in_slices
 from laneway.policy.lanes import find_tiers
@@ -138,7 +139,7 @@ class Metrics:
         for outcome in ("succeeded", "failed"):
             self.job_lines.labels(outcome)
         self.loop_lag = self._histogram(
-            "event_loop_lag", "How late the event loop runs, sampled at 20 Hz.", (), _LAG_EDGES_S
+            "event_loop_lag", "How long work waits for the loop, at 20 Hz.", (), _LAG_EDGES_S
         ).labels()
         self.queue_wait = self._histogram(
             "queue_wait", "A request's time in the gateway's queue.", ("class",), _TTFT_EDGES_S

@@ -3,10 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from laneway.core.attempt import AttemptOutcome, AttemptResult
-from laneway.core.errors import GatewayError
+from laneway.core.errors import GatewayError, Saturated
+from laneway.policy.classify import Verdict
 from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.record import RequestRecord
 
@@ -54,6 +58,8 @@ class Observers(Observer):
         self._immediate: dict[str, list[Callable[..., Any]]] = {event: [] for event in events}
         self._batched: dict[str, list[Callable[..., Any]]] = {event: [] for event in events}
         self._batch: list[tuple[str, tuple[object, ...]]] = []
+        #: The record in the batch that counts the calls shed for each tenant, key and class.
+        self._shed: dict[tuple[str, str, str], RequestRecord] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, observers: Iterable[Observer | None]) -> None:
@@ -89,11 +95,24 @@ class Observers(Observer):
         if record.error or len(self._batch) >= MAX_BATCH:
             self.flush()
 
+    def shed(self, request_id: str, tenant: str, key_id: str, verdict: Verdict) -> None:
+        """Reports a call that was refused unread. A record for each would add to the overload."""
+        if record := self._shed.get(key := (tenant, key_id, verdict.latency_class)):
+            record.count += 1
+            return
+        record = self._shed[key] = RequestRecord(request_id, monotonic())
+        record.identified(tenant, key_id)
+        record.classified(replace(verdict, reason="it was refused before it was classified"))
+        record.failed(Saturated())
+        self._notify("request_started", record)
+        self._notify("request_ended", record)
+
     def flush(self) -> None:
         """Delivers the events that are waiting. Call it before reading what an observer keeps."""
         if self._timer:
             self._timer.cancel()
         batch, self._batch, self._timer = self._batch, [], None
+        self._shed.clear()
         for event, arguments in batch:
             for handler in self._batched[event]:
                 observe(handler, *arguments)

@@ -28,6 +28,8 @@ class RequestRecord:
         #: The caller's W3C trace context, if it gave a well-formed one.
         self.traceparent = traceparent
         self.logs_success = logs_success
+        #: How many requests it stands for. Those that are shed together share one record.
+        self.count = 1
         self.tenant = self.key_id = self.model = self.class_reason = ""
         #: The virtual model that was asked for, and each model that it fell back from.
         self.requested_model = ""

@@ -47,7 +47,7 @@ class RequestMetrics(Observer):
 
     def request_ended(self, record: RequestRecord) -> None:
         metrics, series, ticket = self._metrics, self._series(record), record.ticket
-        series.ended[record.outcome].inc()
+        series.ended[record.outcome].inc(record.count)
         if ticket and not ticket.streaming:
             self._observe_ttft(record)
         if record.outcome in ("on_target", "late"):
@@ -55,7 +55,8 @@ class RequestMetrics(Observer):
             if tokens > 1 and len(arrivals) > 1:
                 series.tpot.observe((arrivals[-1] - arrivals[0]) / (tokens - 1))
         if record.miss:
-            metrics.misses.labels(record.route.latency_class, record.model, record.miss).inc()
+            misses = metrics.misses.labels(record.route.latency_class, record.model, record.miss)
+            misses.inc(record.count)
         if name := record.requested_model:
             metrics.model_requests.labels(name, record.model, record.outcome).inc()
             for model, _ in record.fallbacks:
@@ -64,7 +65,7 @@ class RequestMetrics(Observer):
             series.queue_wait.observe(record.queue_s)
         if record.tenant:
             tenant = metrics.of_tenant(record.tenant)
-            tenant.ended[record.outcome].inc()
+            tenant.ended[record.outcome].inc(record.count)
             tenant.prompt_tokens.inc(record.used.prompt_tokens)
             tenant.completion_tokens.inc(record.used.completion_tokens)
 

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from laneway.config.schema import Tracing
+from laneway.config.sections import Tracing
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.scheduling.state.ticket import Lease
 from laneway.telemetry.access_log import request_fields

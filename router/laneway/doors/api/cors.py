@@ -2,7 +2,7 @@
 
 import re
 
-from laneway.config.schema import Cors
+from laneway.config.sections import Cors
 from laneway.doors.http.exchange import Exchange
 
 _EXPOSED = (

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from urllib.parse import unquote
 
-from laneway.config.schema import Cors
-from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
+from laneway.config.sections import Cors
+from laneway.core.errors import GatewayError, Saturated, UnknownRoute, Unsupported, quote
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.api import batches, counting, files, models, responses
 from laneway.doors.api.callers import CodecCaller, HttpCaller, MessageCaller
@@ -108,7 +108,7 @@ class ApiDoor:
         if not exchange.begun:
             exchange.close()
             exchange.on_refused()
-            await self._dispatcher.gate.refusals.wait(exchange.credential.name)
+            await self._dispatcher.before_refusal(exchange.credential, failure)
         return responder.fail(failure, exchange.refusal_status)
 
     def _generates(self, exchange: Exchange) -> bool:
@@ -120,6 +120,10 @@ class ApiDoor:
         try:
             if exchange.refusal:
                 raise exchange.refusal
+            if self._dispatcher.shedder.is_overloaded and self._generates(exchange):
+                declared = exchange.headers.get("x-laneway-class", "")
+                if self._dispatcher.sheds(responder.request_id, exchange.credential, declared):
+                    raise Saturated
             if len(exchange.body) > SMALL_BODY_BYTES:
                 await responder.entry.before_parsing(exchange.body, count_values)
         except GatewayError as error:

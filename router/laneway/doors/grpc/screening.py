@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -12,12 +12,12 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, SlowReader
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest, Saturated, SlowReader
 from laneway.doors.grpc.parsing import parse
 from laneway.doors.grpc.receiving import Context, Receiver, turns_for
 from laneway.doors.grpc.statuses import abort
 from laneway.doors.tls import grpc_identity
-from laneway.policy.tenants import NOBODY, authorization_in
+from laneway.policy.tenants import NOBODY, Credential, authorization_in
 from laneway.serving.caller import request_id, stall_timeout_s
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.gate import Entry
@@ -85,6 +85,29 @@ class Screening:
             for method in service.methods
         }
 
+    def refusal(self, context: Context) -> Coroutine[None, None, None] | None:
+        """Returns what refuses a call that generates, if it is to be shed on its metadata."""
+        if not self._dispatcher.shedder.is_overloaded:
+            return None
+        name = request_id((metadata := _metadata(context)).get("x-request-id", ""))
+        try:
+            credential = self._authenticate(context, metadata)
+        except GatewayError:
+            return None  # Its handler will say why.
+        if not self._dispatcher.sheds(name, credential, metadata.get("x-laneway-class", "")):
+            return None
+        return self._refuse(context, credential, Saturated(), name)
+
+    def _authenticate(self, context: Context, metadata: dict[str, str]) -> Credential:
+        identity = grpc_identity(context) if self._has_tls else ""
+        return self._dispatcher.tenants.authenticate(authorization_in(metadata), identity)
+
+    async def _refuse(
+        self, context: Context, credential: Credential, error: GatewayError, name: str
+    ) -> None:
+        await self._dispatcher.before_refusal(credential, error)
+        await abort(context, error, name)
+
     def _screened(
         self, method: MethodDescriptor, answer: Callable[..., Any], let_in: LetIn | None
     ) -> Callable[..., Any]:
@@ -92,7 +115,7 @@ class Screening:
         dispatcher, gate = self._dispatcher, self._dispatcher.gate
 
         async def serve(_: object, context: Context) -> Any:
-            async def read() -> Message | None:
+            async def read() -> Any:
                 # Receiving a message holds the loop too, and its size is not known beforehand.
                 if wait_s := entry.parsing_wait_s():
                     await asyncio.sleep(wait_s)
@@ -100,19 +123,23 @@ class Screening:
                 return None if data is None else await parse(data, kind, entry)
 
             self.called_at = arrived_at = monotonic()
-            dispatcher.shedder.count_grpc_call()
-            metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+            if context.time_remaining() == 0:
+                return  # grpcio has already told the caller.
+            metadata = _metadata(context)
             name, credential, rpc = request_id(metadata.get("x-request-id", "")), NOBODY, None
             try:
                 if let_in:
                     entry = let_in(authorization_in(metadata), method.name)
                 else:
-                    identity = grpc_identity(context) if self._has_tls else ""
-                    credential = gate.tenants.authenticate(authorization_in(metadata), identity)
+                    credential = self._authenticate(context, metadata)
                     entry = gate.enter(credential, 0, generates)
                 with entry:
                     if (request := await read()) is None:
                         raise InvalidRequest("the call has no request")
+                    if generates and dispatcher.shedder.is_overloaded:
+                        declared = metadata.get("x-laneway-class") or request.latency_class
+                        if dispatcher.sheds(name, credential, declared, is_read=True):
+                            raise Saturated
                     rpc = Rpc(context, metadata, name, arrived_at, entry, read)
                     if (response := await answer(request, rpc)) is not None:
                         await rpc.write(response)
@@ -122,8 +149,7 @@ class Screening:
                     dispatcher.refused(name, credential, error)
                 failure = error.with_traceback(None)
             request = rpc = None
-            await gate.refusals.wait(credential.name)
-            await abort(context, failure, name)
+            await self._refuse(context, credential, failure, name)
 
         return serve
 
@@ -155,10 +181,13 @@ class Screening:
                 failure = error.with_traceback(None)
             finally:
                 open_calls -= 1
-            await self._dispatcher.gate.refusals.wait("")
-            await abort(context, failure, "")
+            await self._refuse(context, NOBODY, failure, "")
 
         return serve
+
+
+def _metadata(context: Context) -> dict[str, str]:
+    return {key: str(value) for key, value in context.invocation_metadata() or ()}
 
 
 def _handler(method: MethodDescriptor, serve: Callable[..., Any]) -> Any:

@@ -13,8 +13,9 @@ from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.doors.grpc.admin import AdminService
 from laneway.doors.grpc.health import HealthService
 from laneway.doors.grpc.inference import InferenceService
+from laneway.doors.grpc.intake import Intake
 from laneway.doors.grpc.jobs import JobService
-from laneway.doors.grpc.screening import Screening
+from laneway.doors.grpc.screening import GENERATING, Screening
 from laneway.doors.grpc.wakeups import merged_wakeups
 from laneway.jobs.service import Jobs
 from laneway.serving.dispatcher import Dispatcher
@@ -88,6 +89,9 @@ class GrpcServer:
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
             handlers = handlers_of(service, servicer)
+            if module is inference_pb2:
+                busiest = {name: handlers.pop(name) for name in GENERATING}
+                self._intake = Intake(server, service.full_name, busiest, screening.refusal)
             server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service.full_name, handlers)]
             )
@@ -103,8 +107,10 @@ class GrpcServer:
     async def __aenter__(self) -> None:
         await self.set_serving(False)
         await self._server.start()
+        self._intake.start()
 
     async def __aexit__(self, *_: object) -> None:
+        self._intake.stop()
         await self._server.stop(grace=1)
         if self._stopping:
             await self._stopping
@@ -118,6 +124,7 @@ class GrpcServer:
 
     def stop_listening(self) -> None:
         """Open calls go on, and each connection is told to send no more."""
+        self._intake.stop()
         self._stopping = asyncio.create_task(self._server.stop(grace=_LONGER_THAN_ANY_DRAIN_S))
 
     async def set_serving(self, serving: bool) -> None:

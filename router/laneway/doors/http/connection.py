@@ -1,21 +1,17 @@
 """Parses the requests of one connection, within limits, and has each answered in turn."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import re
 import socket
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import httptools
 
 from laneway.core.errors import GatewayError, InvalidRequest, SlowReader, Unavailable
 from laneway.doors.http.exchange import Exchange
-
-if TYPE_CHECKING:
-    from laneway.doors.http.server import HttpServer
+from laneway.doors.http.port import LINGER_S, Port
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
@@ -26,7 +22,6 @@ FREE_CHUNKS, MIN_CHUNK_BYTES = 4096, 16
 # Longer than the 60 s of most load balancers, so that they are the ones to close a connection.
 IDLE_TIMEOUT_S = 75.0
 SEND_TIMEOUT_S = 60.0
-LINGER_S = 2.0
 # The first and the longest pause between checks on a caller that has stopped sending.
 FIRST_CHECK_S, LAST_CHECK_S = 0.01, 1.0
 UPLOAD_BUFFER_BYTES = 256 << 10
@@ -48,12 +43,12 @@ class _Refused(Exception):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, server: HttpServer) -> None:
+    def __init__(self, port: Port) -> None:
         #: When to give up on the caller. None while a request is being answered.
         self.deadline: float | None = None
         #: The tenant of its last request. None until one has been let in.
         self.tenant: str | None = None
-        self._server = server
+        self._port = port
         self._opened_at = monotonic()
         self._raw_headers: dict[bytes, bytes] = {}
         self.on_header = self._raw_headers.__setitem__  # The parser does not enter Python for it.
@@ -76,9 +71,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._peer = self._server.peer_of(transport)
+        self._peer = self._port.peer_of(transport)
         self.deadline = monotonic() + IDLE_TIMEOUT_S
-        if not self._server.opened(self):
+        if not self._port.opened(self):
             self._refuse(_Refused(503, "the gateway has too many open connections"))
 
     def eof_received(self) -> bool:
@@ -90,7 +85,7 @@ class Connection(asyncio.Protocol):
         return True
 
     def connection_lost(self, _: Exception | None) -> None:
-        self._server.closed(self)
+        self._port.closed(self)
         self._hold_head(0)
         for exchange in filter(None, (self._incoming, *self._waiting)):
             exchange.close()
@@ -110,7 +105,7 @@ class Connection(asyncio.Protocol):
         if self._discard_until:
             if not self._task:
                 self.deadline = min(self._discard_until, monotonic() + LINGER_S)
-            self._pause(self._server.discard_delay_s(len(data)))
+            self._pause(self._port.discard_delay_s(len(data)))
         elif len(data) >= TURN_BYTES and not (self._incoming and self._incoming.upload):
             self._pause(0)
 
@@ -137,10 +132,10 @@ class Connection(asyncio.Protocol):
             return
         if exchange.chunked and "host" not in exchange.headers:
             raise _Refused(400, "an HTTP/1.1 request needs a `host` header")
-        uploads = (exchange.method, exchange.path.rstrip("/")) in self._server.door.upload_routes
+        uploads = (exchange.method, exchange.path.rstrip("/")) in self._port.door.upload_routes
         size_bytes = 0 if uploads else int(exchange.headers.get("content-length", 0))
         self._check_size(size_bytes)
-        self._server.door.screen(exchange, UPLOAD_BUFFER_BYTES * 4 if uploads else size_bytes)
+        self._port.door.screen(exchange, UPLOAD_BUFFER_BYTES * 4 if uploads else size_bytes)
         if exchange.refusal:
             if self._waiting:  # No tenant would answer for a long line of them.
                 raise exchange.refusal
@@ -151,7 +146,7 @@ class Connection(asyncio.Protocol):
                 exchange.entry.hold("head", self._head_bytes)
             elif self._waiting:
                 raise _Refused(431, "requests with large headers may not be pipelined here")
-        self._server.busy(self, exchange.entry.name if exchange.entry else None)
+        self._port.busy(self, exchange.entry.name if exchange.entry else None)
         expects = exchange.headers.get("expect", "").lower() == "100-continue"
         if expects and exchange.chunked and not self._task:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -183,7 +178,7 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         # Until now, a reply would have had to end the connection.
-        is_young = monotonic() - self._opened_at <= self._server.max_age_s
+        is_young = monotonic() - self._opened_at <= self._port.max_age_s
         wanted = exchange.chunked and self._parser.should_keep_alive()
         exchange.keep_alive = wanted and is_young and not exchange.begun
         if exchange.upload:
@@ -250,7 +245,7 @@ class Connection(asyncio.Protocol):
 
     def _hold_head(self, size_bytes: int) -> bool:
         before, self._held_head_bytes = self._held_head_bytes, size_bytes
-        return self._server.hold_head(before, size_bytes)
+        return self._port.hold_head(before, size_bytes)
 
     def _enqueue(self, exchange: Exchange) -> None:
         exchange.arrived_at = monotonic()
@@ -269,7 +264,7 @@ class Connection(asyncio.Protocol):
             raise _Refused(431, f"a request may have at most {MAX_HEADERS} headers")
 
     def _check_size(self, body_bytes: int) -> None:
-        if body_bytes > (most := self._server.door.max_body_bytes):
+        if body_bytes > (most := self._port.door.max_body_bytes):
             raise _Refused(413, f"a request may be at most {most / 2**20:.3g} MiB")
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -359,11 +354,11 @@ class Connection(asyncio.Protocol):
     def _note_if_idle(self) -> None:
         is_receiving = self._in_body and self._incoming and self._incoming.entry
         if not (is_receiving or (self._task and self._waiting)):
-            self._server.idle(self)
+            self._port.idle(self)
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
-            await self._server.door.handle(exchange)
+            await self._port.door.handle(exchange)
             await exchange.drained()
         except SlowReader:
             exchange.abort()
@@ -372,6 +367,6 @@ class Connection(asyncio.Protocol):
             exchange.keep_alive = False
             if not exchange.begun:
                 exchange.refusal = GatewayError("internal error")
-                await self._server.door.handle(exchange)
+                await self._port.door.handle(exchange)
         if exchange.upload:
             self._resume()

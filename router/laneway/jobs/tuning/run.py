@@ -4,18 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from laneway.config.trainers import Trainer
+from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, Report, Stage, State, TuningSpec
 from laneway.jobs.store import jobs, tuning
 from laneway.jobs.tuning.ray import Ray, Submission, TrainerUnavailable
+from laneway.jobs.tuning.trainers import Trainers
 from laneway.jobs.tuning.workspace import Workspace
-
-if TYPE_CHECKING:
-    from laneway.jobs.tuning.tuner import Tuner
 
 STEP_EVERY_S = 1.0
 # Every replica has lent a backend within the first. After the second, its requests are not awaited.
@@ -53,9 +52,9 @@ async def _answering(trainers: dict[str, Trainer], submission: str) -> dict[str,
 
 
 class TuningRun:
-    def __init__(self, tuner: "Tuner", job: Job) -> None:
+    def __init__(self, context: WorkerContext, trainers: Trainers, job: Job) -> None:
         assert isinstance(job.spec, TuningSpec)
-        self._tuner, self._context = tuner, tuner.context
+        self._context, self._trainers = context, trainers
         self._job, self._model = job, job.spec.model
         self._draining_since: float | None = None
 
@@ -69,7 +68,7 @@ class TuningRun:
 
     async def _step(self) -> None:
         job = self._own(await self._context.database.read(jobs.by_key, self._job.key))
-        trainer = self._tuner.trainers.get(job.tuning.trainer)
+        trainer = self._trainers.by_name.get(job.tuning.trainer)
         try:
             if job.state in _ENDS:
                 await self._stop(trainer)
@@ -89,9 +88,9 @@ class TuningRun:
         job = self._job
         if not self._context.dispatcher.tenants.knows(job.tenant):
             await self._note(note="its tenant is no longer configured")
-        elif not self._tuner.open_to(job.tenant, self._model):
+        elif not self._trainers.open_to(job.tenant, self._model):
             await self._note(note="no trainer is open to it any more")
-        elif free := self._tuner.free_for(job, self._model):
+        elif free := self._trainers.free_for(job, self._model):
             answering = await _answering(free, self._submission)
             self._own(await self._write(tuning.assign_trainer, answering))
 
