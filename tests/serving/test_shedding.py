@@ -31,12 +31,15 @@ class Flood:
 
     def __init__(self):
         self.now = 0.0
-        self.shedder, self.started, self.refused, self.tasks = LoadShedder(gate_of()), [], [], []
+        self.shedder = LoadShedder(CLASSES, gate_of(), lambda: 0)
+        self.started, self.refused, self.tasks = [], [], []
 
-    async def send(self, count, name, tenant=""):
+    async def send(self, count, name, tenant="", is_job=False):
+        verdict = Verdict(name, CLASSES[name], "", frozenset())
+
         async def ask():
             try:
-                await self.shedder.admit(Verdict(name, CLASSES[name], "", frozenset()), tenant)
+                await self.shedder.admit(verdict, tenant, is_job)
                 self.started.append((tenant, name))
             except Saturated:
                 self.refused.append((tenant, name))
@@ -85,7 +88,6 @@ async def test_a_quiet_tenant_does_not_wait_behind_a_flood_and_is_never_refused(
 
 
 async def test_a_queue_that_stands_for_an_interval_refuses_only_its_own_class(flood):
-    await flood.send(1, "interactive")
     await flood.send(200, "batch")
     flood.stand_still(shedding.INTERVAL_S / 2)
     assert not flood.refuses("batch")
@@ -99,7 +101,6 @@ async def test_a_queue_that_stands_for_an_interval_refuses_only_its_own_class(fl
 
 
 async def test_calls_that_name_no_class_are_read_only_as_far_as_there_is_time(flood):
-    await flood.send(1, "interactive")
     await flood.send(200, "batch")
     flood.stand_still()
     refused = [flood.refuses() for _ in range(100)]
@@ -107,12 +108,31 @@ async def test_calls_that_name_no_class_are_read_only_as_far_as_there_is_time(fl
     assert [flood.refuses("interactive"), flood.refuses(is_read=True)] == [None, None]
 
 
-async def test_a_burst_that_is_draining_is_not_refused(flood):
+async def test_a_burst_is_not_refused_for_as_long_as_it_is_draining(flood):
     await flood.send(300, "batch")
     while len(flood.started) < 200:
         flood.stand_still(shedding.TICK_S)
         assert not flood.refuses("batch")
-        await asyncio.sleep(0)
+        for _ in range(4):
+            await asyncio.sleep(0)
+    flood.stand_still(2 * shedding.INTERVAL_S)
+    assert flood.refuses("batch")
+
+
+async def test_the_lines_of_a_job_wait_and_cause_no_refusal(flood):
+    await flood.send(200, "batch", is_job=True)
+    flood.stand_still()
+    flood.now += 2 * shedding.INTERVAL_S
+    await flood.send(1, "batch")
+    assert not flood.refuses("batch")
+    await flood.end()
+    assert (len(flood.started), flood.refused) == (201, [])
+
+
+async def test_a_long_stop_with_requests_waiting_is_not_overload(flood):
+    await flood.send(200, "interactive")
+    flood.shedder.tick(flood.now + 60)
+    assert not flood.shedder.is_overloaded
 
 
 @pytest.mark.parametrize("is_overloaded", [False, True])
@@ -120,8 +140,9 @@ async def test_a_request_that_has_waited_long_is_refused_only_under_overload(flo
     await flood.send(200, "interactive")
     flood.stand_still(shedding.INTERVAL_S * is_overloaded)
     flood.now += 2 * shedding.INTERVAL_S
+    await flood.send(1, "standard")
     await flood.end()
-    assert bool(flood.refused) == is_overloaded
+    assert set(flood.refused) == ({("", "interactive")} if is_overloaded else set())
 
 
 async def test_bulk_work_does_not_start_while_passes_are_long(flood):

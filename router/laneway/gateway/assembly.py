@@ -85,7 +85,7 @@ class Gateway:
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         self.gate = Gate(tenants, budgets, memory_bytes, open_file_limit())
-        self.shedder = LoadShedder(self.gate)
+        self.shedder = LoadShedder(config.classes, self.gate, admission.count_leases)
         self.fleet = Fleet(self.scheduler, admission.requeue)
         self._dispatcher = dispatcher = Dispatcher(
             self.gate,
@@ -325,6 +325,7 @@ class Gateway:
         self.observers.flush()
         self.config, dispatcher = config, self._dispatcher
         observe(self.metrics.configure, config)
+        self.shedder.configure(config.classes)
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
         self.api.cors, self._ledger.settings = config.cors, config.admin
         self.jobs.worker.tuner.trainers.configure(config.trainers)

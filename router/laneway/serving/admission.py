@@ -84,6 +84,9 @@ class Admission:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
+    def count_leases(self) -> int:
+        return len(self.claims) - self.scheduler.queue.count.total()
+
     def interrupt(
         self, lease: Lease, outcome: AttemptOutcome, error: GatewayError | None = None
     ) -> None:

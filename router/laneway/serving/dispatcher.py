@@ -10,7 +10,7 @@ from laneway.core.errors import GatewayError, InternalError, InvalidRequest, Sat
 from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
-from laneway.policy.tenants import Credential, Tenants
+from laneway.policy.tenants import JOB_KEY_ID, Credential, Tenants
 from laneway.serving.admission import Admission
 from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
@@ -45,7 +45,7 @@ class Dispatcher:
         with _Recording(caller, self.observers) as record, OpenCall(self.open_calls):
             models = await self.resolver.classify(caller, record)
             _, verdict = models[0]
-            await self.shedder.admit(verdict, record.tenant)
+            await self.shedder.admit(verdict, record.tenant, record.key_id == JOB_KEY_ID)
             with (
                 self.resolver.classifier.counting(verdict, monotonic),
                 self.budgets.hold_tokens(record) as tokens,

@@ -9,10 +9,11 @@ queue, which is cut short once its delay has stayed high for an interval.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 from laneway.core.errors import GatewayFull, Saturated
+from laneway.core.settings import LatencyClass
 from laneway.policy.classify import Verdict
 from laneway.serving.gate import Gate
 from laneway.telemetry.observers import observe
@@ -20,8 +21,8 @@ from laneway.telemetry.observers import observe
 # Work with no target is refused once this share of the slots or the memory is in use.
 BULK_SHARE = 0.75
 
-# The starts in one pass. Tokens make the passes longer, so every `CALLS_PER_START` add one.
-MIN_STARTS, MAX_STARTS, CALLS_PER_START = 2, 32, 128
+# The starts in one pass. Tokens make the passes longer, so every `STREAMS_PER_START` add one.
+MIN_STARTS, MAX_STARTS, STREAMS_PER_START = 2, 32, 128
 # Work with no target starts only after a pass that took less than this.
 BULK_PASS_S = 0.05
 # The most refusals in one pass. While there is room for more, calls are read to learn their class.
@@ -30,13 +31,14 @@ REFUSALS_PER_PASS = 16
 MAX_WAITING_REFUSALS = 4096
 
 TICK_S = 0.05
-# A queue is overloaded once its delay has been above the target for the interval, unless it is
-# draining. It then holds `SHORT_QUEUE` requests at most, for no longer than the interval.
-TARGET_S, INTERVAL_S, DRAINED_SHARE, SHORT_QUEUE = 0.1, 1.0, 0.9, 32
-# A queue with this delay is overloaded even if it is draining.
-MAX_DELAY_S = 10.0
-# A call that names no class is taken for the most urgent one that its tenant has used in this time.
-REMEMBERED_S = 60.0
+# A queue is overloaded if, for the interval, its delay stays above the target and it does not drain
+# to this share of its length.
+TARGET_S, INTERVAL_S, DRAINED_SHARE = 0.1, 1.0, 0.9
+# What an overloaded queue holds, each for no longer than the interval.
+SHORT_QUEUE = 32
+
+# Stands for the class of a tenant's queue of job lines. No class can have this name.
+_JOBS = " jobs"
 
 _Turn = asyncio.Future[bool]
 
@@ -48,11 +50,14 @@ class _Queue:
         self.verdict = verdict
         #: From the oldest, each with when it came.
         self.waiting: deque[tuple[float, _Turn]] = deque()
-        self.used_at = self.overloaded_until = -math.inf
+        self.overloaded_until = -math.inf
         self._longest = self._standing_ticks = 0
 
     def delay_s(self, now: float) -> float:
         return now - self.waiting[0][0] if self.waiting else 0.0
+
+    def turn_order(self) -> tuple[int, float]:
+        return -self.verdict.target.priority, self.waiting[0][0]
 
     def is_full(self, length: int, now: float) -> bool:
         """Whether it is overloaded and this long, in which case it stays overloaded."""
@@ -62,17 +67,18 @@ class _Queue:
 
     def tick(self, now: float) -> None:
         """Ticks are counted, and not time, since a process that was stopped is not overloaded."""
-        self._longest = max(self._longest, len(self.waiting)) if self.waiting else 0
-        is_draining = len(self.waiting) < DRAINED_SHARE * self._longest
-        is_standing = self.delay_s(now) > TARGET_S and not is_draining
-        self._standing_ticks = (self._standing_ticks + 1) * is_standing
-        if self._standing_ticks * TICK_S >= INTERVAL_S or self.delay_s(now) > MAX_DELAY_S:
+        length = len(self.waiting)
+        if self.delay_s(now) <= TARGET_S or length < DRAINED_SHARE * self._longest:
+            self._longest, self._standing_ticks = length, 0
+            return
+        self._longest, self._standing_ticks = max(self._longest, length), self._standing_ticks + 1
+        if self._standing_ticks * TICK_S >= INTERVAL_S:
             self.overloaded_until = now + INTERVAL_S
 
-    def answer(self, may_start: bool, count: int = 1) -> int:
+    def answer(self, may_start: bool, count: int, came_before: float = math.inf) -> int:
         """Answers the oldest few whose callers have not left, and returns how many that was."""
         answered = 0
-        while self.waiting and answered < count:
+        while self.waiting and answered < count and self.waiting[0][0] < came_before:
             if not (turn := self.waiting.popleft()[1]).done():
                 turn.set_result(may_start)
                 answered += 1
@@ -80,18 +86,24 @@ class _Queue:
 
 
 class LoadShedder:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(
+        self, classes: Mapping[str, LatencyClass], gate: Gate, count_streams: Callable[[], int]
+    ) -> None:
+        self.configure(classes)
+        self._gate, self._count_streams = gate, count_streams
         #: By tenant and class.
         self._queues: dict[str, dict[str, _Queue]] = {}
         #: The tenants that have requests waiting, in the order of their turns.
         self._turns: dict[str, None] = {}
-        self._waiting = 0
+        #: Each with its tenant.
         self._overloaded: dict[_Queue, str] = {}
         self._refusals: deque[_Turn] = deque()
         self._starts_left = MIN_STARTS
         self._refusals_left = self._reads_left = REFUSALS_PER_PASS
         self._is_counting_passes = False
+
+    def configure(self, classes: Mapping[str, LatencyClass]) -> None:
+        self._top_priority = max(each.priority for each in classes.values())
 
     @property
     def is_overloaded(self) -> bool:
@@ -99,47 +111,45 @@ class LoadShedder:
 
     def refuses_unread(self, tenant: str, declared_class: str, is_read: bool) -> Verdict | None:
         """Returns the class under which to refuse a call before any work is done on it, if any."""
-        if tenant not in self._overloaded.values():
+        if not (own := [queue for queue, name in self._overloaded.items() if name == tenant]):
             return None
-        queues, now = self._queues[tenant], monotonic()
-        queue = queues.get(declared_class) if declared_class else _most_urgent(queues.values())
-        if not queue:
+        if declared_class:
+            queue = self._queues[tenant].get(declared_class)
+            return queue.verdict if queue and queue.is_full(SHORT_QUEUE, monotonic()) else None
+        if is_read:
             return None
-        if queue.is_full(SHORT_QUEUE, now):
-            return queue.verdict
-        if declared_class or is_read:
-            return None
+        queue = max(own, key=lambda each: each.verdict.target.priority)
+        is_top = queue.verdict.target.priority >= self._top_priority
+        if is_top and queue.is_full(SHORT_QUEUE, monotonic()):
+            return queue.verdict  # No class would fare better.
         self._count_passes()
         self._reads_left -= 1
         return queue.verdict if self._reads_left < 0 else None
 
-    async def admit(self, verdict: Verdict, tenant: str) -> None:
-        """Waits until a request may start, or raises `GatewayFull`."""
-        target, now = verdict.target, monotonic()
-        for shares in () if target.ttft_s else (self._gate.slots, self._gate.memory):
+    async def admit(self, verdict: Verdict, tenant: str, is_job: bool = False) -> None:
+        """Waits until a request may start, or raises `GatewayFull`.
+
+        A job limits its own open lines, so they wait for as long as it takes.
+        """
+        for shares in () if verdict.target.ttft_s else (self._gate.slots, self._gate.memory):
             if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
                 raise GatewayFull("the gateway has too many open requests")
-        queues = self._queues.get(tenant) or self._queues.setdefault(tenant, {})
-        if not (queue := queues.get(verdict.latency_class)):
-            queue = queues[verdict.latency_class] = _Queue(verdict)
-        queue.verdict, queue.used_at = verdict, now
-        if target.ttft_s and self._starts_left and not self._turns:
+        if verdict.target.ttft_s and self._starts_left and not self._turns:
             self._starts_left -= 1
             if not self._starts_left:
                 self._count_passes()
             return
+        queues = self._queues.setdefault(tenant, {})
+        if not (queue := queues.get(name := _JOBS if is_job else verdict.latency_class)):
+            queue = queues[name] = _Queue(verdict)
         # Calls that were let past `refuses_unread` together may all have their places.
-        if queue.is_full(2 * SHORT_QUEUE, now):
+        if queue.is_full(2 * SHORT_QUEUE, now := monotonic()):
             raise Saturated
         queue.waiting.append((now, turn := asyncio.get_running_loop().create_future()))
-        self._turns[tenant] = None
+        queue.verdict, self._turns[tenant] = verdict, None
         self._count_passes()
-        self._waiting += 1
-        try:
-            if not await turn:
-                raise Saturated
-        finally:
-            self._waiting -= 1
+        if not await turn:
+            raise Saturated
 
     async def before_refusal(self) -> None:
         """Waits for a pass with room, so that callers who retry at once cannot make passes long."""
@@ -158,15 +168,16 @@ class LoadShedder:
             observe(on_lag, max(now - due_at, delay_s))
 
     def tick(self, now: float) -> float:
-        """Returns the longest that any request has been waiting."""
+        """Returns the longest that any request has been waiting, apart from the lines of jobs."""
         self._overloaded, longest_s = {}, 0.0
         for tenant, queues in list(self._queues.items()):
             for name, queue in list(queues.items()):
-                queue.tick(now)
-                longest_s = max(longest_s, queue.delay_s(now))
+                if name != _JOBS:
+                    queue.tick(now)
+                    longest_s = max(longest_s, queue.delay_s(now))
                 if now < queue.overloaded_until:
                     self._overloaded[queue] = tenant
-                elif not queue.waiting and now > queue.used_at + REMEMBERED_S:
+                elif not queue.waiting:
                     del queues[name]
             if not (queues or tenant in self._turns):
                 del self._queues[tenant]
@@ -179,8 +190,7 @@ class LoadShedder:
 
     def _next_pass(self, began_at: float) -> None:
         self._is_counting_passes, now = False, monotonic()
-        running = max(0, self._gate.slots.used - self._waiting)
-        starts = min(MAX_STARTS, MIN_STARTS + running // CALLS_PER_START)
+        starts = min(MAX_STARTS, MIN_STARTS + self._count_streams() // STREAMS_PER_START)
         self._refusals_left = REFUSALS_PER_PASS + starts
         while self._refusals and self._refusals_left:
             if not (turn := self._refusals.popleft()).done():
@@ -188,8 +198,7 @@ class LoadShedder:
             self._refusals_left -= 1
         self._reads_left = starts + self._refusals_left
         for queue in self._overloaded:
-            if queue.delay_s(now) > INTERVAL_S:
-                queue.answer(False, REFUSALS_PER_PASS // 2)
+            queue.answer(False, REFUSALS_PER_PASS // 2, came_before=now - INTERVAL_S)
         self._starts_left = self._start(starts, takes_bulk=now - began_at < BULK_PASS_S)
         if self._turns or self._refusals or not self._starts_left:
             self._count_passes()
@@ -202,15 +211,11 @@ class LoadShedder:
         passed_over = 0
         while count and passed_over < len(self._turns):
             del self._turns[tenant := next(iter(self._turns))]
-            if queue := _most_urgent(q for q in self._queues[tenant].values() if q.waiting):
-                self._turns[tenant] = None
+            if waiting := [each for each in self._queues[tenant].values() if each.waiting]:
+                self._turns[tenant], queue = None, min(waiting, key=_Queue.turn_order)
                 started = queue.answer(True, count if queue.verdict.target.ttft_s else takes_bulk)
                 count, passed_over = count - started, passed_over + (not started)
         return count
-
-
-def _most_urgent(queues: Iterable[_Queue]) -> _Queue | None:
-    return max(queues, key=lambda each: each.verdict.target.priority, default=None)
 
 
 def _is_heavy(by_tenant: Mapping[str, float], tenant: str) -> bool:
