@@ -20,7 +20,7 @@ from laneway.scheduling.state.prefixes import hash_prefixes
 from laneway.scheduling.state.ticket import Lease, Ticket
 from tests.support.sessions import Agents
 
-DECISIONS = 3000
+DECISIONS = 1000
 STREAMS_A_BACKEND = 30
 TURN_TOKENS = 30_000
 
@@ -126,5 +126,5 @@ if __name__ == "__main__":
                 f"| {count} | {queued:,} | {median_us:.0f} us | {p99_us:.0f} us "
                 f"| {peer_us:.1f} us | {median_us / peer_us:.0f}x |"
             )
-    few_us, many_us = measure_turn(100), measure_turn(10_000)
-    print(f"\nA turn among 100 sessions: {few_us:.0f} us. Among 10,000: {many_us:.0f} us.")
+    few_us, many_us = measure_turn(100), measure_turn(2000)
+    print(f"\nA turn among 100 sessions: {few_us:.0f} us. Among 2,000: {many_us:.0f} us.")
