@@ -26,7 +26,8 @@ class Postgres:
         self._run("initdb", "--username=laneway", "--auth=trust", "--no-sync", "--encoding=UTF8")
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self._port} -k ''"
+        # With fsync, recovery first syncs every test's database, which can take minutes.
+        options = f"-h 127.0.0.1 -p {self._port} -k '' -c fsync=off"
         self._run("pg_ctl", "start", "--log", f"{self._folder}/log", "--options", options)
 
     def crash(self):
