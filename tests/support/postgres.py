@@ -20,7 +20,7 @@ class Postgres:
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         self._programs = Path(debian[-1] if debian else shutil.which("initdb")).resolve().parent
         self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
-        self._folder, self._port = folder, free_port()
+        self._folder, self._port, self._databases = folder, free_port(), []
         if self._user:
             shutil.chown(folder, self._user)
         self._run("initdb", "--username=laneway", "--auth=trust", "--no-sync", "--encoding=UTF8")
@@ -45,9 +45,13 @@ class Postgres:
         self.start()
 
     def new_database(self):
+        """Only the last few are kept, since removing hundreds at the end takes over a minute."""
         server, name = f"postgresql://laneway@127.0.0.1:{self._port}", f"test_{next(_numbers)}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
+            self._databases.append(name)
+            if len(self._databases) > 10:
+                connection.execute(f"DROP DATABASE {self._databases.pop(0)} WITH (FORCE)")
         return f"{server}/{name}"
 
     def _run(self, program, *arguments):
