@@ -1,7 +1,10 @@
 """A real gateway on loopback, with a client for each of its doors."""
 
 import asyncio
+import contextlib
+import itertools
 import json
+import os
 import socket
 from dataclasses import dataclass, field
 
@@ -12,17 +15,16 @@ from laneway.client import AsyncClient, GenerateRequest, LanewayError
 
 HI = [{"role": "user", "content": "hi"}]
 ANY_PORTS = dict.fromkeys(("grpc", "http", "admin"), "127.0.0.1:0")
-_given_ports = set()
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_ports = itertools.count(12_000 + 2000 * (_WORKER % 10))
 
 
 def free_port():
-    """Never the same twice: the server that was given one may not have bound it yet."""
+    """The server that is given one may take a while to bind it. So none is given twice, each test
+    process has its own, and they are below those that the kernel hands out."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
-            return port
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as own:
+            return own.getsockname()[1]
 
 
 async def until(condition, timeout_s=10):
