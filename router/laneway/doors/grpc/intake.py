@@ -30,7 +30,7 @@ class Intake:
     ) -> None:
         """Registers these methods of a service. Each handler must be a stream both ways.
 
-        A call that `refusal` answers skips grpcio's tasks for a handler, which halves its cost.
+        A call that `refusal` answers skips grpcio's tasks for a handler, and so costs less.
         """
         server.add_registered_method_handlers(service, dict(handlers))
         self._server: Any = server._server  # type: ignore[attr-defined]
