@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from benchmarks.cases import CASES, play
 from laneway.scheduling import tuning
-from laneway.simulation.summary import summarize
+from laneway.tools.simulation.summary import summarize
 
 NEVER = 1e9
 SLOWER_PRIORS = {

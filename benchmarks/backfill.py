@@ -13,13 +13,13 @@ from pathlib import Path
 
 import uvloop
 
-from laneway.cli.fleet_demo.emulator import EmulatedAdapter
-from laneway.cli.fleet_demo.prompts import write_prompt
 from laneway.client import AsyncClient, GenerateRequest
 from laneway.config.schema import Config
 from laneway.gateway import Gateway
-from laneway.simulation.catalog import device_models
-from laneway.simulation.traffic import Arrival
+from laneway.tools.fleet_demo.emulator import EmulatedAdapter
+from laneway.tools.fleet_demo.prompts import write_prompt
+from laneway.tools.simulation.catalog import device_models
+from laneway.tools.simulation.traffic import Arrival
 from tests.support.rig import ANY_PORTS
 
 WARM_UP_S, SECONDS, OPEN_CALLS = 30, 90, 400

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from laneway.simulation.run import Run
-from laneway.simulation.traffic import (
+from laneway.tools.simulation.run import Run
+from laneway.tools.simulation.traffic import (
     Arrival,
     agent_sessions,
     bursty_chat,

@@ -12,12 +12,12 @@ import time
 from laneway.config.schema import Config
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Listing
-from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.prefixes import hash_prefixes
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from tests.support.sessions import Agents
 
 DECISIONS = 1000
@@ -43,14 +43,14 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
         scheduler.set_health(
             backend.name, "", slots=STREAMS_A_BACKEND * (1 + (backend.hardware == "tpu"))
         )
-    lanes = {name: Lane(*find_tiers(each, (), deployments)) for name, each in classes.items()}
+    routing = {name: Eligible(*find_tiers(each, (), deployments)) for name, each in classes.items()}
 
-    def ticket(name: str) -> Ticket:
+    def queued(name: str) -> QueuedRequest:
         prompt = dice.randbytes(dice.randint(400, 8000))
-        return Ticket(
+        return QueuedRequest(
             class_name=name,
             latency_class=classes[name],
-            lane=lanes[name],
+            eligible=routing[name],
             arrived_at=now,
             prompt_bytes=len(prompt),
             prefixes=hash_prefixes(prompt, ("", "m")),
@@ -65,25 +65,25 @@ def measure(backend_count: int, waiting: int) -> tuple[float, float, float]:
 
     for _ in range(backend_count * STREAMS_A_BACKEND // 2):
         now += 0.3
-        scheduler.submit(ticket("interactive"), now)
+        scheduler.submit(queued("interactive"), now)
         answer(list(scheduler.decide(now)))
     while scheduler.queue.count["batch"] < waiting:
         now += 0.3 * (scheduler.queue.count["batch"] == 0)
-        scheduler.submit(ticket("batch"), now)
+        scheduler.submit(queued("batch"), now)
         answer(list(scheduler.decide(now)))
 
     ours, peer = [], []
     for _ in range(DECISIONS):
         now += 0.01
-        chat = ticket("interactive")
+        chat = queued("interactive")
         started_at = time.perf_counter()
         scheduler.submit(chat, now)
         decisions = scheduler.decide(now)
         decided_at = time.perf_counter()
-        min(chat.lane.deployments, key=lambda each: each.backend.endpoints[0].sequences)
+        min(chat.eligible.deployments, key=lambda each: each.backend.endpoints[0].sequences)
         peer.append(time.perf_counter() - decided_at)
         ours.append(decided_at - started_at)
-        if not (own := [d for d in decisions if isinstance(d, Lease) and d.ticket is chat]):
+        if not (own := [d for d in decisions if isinstance(d, Lease) and d.queued is chat]):
             raise SystemExit("a chat request was not placed, so this is not the case to measure")
         answer(list(decisions))
         scheduler.release(own[0], AttemptOutcome.FINISHED, now)
@@ -120,10 +120,10 @@ def measure_turn(session_count: int) -> float:
 if __name__ == "__main__":
     print("| backends | waiting | median | p99 | least-loaded pick | ratio |\n" + "|---" * 6 + "|")
     for count in (16, 256, 1000):
-        for queued in (0, 10_000):
-            median_us, p99_us, peer_us = measure(count, queued)
+        for waiting in (0, 10_000):
+            median_us, p99_us, peer_us = measure(count, waiting)
             print(
-                f"| {count} | {queued:,} | {median_us:.0f} us | {p99_us:.0f} us "
+                f"| {count} | {waiting:,} | {median_us:.0f} us | {p99_us:.0f} us "
                 f"| {peer_us:.1f} us | {median_us / peer_us:.0f}x |"
             )
     few_us, many_us = measure_turn(100), measure_turn(2000)

@@ -6,10 +6,10 @@ The figures are means over seeds, and are the same on every machine.
 from statistics import mean
 
 from laneway.config.schema import Config
-from laneway.simulation.catalog import device_models
-from laneway.simulation.run import POLICIES, Run, Scenario
-from laneway.simulation.summary import Summary, summarize
-from laneway.simulation.traffic import GENERATORS
+from laneway.tools.simulation.catalog import device_models
+from laneway.tools.simulation.run import POLICIES, Run, Scenario
+from laneway.tools.simulation.summary import Summary, summarize
+from laneway.tools.simulation.traffic import GENERATORS
 
 SECONDS, WARM_UP_S, SEEDS = 140, 20, (101, 202, 303)
 GROQ = {"adapter": "groq", "price": {"input_per_mtok": 0.59, "output_per_mtok": 0.79}}

@@ -1,6 +1,6 @@
 """Batch jobs against an engine that answers at once.
 
-The peer is the same gateway, sent the same number of requests by 64 callers of its HTTP door.
+The peer is the same gateway, sent the same number of requests by 64 callers of its HTTP server.
 """
 
 import argparse

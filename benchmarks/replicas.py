@@ -24,15 +24,15 @@ import uvloop
 from redis.asyncio import Redis
 
 from benchmarks.speed.clients import HttpClient, Tally, messages
+from laneway.cluster.member import Member
+from laneway.cluster.update import ReplicaUpdate
 from laneway.config.classes import DEFAULT_CLASSES
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.settings import BackendSettings, LatencyClass
-from laneway.replicas.bulletin import Bulletin
-from laneway.replicas.member import Member
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Listing
-from laneway.scheduling.state.lane import Lane
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.eligible import Eligible
+from laneway.scheduling.state.queued import QueuedRequest
 from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.process import serving, started
 from tests.support.redis import Store
@@ -43,7 +43,7 @@ FIRST_PORT = 21_000
 REPLY_TOKENS, TOKENS_PER_S, REQUESTS_PER_S = 250, 40, 20
 SECONDS = 20
 
-decode = msgspec.msgpack.Decoder(Bulletin).decode
+decode = msgspec.msgpack.Decoder(ReplicaUpdate).decode
 SCRAPES = 9
 
 
@@ -102,8 +102,8 @@ def hearing() -> tuple[float, float, float]:
         Member(each, TenantBudgets(), 1, lambda *_: None) for each in (scheduler, other)
     )
     listener.joined(0.0)
-    speaker.receive(listener.next_bulletin(0.0, 0.0), 0.0, 0.0)
-    speaker.next_bulletin(0.0, 0.0)
+    speaker.receive(listener.next_update(0.0, 0.0), 0.0, 0.0)
+    speaker.next_update(0.0, 0.0)
     unused, leases, shares, size, spent_s = [b.name for b in backends], [], 0, 0, 0.0
     for step in itertools.count():
         now = step / TOKENS_PER_S
@@ -116,21 +116,21 @@ def hearing() -> tuple[float, float, float]:
                 leases.remove(lease)
         if unused:
             scheduler.set_health(name := unused.pop(), "")
-            ticket = Ticket(
+            queued = QueuedRequest(
                 class_name="",
                 latency_class=target,
-                lane=Lane((scheduler.backends[name].deployments["m"],)),
+                eligible=Eligible((scheduler.backends[name].deployments["m"],)),
                 arrived_at=now,
                 prompt_bytes=2000,
             )
-            scheduler.submit(ticket, now)
-            scheduler.demand.own.clear()  # Real requests share a few lanes.
+            scheduler.submit(queued, now)
+            scheduler.demand.own.clear()  # Real requests share a few sets of backends.
             leases += scheduler.decide(now)
-        if bulletin := speaker.next_bulletin(now, now):
-            data, began = msgspec.msgpack.encode(bulletin), time.process_time()
+        if update := speaker.next_update(now, now):
+            data, began = msgspec.msgpack.encode(update), time.process_time()
             listener.receive(decode(data), now, now)
             spent_s += time.process_time() - began
-            shares, size = shares + len(bulletin.shares), size + len(data)
+            shares, size = shares + len(update.shares), size + len(data)
         if not leases:
             break
     return shares / len(backends), size / shares, spent_s / shares * 1e6

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import CASES, Case, play
-from laneway.simulation.summary import summarize
+from laneway.tools.simulation.summary import summarize
 
 
 def recording(case: Case) -> dict[str, Any]:

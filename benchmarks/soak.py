@@ -1,6 +1,6 @@
 """Random faults and cancellations for a long time. Usage: python -m benchmarks.soak [SECONDS]
 
-A real gateway process serves both doors in front of three scripted backends, which drop, fail,
+A real gateway process serves both servers in front of three scripted backends, which drop, fail,
 stall and crash. Every reply that ends without an error must be exact, and at the end every count
 must be zero. Each outage is printed, and each error with its code and cause. Memory is shown as a
 ratio to what it was after the first fifth.

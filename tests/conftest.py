@@ -31,7 +31,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 
 @pytest.fixture(params=["grpc", "http"])
-def door(request):
+def protocol(request):
     return request.param
 
 

@@ -60,7 +60,10 @@ async def main(folder, stack):
     process = stack.enter_context(started(*limited, LANEWAY, "serve", "--config", path, stderr=log))
     stack.callback(process.kill)
     wait_for(lambda: get(f"http://{listen['admin']}/readyz"))
-    gateway, port = psutil.Process(process.pid), lambda door: int(listen[door].split(":")[1])
+    gateway, port = (
+        psutil.Process(process.pid),
+        lambda protocol: int(listen[protocol].split(":")[1]),
+    )
     clients = HttpClient(port("http")), GrpcClient(port("grpc"))
     await chat(clients, gateway, 9)
     alone, lost, level = await chat(clients, gateway, LOAD_S)

@@ -12,7 +12,7 @@ import msgspec
 from benchmarks.routers import language
 from benchmarks.routers.scenarios import MODEL, Scenario
 from benchmarks.routers.score import Call
-from laneway.simulation.traffic import (
+from laneway.tools.simulation.traffic import (
     AGENTS_A_CHAT_PER_S,
     SYSTEM_TOKENS,
     Arrival,

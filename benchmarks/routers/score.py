@@ -7,7 +7,7 @@ from typing import Literal
 
 from benchmarks.routers.language import reply
 from benchmarks.routers.scenarios import TPOT_S
-from laneway.simulation.traffic import Arrival
+from laneway.tools.simulation.traffic import Arrival
 
 
 @dataclass

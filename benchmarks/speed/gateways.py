@@ -70,7 +70,7 @@ def _command(name: str, urls: list[str], folder: Path) -> tuple[list, dict[str, 
         return peer_command(name, f"--policy {_POLICIES[name]}", port, urls), {"http": port}
     backends = [{"name": f"e{n}", "adapter": "vllm", "url": url} for n, url in enumerate(urls)]
     path, listen = write_config(folder, *backends, classes=_CLASSES, state=str(folder / "state"))
-    ports = {door: int(address.partition(":")[2]) for door, address in listen.items()}
+    ports = {protocol: int(address.partition(":")[2]) for protocol, address in listen.items()}
     return [LANEWAY, "serve", "--config", path], ports
 
 

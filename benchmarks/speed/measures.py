@@ -12,7 +12,7 @@ from benchmarks.speed.agents import agent_turn
 from benchmarks.speed.clients import Client, HttpClient, Tally, messages
 from benchmarks.speed.gateways import Stand
 from benchmarks.speed.overload import overload
-from laneway.serving.gate import CALLS_DESCRIPTOR_SHARE
+from laneway.serving.permits import CALLS_DESCRIPTOR_SHARE
 
 Figures = dict[str, float]
 Measure = Callable[[Stand], Awaitable[Figures]]

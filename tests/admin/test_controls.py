@@ -20,16 +20,16 @@ async def until_error(rig, key, error):
 
 
 async def test_a_key_is_shown_once_and_works_until_it_is_revoked_anywhere(
-    company, state, caplog, door
+    company, state, caplog, protocol
 ):
     caplog.set_level(logging.INFO, "laneway")
     here, there = [await company(state=state, tenants=[{"name": "new"}]) for _ in range(2)]
     made = await here.run.json("keys", "create", "--tenant", "new", "--name", "CI")
-    assert not (await here.ask(door, key=made["key"])).error
+    assert not (await here.ask(protocol, key=made["key"])).error
     await until_error(there, made["key"], "")
     assert made["id"] in [row["key"] for row in await here.run.json("usage", "--by", "key")]
     await here.run("keys", "revoke", made["id"])
-    assert (await here.ask(door, key=made["key"])).error == "invalid_api_key"
+    assert (await here.ask(protocol, key=made["key"])).error == "invalid_api_key"
     await until_error(there, made["key"], "invalid_api_key")
     (listed,) = await there.run.json("keys", "list")
     assert (listed["state"], listed["name"], "key" in listed) == ("revoked", "CI", False)

@@ -103,7 +103,7 @@ async def test_hourly_prices_are_counted_once_and_shared_by_use(state):
 async def test_with_no_admin_nothing_is_stored_or_shown(company, tmp_path):
     rig = await company(admin=None)
     await rig.ask("http", key="a")
-    await until(lambda: not rig.gateway.gate.slots.used)
+    await until(lambda: not rig.gateway.permits.slots.used)
     for words in (["usage"], ["keys", "list"], ["backends", "drain", "gpu"], ["why", "x"]):
         assert "no `admin`" in await rig.run(*words, key="a", status=1)
     await rig.stop()

@@ -7,7 +7,7 @@ from benchmarks.routers import language
 from benchmarks.routers.callers import agent_turns
 from benchmarks.routers.roofline import ENGINES, GPT_OSS_120B, LLAMA_70B_FP8
 from benchmarks.routers.scenarios import AGENTS, CROWDED
-from laneway.simulation.traffic import SYSTEM_TOKENS
+from laneway.tools.simulation.traffic import SYSTEM_TOKENS
 
 DENSE, SPARSE = ENGINES["llama-70b-2xh200"], ENGINES["gpt-oss-120b-2xh100"]
 

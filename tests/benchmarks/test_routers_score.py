@@ -3,7 +3,7 @@ import pytest
 from benchmarks.routers.report import by_scenario, table
 from benchmarks.routers.scenarios import AGENTS
 from benchmarks.routers.score import Call, score
-from laneway.simulation.traffic import Arrival
+from laneway.tools.simulation.traffic import Arrival
 
 CHAT, BULK = Arrival(0, 100, 3), Arrival(0, 90, 10, streaming=False)
 

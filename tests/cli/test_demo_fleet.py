@@ -7,11 +7,11 @@ from subprocess import PIPE
 import pytest
 
 from laneway.adapter import Overloaded, Receiver, Request
-from laneway.cli.fleet_demo.emulator import EmulatedAdapter
-from laneway.cli.fleet_demo.prompts import Conversation, write_prompt
-from laneway.simulation.catalog import BUILT_IN
-from laneway.simulation.device import DeviceModel
-from laneway.simulation.traffic import SYSTEM_TOKENS, Arrival
+from laneway.tools.fleet_demo.emulator import EmulatedAdapter
+from laneway.tools.fleet_demo.prompts import Conversation, write_prompt
+from laneway.tools.simulation.catalog import BUILT_IN
+from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.traffic import SYSTEM_TOKENS, Arrival
 from tests.support.process import LANEWAY, get, run, started, wait_for
 from tests.support.rig import until
 

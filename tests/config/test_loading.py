@@ -5,7 +5,7 @@ import pytest
 
 from laneway.config.loading import load_config
 from laneway.core.errors import SetupError
-from laneway.policy.overview import describe_lanes
+from laneway.policy.overview import describe_routing
 
 BASE = """\
 backends:
@@ -148,17 +148,17 @@ def test_a_key_repeated_in_another_case_is_found_by_line(load):
         load(BASE + "    URL: http://other:8000")
 
 
-def test_lanes_show_what_depends_on_a_backends_list_and_what_rules_require(load):
+def test_the_overview_shows_what_depends_on_a_backends_list_and_what_rules_require(load):
     hosted = BASE + "  - {name: g, adapter: groq, models: [m]}\n"
-    lines = set(describe_lanes(load(hosted)))
+    lines = set(describe_routing(load(hosted)))
     assert "m: batch -> g (lpu, leaves the network)" in lines
     assert "m, if a lists that very name: batch -> a (gpu)" in lines
-    ruled = describe_lanes(load(hosted + "rules: [{require: owned}]"))
+    ruled = describe_routing(load(hosted + "rules: [{require: owned}]"))
     assert not any("leaves" in line for line in ruled)
 
 
 def test_the_shipped_example_keeps_batch_work_at_home():
-    lines = list(describe_lanes(load_config(Path("deploy/laneway.yaml"))))
+    lines = list(describe_routing(load_config(Path("deploy/laneway.yaml"))))
     leaving = [line.split(" -> ")[0] for line in lines if "leaves the network" in line]
     assert leaving == ["gpt-oss: interactive", "gpt-oss: standard", "gpt-oss: agent"]
 

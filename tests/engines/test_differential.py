@@ -1,4 +1,4 @@
-"""Sends seeded requests to real engines, directly and through each door, and compares the replies.
+"""Sends seeded requests to real engines, directly and through each server, and compares replies.
 
 `comparable` and `without_cut_calls` hold the differences that docs/api.md states.
 """
@@ -230,7 +230,7 @@ def engine(request):
     return "llamacpp", request.getfixturevalue("llama_url"), "smol"
 
 
-async def test_every_door_answers_as_the_engine_does(serve, engine):
+async def test_every_server_answers_as_the_engine_does(serve, engine):
     adapter, url, model = engine
     rig, differences = await serve({"name": "a", "adapter": adapter, "url": url}), []
     served = by_other_way = 0

@@ -74,7 +74,7 @@ async def test_tokenize_answers_as_the_engine_does(serve, exact_vllm):
         assert through == direct
 
 
-async def test_a_reranker_gives_the_same_scores_at_both_doors(serve, tmp_path):
+async def test_a_reranker_gives_the_same_scores_at_both_servers(serve, tmp_path):
     asked = {
         "model": RERANKER,
         "query": "What is the capital of France?",

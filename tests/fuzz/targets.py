@@ -15,15 +15,15 @@ from google.protobuf.message import DecodeError
 
 from laneway.core.errors import BackendError, InvalidRequest, Overloaded
 from laneway.core.request import Operation, prompt_bytes
-from laneway.doors.grpc import parsing
-from laneway.doors.grpc import requests as grpc_requests
-from laneway.doors.http.connection import MAX_PIPELINED, Connection
-from laneway.doors.http.exchange import Peer
-from laneway.doors.http.port import Port
 from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import CODECS
 from laneway.protocols.responses.requests import ResponseRequest
+from laneway.servers.grpc import parsing
+from laneway.servers.grpc import requests as grpc_requests
+from laneway.servers.http.connection import MAX_PIPELINED, Connection
+from laneway.servers.http.exchange import Peer
+from laneway.servers.http.port import Port
 from laneway.v1.inference_pb2 import GenerateRequest
 from laneway_backends.groq import GroqAdapter
 from laneway_backends.llamacpp import LlamaCppAdapter
@@ -82,7 +82,7 @@ class Transport(asyncio.Transport):
     )
 
 
-class Door:
+class Handler:
     upload_routes, max_body_bytes = {("POST", "/upload")}, 64
 
     def __init__(self):
@@ -92,8 +92,8 @@ class Door:
         if exchange.path == "/refused":
             exchange.refusal = InvalidRequest("refused")
         else:
-            exchange.entry = Entry()
-            self.entries.append(exchange.entry)
+            exchange.permit = Entry()
+            self.entries.append(exchange.permit)
 
     async def handle(self, exchange):
         if exchange.refusal:
@@ -119,14 +119,14 @@ def http_server(data):
     """Checks that cuts change no request, and that a lost connection leaves nothing held."""
 
     async def serve(reads):
-        port = Port(door := Door(), 1, Peer(is_local=False, server_port=0))
+        port = Port(handler := Handler(), 1, Peer(is_local=False, server_port=0))
         await (transport := Transport(Connection(port))).play(reads)
         assert not any([port._head_bytes, port.connections, *port._idle.values()])
-        assert not any(entry.is_held for entry in door.entries)
+        assert not any(entry.is_held for entry in handler.entries)
         assert len(asyncio.all_tasks()) == 1
         # Whether a connection outlasts a refusal depends on how much of the request had come.
-        served = door.requests[: [*door.requests, None].index(None) + 1]
-        return served, transport.aborted or len(door.entries) >= MAX_PIPELINED
+        served = handler.requests[: [*handler.requests, None].index(None) + 1]
+        return served, transport.aborted or len(handler.entries) >= MAX_PIPELINED
 
     (whole, cut_short), (pieces, _) = run(serve([data])), run(serve(cut(data)))
     assert cut_short or whole == pieces

@@ -2,12 +2,12 @@
 
 import pytest
 
-from laneway.doors.api.callers import CodecCaller
-from laneway.doors.grpc.caller import GrpcCaller
 from laneway.fleet.backend import Backend
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.jobs.tuning.loader import Loader
 from laneway.jobs.worker import Worker
+from laneway.servers.api.callers import CodecCaller
+from laneway.servers.grpc.caller import GrpcCaller
 from laneway.serving.watchdog import Watchdog
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.observers import Observer
@@ -19,7 +19,9 @@ def crash(*_):
     raise KeyError("a prompt")
 
 
-async def test_an_observer_that_crashes_at_every_event_changes_nothing(serve, fake, door, caplog):
+async def test_an_observer_that_crashes_at_every_event_changes_nothing(
+    serve, fake, protocol, caplog
+):
     events = [name for name in vars(Observer) if not name.startswith("_")]
     broken, sound = await fake(), await fake()
     broken.default = failure(500)
@@ -27,7 +29,7 @@ async def test_an_observer_that_crashes_at_every_event_changes_nothing(serve, fa
         {"name": "a", "url": broken.url, "hardware": "tpu"}, {"name": "b", "url": sound.url}
     )
     rig.gateway.observers.add([type("Broken", (Observer,), dict.fromkeys(events, crash))()])
-    assert (await rig.ask(door)).text == "one two three"
+    assert (await rig.ask(protocol)).text == "one two three"
     assert await rig.metric("requests_total", outcome="on_target") == 1
     assert caplog.text.count("an observer crashed") >= len(events)
 
@@ -65,12 +67,12 @@ async def test_a_background_task_that_crashes_is_started_again(
 
 
 @pytest.mark.parametrize("method", ["route", "deltas", "text"])
-async def test_a_crash_in_a_doors_writer_is_the_gateways_fault(
-    rig, backend, door, monkeypatch, method
+async def test_a_crash_in_a_servers_writer_is_the_gateways_fault(
+    rig, backend, protocol, monkeypatch, method
 ):
-    monkeypatch.setattr(GrpcCaller if door == "grpc" else CodecCaller, method, crash)
+    monkeypatch.setattr(GrpcCaller if protocol == "grpc" else CodecCaller, method, crash)
     backend.default, canaries = [*[delta(content="a"), 0.01] * 4, *ending()], backend.canaries
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.error, len(backend.seen), backend.canaries) == ("internal", 1, canaries)
     assert "a prompt" not in result.message
     await rig.until_idle()

@@ -7,21 +7,21 @@ from tests.support.backend import DROP, delta, ending
 from tests.support.rig import Result, until
 
 
-async def open_stream(rig, door, backend, *then, **fields):
+async def open_stream(rig, protocol, backend, *then, **fields):
     """A stream that has given one token, and an event that lets it go on."""
     go, result = asyncio.Event(), Result()
     backend.answer([delta(content="one"), go, *(then or (delta(content=" two"), *ending()))])
-    task = asyncio.create_task(rig.ask(door, result=result, **fields))
+    task = asyncio.create_task(rig.ask(protocol, result=result, **fields))
     await until(lambda: result.pieces)
     return task, go
 
 
-async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, door, quick_probes):
+async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, protocol, quick_probes):
     old, new = await fake(), await fake()
     rig = await serve({"name": "old", "url": old.url})
-    stream, go = await open_stream(rig, door, old)
+    stream, go = await open_stream(rig, protocol, old)
     await rig.reload({"name": "new", "url": new.url})
-    assert (await rig.ask(door)).backend == "new"
+    assert (await rig.ask(protocol)).backend == "new"
     assert await rig.metric("inflight_requests", backend="old") == 1
     go.set()
     assert (await stream).text == "one two"
@@ -32,15 +32,17 @@ async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, door
     assert 'laneway_backend_up{backend="old"}' not in await rig.scrape()
 
 
-async def test_a_backend_removed_and_added_again_in_mid_request_leaks_no_count(serve, fake, door):
+async def test_a_backend_removed_and_added_again_in_mid_request_leaks_no_count(
+    serve, fake, protocol
+):
     a, b = await fake(), await fake()
     first, second = {"name": "a", "url": a.url}, {"name": "b", "url": b.url}
     rig = await serve(first)
-    stream, go = await open_stream(rig, door, a)
+    stream, go = await open_stream(rig, protocol, a)
     await rig.reload(second)
     await rig.reload(first)
     assert await rig.metric("inflight_requests", backend="a") == 1
-    assert (await rig.ask(door)).backend == "a"
+    assert (await rig.ask(protocol)).backend == "a"
     go.set()
     assert (await stream).text == "one two"
     await rig.until_idle()
@@ -90,13 +92,13 @@ async def test_a_failover_never_goes_where_a_label_has_since_been_taken_away(ser
     assert ((await stream).error, b.seen) == ("backend_failed", [])
 
 
-async def test_a_stream_outlives_the_removal_of_its_class_and_model(serve, fake, door):
+async def test_a_stream_outlives_the_removal_of_its_class_and_model(serve, fake, protocol):
     a, b = await fake(), await fake("other")
     rig = await serve({"name": "a", "url": a.url}, classes={"voice": {"ttft": "9s"}})
-    stream, go = await open_stream(rig, door, a, latency_class="voice")
+    stream, go = await open_stream(rig, protocol, a, latency_class="voice")
     await rig.reload({"name": "b", "url": b.url})
     go.set()
-    assert ((await stream).text, (await rig.ask(door)).error) == ("one two", "model_not_found")
+    assert ((await stream).text, (await rig.ask(protocol)).error) == ("one two", "model_not_found")
 
 
 @pytest.mark.parametrize(

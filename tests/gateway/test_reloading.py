@@ -43,11 +43,11 @@ async def test_the_last_good_file_serves_until_the_next_good_one(watched, caplog
     assert await rig.metric("config_reloads_total") == 3
 
 
-async def test_a_key_is_replaced_with_no_gap(watched, tmp_path, door):
+async def test_a_key_is_replaced_with_no_gap(watched, tmp_path, protocol):
     (rig, swap), keys = watched, tmp_path / "keys"
 
     async def refuses(key):
-        return (await rig.ask(door, key=key)).error == "invalid_api_key"
+        return (await rig.ask(protocol, key=key)).error == "invalid_api_key"
 
     swap(tenants=[{"name": "t", "api_key_file": str(keys)}])
     await until(lambda: refuses("old"))  # Its key file is not there yet.

@@ -1,4 +1,4 @@
-"""Jobs through the gRPC door, on each kind of store."""
+"""Jobs through the gRPC server, on each kind of store."""
 
 import asyncio
 import json
@@ -172,7 +172,7 @@ async def test_losing_a_paced_job_while_leaving_crashes_nothing(rig, tmp_path, m
     jobs = rig.gateway.jobs
     jobs.worker.leave()
     await jobs.database.write(
-        store.change, await jobs.of(jobs.dispatcher.gate.hold_for("")).job(job.id), owner=1
+        store.change, await jobs.of(jobs.dispatcher.permits.hold_for("")).job(job.id), owner=1
     )
     await asyncio.sleep(0.3)
     assert not (await rig.ask("http")).error

@@ -2,7 +2,7 @@ import pytest
 
 from laneway.config.classes import DEFAULT_CLASSES
 from laneway.core.settings import BackendSettings, LatencyClass
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 
 
 def backend(name, *labels):
@@ -34,7 +34,9 @@ RENTED = backend("gpu", "hosted").model_copy(update={"name": "rented"})
         ("batch", [], [CPU, TPU, LPU], [], (("cpu", "tpu"), ())),
     ],
 )
-def test_a_lane_follows_prefer_spill_and_require(class_name, require, serving, unlisted, expected):
+def test_eligibility_follows_prefer_spill_and_require(
+    class_name, require, serving, unlisted, expected
+):
     latency_class = LatencyClass.model_validate(DEFAULT_CLASSES[class_name])
     tiers = find_tiers(latency_class, require, serving, unlisted)
     assert tuple(tuple(each.name for each in tier) for tier in tiers) == expected

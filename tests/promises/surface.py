@@ -21,10 +21,10 @@ from laneway.config.plugins import GROUP
 from laneway.config.schema import Config
 from laneway.core import errors
 from laneway.gateway import Gateway
-from laneway.planning.prices import PriceList
 from laneway.protocols.statuses import status_and_headers
-from laneway.simulation.device import DeviceModel
 from laneway.telemetry.gauges import gauge_lines
+from laneway.tools.planning.prices import PriceList
+from laneway.tools.simulation.device import DeviceModel
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = "laneway.client", "laneway.adapter", "laneway.adapter.conformance"
@@ -137,9 +137,9 @@ def metric_facts(gateway):
             yield from (f"{name} is a {family.type}", *(f"{name} has {each}" for each in labels))
 
 
-def http_facts(door):
-    yield from (f"POST {path}" for path in door.callers)
-    yield from (f"{verb} {path}" for path, verbs in door.routes.items() for verb in verbs)
+def http_facts(protocol):
+    yield from (f"POST {path}" for path in protocol.callers)
+    yield from (f"{verb} {path}" for path, verbs in protocol.routes.items() for verb in verbs)
     for error in vars(errors).values():
         if isinstance(error, type) and issubclass(error, errors.GatewayError):
             yield f"{error.code} has the status {status_and_headers(error(''))[0]}"

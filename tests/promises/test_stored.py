@@ -10,13 +10,13 @@ import msgspec
 import pytest
 from sqlalchemy import MetaData, Table, func, select
 
-from laneway.replicas.bulletin import Bulletin
-from laneway.simulation.traces import read_trace
+from laneway.cluster.update import ReplicaUpdate
 from laneway.state import engines
 from laneway.state.copying import copy_rows
 from laneway.state.database import Database
 from laneway.state.tables import responses
 from laneway.state.versions import migrate
+from laneway.tools.simulation.traces import read_trace
 from tests.support.admin import ADMIN, Commands
 from tests.support.agent_apis import ask
 from tests.support.jobs import answer_of, echo, prompt_of, results_of, state_of, submit
@@ -158,8 +158,8 @@ def test_a_request_log_is_still_a_trace(path):
 @stored("bulletin-*.json")
 def test_an_older_replica_is_still_understood(path):
     """Replicas send the same values as MessagePack."""
-    bulletin = msgspec.json.decode(path.read_bytes(), type=Bulletin)
-    share, budget = bulletin.shares["a"], bulletin.budgets["tenant:t"]
+    update = msgspec.json.decode(path.read_bytes(), type=ReplicaUpdate)
+    share, budget = update.shares["a"], update.budgets["tenant:t"]
     assert (share.sequences, share.streams, len(share.prompts)) == (2, 2, 1)
     assert (budget.buckets[0].size, budget.caps[0].window_s) == (600, 86_400)
-    assert (bulletin.wants[0].ttft_s, bulletin.wants[0].backends) == (0.5, ("a",))
+    assert (update.wants[0].ttft_s, update.wants[0].backends) == (0.5, ("a",))

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from laneway.simulation.gateway import Laneway
-from laneway.simulation.routers import LeastBusy, RoundRobin, StaticSplit
-from laneway.simulation.summary import summarize
-from laneway.simulation.traffic import (
+from laneway.tools.simulation.gateway import Laneway
+from laneway.tools.simulation.routers import LeastBusy, RoundRobin, StaticSplit
+from laneway.tools.simulation.summary import summarize
+from laneway.tools.simulation.traffic import (
     Arrival,
     agent_sessions,
     bulk_work,

@@ -5,8 +5,8 @@ import pytest
 from laneway.core.events import Usage
 from laneway.scheduling.state.regression import LinearModel
 from laneway.scheduling.state.tokens import TokenCounts
-from laneway.simulation.summary import summarize
-from laneway.simulation.traffic import coding_agents, steady_chat
+from laneway.tools.simulation.summary import summarize
+from laneway.tools.simulation.traffic import coding_agents, steady_chat
 from tests.support.fleets import Bench, configure, played, simulation
 
 

@@ -10,7 +10,7 @@ from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.meters import Cap
 from laneway.scheduling.tuning import MAX_PREEMPTIONS
-from laneway.simulation.traffic import Arrival
+from laneway.tools.simulation.traffic import Arrival
 from tests.support.fleets import configure, simulation
 
 SECONDS = 40
@@ -107,10 +107,10 @@ def play_and_check(seed):
                 backend.limits.tokens_per_day, backend.limits.dollars_per_hour * 1e6
             )
     # Only batch work whose every backend has spent its cap may still be waiting.
-    for ticket in list(router.attempts):
-        assert ticket.class_name == "batch"
-        assert all(name.startswith("lpu") for name in ticket.lane.backend_names)
-        router.attempts[ticket].cancel()
+    for queued in list(router.attempts):
+        assert queued.class_name == "batch"
+        assert all(name.startswith("lpu") for name in queued.eligible.backend_names)
+        router.attempts[queued].cancel()
 
     assert [endings[request] for request in run.requests] == [1] * len(trace)
     assert max(request.preemptions for request in run.requests) <= MAX_PREEMPTIONS
@@ -161,10 +161,10 @@ def test_a_single_leak_fails_those_checks(monkeypatch, owner, method, count):
 def test_explain_foretells_where_a_request_goes(seed, monkeypatch):
     submit, compared = Scheduler.submit, []
 
-    def explain_first(scheduler, ticket, now):
-        chosen = scheduler.explain(ticket, now).chosen
-        submit(scheduler, ticket, now)
-        leases = [e for on in scheduler.leases.on.values() for e in on if e.ticket is ticket]
+    def explain_first(scheduler, queued, now):
+        chosen = scheduler.explain(queued, now).chosen
+        submit(scheduler, queued, now)
+        leases = [e for on in scheduler.leases.on.values() for e in on if e.queued is queued]
         compared.extend((each.deployment, chosen.deployment) for each in leases)
 
     monkeypatch.setattr(Scheduler, "submit", explain_first)

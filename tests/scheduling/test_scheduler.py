@@ -8,7 +8,7 @@ from laneway.scheduling import tuning
 from laneway.scheduling.policy.cost import Pricing
 from laneway.scheduling.policy.words import spell_out
 from laneway.scheduling.state.prefixes import hash_prefixes
-from laneway.scheduling.state.ticket import Lease, Preemption, Refusal
+from laneway.scheduling.state.queued import Lease, Preemption, Refusal
 from tests.support.fleets import Bench
 
 DOCUMENT = bytes(range(256)) * 40
@@ -31,12 +31,12 @@ def test_a_decision_prices_a_shortlist_however_large_the_fleet(monkeypatch):
     monkeypatch.setattr(Pricing, "candidate", lambda *given: priced.append(1) or price(*given))
     lease = Bench(" ".join(f"gpu-{n}" for n in range(256))).lease()
     assert len(priced) == tuning.SHORTLIST
-    assert lease.candidate in lease.ticket.candidates
+    assert lease.candidate in lease.queued.candidates
 
 
 def test_the_cheapest_candidate_is_chosen_and_its_terms_are_spelled_out():
     bench = Bench("tpu gpu lpu")
-    choice = bench.scheduler.explain(bench.ticket(), bench.now)
+    choice = bench.scheduler.explain(bench.queued(), bench.now)
     costs = {each.deployment.backend.name: spell_out(each.cost) for each in choice.candidates}
     assert choice.chosen.total == min(each.cost.total() for each in choice.candidates)
     assert choice.chosen.total < choice.wait.total()
@@ -52,7 +52,7 @@ def test_a_late_request_is_sent_at_once_if_waiting_would_help_nobody():
 def test_a_request_waits_a_moment_for_a_stream_to_get_ahead_and_both_keep_their_targets():
     bench = Bench("gpu")
     stream = bench.answer(bench.lease())
-    bench.now = stream.ticket.due_at - 0.2
+    bench.now = stream.queued.due_at - 0.2
     assert bench.submit(tokens=4000) == []
     stream.arrivals.extend([bench.now] * 3)
     (lease,) = bench.decide(after_s=0.045)
@@ -90,13 +90,13 @@ def test_a_large_prompt_is_not_starved_of_memory_by_small_ones():
     bench = Bench("gpu", classes={"interactive": {"tpot": "10s"}})
     bench.scheduler.scraped("gpu", Load(0, 0, None, 50_000), bench.now)
     running = [bench.answer(bench.lease(tokens=2000)) for _ in range(6)]
-    bench.scheduler.submit(large := bench.ticket(tokens=40_000), bench.now)
+    bench.scheduler.submit(large := bench.queued(tokens=40_000), bench.now)
     for _ in range(15):
         bench.finish(running.pop(0))
         running += map(bench.answer, bench.submit(tokens=2000) + bench.drain(1))
         if large not in bench.scheduler.queue:
             break
-    assert large in [lease.ticket for lease in running]
+    assert large in [lease.queued for lease in running]
 
 
 def test_work_with_a_target_leaves_a_hot_backend_for_a_paid_spill():
@@ -139,14 +139,14 @@ def test_a_tighter_target_from_the_caller_picks_a_quicker_backend_and_never_fail
     bench = Bench("tpu gpu")
     bench.lease(tokens=2000)
     assert bench.lease(wanted_ttft_s=0.08).backend == "gpu"
-    assert bench.lease(wanted_ttft_s=0.0).ticket.late is False
+    assert bench.lease(wanted_ttft_s=0.0).queued.late is False
     assert bench.lease(wanted_ttft_s=60).backend == "tpu"
 
 
 def test_a_long_prompt_gets_its_allowance():
-    assert Bench("gpu").lease(tokens=20_000).ticket.late
+    assert Bench("gpu").lease(tokens=20_000).queued.late
     patient = Bench("gpu", classes={"interactive": {"ttft_per_1k_tokens": "100ms"}})
-    assert not patient.lease(tokens=20_000).ticket.late
+    assert not patient.lease(tokens=20_000).queued.late
 
 
 def test_standard_work_waits_for_its_own_hardware_while_it_has_time_and_then_pays():
@@ -172,7 +172,7 @@ def test_chat_preempts_bulk_work_but_each_request_only_a_few_times():
         preemption, chat = bench.submit()
         assert preemption == Preemption(bulk)
         bench.finish(bench.answer(chat))
-        bench.scheduler.submit(bulk.ticket, bench.now)
+        bench.scheduler.submit(bulk.queued, bench.now)
         bulk = bench.answer(*bench.decide())
     assert bench.submit() == []
 
@@ -277,10 +277,10 @@ def test_tenants_are_served_equal_tokens_whatever_the_size_and_order_of_their_re
     served = {"big": 0, "small": 0}
     for tenant, tokens in (("big", 4000), ("small", 1000)):
         for _ in range(100):
-            bench.scheduler.submit(bench.ticket("batch", tokens, tenant=tenant), bench.now)
+            bench.scheduler.submit(bench.queued("batch", tokens, tenant=tenant), bench.now)
     for _ in range(80):
         (lease,) = bench.decide()
-        served[lease.ticket.tenant] += lease.prompt_tokens + tuning.USUAL_REPLY_TOKENS
+        served[lease.queued.tenant] += lease.prompt_tokens + tuning.USUAL_REPLY_TOKENS
         bench.finish(bench.answer(lease))
     assert served["big"] == pytest.approx(served["small"], rel=0.2)
 
@@ -290,7 +290,7 @@ def test_a_full_queue_refuses_the_tenant_that_fills_it_with_a_hint(monkeypatch):
     bench = Bench("gpu")
     bench.scheduler.set_health("gpu", "down")
     decisions = [d for tenant in "aaaaaab" for d in bench.submit("batch", tenant=tenant)]
-    assert [(type(d), d.ticket.tenant) for d in decisions] == [(Refusal, "a")] * 2
+    assert [(type(d), d.queued.tenant) for d in decisions] == [(Refusal, "a")] * 2
     assert all(refusal.error.retry_after_s for refusal in decisions)
     assert bench.scheduler.queue.count["batch"] == 5
 

@@ -58,7 +58,7 @@ def test_bulk_work_does_not_evict_a_session_in_use_but_does_an_idle_one():
     bench.turn(1, 80_000)
     assert bench.submit("batch", tokens=30_000) == []
     (lease,) = bench.decide(after_s=bench.scheduler.sessions.idle_limit_s + 1)
-    assert lease.ticket.class_name == "batch"
+    assert lease.queued.class_name == "batch"
 
 
 def crowded(**target):
@@ -79,7 +79,7 @@ def test_a_waiting_session_is_admitted_when_room_opens():
     bench, running, waiting = crowded()
     bench.finish(running[0])
     assert bench.decide(after_s=5) == []
-    assert [lease.ticket for lease in bench.drain(bench.scheduler.sessions.idle_limit_s)] == [
+    assert [lease.queued for lease in bench.drain(bench.scheduler.sessions.idle_limit_s)] == [
         waiting
     ]
 

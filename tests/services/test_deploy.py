@@ -75,7 +75,7 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
     assert 0 <= spec["terminationGracePeriodSeconds"] - round(need_s, 3) < 1
     (container,) = spec["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    assert ports == {door: address.port for door, address in config.listen}
+    assert ports == {protocol: address.port for protocol, address in config.listen}
     has_tls = config.tls and "admin" in config.tls.doors
     assert container["livenessProbe"]["httpGet"]["scheme"] == ("HTTPS" if has_tls else "HTTP")
     folders = {Path(mount["mountPath"]) for mount in container["volumeMounts"]}

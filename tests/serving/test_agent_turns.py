@@ -92,9 +92,11 @@ async def test_half_a_text_that_nobody_can_continue_is_an_error_and_is_not_repea
 
 
 @pytest.mark.parametrize("agent_mode", [True, False])
-async def test_the_older_doors_survive_a_crash_in_a_call_if_they_opt_in(pair, door, agent_mode):
+async def test_the_older_servers_survive_a_crash_in_a_call_if_they_opt_in(
+    pair, protocol, agent_mode
+):
     rig, _ = await pair([SAY, CALL[0], DROP], [SAY, *CALL, *END])
-    result = await rig.ask(door, agent_mode=agent_mode)
+    result = await rig.ask(protocol, agent_mode=agent_mode)
     assert (result.text, result.error) == ("Looking.", "" if agent_mode else "backend_failed")
 
 
@@ -107,8 +109,8 @@ async def test_a_call_comes_in_one_piece_over_grpc(rig, backend):
 
 @pytest.mark.parametrize("before", [[], CALL[:1]], ids=["before the first token", "in a call"])
 async def test_pings_cover_a_wait(rig, backend, api, monkeypatch, before):
-    monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.005)
-    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0.05)
+    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.005)
+    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 0.05)
     backend.answer([*before, 1.0, *CALL[len(before) :], *END])
     turn = await ask(rig, api)
     assert turn.blocks == [CALLED]

@@ -57,7 +57,7 @@ async def test_a_streamed_request_stays_under_its_ceiling(rig, backend, api, cap
     for _ in range(TRIES):
         with counted_calls() as calls:
             assert "~" in "".join([piece async for piece in pieces(rig, api)])
-            while rig.gateway.gate.slots.used:
+            while rig.gateway.permits.slots.used:
                 await asyncio.sleep(0)
             rig.gateway.observers.flush()
         tries.append(calls)

@@ -43,16 +43,16 @@ async def cost_of(rig, key="", **fields):
         return (await client.generate_unary(request)).finish.cost_dollars
 
 
-async def test_a_pause_and_a_reported_limit_are_one_models_own(serve, backend, door):
+async def test_a_pause_and_a_reported_limit_are_one_models_own(serve, backend, protocol):
     rig = await serve(groq(backend, models=["spent", "small", "fresh"]))
     limits = {"x-ratelimit-limit-tokens": "6000", "x-ratelimit-remaining-tokens": "6000"}
     backend.answer(
         failure(429, headers={"retry-after": "1800"}), Answer(words("a"), headers=limits)
     )
-    assert (await rig.ask(door, model="spent")).retry_after_s == pytest.approx(1800, abs=5)
-    assert (await rig.ask(door, model="small")).text == "a"
-    assert (await rig.ask(door, model="small", max_tokens=8000)).error == "invalid_request"
-    assert (await rig.ask(door, model="fresh", max_tokens=8000)).error == ""
+    assert (await rig.ask(protocol, model="spent")).retry_after_s == pytest.approx(1800, abs=5)
+    assert (await rig.ask(protocol, model="small")).text == "a"
+    assert (await rig.ask(protocol, model="small", max_tokens=8000)).error == "invalid_request"
+    assert (await rig.ask(protocol, model="fresh", max_tokens=8000)).error == ""
 
 
 async def test_two_names_for_one_model_share_its_pause(serve, backend):
@@ -70,13 +70,13 @@ async def test_a_models_settings_lie_over_its_backends(serve, backend):
     assert (await rig.openai.models.retrieve("dear")).max_model_len == 9000
 
 
-async def test_a_models_features_are_its_own(serve, backend, door):
+async def test_a_models_features_are_its_own(serve, backend, protocol):
     models = {"m": None, "plain": {"lacks": "seed"}, "rich": {"supports": "n"}}
     rig = await serve(groq(backend, models=models))
-    assert (await rig.ask(door, model="plain", seed=1)).error == "unsupported"
-    assert (await rig.ask(door, seed=1)).error == ""
+    assert (await rig.ask(protocol, model="plain", seed=1)).error == "unsupported"
+    assert (await rig.ask(protocol, seed=1)).error == ""
     assert (await explained(rig, model="rich", n=2)).backend == "groq"
-    assert (await rig.ask(door, n=2)).error == "unsupported"
+    assert (await rig.ask(protocol, n=2)).error == "unsupported"
 
 
 async def test_a_backends_limit_is_shared_by_the_models_that_set_none(serve, backend):
@@ -121,11 +121,11 @@ async def test_a_reply_names_its_model(serve, backend, name, header):
     assert reply.route.model == name
 
 
-async def test_a_tenant_uses_what_it_can_afford_and_explain_agrees(serve, fake, door):
+async def test_a_tenant_uses_what_it_can_afford_and_explain_agrees(serve, fake, protocol):
     cheap = groq(await fake(), "cheap", price=output_price(0.1))
     dear = groq(await fake(), "dear", price=output_price(60))
     rig = await serve(dear, cheap, tenants=tenant(dollars_per_hour=0.2))
-    assert (await rig.ask(door, key="key-a")).backend == "cheap"
+    assert (await rig.ask(protocol, key="key-a")).backend == "cheap"
     answer = await explained(rig, "key-a")
     assert answer.backend == "cheap"
     assert "budget" in answer.candidates[0].reason
@@ -143,12 +143,12 @@ async def test_a_call_on_a_cheap_backend_holds_only_that_backends_price(serve, f
     held.cancel()
 
 
-async def test_the_cheapest_is_the_cheapest_for_this_request(serve, fake, door):
+async def test_the_cheapest_is_the_cheapest_for_this_request(serve, fake, protocol):
     for_input = groq(await fake(), "input", price={"input_per_mtok": 0.1, "output_per_mtok": 5})
     for_output = groq(await fake(), "output", price={"input_per_mtok": 0.6, "output_per_mtok": 0.1})
     rig, long = await serve(for_output, for_input), [{"role": "user", "content": "x" * 4000}]
-    assert (await rig.ask(door, messages=long, max_tokens=1)).backend == "input"
-    assert (await rig.ask(door)).backend == "output"
+    assert (await rig.ask(protocol, messages=long, max_tokens=1)).backend == "input"
+    assert (await rig.ask(protocol)).backend == "output"
 
 
 @pytest.mark.parametrize("max_tokens", [None, 4000])
@@ -250,13 +250,15 @@ async def test_a_parameter_cannot_choose_the_operation(rig, backend, name):
     assert backend.seen[0].path == "/v1/completions"
 
 
-async def test_a_prompt_too_long_for_a_provider_of_unknown_context_goes_to_a_gpu(serve, fake, door):
+async def test_a_prompt_too_long_for_a_provider_of_unknown_context_goes_to_a_gpu(
+    serve, fake, protocol
+):
     provider, gpu = await fake(), await fake()
     provider.context_tokens, gpu.context_tokens = None, 131_072
     provider.default = failure(400, "Please reduce the length", code="context_length_exceeded")
     classes = {"interactive": {"ttft": "60s"}}
     rig = await serve(groq(provider), {"name": "gpu", "url": gpu.url}, classes=classes)
-    result = await rig.ask(door, messages=[{"role": "user", "content": "x" * 280_000}])
+    result = await rig.ask(protocol, messages=[{"role": "user", "content": "x" * 280_000}])
     assert (result.backend, len(provider.seen)) == ("gpu", 1)
 
 

@@ -1,4 +1,4 @@
-"""A request's life, through both doors."""
+"""A request's life, through both servers."""
 
 import asyncio
 import errno
@@ -24,66 +24,73 @@ async def fleet(serve, fake, monkeypatch):
     return rig, gpu, lpu
 
 
-async def test_each_class_goes_to_its_hardware_under_that_backends_model_name(fleet, door):
+async def test_each_class_goes_to_its_hardware_under_that_backends_model_name(fleet, protocol):
     rig, gpu, lpu = fleet
-    chat, bulk = await rig.ask(door), await rig.ask(door, stream=False, latency_class="batch")
+    chat, bulk = (
+        await rig.ask(protocol),
+        await rig.ask(protocol, stream=False, latency_class="batch"),
+    )
     assert (chat.text, chat.latency_class, chat.backend) == ("one two three", "interactive", "lpu")
     assert (bulk.text, bulk.latency_class, bulk.backend) == ("one two three", "batch", "gpu")
     assert [lpu.seen[0].body["model"], gpu.seen[0].body["model"]] == ["their-m", "big/m"]
     assert gpu.seen[0].body["stream"] is True
 
 
-async def test_require_is_not_crossed_even_when_the_only_allowed_backend_fails(fleet, door):
+async def test_require_is_not_crossed_even_when_the_only_allowed_backend_fails(fleet, protocol):
     rig, gpu, lpu = fleet
     gpu.default = failure(500, "out of memory")
-    result = await rig.ask(door, user="private")
+    result = await rig.ask(protocol, user="private")
     assert (result.error, lpu.seen) == ("backend_failed", [])
     assert "backend gpu failed" in result.message
     assert "out of memory" in result.message
 
 
-async def test_a_meaningful_parameter_limits_the_backends_and_a_neutral_one_does_not(fleet, door):
+async def test_a_meaningful_parameter_limits_the_backends_and_a_neutral_one_does_not(
+    fleet, protocol
+):
     rig, _, lpu = fleet
-    assert (await rig.ask(door, frequency_penalty=0.5)).backend == "gpu"
-    assert (await rig.ask(door, frequency_penalty=0, n=1, top_k=0)).backend == "lpu"
+    assert (await rig.ask(protocol, frequency_penalty=0.5)).backend == "gpu"
+    assert (await rig.ask(protocol, frequency_penalty=0, n=1, top_k=0)).backend == "lpu"
     assert not {"frequency_penalty", "n", "top_k"} & lpu.seen[0].body.keys()
 
 
-async def test_a_feature_that_no_backend_has_is_named(serve, backend, door):
+async def test_a_feature_that_no_backend_has_is_named(serve, backend, protocol):
     rig = await serve({"name": "tpu", "url": backend.url, "hardware": "tpu"})
-    result = await rig.ask(door, seed=1)
+    result = await rig.ask(protocol, seed=1)
     assert result.error == "unsupported"
     assert "'seed'" in result.message
 
 
-async def test_policy_that_leaves_no_backend_says_so(serve, backend, door):
+async def test_policy_that_leaves_no_backend_says_so(serve, backend, protocol):
     rig = await serve({"name": "a", "url": backend.url}, rules=[{"require": ["eu"]}])
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert result.error == "forbidden_by_policy"
     assert "eu" in result.message
 
 
-async def test_an_unknown_model_is_refused_with_the_known_ones(serve, fake, door):
+async def test_an_unknown_model_is_refused_with_the_known_ones(serve, fake, protocol):
     rig = await serve({"name": "a", "url": (await fake("alpha", "beta")).url})
-    result = await rig.ask(door, model="gamma")
+    result = await rig.ask(protocol, model="gamma")
     assert result.error == "model_not_found"
     assert "alpha, beta" in result.message
 
 
 @pytest.mark.parametrize("models", [[], ["m"]])
-async def test_an_unreachable_backend_is_named_with_the_cause(serve, door, models):
+async def test_an_unreachable_backend_is_named_with_the_cause(serve, protocol, models):
     rig = await serve({"name": "gone", "url": f"127.0.0.1:{free_port()}", "models": models})
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert result.error == "unavailable"
     assert "backend gone is down (cannot connect: connection refused)" in result.message
     assert result.retry_after_s
 
 
-async def test_batch_waits_for_its_gpus_and_never_drifts_to_a_paid_api(quick_probes, fleet, door):
+async def test_batch_waits_for_its_gpus_and_never_drifts_to_a_paid_api(
+    quick_probes, fleet, protocol
+):
     rig, gpu, lpu = fleet
     gpu.healthy = False
     await rig.until_metric("backend_up", 0, backend="gpu")
-    bulk = asyncio.create_task(rig.ask(door, latency_class="batch"))
+    bulk = asyncio.create_task(rig.ask(protocol, latency_class="batch"))
     await rig.until_metric("queued_requests", 1, class_="batch")
     gpu.healthy = True
     assert ((await bulk).backend, lpu.seen) == ("gpu", [])
@@ -98,34 +105,34 @@ async def test_batch_waits_for_its_gpus_and_never_drifts_to_a_paid_api(quick_pro
         [delta(role="assistant"), DROP],
     ],
 )
-async def test_a_failure_before_any_token_is_absorbed_by_another_backend(fleet, door, answer):
+async def test_a_failure_before_any_token_is_absorbed_by_another_backend(fleet, protocol, answer):
     rig, _, lpu = fleet
     lpu.default = answer
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.text, result.backend, result.error) == ("one two three", "gpu", "")
 
 
-async def test_a_call_that_is_not_streamed_starts_again_after_some_text(fleet, door):
+async def test_a_call_that_is_not_streamed_starts_again_after_some_text(fleet, protocol):
     rig, _, lpu = fleet
     lpu.default = [delta(content="lost"), DROP]
-    result = await rig.ask(door, stream=False, latency_class="interactive")
+    result = await rig.ask(protocol, stream=False, latency_class="interactive")
     assert (result.text, result.backend) == ("one two three", "gpu")
 
 
 @pytest.mark.parametrize("end", [DROP, DONE])
 async def test_a_stream_cut_short_ends_in_an_error_and_never_an_invented_stop(
-    rig, backend, door, end
+    rig, backend, protocol, end
 ):
     backend.default = [delta(content="one"), end]
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.text, result.error) == ("one", "backend_failed")
 
 
-async def test_a_callers_error_keeps_its_cause_and_is_not_retried(fleet, door):
+async def test_a_callers_error_keeps_its_cause_and_is_not_retried(fleet, protocol):
     rig, gpu, lpu = fleet
     lpu.default = failure(400, "the prompt is absurd. " + "é" * 20_000)
     for _ in range(10):
-        result = await rig.ask(door)
+        result = await rig.ask(protocol)
         assert (result.error, gpu.seen) == ("invalid_request", [])
     assert "the prompt is absurd" in result.message
     assert len(result.message) < 1000
@@ -137,10 +144,10 @@ async def test_a_callers_error_keeps_its_cause_and_is_not_retried(fleet, door):
     "steps", [[HANG], [delta(role="assistant"), HANG], [delta(content="a"), HANG]]
 )
 async def test_a_caller_that_leaves_stops_the_engine_in_any_phase(
-    rig, backend, door, stream, steps
+    rig, backend, protocol, stream, steps
 ):
     backend.default = steps
-    call = asyncio.create_task(rig.ask(door, stream))
+    call = asyncio.create_task(rig.ask(protocol, stream))
     await until(lambda: backend.open_replies == 1)
     call.cancel()
     await until(lambda: backend.open_replies == 0)
@@ -148,9 +155,9 @@ async def test_a_caller_that_leaves_stops_the_engine_in_any_phase(
     assert await rig.metric("requests_total", outcome="cancelled") == 1
 
 
-async def test_a_caller_that_leaves_while_queued_is_forgotten(serve, door):
+async def test_a_caller_that_leaves_while_queued_is_forgotten(serve, protocol):
     rig = await serve({"name": "gone", "url": f"127.0.0.1:{free_port()}", "models": ["m"]})
-    call = asyncio.create_task(rig.ask(door, latency_class="batch"))
+    call = asyncio.create_task(rig.ask(protocol, latency_class="batch"))
     await rig.until_metric("queued_requests", 1)
     call.cancel()
     await rig.until_idle()
@@ -158,7 +165,7 @@ async def test_a_caller_that_leaves_while_queued_is_forgotten(serve, door):
 
 
 async def test_keys_pick_the_tenant_its_ceiling_and_its_own_cache(
-    serve, backend, door, monkeypatch
+    serve, backend, protocol, monkeypatch
 ):
     monkeypatch.setenv("A_KEY", "key-a\n")
     monkeypatch.setenv("B_KEY", "key-b")
@@ -167,17 +174,17 @@ async def test_keys_pick_the_tenant_its_ceiling_and_its_own_cache(
         {"name": "b", "api_key_env": "B_KEY", "max_class": "batch"},
     ]
     rig = await serve({"name": "only", "url": backend.url}, tenants=tenants)
-    assert (await rig.ask(door)).error == "invalid_api_key"
-    assert (await rig.ask(door, key="key-c")).error == "invalid_api_key"
-    assert (await rig.ask(door, key="key-a")).latency_class == "interactive"
-    assert (await rig.ask(door, key="key-b")).latency_class == "batch"
+    assert (await rig.ask(protocol)).error == "invalid_api_key"
+    assert (await rig.ask(protocol, key="key-c")).error == "invalid_api_key"
+    assert (await rig.ask(protocol, key="key-a")).latency_class == "interactive"
+    assert (await rig.ask(protocol, key="key-b")).latency_class == "batch"
     assert len({seen.body["cache_salt"] for seen in backend.seen}) == 2
     assert all("authorization" not in seen.headers for seen in backend.seen)
     async with rig.session.get(f"{rig.url}/v1/models") as reply:
         assert reply.status == 401
 
 
-async def test_keys_and_prompts_stay_out_of_the_log(fleet, door, caplog):
+async def test_keys_and_prompts_stay_out_of_the_log(fleet, protocol, caplog):
     rig, gpu, lpu = fleet
     caplog.set_level(logging.INFO, "laneway")
     secret = [{"role": "user", "content": "SECRET"}]
@@ -186,30 +193,30 @@ async def test_keys_and_prompts_stay_out_of_the_log(fleet, door, caplog):
     )
     gpu.default = failure(500, "choked on SECRET")
     for _ in range(3):
-        result = await rig.ask(door, key="SECRET", messages=secret, user="SECRET")
+        result = await rig.ask(protocol, key="SECRET", messages=secret, user="SECRET")
         assert "provider-key" not in result.message
-    await rig.ask(door, model="SECRET")
+    await rig.ask(protocol, model="SECRET")
     lines = "\n".join(map(Formatter(as_json=True).format, caplog.records))
     assert lines.count('"message":"request"') == 4
     assert "SECRET" not in lines
     assert "provider-key" not in lines
 
 
-async def test_an_adapter_that_crashes_is_a_backend_failure(rig, door, monkeypatch):
+async def test_an_adapter_that_crashes_is_a_backend_failure(rig, protocol, monkeypatch):
     async def crash(request, receiver):
         raise KeyError("a prompt")
 
     monkeypatch.setattr(rig.gateway.fleet.backends["only"].adapter, "generate", crash)
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert result.error == "backend_failed"
     assert "KeyError" in result.message
     await rig.until_idle()
 
 
-async def test_a_drain_turns_unready_at_once_and_lets_streams_finish(rig, backend, door):
+async def test_a_drain_turns_unready_at_once_and_lets_streams_finish(rig, backend, protocol):
     go_on, result = asyncio.Event(), Result()
     backend.answer([delta(content="one"), go_on, delta(content=" two"), *ending()])
-    call = asyncio.create_task(rig.ask(door, result=result))
+    call = asyncio.create_task(rig.ask(protocol, result=result))
     await until(lambda: result.pieces)
     drain = asyncio.create_task(rig.gateway.drain())
     async with rig.session.get(f"{rig.admin}/readyz") as reply:
@@ -217,7 +224,7 @@ async def test_a_drain_turns_unready_at_once_and_lets_streams_finish(rig, backen
 
     def is_refused():
         with socket.socket() as probe:
-            return probe.connect_ex(tuple(rig.gateway.addresses[door])) == errno.ECONNREFUSED
+            return probe.connect_ex(tuple(rig.gateway.addresses[protocol])) == errno.ECONNREFUSED
 
     await until(is_refused)
     go_on.set()
@@ -225,18 +232,20 @@ async def test_a_drain_turns_unready_at_once_and_lets_streams_finish(rig, backen
     assert (result.text, result.error) == ("one two", "")
 
 
-async def test_a_stream_that_outlasts_the_grace_time_gets_an_explicit_error(serve, backend, door):
+async def test_a_stream_that_outlasts_the_grace_time_gets_an_explicit_error(
+    serve, backend, protocol
+):
     rig = await serve({"name": "only", "url": backend.url}, shutdown_grace="50ms")
     backend.default, result = [delta(content="one"), HANG], Result()
-    call = asyncio.create_task(rig.ask(door, result=result))
+    call = asyncio.create_task(rig.ask(protocol, result=result))
     await until(lambda: result.pieces)
     await asyncio.gather(call, rig.gateway.drain())
     assert (result.text, result.error) == ("one", "unavailable")
 
 
-async def test_a_six_megabyte_request_is_served(rig, backend, door):
+async def test_a_six_megabyte_request_is_served(rig, backend, protocol):
     backend.default = words("ok")
-    result = await rig.ask(door, messages=[{"role": "user", "content": "x" * 6_000_000}])
+    result = await rig.ask(protocol, messages=[{"role": "user", "content": "x" * 6_000_000}])
     assert result.text == "ok"
     assert len(backend.seen[0].body["messages"][0]["content"]) == 6_000_000
 
@@ -249,6 +258,6 @@ async def test_a_six_megabyte_request_is_served(rig, backend, door):
         {"message": "Please reduce the length.", "code": "context_length_exceeded"},
     ],
 )
-async def test_a_prompt_that_does_not_fit_has_a_code_of_its_own(rig, backend, door, fields):
+async def test_a_prompt_that_does_not_fit_has_a_code_of_its_own(rig, backend, protocol, fields):
     backend.answer(failure(400, **fields))
-    assert (await rig.ask(door)).error == "context_length_exceeded"
+    assert (await rig.ask(protocol)).error == "context_length_exceeded"

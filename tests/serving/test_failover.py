@@ -1,4 +1,4 @@
-"""What callers see when a backend fails, through both doors."""
+"""What callers see when a backend fails, through both servers."""
 
 import asyncio
 
@@ -39,10 +39,10 @@ def quick_watchdog(monkeypatch):
 
 
 @pytest.mark.parametrize("end", [DROP, DONE, event(error={"message": "engine dead"})])
-async def test_a_stream_goes_on_elsewhere_with_nothing_lost_or_repeated(pair, door, end):
+async def test_a_stream_goes_on_elsewhere_with_nothing_lost_or_repeated(pair, protocol, end):
     rig, first, second = await pair()
     first.default = [*BEGUN, end]
-    result = await rig.ask(door, max_tokens=10)
+    result = await rig.ask(protocol, max_tokens=10)
     assert (result.text, result.error) == ("one two three", "")
     assert second.seen[0].body["max_tokens"] == 8
     await rig.until_idle()
@@ -83,10 +83,10 @@ async def test_a_raw_prompt_grows_and_white_space_at_the_seam_is_not_doubled(pai
     assert second.seen[0].body["prompt"] == "Say a."
 
 
-async def test_a_reply_that_had_reached_max_tokens_just_ends(pair, door):
+async def test_a_reply_that_had_reached_max_tokens_just_ends(pair, protocol):
     rig, first, second = await pair()
     first.default = [*BEGUN, DROP]
-    result = await rig.ask(door, max_tokens=2)
+    result = await rig.ask(protocol, max_tokens=2)
     assert (result.text, result.error, second.seen) == ("one two", "", [])
 
 
@@ -102,11 +102,11 @@ async def test_a_reply_that_had_reached_max_tokens_just_ends(pair, door):
     ],
 )
 async def test_where_continuing_is_unsound_the_error_says_why(
-    pair, door, steps, fields, setup, cause
+    pair, protocol, steps, fields, setup, cause
 ):
     rig, first, second = await pair(**setup)
     first.default = [*steps, DROP]
-    result = await rig.ask(door, **fields)
+    result = await rig.ask(protocol, **fields)
     assert (result.error, second.seen) == ("backend_failed", [])
     assert cause in result.message
 
@@ -118,29 +118,29 @@ async def test_constrained_json_is_not_continued(pair):
     assert "it uses 'response_format'" in result.message
 
 
-async def test_a_backend_that_will_not_continue_is_not_the_callers_fault(pair, door):
+async def test_a_backend_that_will_not_continue_is_not_the_callers_fault(pair, protocol):
     rig, first, second = await pair()
     first.answer([*BEGUN, DROP])
     first.default = second.default = failure(400, "no prefill here")
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.text, result.error) == ("one two", "backend_failed")
 
 
-async def test_an_overdue_first_token_is_hedged_and_the_loser_is_cancelled(pair, door):
+async def test_an_overdue_first_token_is_hedged_and_the_loser_is_cancelled(pair, protocol):
     rig, first, second = await pair(interactive={"hedge": True})
     first.default, second.default = [HANG], words("quick")
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.text, result.backend) == ("quick", "second")
     await until(lambda: first.open_replies == 0)
     await rig.until_idle()
     assert await rig.metric("requests_total", backend="second") == 1
 
 
-async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, door):
+async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol):
     rig, first, second = await pair(interactive={"hedge": True})
     go_on = asyncio.Event()
     first.default, second.default = [go_on, *words("slow")], [HANG]
-    call = asyncio.create_task(rig.ask(door))
+    call = asyncio.create_task(rig.ask(protocol))
     await until(lambda: second.open_replies)
     go_on.set()
     assert ((await call).text, (await call).backend) == ("slow", "first")
@@ -157,22 +157,22 @@ async def test_hedges_are_capped(pair):
 
 
 async def test_a_backend_that_hangs_while_healthy_loses_its_streams_until_it_recovers(
-    quick_watchdog, pair, door
+    quick_watchdog, pair, protocol
 ):
     rig, first, _ = await pair()
     first.default, first.canary = [*BEGUN, HANG], [wake := asyncio.Event(), *words("pong")]
-    assert (await rig.ask(door)).text == "one two three"
+    assert (await rig.ask(protocol)).text == "one two three"
     assert await rig.metric("backend_up", backend="first") == 0
     wake.set()
     await rig.until_metric("backend_up", 1, backend="first")
 
 
 async def test_a_silent_request_on_a_backend_that_answers_canaries_is_left_alone(
-    quick_watchdog, pair, door
+    quick_watchdog, pair, protocol
 ):
     rig, first, second = await pair()
     first.default = [go_on := asyncio.Event(), *words("thought")]
-    call = asyncio.create_task(rig.ask(door))
+    call = asyncio.create_task(rig.ask(protocol))
     await until(lambda: first.canaries >= 2)
     go_on.set()
     assert ((await call).text, second.seen) == ("thought", [])
@@ -183,11 +183,11 @@ async def test_a_silent_request_on_a_backend_that_answers_canaries_is_left_alone
     [([*BEGUN, HANG], "stall_timeout", "one two three"), ([HANG], "first_token_timeout", " three")],
 )
 async def test_one_stalled_request_is_moved_at_its_timeout(
-    quick_watchdog, pair, door, steps, key, text
+    quick_watchdog, pair, protocol, steps, key, text
 ):
     rig, first, _ = await pair(failover={key: "300ms"})
     first.default = steps
-    assert (await rig.ask(door)).text == text
+    assert (await rig.ask(protocol)).text == text
 
 
 async def test_a_stream_on_a_crawling_backend_moves_to_one_that_keeps_its_pace(
@@ -200,10 +200,10 @@ async def test_a_stream_on_a_crawling_backend_moves_to_one_that_keeps_its_pace(
 
 
 async def test_a_dead_backend_is_taken_out_by_its_first_failure_and_batch_waits_for_it(
-    quick_probes, quick_watchdog, rig, backend, door
+    quick_probes, quick_watchdog, rig, backend, protocol
 ):
     backend.stop()
-    bulk = asyncio.create_task(rig.ask(door, stream=False, latency_class="batch"))
+    bulk = asyncio.create_task(rig.ask(protocol, stream=False, latency_class="batch"))
     await rig.until_metric("queued_requests", 1)
     canaries = backend.canaries
     await backend.start(backend.port)
@@ -212,12 +212,12 @@ async def test_a_dead_backend_is_taken_out_by_its_first_failure_and_batch_waits_
 
 
 async def test_a_request_that_breaks_backends_ends_without_taking_them_out(
-    rig, backend, door, monkeypatch
+    rig, backend, protocol, monkeypatch
 ):
     monkeypatch.setattr("laneway.serving.retry.BACKOFF_S", 0.001)
     monkeypatch.setattr("laneway.fleet.breaker.MIN_CANARY_GAP_S", 0)
     backend.default = failure(500)
-    result = await rig.ask(door, latency_class="batch")
+    result = await rig.ask(protocol, latency_class="batch")
     assert (result.error, len(backend.seen), await rig.metric("backend_up")) == (
         "backend_failed",
         4,
@@ -252,7 +252,7 @@ async def test_a_cold_backend_gets_no_traffic_until_it_has_answered_once(serve, 
     assert await (await starting).metric("backend_up") == 1
 
 
-async def test_a_long_prompt_goes_to_the_backend_whose_context_holds_it(serve, fake, door):
+async def test_a_long_prompt_goes_to_the_backend_whose_context_holds_it(serve, fake, protocol):
     small, large = await fake(), await fake()
     small.context_tokens, small.default = 1000, failure(400, "too long")
     rig = await serve(
@@ -261,12 +261,12 @@ async def test_a_long_prompt_goes_to_the_backend_whose_context_holds_it(serve, f
         classes={"interactive": PATIENT},
     )
     for size, tried_small in ((8000, 0), (3000, 1)):
-        result = await rig.ask(door, messages=[{"role": "user", "content": "x" * size}])
+        result = await rig.ask(protocol, messages=[{"role": "user", "content": "x" * size}])
         assert (result.backend, len(small.seen)) == ("large", tried_small)
-    assert (await rig.ask(door)).error == "invalid_request"
+    assert (await rig.ask(protocol)).error == "invalid_request"
 
 
-async def test_a_failure_while_closing_upstream_leaks_no_count(rig, door, monkeypatch):
+async def test_a_failure_while_closing_upstream_leaks_no_count(rig, protocol, monkeypatch):
     async def generate(request, receiver):
         try:
             await asyncio.Event().wait()
@@ -274,7 +274,7 @@ async def test_a_failure_while_closing_upstream_leaks_no_count(rig, door, monkey
             raise OSError("closing failed")
 
     monkeypatch.setattr(rig.gateway.fleet.backends["only"].adapter, "generate", generate)
-    call = asyncio.create_task(rig.ask(door, latency_class="batch"))
+    call = asyncio.create_task(rig.ask(protocol, latency_class="batch"))
     await rig.until_metric("inflight_requests", 1)
     call.cancel()
     await rig.until_idle()
@@ -282,16 +282,16 @@ async def test_a_failure_while_closing_upstream_leaks_no_count(rig, door, monkey
 
 
 async def test_a_reader_that_stalls_is_cut_off_and_slows_nobody_else(
-    rig, backend, door, monkeypatch
+    rig, backend, protocol, monkeypatch
 ):
     monkeypatch.setattr("laneway.serving.caller.STALL_TIMEOUT_S", 0.5)
     backend.answer([delta(content="x" * 100_000)] * 600)
-    if door == "http":
+    if protocol == "http":
         stalled = await rig.post(stream=True)
     else:
         await anext(stalled := rig.grpc.generate(GenerateRequest(model="m", messages=HI)))
     await rig.until_metric("requests_total", 1, outcome="cancelled")
-    assert (await rig.ask(door)).text == "one two three"
+    assert (await rig.ask(protocol)).text == "one two three"
     await until(lambda: backend.open_replies == 0)
     assert stalled
 
@@ -304,11 +304,11 @@ async def test_a_request_goes_back_to_a_backend_that_failed_it_when_the_rest_can
     assert (result.text, result.backend) == ("one two three", "first")
 
 
-async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, door):
+async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, protocol):
     rig, first, second = await pair(interactive={"hedge": True})
     first.answer([HANG], REST)
     second.default = [*BEGUN, DROP]
-    assert (await rig.ask(door)).text == "one two three"
+    assert (await rig.ask(protocol)).text == "one two three"
 
 
 async def test_a_hedges_rate_limit_is_honoured(pair):
@@ -342,10 +342,12 @@ async def test_stalls_count_against_a_backend(quick_watchdog, pair):
     assert rig.gateway.fleet.backends["first"].breaker._failures.total() == 1
 
 
-async def test_a_reply_that_has_finished_is_not_continued_when_its_usage_never_comes(pair, door):
+async def test_a_reply_that_has_finished_is_not_continued_when_its_usage_never_comes(
+    pair, protocol
+):
     rig, first, second = await pair()
     first.default = [*BEGUN, delta("stop"), HANG]
-    result = await rig.ask(door)
+    result = await rig.ask(protocol)
     assert (result.text, result.error, second.seen) == ("one two", "", [])
 
 

@@ -16,9 +16,9 @@ LONG = [delta(content=PIECE) * 100] * 300
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("step", [delta(content="a") * 1000, delta(content=PIECE * 100)])
-async def test_a_reply_that_ignores_max_tokens_is_ended(rig, backend, door, stream, step):
+async def test_a_reply_that_ignores_max_tokens_is_ended(rig, backend, protocol, stream, step):
     backend.default = [step] * 1000
-    result = await rig.ask(door, stream, max_tokens=16)
+    result = await rig.ask(protocol, stream, max_tokens=16)
     assert (result.error, len(backend.seen)) == ("backend_failed", 1)
     assert "past its limit" in result.message
     assert await rig.metric("backend_up") == 1
@@ -34,9 +34,9 @@ async def test_usage_that_cannot_be_true_is_estimated_and_a_job_ends(
     assert 0 < await rig.metric("tokens_total") < 100
 
 
-async def stream_of(rig, door):
+async def stream_of(rig, protocol):
     """Yields what comes, and reads no more until it is asked to."""
-    if door == "grpc":
+    if protocol == "grpc":
         async for response in rig.grpc.generate(GenerateRequest(model="m", messages=HI)):
             yield response.delta.text
     else:
@@ -50,26 +50,26 @@ def is_held_back(rig):
     return any(lease.held_back_until == float("inf") for lease in leases)
 
 
-async def test_a_slow_reader_holds_its_backend_back_and_gets_all(serve, backend, door):
+async def test_a_slow_reader_holds_its_backend_back_and_gets_all(serve, backend, protocol):
     rig = await serve({"name": "only", "url": backend.url}, failover={"stall_timeout": "1s"})
     backend.answer([*LONG, *ending()])
-    stream = stream_of(rig, door)
+    stream = stream_of(rig, protocol)
     first = await anext(stream)
     await until(lambda: is_held_back(rig))
     await asyncio.sleep(2.2)
     (lease,) = rig.gateway.scheduler.leases.on["only"]
     assert lease.reply_bytes < 20_000_000
     assert (first + "".join([text async for text in stream])).count("x") == 30_000_000
-    assert not (await rig.ask(door)).error
+    assert not (await rig.ask(protocol)).error
 
 
 @pytest.mark.parametrize("pieces", [300, 8], ids=["in the reply", "after its end"])
-async def test_a_reader_that_has_stopped_is_cut_off(rig, backend, door, monkeypatch, pieces):
+async def test_a_reader_that_has_stopped_is_cut_off(rig, backend, protocol, monkeypatch, pieces):
     monkeypatch.setattr("laneway.serving.caller.STALL_TIMEOUT_S", 0.3)
     backend.answer([*LONG[:pieces], *ending()])
-    stream = stream_of(rig, door)
+    stream = stream_of(rig, protocol)
     await anext(stream)
-    await until(lambda: not (backend.open_replies or rig.gateway.gate.memory.used))
+    await until(lambda: not (backend.open_replies or rig.gateway.permits.memory.used))
     await stream.aclose()
 
 

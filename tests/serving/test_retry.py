@@ -22,19 +22,19 @@ class Story(Bench):
 
     def begin(self, class_name="interactive", max_tokens=None, **fields):
         self.limits = getattr(self, "limits", None) or RetryLimits(self.config.failover)
-        ticket = self.ticket(class_name, max_tokens=max_tokens, **fields)
+        queued = self.queued(class_name, max_tokens=max_tokens, **fields)
         request = build_request("m", HI, None, max_tokens, {})
-        self.policy = RetryPolicy(self.limits, request, ticket, lambda: self.lane(class_name))
-        return self.run(ticket)
+        self.policy = RetryPolicy(self.limits, request, queued, lambda: self.eligible(class_name))
+        return self.run(queued)
 
-    def run(self, ticket):
-        self.scheduler.submit(ticket, self.now)
+    def run(self, queued):
+        self.scheduler.submit(queued, self.now)
         (lease,) = self.decide()
         self.policy.started(lease)
         return lease
 
     def again(self):
-        return self.run(self.policy.next_ticket())
+        return self.run(self.policy.next_queued())
 
     def stream(self, lease, *words):
         self.answer(lease, len(words))
@@ -61,7 +61,7 @@ def test_a_retry_keeps_the_requests_deadline():
     first = story.begin()
     story.now += 0.2
     story.breaks(first, Unreachable("refused"))
-    assert story.again().ticket.due_at == first.ticket.due_at == 0.5
+    assert story.again().queued.due_at == first.queued.due_at == 0.5
 
 
 def test_a_retry_goes_back_if_the_others_would_refuse_it():
@@ -100,7 +100,7 @@ def test_a_stream_goes_on_with_the_tokens_left_and_the_slack_that_it_had_earned(
     assert story.breaks(lease) == Retry()
     assert (story.policy.request.max_tokens, len(story.policy.request.reply_so_far)) == (10, 79)
     rest = story.again()
-    assert (rest.backend, rest.ticket.due_at) == ("gpu", pytest.approx(0.5 + 40 * 0.05))
+    assert (rest.backend, rest.queued.due_at) == ("gpu", pytest.approx(0.5 + 40 * 0.05))
 
 
 def test_a_stream_that_has_all_its_tokens_just_ends():
@@ -118,7 +118,7 @@ def test_a_hedge_is_due_only_after_the_prediction_and_goes_elsewhere_with_a_fres
     assert delay_s > slow.predicted_ttft_s
     story.now += delay_s
     hedge = story.run(story.policy.hedge(slow, story.now))
-    assert (hedge.backend, hedge.ticket.due_at) == ("gpu", story.now + 0.5)
+    assert (hedge.backend, hedge.queued.due_at) == ("gpu", story.now + 0.5)
     assert story.policy.hedge_delay_s(hedge) is None
 
 
@@ -137,9 +137,9 @@ def test_hedges_stop_when_their_budget_is_spent():
     story, hedged = Story("tpu gpu"), 0
     for _ in range(20):
         slow = story.begin()
-        if ticket := story.policy.hedge(slow, story.now):
+        if queued := story.policy.hedge(slow, story.now):
             hedged += 1
-            story.finish(story.answer(story.run(ticket)))
+            story.finish(story.answer(story.run(queued)))
         story.finish(story.answer(slow))
     assert hedged == HEDGES_IN_RESERVE
 

@@ -20,29 +20,31 @@ def groq(backend, monkeypatch):
 
 @pytest.mark.parametrize(("stream", "begun"), [(False, [delta(content="lost")]), (True, [])])
 async def test_preempted_bulk_work_starts_again_and_its_caller_never_knows(
-    rig, backend, door, stream, begun
+    rig, backend, protocol, stream, begun
 ):
     rig.gateway.scheduler.set_health("only", "", slots=1)
     backend.answer([*begun, HANG], words("chat"), words("bulk"))
-    bulk = asyncio.create_task(rig.ask(door, stream, latency_class="batch"))
+    bulk = asyncio.create_task(rig.ask(protocol, stream, latency_class="batch"))
     await until(lambda: backend.open_replies)
-    assert (await rig.ask(door)).text == "chat"
+    assert (await rig.ask(protocol)).text == "chat"
     assert ((await bulk).text, backend.open_replies) == ("bulk", 0)
     await rig.until_idle()
     assert await rig.metric("requests_total") == 2
 
 
-async def test_a_short_rate_limit_is_waited_out(serve, groq, backend, door):
+async def test_a_short_rate_limit_is_waited_out(serve, groq, backend, protocol):
     backend.answer(failure(429, headers={"retry-after": "0.05"}))
-    assert (await (await serve(groq)).ask(door)).text == "one two three"
+    assert (await (await serve(groq)).ask(protocol)).text == "one two three"
 
 
-async def test_a_providers_headers_stop_requests_that_it_would_refuse(serve, groq, backend, door):
+async def test_a_providers_headers_stop_requests_that_it_would_refuse(
+    serve, groq, backend, protocol
+):
     rig = await serve(groq)
     headers = {"x-ratelimit-limit-tokens": "6000", "x-ratelimit-remaining-tokens": "0"}
     backend.answer(Answer(words("a"), headers=headers))
-    assert (await rig.ask(door)).text == "a"
-    refused = await rig.ask(door, max_tokens=3000)
+    assert (await rig.ask(protocol)).text == "a"
+    refused = await rig.ask(protocol, max_tokens=3000)
     assert (refused.error, len(backend.seen)) == ("overloaded", 1)
     assert refused.retry_after_s == pytest.approx(30, abs=3)
 

@@ -12,7 +12,7 @@ from laneway.core.errors import Saturated
 from laneway.policy.classify import Verdict
 from laneway.policy.tenants import Tenants
 from laneway.serving import shedding
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
 from laneway.serving.shedding import LoadShedder
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway_backends.wire.endpoint import Endpoint
@@ -22,8 +22,8 @@ from tests.support.rig import Result, until
 CLASSES = Config.model_validate({"backends": [{"name": "a", "adapter": "local"}]}).classes
 
 
-def gate_of():
-    return Gate(Tenants([]), TenantBudgets(), 1 << 30, 1000)
+def permits_of():
+    return Permits(Tenants([]), TenantBudgets(), 1 << 30, 1000)
 
 
 class Flood:
@@ -31,7 +31,7 @@ class Flood:
 
     def __init__(self):
         self.now = 0.0
-        self.shedder = LoadShedder(CLASSES, gate_of(), lambda: 0)
+        self.shedder = LoadShedder(CLASSES, permits_of(), lambda: 0)
         self.started, self.refused, self.tasks = [], [], []
 
     async def send(self, count, name, tenant="", is_job=False):
@@ -169,25 +169,27 @@ async def test_only_a_few_refusals_are_sent_in_each_pass(flood):
     await asyncio.gather(*refusals)
 
 
-async def test_calls_that_are_shed_unread_are_all_counted(rig, backend, door, monkeypatch, caplog):
+async def test_calls_that_are_shed_unread_are_all_counted(
+    rig, backend, protocol, monkeypatch, caplog
+):
     caplog.set_level(logging.INFO, "laneway")
     verdict = Verdict("interactive", CLASSES["interactive"], "", frozenset())
     monkeypatch.setattr(LoadShedder, "refuses_unread", lambda *_: verdict)
     monkeypatch.setattr(LoadShedder, "is_overloaded", True)
-    results = await asyncio.gather(*(rig.ask(door) for _ in range(150)))
+    results = await asyncio.gather(*(rig.ask(protocol) for _ in range(150)))
     assert {(each.error, each.retry_after_s) for each in results} == {("overloaded", 2)}
     assert await rig.metric("requests_total", class_="interactive", outcome="refused") == 150
     lines = [vars(each) for each in caplog.records if each.message == "request"]
     assert sum(each.get("count", 1) for each in lines) == 150 > len(lines)
-    assert (backend.seen, rig.gateway.gate.slots.used) == ([], 0)
+    assert (backend.seen, rig.gateway.permits.slots.used) == ([], 0)
     await rig.stop()  # It would hang if a refused call were still open.
 
 
 async def test_many_grpc_calls_are_taken_in_during_one_pass(rig, monkeypatch):
     """It fails if a release of grpcio changes the internals that `Intake` rests on."""
     await rig.ask("grpc")
-    entered, enter, by_pass = [], rig.gateway.gate.enter, []
-    monkeypatch.setattr(rig.gateway.gate, "enter", lambda *a: entered.append(a) or enter(*a))
+    entered, enter, by_pass = [], rig.gateway.permits.enter, []
+    monkeypatch.setattr(rig.gateway.permits, "enter", lambda *a: entered.append(a) or enter(*a))
     calls = asyncio.gather(*(rig.ask("grpc", stream=False) for _ in range(40)))
     while len(entered) < 40:
         time.sleep(0.01)
@@ -205,15 +207,15 @@ async def test_a_process_that_is_only_stopped_refuses_nothing(serve, backend, mo
         assert not (await rig.ask("http", latency_class="batch")).error
 
 
-async def test_a_full_gateway_refuses_bulk_work_first(serve, backend, door, monkeypatch):
-    monkeypatch.setattr("laneway.serving.gate.MAX_OPEN_CALLS", 2)
+async def test_a_full_gateway_refuses_bulk_work_first(serve, backend, protocol, monkeypatch):
+    monkeypatch.setattr("laneway.serving.permits.MAX_OPEN_CALLS", 2)
     rig = await serve({"name": "only", "url": backend.url})
     backend.answer([delta(content="a"), HANG])
-    held = asyncio.create_task(rig.ask(door, result=(result := Result())))
+    held = asyncio.create_task(rig.ask(protocol, result=(result := Result())))
     await until(lambda: result.pieces)
-    refused = await rig.ask(door, latency_class="batch")
+    refused = await rig.ask(protocol, latency_class="batch")
     assert (refused.error, refused.retry_after_s) == ("overloaded", 2)
-    assert (await rig.ask(door)).error == ""
+    assert (await rig.ask(protocol)).error == ""
     held.cancel()
 
 

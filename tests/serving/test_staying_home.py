@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from laneway.policy.overview import describe_lanes
+from laneway.policy.overview import describe_routing
 from tests.support.backend import DROP, delta, failure
 from tests.support.rig import until
 
@@ -63,10 +63,10 @@ async def test_bulk_work_falls_back_to_a_provider_that_its_class_names(fleet):
 async def test_check_shows_every_way_out_of_the_network(fleet):
     models = FALLBACK | {"ab": {"split": {"m": 3, "paid": 1}}}
     rig, *_ = await fleet("paid", models=models)
-    lanes = dict(line.split(" -> ") for line in describe_lanes(rig.gateway.config))
-    assert lanes["m: batch"] == "m on own (gpu)"
-    assert "then paid on provider (other, leaves the network" in lanes["m: standard"]
-    assert lanes["ab: batch"].startswith("75%: [m on own (gpu)] or 25%: [paid on provider")
+    routing = dict(line.split(" -> ") for line in describe_routing(rig.gateway.config))
+    assert routing["m: batch"] == "m on own (gpu)"
+    assert "then paid on provider (other, leaves the network" in routing["m: standard"]
+    assert routing["ab: batch"].startswith("75%: [m on own (gpu)] or 25%: [paid on provider")
 
 
 @pytest.mark.parametrize(("paid_model", "keys"), [("paid", {"models": FALLBACK}), ("m", {})])

@@ -69,10 +69,10 @@ def test_a_split_keeps_its_weights_and_a_new_weight_moves_the_fewest():
 
 
 @pytest.mark.parametrize("field", ["user", "session_id"])
-async def test_a_split_stays_the_same_for_a_user_or_a_session(pair, door, field):
+async def test_a_split_stays_the_same_for_a_user_or_a_session(pair, protocol, field):
     rig, *_ = await pair(models={"c": {"split": {"big": 1, "small": 1}}})
     sides = [
-        {(await rig.ask(door, model="c", **{field: str(n)})).backend for _ in range(4)}
+        {(await rig.ask(protocol, model="c", **{field: str(n)})).backend for _ in range(4)}
         for n in range(8)
     ]
     assert {len(each) for each in sides} == {1}
@@ -112,12 +112,12 @@ async def test_a_callers_own_mistake_does_not_fall_back(pair):
     assert ((await rig.ask("http", model="chat")).error, small.seen) == ("invalid_request", [])
 
 
-async def test_no_reply_is_made_of_two_models(pair, door):
+async def test_no_reply_is_made_of_two_models(pair, protocol):
     rig, big, small = await pair()
     big.default = [delta(content="a"), DROP]
-    streamed = await rig.ask(door, model="chat")
+    streamed = await rig.ask(protocol, model="chat")
     assert (streamed.text, streamed.error, small.seen) == ("a", "backend_failed", [])
-    assert (await rig.ask(door, stream=False, model="chat")).text == "one two three"
+    assert (await rig.ask(protocol, stream=False, model="chat")).text == "one two three"
 
 
 async def test_bulk_work_waits_for_its_first_model_when_all_are_down(pair):
@@ -160,8 +160,8 @@ async def test_policy_holds_for_the_model_that_answers(pair, monkeypatch, tenant
 
 
 async def test_a_ping_names_no_model_that_may_not_answer(pair, monkeypatch):
-    monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.01)
-    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 0)
+    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.01)
+    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 0)
     rig, big, _ = await pair()
     big.default = [pinged := asyncio.Event(), DROP]
     async with rig.post(model="chat", stream=True) as reply:

@@ -137,8 +137,8 @@ async def test_a_history_is_made_fit_to_send(rig, backend):
 async def test_a_long_silence_is_pinged_and_a_quick_failure_keeps_its_status(
     rig, backend, monkeypatch
 ):
-    monkeypatch.setattr("laneway.doors.api.callers.PING_EVERY_S", 0.02)
-    monkeypatch.setattr("laneway.doors.api.callers.FIRST_PING_AFTER_S", 2)
+    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.02)
+    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 2)
     backend.answer(failure(400), [go_on := asyncio.Event(), *words("a")])
     async with rig.post(stream=True) as reply:
         assert reply.status == 400
@@ -147,10 +147,10 @@ async def test_a_long_silence_is_pinged_and_a_quick_failure_keeps_its_status(
         assert (await reply.read()).startswith(b":")
 
 
-async def test_a_backend_that_pings_while_it_holds_a_call_has_not_stalled(serve, backend, door):
+async def test_a_backend_that_pings_while_it_holds_a_call_has_not_stalled(serve, backend, protocol):
     rig = await serve({"name": "a", "url": backend.url}, failover={"stall_timeout": "2s"})
     backend.answer([delta(content="a"), *[0.05, b": ping\n\n"] * 60, delta(content="b"), *ending()])
-    assert (await rig.ask(door)).text == "ab"
+    assert (await rig.ask(protocol)).text == "ab"
 
 
 async def test_a_route_that_does_not_exist_is_counted(rig):
@@ -159,7 +159,7 @@ async def test_a_route_that_does_not_exist_is_counted(rig):
     assert await rig.metric("requests_total", outcome="invalid") == 1
 
 
-async def test_documents_are_ranked_and_billed_at_both_doors(serve, backend):
+async def test_documents_are_ranked_and_billed_at_both_servers(serve, backend):
     rig = await serve({"name": "a", "url": backend.url, "price": {"input_per_mtok": 1e6}})
     scores = [{"index": n, "relevance_score": s} for n, s in [(1, 0.75), (2, 0.5), (0, 0.25)]]
     backend.default = whole(results=scores, usage={"total_tokens": 9})

@@ -16,9 +16,9 @@ class Balancer:
 
     async def __aenter__(self):
         self._servers = []
-        for door in ("grpc", "http"):
-            server = await asyncio.start_server(partial(self._relay, door), "127.0.0.1", 0)
-            self.listen[door] = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        for protocol in ("grpc", "http"):
+            server = await asyncio.start_server(partial(self._relay, protocol), "127.0.0.1", 0)
+            self.listen[protocol] = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
             self._servers.append(server)
         self._probing = asyncio.create_task(self._probe())
         return self
@@ -39,9 +39,9 @@ class Balancer:
                 self._ready = ready
                 await asyncio.sleep(PROBE_EVERY_S)
 
-    async def _relay(self, door, reader, writer):
+    async def _relay(self, protocol, reader, writer):
         self.connections += 1
-        host, port = self._ready[self.connections % len(self._ready)][door].split(":")
+        host, port = self._ready[self.connections % len(self._ready)][protocol].split(":")
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             their_reader, their_writer = await asyncio.open_connection(host, int(port))
             await asyncio.gather(_copy(reader, their_writer), _copy(their_reader, writer))

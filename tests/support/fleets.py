@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from laneway.config.schema import Config
 from laneway.core.attempt import AttemptOutcome
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Listing
-from laneway.scheduling.state.lane import Lane
-from laneway.scheduling.state.ticket import Lease, Ticket
-from laneway.simulation.catalog import BUILT_IN
-from laneway.simulation.device import DeviceModel
-from laneway.simulation.gateway import Laneway
-from laneway.simulation.run import Run, Scenario
-from laneway.simulation.traffic import coding_agents
+from laneway.scheduling.state.eligible import Eligible
+from laneway.scheduling.state.queued import Lease, QueuedRequest
+from laneway.tools.simulation.catalog import BUILT_IN
+from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.gateway import Laneway
+from laneway.tools.simulation.run import Run, Scenario
+from laneway.tools.simulation.traffic import coding_agents
 
 PRICE = {"input_per_mtok": 1, "output_per_mtok": 1}
 AGENTS = {"interactive": {"ttft": "3s", "tpot": "60ms"}}
@@ -79,16 +79,18 @@ class Bench:
     def endpoint(self, backend):
         return self.scheduler.backends[backend].endpoints[0]
 
-    def lane(self, class_name="interactive", model="m"):
+    def eligible(self, class_name="interactive", model="m"):
         serving = [self.deployment(b.name, model) for b in self.config.backends]
-        return Lane(*find_tiers(self.config.classes[class_name], (), serving))
+        return Eligible(*find_tiers(self.config.classes[class_name], (), serving))
 
-    def ticket(self, class_name="interactive", tokens=100, only=None, model="m", **fields):
+    def queued(self, class_name="interactive", tokens=100, only=None, model="m", **fields):
         target = self.config.classes[class_name]
-        return Ticket(
+        return QueuedRequest(
             class_name=class_name,
             latency_class=target,
-            lane=Lane((self.deployment(only, model),)) if only else self.lane(class_name, model),
+            eligible=Eligible((self.deployment(only, model),))
+            if only
+            else self.eligible(class_name, model),
             model=model,
             arrived_at=self.now,
             prompt_bytes=4 * tokens,
@@ -97,7 +99,7 @@ class Bench:
 
     def submit(self, *arguments, **fields):
         """Returns the decisions that follow."""
-        self.scheduler.submit(self.ticket(*arguments, **fields), self.now)
+        self.scheduler.submit(self.queued(*arguments, **fields), self.now)
         return self.decide()
 
     def decide(self, after_s=0.0):

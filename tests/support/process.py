@@ -21,7 +21,7 @@ def run(*arguments, program=LANEWAY, timeout=50, **options):
 
 
 def write_config(folder, *backends, **keys):
-    listen = {door: f"127.0.0.1:{free_port()}" for door in ("grpc", "http", "admin")}
+    listen = {protocol: f"127.0.0.1:{free_port()}" for protocol in ("grpc", "http", "admin")}
     listen |= keys.pop("listen", {})
     path = folder / "laneway.yaml"
     path.write_text(json.dumps({"listen": listen, "backends": backends} | keys, indent=2))

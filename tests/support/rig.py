@@ -1,4 +1,4 @@
-"""A real gateway on loopback, with a client for each of its doors."""
+"""A real gateway on loopback, with a client for each of its servers."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ def total(exposition, name, **labels):
 
 @dataclass
 class Result:
-    """What either door gave. `error` is the gateway's word for the cause."""
+    """What either server gave. `error` is the gateway's word for the cause."""
 
     text: str = ""
     backend: str = ""
@@ -107,11 +107,11 @@ class Rig:
         await self.until_metric("inflight_requests", 0)
         await self.until_metric("queued_requests", 0)
 
-    async def ask(self, door, stream=True, key="", result=None, **fields):
-        """One call through the `grpc` or the `http` door. `result` fills as the reply comes."""
+    async def ask(self, protocol, stream=True, key="", result=None, **fields):
+        """One call through the `grpc` or the `http` server. `result` fills as the reply comes."""
         result = result or Result()
         fields = {"model": "m", "messages": HI} | fields
-        await (self._by_grpc if door == "grpc" else self._by_http)(result, stream, key, fields)
+        await (self._by_grpc if protocol == "grpc" else self._by_http)(result, stream, key, fields)
         result.text = "".join(result.pieces)
         return result
 

@@ -22,7 +22,7 @@ class Agents(Bench):
 
     def next_turn(self, conversation, tokens, prompt=None, **fields):
         prefixes = hash_prefixes(prompt or text(conversation, tokens), ("", "m"))
-        return self.ticket(tokens=tokens, prefixes=prefixes, **{"session": conversation} | fields)
+        return self.queued(tokens=tokens, prefixes=prefixes, **{"session": conversation} | fields)
 
     def start(self, *arguments, **fields):
         self.scheduler.submit(self.next_turn(*arguments, **fields), self.now)

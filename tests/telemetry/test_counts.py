@@ -156,10 +156,13 @@ async def test_a_preemption_counts_under_its_victims_class_and_is_no_failover(ri
     assert await rig.metric("queue_wait_seconds_count", class_="batch") == 1
 
 
-async def test_a_tenant_past_its_own_budget_is_refused_but_is_no_miss(pair, door):
+async def test_a_tenant_past_its_own_budget_is_refused_but_is_no_miss(pair, protocol):
     rig, _, _ = await pair(limits={"requests_per_minute": 1})
     assert await rig.metric("tenant_budget_left_ratio", tenant="acme") == 1
-    assert [(await rig.ask(door, key="key")).error for _ in range(2)] == ["", "rate_limit_exceeded"]
+    assert [(await rig.ask(protocol, key="key")).error for _ in range(2)] == [
+        "",
+        "rate_limit_exceeded",
+    ]
     assert await rig.metric("tenant_budget_left_ratio", tenant="acme") < 0.5
     assert await rig.metric("tenant_requests_total", outcome="refused") == 1
     assert await rig.metric("target_misses_total") == 0

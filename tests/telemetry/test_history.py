@@ -14,7 +14,7 @@ class Bench:
     def end(self, class_name="interactive", outcome="on_target", backend="a", dollars=0, **fields):
         usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "miss": "", "tenant": "t", "count": 1}
         known = {"route": Route(backend, "gpu", class_name, "why"), "outcome": outcome}
-        record = SimpleNamespace(ticket=SimpleNamespace(streaming=False), **known | usual | fields)
+        record = SimpleNamespace(queued=SimpleNamespace(streaming=False), **known | usual | fields)
         lease, result = SimpleNamespace(backend=backend), SimpleNamespace(dollars=dollars)
         self.history.attempt_ended(record, lease, result)
         self.history.request_ended(record)

@@ -33,13 +33,13 @@ class Story:
             Verdict("interactive", self.bench.config.classes["interactive"], "", frozenset())
         )
         self.record.resolved(Request(model="m"))
-        self.record.accepted(self.bench.ticket(tokens=1))
+        self.record.accepted(self.bench.queued(tokens=1))
 
     def attempt(self, started_at, tokens_at):
         self.bench.now = started_at
         lease = self.bench.lease(tokens=1)
         self.bench.finish(lease)
-        lease.ticket, lease.predicted_ttft_s, lease.result = self.record.ticket, 0.1, None
+        lease.queued, lease.predicted_ttft_s, lease.result = self.record.queued, 0.1, None
         lease.ended_at, lease.arrivals = math.inf, list(tokens_at)
         self.record.granted(lease)
         self.record.started(ROUTE, lease)
@@ -84,7 +84,7 @@ def story():
     ],
 )
 def test_a_late_reply_has_one_cause(story, started_at, tokens_at, streaming, cause):
-    story.record.ticket.streaming = streaming
+    story.record.queued.streaming = streaming
     with story.told():
         story.attempt(started_at, tokens_at)
     late = story.metric("requests_total", outcome="late")

@@ -9,10 +9,10 @@ from tests.support.rig import total
 TTFT, TPOT = "time_to_first_token_seconds", "time_per_output_token_seconds"
 
 
-async def test_a_request_is_observed_once_under_its_route(serve, backend, door):
+async def test_a_request_is_observed_once_under_its_route(serve, backend, protocol):
     patient = {"interactive": {"ttft": "50s", "tpot": "33ms"}}
     rig = await serve({"name": "only", "url": backend.url}, classes=patient)
-    await rig.ask(door)
+    await rig.ask(protocol)
     labels = {"class_": "interactive", "backend": "only", "hardware": "gpu", "model": "m"}
     assert await rig.metric(f"{TTFT}_bucket", le="50.0", **labels) == 1
     assert await rig.metric("requests_total", outcome="on_target", **labels) == 1
@@ -24,29 +24,29 @@ async def test_a_request_is_observed_once_under_its_route(serve, backend, door):
 @pytest.mark.parametrize(
     "first", [delta(content="a"), delta(reasoning_content="a"), tool_piece(0, "", "f")]
 )
-async def test_ttft_ends_at_the_first_token_and_not_at_the_role(serve, backend, door, first):
+async def test_ttft_ends_at_the_first_token_and_not_at_the_role(serve, backend, protocol, first):
     rig = await serve(
         {"name": "only", "url": backend.url}, classes={"interactive": {"ttft": "40ms"}}
     )
     backend.default = [delta(role="assistant", content=""), 0.1, first, *ending(completion=1)]
-    await rig.ask(door)
+    await rig.ask(protocol)
     assert await rig.metric(f"{TTFT}_count") == 1
     assert await rig.metric(f"{TTFT}_bucket", le="0.08") == 0
     assert await rig.metric("requests_total", outcome="late") == 1
 
 
-async def test_no_token_gives_no_sample(rig, backend, door):
+async def test_no_token_gives_no_sample(rig, backend, protocol):
     backend.default = [delta(role="assistant"), *ending(completion=0)]
-    await rig.ask(door)
+    await rig.ask(protocol)
     assert (await rig.metric(f"{TTFT}_count"), await rig.metric("requests_total")) == (0, 1)
 
 
-async def test_callers_cannot_create_series(rig, door):
+async def test_callers_cannot_create_series(rig, protocol):
     async def series_after(numbers):
         for n in numbers:
-            await rig.ask(door, model=f"made-up-{n}")
-            await rig.ask(door, latency_class=f"class-{n}")
-            await rig.ask(door, user=f"user-{n}", latency_class="batch")
+            await rig.ask(protocol, model=f"made-up-{n}")
+            await rig.ask(protocol, latency_class=f"class-{n}")
+            await rig.ask(protocol, user=f"user-{n}", latency_class="batch")
         return len((await rig.scrape()).splitlines())
 
     assert await series_after(range(1)) == await series_after(range(1, 30))

@@ -30,8 +30,8 @@ async def collector(monkeypatch):
     await runner.cleanup()
 
 
-async def ask(rig, door, traceparent):
-    if door == "grpc":
+async def ask(rig, protocol, traceparent):
+    if protocol == "grpc":
         request, stub = GenerateRequest(model="m", messages=SECRET), rig.grpc._channel
         await InferenceServiceStub(stub).GenerateUnary(
             request, metadata=[("traceparent", traceparent)]
@@ -42,12 +42,12 @@ async def ask(rig, door, traceparent):
 
 
 @pytest.mark.parametrize(("given", "passed"), [(CONTEXT, CONTEXT), (f"{CONTEXT}; x", None)])
-async def test_without_tracing_a_sound_context_is_passed_on(rig, backend, door, given, passed):
-    await ask(rig, door, given)
+async def test_without_tracing_a_sound_context_is_passed_on(rig, backend, protocol, given, passed):
+    await ask(rig, protocol, given)
     assert backend.seen[0].headers.get("traceparent") == passed
 
 
-async def test_each_attempt_is_a_span_that_its_backend_is_told(collector, serve, fake, door):
+async def test_each_attempt_is_a_span_that_its_backend_is_told(collector, serve, fake, protocol):
     (endpoint, spans), bad, good = collector, await fake(), await fake()
     bad.answer(failure(500))
     rig = await serve(
@@ -56,7 +56,7 @@ async def test_each_attempt_is_a_span_that_its_backend_is_told(collector, serve,
         classes={"standard": {"prefer": "bad", "spill": "good"}},
         tracing={"endpoint": endpoint},
     )
-    await ask(rig, door, CONTEXT)
+    await ask(rig, protocol, CONTEXT)
     await until(lambda: len(spans) == 3)
     *attempts, request = spans
     assert (request.trace_id.hex(), request.parent_span_id.hex()) == (TRACE, CALLER)

@@ -12,7 +12,7 @@ from tests.support.rig import free_port
 PROGRAM = os.environ.get("ENVOY", ".venv-envoy/bin/envoy")
 CONFIG = Path("deploy/envoy.yaml")
 ADMIN = "admin: {address: {socket_address: {address: 127.0.0.1, port_value: 9901}}}\n"
-DOORS = "grpc", "http", "admin"
+PORTS = "grpc", "http", "admin"
 OWN_PORTS = 50051, 8080, 9901
 REPLICA_PORTS = (50052, 8081, 9465), (50053, 8082, 9466)
 
@@ -27,7 +27,8 @@ class Envoy:
     def _move(self, ports):
         self._ports |= {port: free_port() for port in ports}
         return {
-            door: f"127.0.0.1:{self._ports[port]}" for door, port in zip(DOORS, ports, strict=True)
+            protocol: f"127.0.0.1:{self._ports[port]}"
+            for protocol, port in zip(PORTS, ports, strict=True)
         }
 
     @contextlib.contextmanager
@@ -43,7 +44,7 @@ class Envoy:
             yield self
 
     def is_healthy(self, upstream):
-        """Whether both of a replica's doors pass their health checks."""
+        """Whether both of a replica's servers pass their health checks."""
         status = json.loads(get(f"http://{self.listen['admin']}/clusters?format=json"))
         healthy = {
             "{address}:{port_value}".format(**host["address"]["socket_address"])

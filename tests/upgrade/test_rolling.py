@@ -121,12 +121,14 @@ async def test_a_roll_loses_no_stream_and_no_line(direction, replicas, old, new,
             return [LINE_SECONDS, *echo(body)]
         return slowly(prompt, float(prompt.split()[1]))
 
-    def caller(door, seconds):
+    def caller(protocol, seconds):
         async def call(number):
-            prompt = f"{door} {seconds} {number}"
-            result = await replicas.rig.ask(door, messages=[{"role": "user", "content": prompt}])
+            prompt = f"{protocol} {seconds} {number}"
+            result = await replicas.rig.ask(
+                protocol, messages=[{"role": "user", "content": prompt}]
+            )
             assert (result.message, result.text) == ("", prompt)
-            done[door] += 1
+            done[protocol] += 1
             await asyncio.sleep(0.02)
 
         return call
@@ -145,7 +147,9 @@ async def test_a_roll_loses_no_stream_and_no_line(direction, replicas, old, new,
 
     backend.default = answer
     await replicas.start_all(before)
-    callers = [caller(door, seconds) for door in ("grpc", "http") for seconds in REPLY_SECONDS]
+    callers = [
+        caller(protocol, seconds) for protocol in ("grpc", "http") for seconds in REPLY_SECONDS
+    ]
     # The long job outlasts the replica that has it. Short ones are submitted all through the roll.
     submitters = submitter("long", 600, requests_per_second=20), submitter("short", 50)
     async with repeating(*callers, *submitters):

@@ -1,4 +1,4 @@
-"""The contract between the gateway and one backend. It knows nothing of classes or of doors."""
+"""The contract between the gateway and one backend. It knows nothing of classes or of servers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

@@ -8,13 +8,13 @@ import time
 from typing import NamedTuple
 
 from laneway.admin.roster import Roster
+from laneway.cluster.queries import Queries
 from laneway.core.errors import Conflict, InvalidRequest, NotFound, quote
 from laneway.core.section import did_you_mean
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import ISSUED_PREFIX, IssuedKey, IssuedKeys, stored_hash
-from laneway.replicas.queries import Queries
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
 from laneway.state import controls
 from laneway.state.controls import KeyRow
 from laneway.state.database import Database
@@ -46,12 +46,12 @@ class Controls:
         self,
         database: Database,
         issued: IssuedKeys,
-        gate: Gate,
+        permits: Permits,
         fleet: Fleet,
         queries: Queries,
     ) -> None:
         self.health = StorageHealth("keys and drains")
-        self._database, self._issued, self._gate, self._fleet = database, issued, gate, fleet
+        self._database, self._issued, self._permits, self._fleet = database, issued, permits, fleet
         self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.refresh()
         self._stored, self._roster = _NOTHING, Roster()
         #: What the keys and drains in effect were last worked out from.
@@ -68,7 +68,7 @@ class Controls:
         """Takes what a sibling worker holds, unless this one has read the state itself."""
         if self.known is None:
             self._stored = stored
-            self._roster.follow(self._gate.tenants)
+            self._roster.follow(self._permits.tenants)
             self._put_in_effect()
 
     async def run(self) -> None:
@@ -80,7 +80,7 @@ class Controls:
     async def refresh(self) -> None:
         """Takes up any change. While the state is out of reach, what was known holds."""
         self._follow_tenants()
-        tenants = self._gate.tenants
+        tenants = self._permits.tenants
         if self.known and self._roster.is_settled and not (tenants.has_admin or tenants.names):
             return
         async with self.health.trying():
@@ -115,7 +115,7 @@ class Controls:
         return keys
 
     async def revoke_key(self, key_id: str, delay_s: float, peer: str) -> KeyRow:
-        if any(each.key_id == key_id for each in self._gate.tenants.configured_keys()):
+        if any(each.key_id == key_id for each in self._permits.tenants.configured_keys()):
             raise Conflict("that key is in a file or a variable; remove it there", field="id")
         if key_id.startswith(ISSUED_PREFIX) or not key_id.isprintable():
             raise InvalidRequest("give the key's id, as listed, and not the key", field="id")
@@ -182,12 +182,12 @@ class Controls:
         self._put_in_effect()
 
     def _follow_tenants(self) -> None:
-        self._roster.follow(self._gate.tenants)
+        self._roster.follow(self._permits.tenants)
         if self.known:
             self._put_in_effect()
 
     def _put_in_effect(self) -> None:
-        stored, has_admin = self._stored, self._gate.tenants.has_admin
+        stored, has_admin = self._stored, self._permits.tenants.has_admin
         self._issued.former_tenants = former = self._roster.compare(stored.tenants)
         if self._in_effect == (inputs := (stored, has_admin, former)):
             return
@@ -202,7 +202,7 @@ class Controls:
         self._fleet.set_drained(stored.drains)
 
     def _check_tenant(self, tenant: str) -> None:
-        if tenant not in (names := self._gate.tenants.names):
+        if tenant not in (names := self._permits.tenants.names):
             raise NotFound(
                 f"no tenant {quote(tenant)}; {did_you_mean(tenant[:80], names)}", field="tenant"
             )

@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from laneway.cluster.queries import Queries
 from laneway.config.sections import Admin
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import InvalidRequest, Unauthenticated, quote
 from laneway.core.section import did_you_mean
 from laneway.core.settings import entry_of
 from laneway.fleet.registry import Fleet
-from laneway.replicas.queries import Queries
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.state import usage
 from laneway.state.clock import purge_time
 from laneway.state.database import Database
@@ -56,7 +56,7 @@ class Ledger(Observer):
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
         if self.settings:
-            row = self._row(record, lease.backend, lease.ticket.model)
+            row = self._row(record, lease.backend, lease.queued.model)
             row[_DOLLARS] += result.dollars
             row[_SECONDS] += lease.ended_at - lease.started_at
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 import msgspec
 
 from laneway.admin.reports import Draft, RequestReport, draft
+from laneway.cluster.queries import Queries
 from laneway.core.errors import NotFound, quote
 from laneway.fleet.registry import Fleet
-from laneway.replicas.queries import Queries
 from laneway.telemetry.history import KEPT_S
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord

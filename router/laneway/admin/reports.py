@@ -15,9 +15,9 @@ from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
 from laneway.scheduling.policy.words import why_lost, why_waiting
-from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.placement import Candidate
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.telemetry.record import RequestRecord
 
 MAX_ATTEMPTS, MAX_BACKENDS, MAX_AWAITED = 16, 64, 3
@@ -80,7 +80,7 @@ class Draft(Struct, gc=False):
     report: RequestReport
     verdict: Verdict | None
     features: frozenset[str]
-    lane: Lane | None
+    eligible: Eligible | None
 
     def complete(self, fleet: Fleet) -> RequestReport:
         others = [*self.report.other_backends, *self._unasked(fleet)]
@@ -90,18 +90,18 @@ class Draft(Struct, gc=False):
         report = self.report
         known = {each.backend for each in report.other_backends}
         known.update(each.backend for each in report.attempts)
-        spill = self.lane.spill if self.lane and report.attempts else ()
+        spill = self.eligible.spill if self.eligible and report.attempts else ()
         needed_no_spill = known.isdisjoint(each.backend.name for each in spill)
         for deployment in fleet.deployments(report.model):
             if not self.verdict or (name := deployment.backend.name) in known:
                 continue
             if needed_no_spill and deployment in spill:
                 yield BackendVerdict(name, "is only for spills, and none was needed")
-            elif self.lane and deployment in self.lane:
+            elif self.eligible and deployment in self.eligible:
                 yield BackendVerdict(name, "was not asked, or not among the cheapest")
             elif closed := fleet.why_closed(deployment, self.features, self.verdict):
                 yield BackendVerdict(name, closed)
-            elif self.lane:
+            elif self.eligible:
                 yield BackendVerdict(
                     name, "was left out for a parameter, its context or price, or failures"
                 )
@@ -109,8 +109,8 @@ class Draft(Struct, gc=False):
 
 def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
     """`now` is on the monotonic clock."""
-    first, lease, began_at = record.ticket, record.lease, record.arrived_at
-    ticket = lease.ticket if lease else record.latest_ticket
+    first, lease, began_at = record.queued, record.lease, record.arrived_at
+    queued = lease.queued if lease else record.latest_queued
     queue_s = record.queue_s + (record.queued_for_s(now) if is_open else 0)
     report = RequestReport(
         record.request_id,
@@ -128,14 +128,17 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
         record.ttft_s,
         now - began_at,
         queue_s,
-        _why_queued(ticket) if ticket and queue_s > NOTABLE_WAIT_S else "",
+        _why_queued(queued) if queued and queue_s > NOTABLE_WAIT_S else "",
         [f"{model}: {error.safe_cause}" for model, error in record.fallbacks],
         [_attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]],
-        _passed_over(ticket.candidates, lease) if ticket else (),
+        _passed_over(queued.candidates, lease) if queued else (),
     )
     report.summary = _summary(record, report)
     return Draft(
-        report, record.verdict, record.features & _KNOWN_FEATURES, ticket.lane if ticket else None
+        report,
+        record.verdict,
+        record.features & _KNOWN_FEATURES,
+        queued.eligible if queued else None,
     )
 
 
@@ -144,7 +147,7 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
     outcome = result.outcome.name.lower().replace("_", " ") if result else "open"
     return AttemptReport(
         lease.backend,
-        "a hedge" if lease.ticket.hedge else lease.reason,
+        "a hedge" if lease.queued.hedge else lease.reason,
         f"{outcome}: {result.error.safe_cause}" if result and result.error else outcome,
         started_at - began_at,
         lease.predicted_ttft_s,
@@ -167,12 +170,12 @@ def _passed_over(candidates: Sequence[Candidate], lease: Lease | None) -> list[B
     ]
 
 
-def _why_queued(ticket: Ticket) -> str:
+def _why_queued(queued: QueuedRequest) -> str:
     causes = [
         f"{each.deployment.backend.name} {why_waiting(each)}"
-        for each in islice(ticket.awaited, MAX_AWAITED)
+        for each in islice(queued.awaited, MAX_AWAITED)
     ]
-    if ticket.waits_for_memory:
+    if queued.waits_for_memory:
         causes.insert(0, "its session waited for KV memory")
     return "; ".join(causes) or "other requests were ahead of it"
 

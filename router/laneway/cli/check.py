@@ -11,6 +11,7 @@ import typer
 
 from laneway.adapter import BackendSettings, Status
 from laneway.cli.text import one_line
+from laneway.cluster.redis_transport import RedisTransport
 from laneway.config.loading import load_config
 from laneway.config.plugins import find_adapter
 from laneway.config.schema import Config
@@ -19,10 +20,9 @@ from laneway.core.errors import SetupError
 from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter
 from laneway.fleet.thermal import try_reading
-from laneway.policy.overview import describe_lanes
+from laneway.policy.overview import describe_routing
 from laneway.policy.tenants import Tenants
 from laneway.policy.warnings import absent_secrets, find_warnings
-from laneway.replicas.redis_transport import RedisTransport
 
 _Finding = tuple[bool, str]
 
@@ -35,7 +35,7 @@ def run_check(path: Path, strict: bool, probe: bool) -> bool:
         typer.echo(f"warning: {warning}", err=True)
     for note in absent_secrets(config):
         typer.echo(f"note: {note}", err=True)
-    for line in describe_lanes(config):
+    for line in describe_routing(config):
         typer.echo(line)
     findings = [(False, fault) for fault in _faulty_secrets(config)]
     findings += asyncio.run(_probe_all(config)) if probe else []

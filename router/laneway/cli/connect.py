@@ -54,5 +54,5 @@ def call_admin(address: str, method: str, request: Message) -> Any:
 
 def _no_answer(address: str) -> SetupError:
     return SetupError(
-        f"no gRPC door answers at {address}; is `laneway serve` running, with the same TLS?"
+        f"no gRPC server answers at {address}; is `laneway serve` running, with the same TLS?"
     )

@@ -71,7 +71,9 @@ async def _demonstrate(console: Console, folder: Path) -> None:
             spec = JobSpec()
             spec.batch.parameters["max_tokens"] = 24
             job = await client.create_job(prompts, spec)
-            console.print(f"\nA job of {len(_TOPICS)} prompts now fills the batch lane. Meanwhile:")
+            console.print(
+                f"\nA job of {len(_TOPICS)} prompts now fills the batch class. Meanwhile:"
+            )
             for question in _QUESTIONS:
                 console.print(f"\n> {question}", style="bold")
                 await asyncio.to_thread(_chat, address, question)

@@ -210,8 +210,8 @@ def demo(
 ) -> None:
     """Stream real tokens beside bulk work, then show TTFT by class."""
     from laneway.cli.demo import run_demo
-    from laneway.cli.fleet_demo.show import run_fleet_demo
     from laneway.client import LanewayError
+    from laneway.tools.fleet_demo.show import run_fleet_demo
 
     with plain_errors(LanewayError):
         if fleet:

@@ -29,7 +29,7 @@ Model = Annotated[
 LatencyClass = Annotated[str, typer.Option("--class", callback=as_text, help="The latency class.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, max=2**31 - 1)]
 Address = Annotated[
-    str, typer.Option(metavar="HOST:PORT", envvar="LANEWAY_ADDRESS", help="The gRPC door.")
+    str, typer.Option(metavar="HOST:PORT", envvar="LANEWAY_ADDRESS", help="The gRPC server.")
 ]
 Traces = Annotated[
     list[str] | None,

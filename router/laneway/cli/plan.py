@@ -10,12 +10,12 @@ from rich.table import Table
 from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, writing_plot
 from laneway.cli.traffic import Traffic
 from laneway.config.loading import load_file
-from laneway.planning.fleet_spec import FleetSpec, configure
-from laneway.planning.planner import MIX, make_plan
-from laneway.planning.prices import PriceList
-from laneway.planning.report import Report, build_report
-from laneway.planning.workload import build_workload
-from laneway.simulation.catalog import device_models
+from laneway.tools.planning.fleet_spec import FleetSpec, configure
+from laneway.tools.planning.planner import MIX, make_plan
+from laneway.tools.planning.prices import PriceList
+from laneway.tools.planning.report import Report, build_report
+from laneway.tools.planning.workload import build_workload
+from laneway.tools.simulation.catalog import device_models
 
 # The generators draw from seeds just above the one given, so the second is far from the first.
 SECOND_SEED_OFFSET = 1000
@@ -56,7 +56,7 @@ def run_plan(
     else:
         _print(report)
     if plot:
-        from laneway.planning.plot import draw
+        from laneway.tools.planning.plot import draw
 
         with writing_plot(plot):
             draw(report, plot)

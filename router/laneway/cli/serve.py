@@ -14,8 +14,8 @@ from laneway.gateway import Gateway
 from laneway.gateway.garbage import collect_when_needed
 from laneway.gateway.process import prepare_process, serve_until_stopped, stop_signals
 from laneway.gateway.reloading import Reloader, announce
+from laneway.gateway.workers.supervisor import Supervisor, worker_count
 from laneway.state.checking import check_state
-from laneway.workers.supervisor import Supervisor, worker_count
 
 _EMBEDDED = {"backends": [{"name": "local", "adapter": "local"}]}
 
@@ -33,7 +33,7 @@ async def _serve(config: Config, reloader: Reloader | None, log_level: str) -> N
     service = Supervisor(config, count, log_level) if count > 1 else Gateway(config)
     chores: dict[str, Callable[[], Awaitable[None]]] = {}
     if isinstance(service, Gateway):
-        chores["garbage collection"] = partial(collect_when_needed, service.gate)
+        chores["garbage collection"] = partial(collect_when_needed, service.permits)
     if reloader:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
         chores["reloads"] = partial(reloader.run, service)

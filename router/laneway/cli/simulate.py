@@ -12,9 +12,9 @@ from laneway.cli.traffic import Traffic
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.policy.virtual_models import VirtualModels
-from laneway.simulation.catalog import device_models
-from laneway.simulation.run import POLICIES, Run, Scenario, warm_up_for
-from laneway.simulation.summary import Summary, summarize
+from laneway.tools.simulation.catalog import device_models
+from laneway.tools.simulation.run import POLICIES, Run, Scenario, warm_up_for
+from laneway.tools.simulation.summary import Summary, summarize
 
 
 def build_scenario(
@@ -55,7 +55,7 @@ def run_simulation(scenario: Scenario, as_json: bool, plot: Path | None) -> None
             f"Laneway ran at {speeds['laneway']:.0f} times real time."
         )
     if plot:
-        from laneway.simulation.plot import draw
+        from laneway.tools.simulation.plot import draw
 
         with writing_plot(plot):
             draw(runs, summaries, plot)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from laneway.core.errors import SetupError
-from laneway.simulation.traces import read_trace
-from laneway.simulation.traffic import GENERATORS, MAX_REQUESTS, Arrival
+from laneway.tools.simulation.traces import read_trace
+from laneway.tools.simulation.traffic import GENERATORS, MAX_REQUESTS, Arrival
 
 CHATS_PER_S = 5.0
 

@@ -1,4 +1,4 @@
-"""Typed clients for the gRPC door, blocking and async.
+"""Typed clients for the gRPC server, blocking and async.
 
     with Client("127.0.0.1:50051") as client:
         request = GenerateRequest(model="smol", messages=[Message(role="user", content="Hi")])

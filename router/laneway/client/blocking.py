@@ -26,7 +26,7 @@ from laneway.v1.jobs_pb2 import JobSpec
 
 
 class Client(Stubs):
-    """A blocking client for the gRPC door.
+    """A blocking client for the gRPC server.
 
     The address defaults to `LANEWAY_ADDRESS` or 127.0.0.1:50051, the key to `LANEWAY_API_KEY`.
     Without `credentials`, it uses TLS if the address begins with `https://`, or if `LANEWAY_TLS_CA`

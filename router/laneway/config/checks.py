@@ -83,16 +83,16 @@ def _access(config: Sections) -> Iterator[_Problem]:
         yield ("allow_anonymous",), cause
     if config.tenants or config.allow_anonymous:
         return
-    for door, address in config.listen:
+    for port_name, address in config.listen:
         tls = config.tls
         # Off loopback, the admin port shows nothing of callers without the admin key.
-        is_guarded = tls and tls.client_ca and door in {*tls.doors, "admin"}
-        if not (address.is_loopback or is_guarded or (door == "admin" and config.admin)):
+        is_guarded = tls and tls.client_ca and port_name in {*tls.doors, "admin"}
+        if not (address.is_loopback or is_guarded or (port_name == "admin" and config.admin)):
             cause = (
                 f"{address} is reachable from other machines, and no key would be asked for; "
                 "add `tenants`, or `allow_anonymous: true` if that is meant"
             )
-            yield ("listen", door), cause
+            yield ("listen", port_name), cause
 
 
 def _uncounted_spending(config: Sections) -> Iterator[_Problem]:

@@ -108,14 +108,14 @@ class Listen(Section):
     admin: _Listening = Address("127.0.0.1", 9464)
 
     @model_validator(mode="after")
-    def _doors_differ(self) -> Self:
+    def _ports_differ(self) -> Self:
         fixed = [address for _, address in self if address.port]
         if len(set(fixed)) < len(fixed):
-            raise ValueError("each door needs a port of its own")
+            raise ValueError("each server needs a port of its own")
         return self
 
 
-class DoorTls(Section):
+class ServerTls(Section):
     cert: File
     key: File
     #: Callers must then show a certificate that this authority has signed.
@@ -246,7 +246,7 @@ def _origin(text: str) -> str:
 
 
 class Cors(Section):
-    """The web pages whose scripts may call the HTTP door."""
+    """The web pages whose scripts may call the HTTP server."""
 
     origins: Annotated[
         frozenset[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)
@@ -276,7 +276,7 @@ class Sections(Section):
         int | Literal["auto"],
         PlainValidator(_workers, json_schema_input_type=int | Literal["auto"]),
     ] = 1
-    tls: DoorTls | None = None
+    tls: ServerTls | None = None
     tracing: Tracing | None = None
     state: Annotated[str, AfterValidator(_state)] = "./laneway-state"
     coordination: Annotated[

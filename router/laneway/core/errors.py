@@ -1,4 +1,4 @@
-"""Every way in which a request can fail. Each door maps these to its own statuses in one table."""
+"""Every way in which a request can fail. Each server maps these to its statuses in one table."""
 
 import re
 from typing import ClassVar

@@ -81,7 +81,7 @@ _SET_BY_GATEWAY = frozenset({"priority", "cache_salt"})
 _NOT_PARAMETERS = frozenset(
     {"embeddings", "token_inputs", "prompt_list", "continue", "rerank", "generate"}
 )
-# The doors read these for the gateway. As parameters they would get around its decisions.
+# The servers read these for the gateway. As parameters they would get around its decisions.
 GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}
     | {"stream_options", "latency_class", "service_tier", "user", "safety_identifier"}

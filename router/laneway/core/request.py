@@ -1,4 +1,4 @@
-"""A request, checked once, in the one form that both doors produce and every adapter reads."""
+"""A request, checked once, in the one form that both servers produce and every adapter reads."""
 
 import re
 from array import array

@@ -20,14 +20,14 @@ from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
 from laneway.policy.classify import Verdict
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Deployment, Listing
-from laneway.scheduling.state.lane import Lane
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.eligible import Eligible
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.telemetry.observers import observe
 
-MAX_CACHED_LANES = 1000
+MAX_CACHED = 1000
 AVOID_S = 10.0
 # Each index goes over every backend and waiting request, so a large fleet's changes are gathered.
 INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
@@ -51,7 +51,7 @@ class Fleet:
         self.scheduler = scheduler
         #: One that has been removed stays here, since requests may still be on it.
         self.backends: dict[str, Backend] = {}
-        #: It rises whenever a lane that was found earlier may no longer hold.
+        #: It rises whenever the deployments that are eligible for a request may have changed.
         self.version = 0
         #: Called in order with a backend, after each probe that passes, and when it goes down.
         self.listeners: list[Callable[[Backend], None]] = []
@@ -63,7 +63,7 @@ class Fleet:
         # For each backend: all that its deployments were made from, and those.
         self._deployed: dict[Backend, tuple[object, dict[str, Deployment]]] = {}
         self._by_model: dict[str, list[Deployment]] = {}
-        self._lanes: dict[tuple[object, ...], Lane] = {}
+        self._eligible: dict[tuple[object, ...], Eligible] = {}
         #: By tenant and backend, until when.
         self._avoided: dict[str, dict[str, float]] = {}
         self._drained: Mapping[str, float] = {}
@@ -149,21 +149,25 @@ class Fleet:
         cause = f"unknown model {quote(model)}; {known or 'no backend lists it'}"
         raise UnknownModel(cause, field="model")
 
-    def lane(self, request: Request, verdict: Verdict, tuned: TunedModel | None = None) -> Lane:
+    def eligible(
+        self, request: Request, verdict: Verdict, tuned: TunedModel | None = None
+    ) -> Eligible:
         """Returns the deployments that policy opens to a request and that honour all of it."""
-        lane = (
-            self._tuned_lane(tuned, verdict) if tuned else self._policy_lane(request.model, verdict)
+        eligible = (
+            self._with_tuned_model(tuned, verdict)
+            if tuned
+            else self._allowed_by_policy(request.model, verdict)
         )
         if not request.features:
-            return lane
-        if not (supporting := self._lanes.get(key := (lane, request.features))):
-            if len(self._lanes) >= MAX_CACHED_LANES:  # Callers choose the names of parameters.
-                self._lanes.clear()
-            supporting = self._lanes[key] = lane.supporting(request.features)
+            return eligible
+        if not (supporting := self._eligible.get(key := (eligible, request.features))):
+            if len(self._eligible) >= MAX_CACHED:  # Callers choose the names of parameters.
+                self._eligible.clear()
+            supporting = self._eligible[key] = eligible.supporting(request.features)
         if supporting:
             return supporting
         missing = min(
-            (sorted(each.missing(request.features)) for each in lane.deployments), key=len
+            (sorted(each.missing(request.features)) for each in eligible.deployments), key=len
         )
         raise Unsupported(
             f"no backend open to class {verdict.latency_class} supports "
@@ -173,21 +177,21 @@ class Fleet:
 
     def report(self, lease: Lease, error: GatewayError | None, counts: bool) -> None:
         """Tells a breaker of a finished attempt, or of one that failed by its backend's fault."""
-        breaker, tenant = self.backends[lease.backend].breaker, lease.ticket.tenant
+        breaker, tenant = self.backends[lease.backend].breaker, lease.queued.tenant
         if not error:
             breaker.succeeded(tenant)
         elif breaker.failed(tenant, counts):
             self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
 
-    def steer_from_failures(self, ticket: Ticket) -> None:
-        """Keeps a ticket off the backends that keep failing its tenant, if it has others."""
-        if not (avoided := self._avoided.get(ticket.tenant)):
+    def steer_from_failures(self, queued: QueuedRequest) -> None:
+        """Keeps a request off the backends that keep failing its tenant, if it has others."""
+        if not (avoided := self._avoided.get(queued.tenant)):
             return
         now = monotonic()
-        avoided = self._avoided[ticket.tenant] = {k: at for k, at in avoided.items() if at > now}
-        others = ticket.lane.only(lambda each: each.backend.name not in avoided)
-        if others != ticket.lane and others.any_up():
-            ticket.lane, ticket.fallback_lane = others, ticket.lane
+        avoided = self._avoided[queued.tenant] = {k: at for k, at in avoided.items() if at > now}
+        others = queued.eligible.only(lambda each: each.backend.name not in avoided)
+        if others != queued.eligible and others.any_up():
+            queued.eligible, queued.fallback = others, queued.eligible
 
     def why_closed(
         self,
@@ -196,12 +200,15 @@ class Fleet:
         verdict: Verdict,
         tuned: TunedModel | None = None,
     ) -> str:
-        """Returns why `lane` leaves out a deployment of the request's model, if it does."""
+        """Returns why `eligible` leaves out a deployment of the request's model, if it does."""
         if tuned and not self._backend(deployment).lists(tuned.engine_name):
             return "does not have the fine-tuned model"
         if unmet := verdict.require - deployment.tags:
             return f"is not {' or '.join(sorted(unmet))}, which policy requires"
-        if deployment not in self._policy_lane(deployment.model, verdict, bool(tuned)).deployments:
+        if (
+            deployment
+            not in self._allowed_by_policy(deployment.model, verdict, bool(tuned)).deployments
+        ):
             return f"is in neither prefer nor spill of class {verdict.latency_class}"
         if missing := deployment.missing(features):
             return f"does not support {', '.join(map(quote, sorted(missing)))}"
@@ -214,29 +221,31 @@ class Fleet:
         """Returns the backends that have not yet said which models they serve."""
         return [backend for backend in self if not backend.models and not backend.status]
 
-    def _tuned_lane(self, tuned: TunedModel, verdict: Verdict) -> Lane:
+    def _with_tuned_model(self, tuned: TunedModel, verdict: Verdict) -> Eligible:
         """Finds the tiers among all that could load it, so that work does not drift meanwhile."""
         if self.able_to_serve(tuned):
-            lane = self._policy_lane(tuned.base, verdict, needs_loras=True)
-            if loaded := lane.only(lambda each: self._backend(each).lists(tuned.engine_name)):
+            eligible = self._allowed_by_policy(tuned.base, verdict, needs_loras=True)
+            if loaded := eligible.only(lambda each: self._backend(each).lists(tuned.engine_name)):
                 return loaded
         cause = f"no backend has loaded {tuned.name}; the job {tuned.job_id} says why"
         raise Unavailable(cause, retry_after_s=2)
 
-    def _policy_lane(self, model: str, verdict: Verdict, needs_loras: bool = False) -> Lane:
+    def _allowed_by_policy(
+        self, model: str, verdict: Verdict, needs_loras: bool = False
+    ) -> Eligible:
         target = verdict.target  # Not its name: a request may outlive its class's definition.
         key = (model, target.prefer, target.spill, not target.ttft_s, verdict.require, needs_loras)
-        if lane := self._lanes.get(key):
-            return lane
+        if eligible := self._eligible.get(key):
+            return eligible
         if not (serving := self.deployments(model)):
             raise Unavailable(f"no backend serves {model} any more", retry_after_s=2)
         if needs_loras:
             serving = [each for each in serving if self._backend(each).adapter.serves_loras]
         unlisted = self.unlisted()
         tiers = find_tiers(target, verdict.require, serving, [each.settings for each in unlisted])
-        if lane := Lane(*tiers):
-            self._lanes[key] = lane
-            return lane
+        if eligible := Eligible(*tiers):
+            self._eligible[key] = eligible
+            return eligible
         if awaited := [each for each in unlisted if each.settings.tags >= verdict.require]:
             raise Unavailable(down_reasons(awaited), retry_after_s=2)
         required = " and ".join(sorted(verdict.require))
@@ -265,7 +274,7 @@ class Fleet:
             self._indexing.cancel()
             self._indexing = None
         self._deployed = {backend: self._deploy(backend) for backend in self}
-        self._by_model, self._lanes = {}, {}
+        self._by_model, self._eligible = {}, {}
         for _, deployments in self._deployed.values():
             for model, deployment in deployments.items():
                 self._by_model.setdefault(model, []).append(deployment)

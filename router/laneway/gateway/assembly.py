@@ -13,22 +13,21 @@ from laneway.admin.controls import Controls
 from laneway.admin.ledger import Ledger
 from laneway.admin.recent import RecentRequests
 from laneway.admin.reports import RequestReport
+from laneway.cluster.budget_sync import BudgetSync
+from laneway.cluster.link import Link
+from laneway.cluster.member import Member
+from laneway.cluster.queries import Queries
 from laneway.config.schema import Config
 from laneway.config.sections import Address, Tracing
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
-from laneway.doors.admin import AdminDoor
-from laneway.doors.api.door import ApiDoor
-from laneway.doors.grpc.admin import AdminService
-from laneway.doors.grpc.server import Services
-from laneway.doors.tls import Certificates, CertificateStore
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import DRAINED, PAUSED, Backend
 from laneway.fleet.reconciler import Reconciler
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.host import memory_limit_bytes, open_file_limit
-from laneway.gateway.listening import open_admin_port, open_doors
+from laneway.gateway.listening import open_admin_port, open_servers
 from laneway.gateway.reloading import check_reloadable
 from laneway.gateway.siblings import Handover, Siblings
 from laneway.gateway.sizer import Sizer
@@ -36,14 +35,15 @@ from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import IssuedKeys, Tenants
-from laneway.replicas.budget_sync import BudgetSync
-from laneway.replicas.link import Link
-from laneway.replicas.member import Member
-from laneway.replicas.queries import Queries
 from laneway.scheduling.scheduler import Scheduler
-from laneway.serving.admission import Admission
+from laneway.servers.admin import AdminHandler
+from laneway.servers.api.handler import ApiHandler
+from laneway.servers.grpc.admin import AdminService
+from laneway.servers.grpc.server import Services
+from laneway.servers.tls import Certificates, CertificateStore
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
+from laneway.serving.queueing import Queueing
 from laneway.serving.resolver import Resolver
 from laneway.serving.retry import RetryLimits
 from laneway.serving.shedding import LoadShedder
@@ -76,32 +76,32 @@ class Gateway:
         make_adapter: MakeAdapter = installed_adapter,
         siblings: Siblings | None = None,
     ) -> None:
-        #: Where each door listens, once running.
+        #: Where each server listens, once running.
         self.addresses: dict[str, Address] = {}
         self.config, self.config_is_current = config, True
         self.scheduler, self.metrics, self.observers = Scheduler(), Metrics(), Observers()
-        admission, budgets = Admission(self.scheduler), TenantBudgets()
+        queueing, budgets = Queueing(self.scheduler), TenantBudgets()
         self._siblings, self._issued_keys, queries = siblings, IssuedKeys(), Queries()
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
-        self.gate = Gate(tenants, budgets, memory_bytes, open_file_limit())
-        self.shedder = LoadShedder(config.classes, self.gate, admission.count_leases)
-        self.fleet = Fleet(self.scheduler, admission.requeue)
+        self.permits = Permits(tenants, budgets, memory_bytes, open_file_limit())
+        self.shedder = LoadShedder(config.classes, self.permits, queueing.count_leases)
+        self.fleet = Fleet(self.scheduler, queueing.requeue)
         self._dispatcher = dispatcher = Dispatcher(
-            self.gate,
-            Resolver(config, self.fleet, self.gate),
+            self.permits,
+            Resolver(config, self.fleet, self.permits),
             self.shedder,
             budgets,
             RetryLimits(config.failover),
             self.fleet,
-            admission,
+            queueing,
             self.observers,
         )
         self.fleet.listeners += self._on_backend_change, self._note_models
         self._database = Database(config.state)
         self.jobs = Jobs(config.jobs, self._database, dispatcher, self.metrics)
         self._responses = ResponseStore(config.responses, self._database)
-        self.api = ApiDoor(dispatcher, self.jobs, self._responses)
+        self.api = ApiHandler(dispatcher, self.jobs, self._responses)
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
@@ -114,7 +114,9 @@ class Gateway:
             self.observers.flush,
             self.metrics.usage_dropped.inc,
         )
-        self._controls = Controls(self._database, self._issued_keys, self.gate, self.fleet, queries)
+        self._controls = Controls(
+            self._database, self._issued_keys, self.permits, self.fleet, queries
+        )
         self._log_file: RequestLogFile | None = None
         self._tracer = _tracer(config.tracing) if config.tracing else None
         self.observers.add([RequestMetrics(self.metrics), AccessLog(), self._request_log()])
@@ -131,7 +133,7 @@ class Gateway:
             self.jobs.worker,
             self._sizer,
             self._link if config.coordination else None,
-            self.gate,
+            self.permits,
             self._spending.health,
             (self._ledger.health, self._controls.health),
         )
@@ -145,7 +147,7 @@ class Gateway:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Opens the doors at once, and starts the backends behind them.
+        """Opens the servers at once, and starts the backends behind them.
 
         If a backend cannot start, the block is cancelled and its `SetupError` is raised.
         """
@@ -194,7 +196,7 @@ class Gateway:
         config = self.config
         tenants = await asyncio.to_thread(Tenants, config.tenants, config.admin, self._issued_keys)
         if config is self.config:
-            self.gate.configure(tenants)
+            self.permits.configure(tenants)
 
     async def probed(self) -> None:
         """Returns when every backend has started and been checked once, up or not."""
@@ -207,7 +209,7 @@ class Gateway:
         self._health_changed.set()
         log.info("draining", extra={"grace_s": self.config.shutdown_grace_s})
         self.jobs.worker.leave()
-        await self._doors.drain(self.config.shutdown_delay_s)
+        await self._servers.drain(self.config.shutdown_delay_s)
         await self._dispatcher.open_calls.drain(self.config.shutdown_grace_s)
 
     async def why_unready(self, needs_backend: bool = True) -> str:
@@ -229,30 +231,32 @@ class Gateway:
     def recent_requests(self) -> list[RequestReport]:
         return self._recent.sample()
 
-    def hear_sibling(self, bulletin: bytes) -> None:
+    def hear_sibling(self, update: bytes) -> None:
         if self._link:
-            observe(self._link.hear_sibling, bulletin)
+            observe(self._link.hear_sibling, update)
 
     async def hand_over(self) -> Handover:
         sharers = self._link.member.sharers if self._link else 1
         return Handover(self._spending.known(), self._controls.known, sharers)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        """Opens the doors and starts the backends. A worker first learns which of them are up."""
-        admin = AdminService(self.gate, self._ledger, self._controls, self._recent)
+        """Opens the servers and starts the backends. A worker first learns which of them are up."""
+        admin = AdminService(self.permits, self._ledger, self._controls, self._recent)
         services, config = Services(self._dispatcher, self.jobs, admin), self.config
-        open_ = partial(open_doors, stack, config, self._certificates, self.api, services)
+        open_ = partial(open_servers, stack, config, self._certificates, self.api, services)
         if self._siblings:
             await self._reconciler.start()
             await self._warm_up()
             await self._catch_up()
-            self._doors = await open_(self._siblings.listen)
+            self._servers = await open_(self._siblings.listen)
             return
-        admin_port = await open_admin_port(stack, config, self._certificates, AdminDoor(self))
+        admin_port = await open_admin_port(stack, config, self._certificates, AdminHandler(self))
         await self._catch_up()
-        self._doors = await open_(None)
-        self.addresses = {"admin": admin_port} | self._doors.addresses
-        log.info("listening", extra={door: str(at) for door, at in self.addresses.items()})
+        self._servers = await open_(None)
+        self.addresses = {"admin": admin_port} | self._servers.addresses
+        log.info(
+            "listening", extra={port_name: str(at) for port_name, at in self.addresses.items()}
+        )
         await self._reconciler.start()
 
     async def _catch_up(self) -> None:
@@ -309,7 +313,7 @@ class Gateway:
         return {
             "readiness": self._publish_health,
             "discovery": self._reconciler.follow_pools,
-            "watchdog": Watchdog(dispatcher.retry_limits, self.fleet, dispatcher.admission).run,
+            "watchdog": Watchdog(dispatcher.retry_limits, self.fleet, dispatcher.queueing).run,
             "GPU telemetry": self._thermal.run,
             "load shedding": partial(self.shedder.run, self.metrics.loop_lag.observe),
             "job worker": self.jobs.worker.run,
@@ -329,7 +333,7 @@ class Gateway:
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
         self.api.cors, self._ledger.settings = config.cors, config.admin
         self.jobs.worker.tuner.trainers.configure(config.trainers)
-        self.gate.configure(tenants)
+        self.permits.configure(tenants)
         dispatcher.resolver.configure(config)
         dispatcher.budgets.configure(config.tenants)
         dispatcher.retry_limits.configure(config.failover)
@@ -341,7 +345,7 @@ class Gateway:
         siblings, store = self._siblings, None
         count, family = (siblings.count, siblings.family) if siblings else (1, "")
         if settings := self.config.coordination:
-            from laneway.replicas.redis_transport import RedisTransport
+            from laneway.cluster.redis_transport import RedisTransport
 
             store, count = RedisTransport(settings), count * settings.assumed_replicas
         if not (store or siblings):
@@ -350,14 +354,14 @@ class Gateway:
         member = Member(self.scheduler, budgets, count, sizer.add_work, queries, family)
         sizer.on_work, budgets.confirm = member.note_work, member.confirmations.confirm
         broadcast = siblings.broadcast if siblings else None
-        return Link(member, self._dispatcher.admission.decide, store, broadcast)
+        return Link(member, self._dispatcher.queueing.decide, store, broadcast)
 
     def _on_fleet_change(self) -> None:
         self._health_changed.set()
         self._sizer.configure(self.config)
 
     def _on_backend_change(self, _: Backend) -> None:
-        self._dispatcher.admission.decide()
+        self._dispatcher.queueing.decide()
         self._health_changed.set()
 
     def _note_models(self, backend: Backend) -> None:
@@ -368,7 +372,7 @@ class Gateway:
         while True:
             self._health_changed.clear()
             if published != (ready := not await self.why_unready()):
-                await self._doors.grpc.set_serving(published := ready)
+                await self._servers.grpc.set_serving(published := ready)
             await self._health_changed.wait()
 
 

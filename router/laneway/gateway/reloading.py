@@ -12,7 +12,7 @@ from laneway.config.loading import MAX_FILE_BYTES, load_config
 from laneway.config.schema import Config
 from laneway.core.errors import SetupError
 from laneway.core.files import read_bounded
-from laneway.policy.overview import describe_lanes
+from laneway.policy.overview import describe_routing
 from laneway.policy.warnings import find_warnings
 from laneway.telemetry.logs import describe_crash
 from laneway.telemetry.metrics import Metrics
@@ -47,8 +47,8 @@ def check_reloadable(old: Config, new: Config) -> None:
 
 
 def announce(config: Config) -> None:
-    for line in describe_lanes(config):
-        log.info("lane", extra={"lane": line})
+    for line in describe_routing(config):
+        log.info("routing", extra={"route": line})
     for warning in find_warnings(config):
         log.warning("configuration warning", extra={"cause": warning})
 

@@ -10,7 +10,7 @@ from laneway.core.settings import BackendSettings, Pool
 from laneway.fleet.registry import Fleet
 from laneway.gateway.sizing import Trend, backend_seconds
 from laneway.jobs.job import JobBacklog
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 from laneway.scheduling.state.backend import BackendState, Deployment, Listing
 from laneway.scheduling.state.tokens import ReplyLength
 from laneway.telemetry.observers import Observer
@@ -49,19 +49,19 @@ class Sizer(Observer):
         If it spilled, was paid for by the token, or never ran, it also counts for the pool that it
         would have preferred.
         """
-        if not (self._pools and (ticket := record.ticket)) or record.outcome == "invalid":
+        if not (self._pools and (queued := record.queued)) or record.outcome == "invalid":
             return
-        lease, target, pools = record.lease, ticket.latency_class, set()
+        lease, target, pools = record.lease, queued.latency_class, set()
         if lease and (settings := lease.deployment.backend.settings).pool:
             self._samples[settings.entry] = lease.deployment
             pools.add(settings.entry)
         if not lease or lease.deployment.price.metered or lease.spilled:
-            preferred = (each.backend.settings for each in ticket.lane.preferred)
+            preferred = (each.backend.settings for each in queued.eligible.preferred)
             pools.add(next((each.entry for each in preferred if each.pool), ""))
         for pool in pools.intersection(self._pools):
             sample, usage, seconds = self._samples[pool], record.usage, 0.0
             if target.ttft_s:  # Other work takes all that it is given, so its rate says nothing.
-                prompt = usage.prompt_tokens if usage else ticket.rough_tokens
+                prompt = usage.prompt_tokens if usage else queued.rough_tokens
                 reply = usage.completion_tokens if usage else sample.reply_length.tokens
                 prompt -= max(0, usage.cached_tokens) if usage else 0
                 seconds = backend_seconds(sample, prompt, reply, target.tpot_s)
@@ -92,8 +92,8 @@ class Sizer(Observer):
             backend for name, backend in scheduler.backends.items() if scheduler.leases.on[name]
         }
         for queue in scheduler.queue.by_priority():
-            lane = queue.key.lane
-            backends.update(each.backend for each in lane.preferred or lane.spill)
+            eligible = queue.key.eligible
+            backends.update(each.backend for each in eligible.preferred or eligible.spill)
         return {backend.settings.entry for backend in backends}
 
     def _for_jobs(self) -> dict[str, float]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from weakref import WeakKeyDictionary, WeakSet
 
-from laneway.replicas.budget_sync import BudgetSync
+from laneway.cluster.budget_sync import BudgetSync
 from laneway.scheduling.state.meters import Cap
 from laneway.state import spending
 from laneway.state.database import Database

@@ -7,6 +7,7 @@ from itertools import islice
 
 from prometheus_client import ProcessCollector
 
+from laneway.cluster.link import Link
 from laneway.config.schema import Config
 from laneway.core.settings import is_metered
 from laneway.core.slices import gather_in_slices
@@ -15,9 +16,8 @@ from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
 from laneway.jobs.worker import Worker
-from laneway.replicas.link import Link
 from laneway.scheduling import tuning
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.state.health import StorageHealth
 from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
@@ -35,7 +35,7 @@ class StatusReader:
     worker: Worker
     sizer: Sizer
     link: Link | None
-    gate: Gate
+    permits: Permits
     spending: StorageHealth
     admin: tuple[StorageHealth, ...]
 
@@ -66,7 +66,7 @@ class StatusReader:
                 for name, budget in self.tenant_budgets.budgets.items()
             },
             config_is_current=config_is_current,
-            memory_share=self.gate.memory.used / self.gate.memory.size,
+            memory_share=self.permits.memory.used / self.permits.memory.size,
             spending_is_stored=self.spending.is_up,
             admin_storage_up=all(each.is_up for each in self.admin),
             backends_wanted=self.sizer.wanted(),

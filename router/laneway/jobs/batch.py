@@ -156,10 +156,10 @@ class BatchRun:
     async def _feed(self) -> None:
         while not self._leaving:
             try:
-                with self._context.dispatcher.gate.hold_for(self.job.tenant) as entry:
-                    entry.hold("page", lines.PAGE_MEMORY_BYTES)
+                with self._context.dispatcher.permits.hold_for(self.job.tenant) as permit:
+                    permit.hold("page", lines.PAGE_MEMORY_BYTES)
                     claimed = deque(await self._context.backoff.retry(self._claim))
-                    entry.hold("page", sum(len(line.body) for line in claimed), must=True)
+                    permit.hold("page", sum(len(line.body) for line in claimed), must=True)
                     if claimed:
                         await self._begin_all(claimed)
                         continue

@@ -19,7 +19,7 @@ from laneway.protocols.statuses import error_body, status_and_headers
 from laneway.protocols.writer import one_line
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.gate import SMALL_BODY_BYTES, Entry
+from laneway.serving.permits import SMALL_BODY_BYTES, Permit
 
 
 class LineCaller(Caller):
@@ -40,16 +40,16 @@ class LineCaller(Caller):
         self._backend = ""
 
     async def send(self, dispatcher: Dispatcher) -> Reply:
-        gate, body = dispatcher.gate, self._body
-        credential = Credential(gate.tenants.named(self._tenant), JOB_KEY_ID)
-        with gate.enter(credential, len(body), True) as self._entry:
+        permits, body = dispatcher.permits, self._body
+        credential = Credential(permits.tenants.named(self._tenant), JOB_KEY_ID)
+        with permits.enter(credential, len(body), True) as self._permit:
             if len(body) > SMALL_BODY_BYTES:
-                await self._entry.before_parsing(body, count_values)
+                await self._permit.before_parsing(body, count_values)
             return await dispatcher.serve(self)
 
     @property
-    def entry(self) -> Entry:
-        return self._entry
+    def permit(self) -> Permit:
+        return self._permit
 
     def read(self) -> Call:
         call, self._writer = read_line_call(self._line.endpoint, self._body, self.request_id)

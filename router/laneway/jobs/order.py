@@ -1,4 +1,4 @@
-"""What a caller asks of a new job, checked once for both doors."""
+"""What a caller asks of a new job, checked once for both servers."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What a tenant can do with jobs and files. Both doors call this, and it knows neither."""
+"""What a tenant can do with jobs and files. Both servers call this, and it knows neither."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ from laneway.jobs.store.quota import Quota, check_room
 from laneway.jobs.upload import Upload, check_size
 from laneway.jobs.worker import Worker
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.gate import Entry
+from laneway.serving.permits import Permit
 from laneway.state.database import Database, TenantDatabase
 from laneway.telemetry.metrics import Metrics
 
@@ -54,12 +54,12 @@ class Jobs:
         self.loader = self.worker.tuner.loader
         self._open: dict[str, Counter[str]] = defaultdict(Counter)
 
-    def of(self, entry: Entry) -> "Account":
-        tenant, settings = entry.tenant, self.settings
+    def of(self, permit: Permit) -> "Account":
+        tenant, settings = permit.tenant, self.settings
         size = settings.storage if tenant is None or tenant.storage is None else tenant.storage
         return Account(
             self,
-            entry,
+            permit,
             Quota(tenant.name if tenant else "", size, settings.max_active),
             tenant.models if tenant else None,
         )
@@ -82,7 +82,7 @@ class Account:
     """One tenant's access to its jobs and files. Another's job or file is not found."""
 
     _jobs: Jobs
-    _entry: Entry
+    _permit: Permit
     _quota: Quota
     _models: frozenset[str] | None
 
@@ -90,7 +90,7 @@ class Account:
     async def upload(self, announced_bytes: int) -> AsyncIterator[Upload]:
         """Opens a new file for writing. If the block raises, the file is dropped."""
         check_size(announced_bytes)
-        self._entry.hold("upload", PAGE_MEMORY_BYTES)
+        self._permit.hold("upload", PAGE_MEMORY_BYTES)
         await self._db.read(check_room, self._quota, announced_bytes, time.time())
         with self._jobs.counted("uploads", MAX_UPLOADS, self._tenant):
             upload = Upload(self._db, self._quota, self._jobs.settings.retention_s)
@@ -116,7 +116,7 @@ class Account:
 
     async def content(self, file: File) -> AsyncGenerator[bytes, None]:
         with self._jobs.counted("streams", MAX_STREAMS, self._tenant):
-            self._entry.hold("reply", PAGE_MEMORY_BYTES)
+            self._permit.hold("reply", PAGE_MEMORY_BYTES)
             sent = place = 0
             while sent < file.bytes:
                 if file.job_key is None:
@@ -223,7 +223,7 @@ class Account:
             raise InvalidRequest(f"skip must be from 0 to {MAX_LINES:,}", field="skip")
         if not (await self.job(job_id)).is_batch:
             raise InvalidRequest("a fine-tuning job has a model, not results", field="id")
-        self._entry.hold("reply", PAGE_MEMORY_BYTES)
+        self._permit.hold("reply", PAGE_MEMORY_BYTES)
         with self._jobs.counted("streams", MAX_STREAMS, self._tenant):
             while (job := await self.job(job_id)).ended_at is None or skip < job.answered:
                 if not results.are_kept(job, time.time()):

@@ -6,21 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 from laneway.config.schema import Config
 from laneway.config.virtual_models import Path
 from laneway.core.settings import BackendSettings, LatencyClass, Limits, is_metered
-from laneway.policy.lanes import find_tiers, may_fall_back
+from laneway.policy.tiers import find_tiers, may_fall_back
 
 
-def describe_lanes(config: Config) -> Iterator[str]:
+def describe_routing(config: Config) -> Iterator[str]:
     """Yields a line for each class, under each name or set of names that are treated alike."""
     by_name = {backend.name: backend for backend in config.backends}
     for (names, require), models in model_groups(config, without=config.models).items():
         for class_name, latency_class in config.classes.items():
-            lane = _describe_lane(latency_class, require, [by_name[name] for name in names])
-            yield f"{', '.join(models)}: {class_name} -> {lane}"
-    virtual = _VirtualLanes(config)
+            eligible = _describe_tiers(latency_class, require, [by_name[name] for name in names])
+            yield f"{', '.join(models)}: {class_name} -> {eligible}"
+    virtual = _VirtualRouting(config)
     for name in config.models:
         for class_name, latency_class in config.classes.items():
-            lane = virtual.describe((name,), latency_class, [])
-            yield f"{name}: {class_name} -> {lane or 'nowhere'}"
+            eligible = virtual.describe((name,), latency_class, [])
+            yield f"{name}: {class_name} -> {eligible or 'nowhere'}"
     for trainer in config.trainers:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
         yield f"{', '.join(trainer.models)}: fine-tuning -> {trainer.name}{leaves}"
@@ -64,7 +64,7 @@ def _required_by_model(config: Config) -> dict[str, frozenset[str]]:
     return required
 
 
-class _VirtualLanes:
+class _VirtualRouting:
     def __init__(self, config: Config) -> None:
         self._models, self._required = config.models, _required_by_model(config)
         self._serving = backends_by_model(config)
@@ -80,8 +80,8 @@ class _VirtualLanes:
             sides = []
             for side, weight in model.split.items():
                 own = earlier[:before]
-                if weight and (lane := self.describe((*path, side), latency_class, own)):
-                    sides.append(f"{100 * weight / sum(model.split.values()):.3g}%: [{lane}]")
+                if weight and (eligible := self.describe((*path, side), latency_class, own)):
+                    sides.append(f"{100 * weight / sum(model.split.values()):.3g}%: [{eligible}]")
                     earlier += own[before:]
             return "; then ".join(filter(None, steps)) or " or ".join(sides)
         listed = self._serving.get(name, [])
@@ -89,14 +89,14 @@ class _VirtualLanes:
         if not may_fall_back(latency_class, earlier, listed):
             return ""
         earlier.append(listed)
-        return f"{name} on {_describe_lane(latency_class, require, listed or self._unlisted)}"
+        return f"{name} on {_describe_tiers(latency_class, require, listed or self._unlisted)}"
 
 
-def _describe_lane(
+def _describe_tiers(
     latency_class: LatencyClass, require: frozenset[str], serving: Sequence[BackendSettings]
 ) -> str:
-    lane = find_tiers(latency_class, require.union(latency_class.require), serving)
-    return "; then ".join(", ".join(map(_describe, tier)) for tier in lane if tier) or "nowhere"
+    eligible = find_tiers(latency_class, require.union(latency_class.require), serving)
+    return "; then ".join(", ".join(map(_describe, tier)) for tier in eligible if tier) or "nowhere"
 
 
 def _describe(backend: BackendSettings) -> str:

@@ -13,8 +13,8 @@ from laneway.core.section import did_you_mean
 from laneway.core.settings import is_metered
 from laneway.core.weights import may_be_same_weights
 from laneway.policy.dead_rules import unreachable_rules
-from laneway.policy.lanes import find_tiers
 from laneway.policy.overview import backends_by_model, model_groups, requirements
+from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
@@ -119,8 +119,8 @@ def _paid_bulk(config: Config) -> Iterator[str]:
     by_name = {backend.name: backend for backend in config.backends}
     for (names, always), models in model_groups(config).items():
         for name, bulk in config.classes.items():
-            lane = find_tiers(bulk, {*always, *bulk.require}, [by_name[each] for each in names])
-            for backend in () if bulk.ttft_s else lane.all:
+            eligible = find_tiers(bulk, {*always, *bulk.require}, [by_name[each] for each in names])
+            for backend in () if bulk.ttft_s else eligible.all:
                 if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
                         f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "

@@ -1,4 +1,4 @@
-"""The codec of each route that both the HTTP door and batch jobs serve."""
+"""The codec of each route that both the HTTP server and batch jobs serve."""
 
 from collections.abc import Callable
 from functools import partial

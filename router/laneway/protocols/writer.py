@@ -1,4 +1,4 @@
-"""What the HTTP door needs of each API in order to answer, and the framing that they share."""
+"""What the HTTP server needs of each API in order to answer, and the framing that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

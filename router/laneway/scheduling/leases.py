@@ -12,8 +12,8 @@ from laneway.scheduling.predict.usage import estimate
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.scheduling.state.sessions import Session, SessionTable
-from laneway.scheduling.state.ticket import Lease, Ticket
 from laneway.scheduling.state.working_set import Turn
 
 
@@ -34,32 +34,32 @@ class Leases:
         self._sessions = sessions
 
     def open(
-        self, ticket: Ticket, chosen: Candidate, reason: str, is_overdue: bool, now: float
+        self, queued: QueuedRequest, chosen: Candidate, reason: str, is_overdue: bool, now: float
     ) -> Lease:
         deployment, endpoint, prediction = chosen.deployment, chosen.endpoint, chosen.prediction
-        tokens, target = prediction.prompt_tokens, ticket.latency_class
+        tokens, target = prediction.prompt_tokens, queued.latency_class
         lease = Lease(
             speed=chosen.speed,
             started_at=now,
             prompt_tokens=tokens,
             new_tokens=tokens - prediction.cached_tokens,
-            choice_count=ticket.choice_count,
-            tenant="" if target.preemptible else ticket.tenant,
+            choice_count=queued.choice_count,
+            tenant="" if target.preemptible else queued.tenant,
             tokens_per_delta=deployment.tokens.per_delta,
-            stream_interval=_stream_interval(ticket, chosen),
-            ticket=ticket,
+            stream_interval=_stream_interval(queued, chosen),
+            queued=queued,
             candidate=chosen,
             deployment=deployment,
             endpoint=endpoint,
             reason=reason,
             predicted_ttft_s=prediction.ttft_s,
-            reservation=deployment.budget.reserve(estimate(ticket, deployment, tokens), now),
+            reservation=deployment.budget.reserve(estimate(queued, deployment, tokens), now),
         )
-        may_stop = not is_overdue and ticket.preemptions < tuning.MAX_PREEMPTIONS
+        may_stop = not is_overdue and queued.preemptions < tuning.MAX_PREEMPTIONS
         endpoint.add(lease, target.priority if target.preemptible and may_stop else None)
         if target.ttft_s:
             _watch_deadline(lease, target.ttft_s)
-        blocks = blocks_of(ticket.prefixes, ticket.prompt_bytes, tokens)
+        blocks = blocks_of(queued.prefixes, queued.prompt_bytes, tokens)
         holding = Holding(blocks, endpoint.memory.open(blocks))
         self.on[lease.backend][lease] = holding
         self._start_turn(lease, holding)
@@ -67,7 +67,7 @@ class Leases:
 
     def first_token(self, lease: Lease, now: float) -> None:
         endpoint, prediction = lease.endpoint, lease.candidate.prediction
-        endpoint.begin_decoding(lease, now, is_seen=lease.ticket.streaming)
+        endpoint.begin_decoding(lease, now, is_seen=lease.queued.streaming)
         if lease.streamed:
             endpoint.end_prefill(lease, now, was_answered=True)
             # A prompt that came after it may have shared its step, which nobody could foresee.
@@ -109,40 +109,40 @@ class Leases:
 
     def _start_turn(self, lease: Lease, holding: Holding) -> None:
         """Enters a lease as a session's turn, unless it is a hedge, or too short to follow."""
-        ticket, is_long = lease.ticket, lease.prompt_tokens >= tuning.MIN_SESSION_TOKENS
-        if ticket.hedge or not (ticket.session or (is_long and ticket.prefixes)):
+        queued, is_long = lease.queued, lease.prompt_tokens >= tuning.MIN_SESSION_TOKENS
+        if queued.hedge or not (queued.session or (is_long and queued.prefixes)):
             return
-        last = self._sessions.find(ticket.session, ticket.prefixes)
-        if last and not ticket.session and last.running and not ticket.retry:
+        last = self._sessions.find(queued.session, queued.prefixes)
+        if last and not queued.session and last.running and not queued.retry:
             last = None  # It only shares a prefix with a turn that is running.
         was_long = bool(last and last.key in last.home.endpoint.working_set.members)
         if was_long and not is_long:
             return  # An agent's request on the side, such as for a title.
-        key = last.key if last else ticket.session or hash((ticket.prefixes[-1][1], lease.number))
+        key = last.key if last else queued.session or hash((queued.prefixes[-1][1], lease.number))
         lease.session = key
         lease.moved = bool(last and is_long and last.home.endpoint is not lease.endpoint)
         holding.turn = Turn(
             lease.number,
             key,
-            bool(ticket.session),
+            bool(queued.session),
             lease.deployment.model,
-            ticket.latency_class.priority,
-            ticket.prompt_bytes,
+            queued.latency_class.priority,
+            queued.prompt_bytes,
             lease.prompt_tokens,
-            ticket.prefixes,
-            ticket.tenant,
+            queued.prefixes,
+            queued.tenant,
         )
         home, found = lease.candidate.placement[-1], holding.found_blocks
         holding.session = self._sessions.start(holding.turn, home, found, lease.started_at)
 
 
-def _stream_interval(ticket: Ticket, chosen: Candidate) -> int:
+def _stream_interval(queued: QueuedRequest, chosen: Candidate) -> int:
     """Groups the tokens that nobody is waiting for, except in a few streams that show the pace.
 
     An engine's API server has one thread. Busy with an event for each token of bulk work, it takes
     hundreds of milliseconds to pass an urgent request on to the device.
     """
-    endpoint, is_awaited = chosen.endpoint, ticket.streaming or ticket.due_at < math.inf
+    endpoint, is_awaited = chosen.endpoint, queued.streaming or queued.due_at < math.inf
     if is_awaited or chosen.deployment.price.metered or "owned" not in chosen.deployment.tags:
         return 1
     return tuning.STREAM_INTERVAL if endpoint.requests - endpoint.grouped >= tuning.OUTLIERS else 1
@@ -150,8 +150,8 @@ def _stream_interval(ticket: Ticket, chosen: Candidate) -> int:
 
 def _watch_deadline(lease: Lease, ttft_s: float) -> None:
     """A request that is late, or on an engine too slow for it, gets deadlines within reach."""
-    ticket, target = lease.ticket, lease.ticket.latency_class
-    is_late, due_at = lease.candidate.cost.miss >= 1, ticket.due_at
+    queued, target = lease.queued, lease.queued.latency_class
+    is_late, due_at = lease.candidate.cost.miss >= 1, queued.due_at
     if is_late:
         due_at = lease.started_at + lease.predicted_ttft_s + ttft_s
     tpot_s, best_step_s = target.tpot_s or ttft_s, lease.speed.step_s(1, lease.prompt_tokens)
@@ -162,14 +162,14 @@ def _watch_deadline(lease: Lease, ttft_s: float) -> None:
 
 def _used(lease: Lease, outcome: AttemptOutcome, usage: Usage | None) -> Usage:
     """Learns from the usage that a backend reported, or else estimates it."""
-    deployment, ticket, deltas = lease.deployment, lease.ticket, len(lease.arrivals)
+    deployment, queued, deltas = lease.deployment, lease.queued, len(lease.arrivals)
     if usage:
-        deployment.tokens.learn(ticket.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
-        reply_tokens = usage.completion_tokens / ticket.choice_count
-        deployment.reply_length.learn(reply_tokens, ticket.max_tokens)
+        deployment.tokens.learn(queued.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
+        reply_tokens = usage.completion_tokens / queued.choice_count
+        deployment.reply_length.learn(reply_tokens, queued.max_tokens)
         return usage
     if deltas or (lease.sent and outcome is not AttemptOutcome.FAILED):
         # A reply that is not streamed is written to its end, whether or not it is awaited.
-        unseen = 0 if lease.streamed else round(deployment.reply_tokens(ticket.max_tokens))
+        unseen = 0 if lease.streamed else round(deployment.reply_tokens(queued.max_tokens))
         return Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))
     return Usage(0, 0)

@@ -18,9 +18,9 @@ from laneway.scheduling.state.backend import BackendState
 from laneway.scheduling.state.endpoint import UNKNOWN_SLOTS, Counts, Endpoint
 from laneway.scheduling.state.placement import Leg
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
+from laneway.scheduling.state.queued import Lease
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
-from laneway.scheduling.state.ticket import Lease
 from laneway.scheduling.state.working_set import Turn
 
 # The most unanswered prompts, and idle sessions, on one backend that a share lists.

@@ -1,4 +1,4 @@
-"""Decides which waiting ticket goes where, and when. docs/scheduling.md explains the policy."""
+"""Decides which waiting request goes where, and when. docs/scheduling.md explains the policy."""
 
 import math
 from collections import defaultdict
@@ -19,11 +19,11 @@ from laneway.scheduling.state.demand import Demand
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import CLOSED, Candidate, Rejection
 from laneway.scheduling.state.queue import FairQueue, Queue
+from laneway.scheduling.state.queued import Decision, Lease, Preemption, QueuedRequest, Refusal
 from laneway.scheduling.state.sessions import SessionTable
-from laneway.scheduling.state.ticket import Decision, Lease, Preemption, Refusal, Ticket
 from laneway.scheduling.state.tokens import ReplyLength
 
-# The best candidates that a ticket keeps for its report. Each takes about 750 bytes.
+# The best candidates that a request keeps for its report. Each takes about 750 bytes.
 KEPT_CANDIDATES = 8
 
 
@@ -111,36 +111,36 @@ class Scheduler:
         endpoint.scraped(load, now)
         self.tidy(endpoint, now)
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        """Enters a ticket. It gets a lease or a refusal, unless it is withdrawn first."""
-        self.demand.note(ticket, now)
-        if not (self.queue and self.queue.has_rival(ticket)):
-            choice = self._choose(ticket, 0.0, now)
+    def submit(self, queued: QueuedRequest, now: float) -> None:
+        """Enters a request. It gets a lease or a refusal, unless it is withdrawn first."""
+        self.demand.note(queued, now)
+        if not (self.queue and self.queue.has_rival(queued)):
+            choice = self._choose(queued, 0.0, now)
             if choice.chosen:
-                self._send(ticket, choice, choice.chosen, now)
+                self._send(queued, choice, choice.chosen, now)
                 return
-        if ticket.hedge:
-            self._decisions.append(Refusal(ticket, Overloaded("no other backend is free")))
+        if queued.hedge:
+            self._decisions.append(Refusal(queued, Overloaded("no other backend is free")))
             return
-        name = ticket.class_name
-        if self.queue.is_full(name) and not ticket.preemptions:
-            dropped = self.queue.last_of_greediest(name, ticket.tenant)
+        name = queued.class_name
+        if self.queue.is_full(name) and not queued.preemptions:
+            dropped = self.queue.last_of_greediest(name, queued.tenant)
             error = Overloaded(f"the queue of class {name} is full", retry_after_s=5)
-            self._decisions.append(Refusal(dropped or ticket, error))
+            self._decisions.append(Refusal(dropped or queued, error))
             if dropped is None:
                 return
             self.queue.remove(dropped)
-        session = self.sessions.find(ticket.session, ticket.prefixes)
-        is_long = ticket.rough_tokens >= tuning.MIN_SESSION_TOKENS
-        ticket.home = session.home.endpoint if session and is_long and ticket.has_deadline else None
+        session = self.sessions.find(queued.session, queued.prefixes)
+        is_long = queued.rough_tokens >= tuning.MIN_SESSION_TOKENS
+        queued.home = session.home.endpoint if session and is_long and queued.has_deadline else None
         # Bulk work that joins a queue can only wait for its turn.
-        if self.queue.add(ticket, now) or ticket.has_deadline:
+        if self.queue.add(queued, now) or queued.has_deadline:
             self.wake_at = -math.inf
 
-    def withdraw(self, ticket: Ticket) -> None:
-        """Takes a ticket out of the queue, if it is there."""
-        if ticket in self.queue:
-            self.queue.remove(ticket)
+    def withdraw(self, queued: QueuedRequest) -> None:
+        """Takes a request out of the queue, if it is there."""
+        if queued in self.queue:
+            self.queue.remove(queued)
             self._wake()
 
     def first_token(self, lease: Lease, now: float) -> None:
@@ -183,14 +183,14 @@ class Scheduler:
             self.tidy(lease.endpoint, now)
             self._changed(lease)
 
-    def explain(self, ticket: Ticket, now: float) -> Choice:
-        """Returns what would become of a ticket, with every candidate. It reserves nothing."""
-        choice = explain(self._pricing(ticket, now))
-        return self.explain(replace(ticket, late=True), now) if choice.is_late else choice
+    def explain(self, queued: QueuedRequest, now: float) -> Choice:
+        """Returns what would become of a request, with every candidate. It reserves nothing."""
+        choice = explain(self._pricing(queued, now))
+        return self.explain(replace(queued, late=True), now) if choice.is_late else choice
 
-    def would_keep_target(self, ticket: Ticket, now: float) -> bool:
-        """Whether a ticket with a target could start now, and would probably keep it."""
-        chosen = choose(self._pricing(ticket, now), 0.0, self._shortlist_start).chosen
+    def would_keep_target(self, queued: QueuedRequest, now: float) -> bool:
+        """Whether a request with a target could start now, and would probably keep it."""
+        chosen = choose(self._pricing(queued, now), 0.0, self._shortlist_start).chosen
         return bool(chosen and chosen.cost.miss < 0.5)
 
     def decide(self, now: float) -> list[Decision]:
@@ -232,15 +232,15 @@ class Scheduler:
         self._touched.add(lease.backend)
         self._wake()
 
-    def _pricing(self, ticket: Ticket, now: float) -> Pricing:
-        session = self.sessions.find(ticket.session, ticket.prefixes)
-        return Pricing(ticket, session, self.demand, now, now - self.sessions.idle_limit_s)
+    def _pricing(self, queued: QueuedRequest, now: float) -> Pricing:
+        session = self.sessions.find(queued.session, queued.prefixes)
+        return Pricing(queued, session, self.demand, now, now - self.sessions.idle_limit_s)
 
-    def _choose(self, ticket: Ticket, stuck_s: float, now: float) -> Choice:
+    def _choose(self, queued: QueuedRequest, stuck_s: float, now: float) -> Choice:
         # Steps of the golden ratio cover a tier of any size evenly.
         self._shortlist_start = (self._shortlist_start + (5**0.5 - 1) / 2) % 1
-        choice = choose(self._pricing(ticket, now), stuck_s, self._shortlist_start)
-        ticket.candidates = choice.candidates[:KEPT_CANDIDATES]
+        choice = choose(self._pricing(queued, now), stuck_s, self._shortlist_start)
+        queued.candidates = choice.candidates[:KEPT_CANDIDATES]
         for each in choice.candidates:
             if each is not choice.chosen and each.cost.miss > 0:
                 _give_another_chance(each, now)
@@ -267,59 +267,59 @@ class Scheduler:
         return not first.has_deadline and is_overdue(pricing, now - queue.moved_at)
 
     def _move_one(self, queue: FairQueue, now: float) -> bool:
-        """Moves the first ticket that need not stay in this queue, and returns whether any moved.
+        """Moves the first request that need not stay in this queue, and returns whether any moved.
 
-        Tickets with a target may pass one that cannot start. Others keep their order, so that a
+        Requests with a target may pass one that cannot start. Others keep their order, so that a
         long prompt is not starved by short ones.
         """
         queue.awaited, queue.draining, rest_s = set(), set(), tuning.MAX_REST_S
-        for ticket in queue.front(tuning.LOOKAHEAD):
-            choice = self._choose(ticket, now - queue.moved_at, now)
+        for queued in queue.front(tuning.LOOKAHEAD):
+            choice = self._choose(queued, now - queue.moved_at, now)
             if choice.chosen:
-                self.queue.serve(ticket, choice.chosen.prediction.prompt_tokens, now)
-                self._send(ticket, choice, choice.chosen, now)
+                self.queue.serve(queued, choice.chosen.prediction.prompt_tokens, now)
+                self._send(queued, choice, choice.chosen, now)
                 return True
             if (
                 choice.refusal
                 or choice.is_late
-                or choice.waits_for_memory > ticket.waits_for_memory
+                or choice.waits_for_memory > queued.waits_for_memory
             ):
-                self._requeue(ticket, choice, now)
+                self._requeue(queued, choice, now)
                 return True
-            ticket.awaited = ticket.candidates
-            queue.awaited.update(_awaited(ticket, choice))
-            if choice.is_forced and ticket.late:
+            queued.awaited = queued.candidates
+            queue.awaited.update(_awaited(queued, choice))
+            if choice.is_forced and queued.late:
                 queue.draining.update(_short_of_memory(choice)[:1])
-            rest_s = min(rest_s, _rest_s(ticket, choice))
-            if ticket.due_at == math.inf or queue.draining:
+            rest_s = min(rest_s, _rest_s(queued, choice))
+            if queued.due_at == math.inf or queue.draining:
                 break
         queue.rests_until = now + rest_s
         return False
 
-    def _requeue(self, ticket: Ticket, choice: Choice, now: float) -> None:
-        self.queue.remove(ticket)
+    def _requeue(self, queued: QueuedRequest, choice: Choice, now: float) -> None:
+        self.queue.remove(queued)
         if not choice.refusal:
-            ticket.late |= choice.is_late
-            ticket.waits_for_memory |= choice.waits_for_memory
-        elif ticket.fallback_lane:
-            ticket.lane, ticket.fallback_lane = ticket.fallback_lane, None
+            queued.late |= choice.is_late
+            queued.waits_for_memory |= choice.waits_for_memory
+        elif queued.fallback:
+            queued.eligible, queued.fallback = queued.fallback, None
         else:
-            self._decisions.append(Refusal(ticket, choice.refusal))
+            self._decisions.append(Refusal(queued, choice.refusal))
             return
-        self.queue.add(ticket, now)
+        self.queue.add(queued, now)
 
-    def _send(self, ticket: Ticket, choice: Choice, chosen: Candidate, now: float) -> None:
+    def _send(self, queued: QueuedRequest, choice: Choice, chosen: Candidate, now: float) -> None:
         for victim in chosen.victims:
             assert isinstance(victim, Lease)
-            victim.ticket.preemptions += 1
+            victim.queued.preemptions += 1
             self.leases.close(victim, AttemptOutcome.PREEMPTED, now)
             self._decisions.append(Preemption(victim))
-        ticket.late |= chosen.cost.miss >= 1
+        queued.late |= chosen.cost.miss >= 1
         overdue = choice.is_forced
-        lease = self.leases.open(ticket, chosen, reason_for(ticket, chosen, overdue), overdue, now)
+        lease = self.leases.open(queued, chosen, reason_for(queued, chosen, overdue), overdue, now)
         self.tidy(lease.endpoint, now)
         self._touched.add(lease.backend)
-        self.demand.served(ticket, lease.prompt_tokens, now)
+        self.demand.served(queued, lease.prompt_tokens, now)
         self._decisions.append(lease)
 
 
@@ -335,9 +335,9 @@ def _give_another_chance(candidate: Candidate, now: float) -> None:
             speed.forget()
 
 
-def _rest_s(ticket: Ticket, choice: Choice) -> float:
-    """Returns how long a waiting ticket need not be priced again, unless something happens."""
-    if ticket.has_deadline and not choice.waits_for_memory:
+def _rest_s(queued: QueuedRequest, choice: Choice) -> float:
+    """Returns how long a waiting request need not be priced again, unless something happens."""
+    if queued.has_deadline and not choice.waits_for_memory:
         return 0.0
     return min(each.clears_in_s or math.inf for each in choice.candidates)
 
@@ -347,8 +347,8 @@ def _short_of_memory(choice: Choice) -> list[str]:
     return sorted(each.deployment.backend.name for each in short)
 
 
-def _awaited(ticket: Ticket, choice: Choice) -> list[str]:
-    """Returns the backends to keep for a waiting ticket. For one that is late, one will do."""
+def _awaited(queued: QueuedRequest, choice: Choice) -> list[str]:
+    """Returns the backends to keep for a waiting request. For one that is late, one will do."""
     usable = (each for each in choice.candidates if each.rejection not in CLOSED)
     names = [each.deployment.backend.name for each in usable]
-    return [] if choice.waits_for_memory else [min(names)] if ticket.late and names else names
+    return [] if choice.waits_for_memory else [min(names)] if queued.late and names else names

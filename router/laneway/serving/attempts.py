@@ -12,9 +12,9 @@ from laneway.core.errors import BackendError, BadReply, GatewayError
 from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.state.ticket import Lease, Ticket
-from laneway.serving.admission import Admission, Claim
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.serving.caller import Caller
+from laneway.serving.queueing import Claim, Queueing
 from laneway.serving.relay import Relay
 from laneway.serving.reply_guard import CapReached, usage_to_charge
 from laneway.serving.retry import CheckHealth, RetryPolicy
@@ -26,7 +26,7 @@ from laneway.telemetry.record import RequestRecord
 @dataclass(slots=True)
 class AttemptLoop:
     fleet: Fleet
-    admission: Admission
+    queueing: Queueing
     budgets: TenantBudgets
     observers: Observers
     caller: Caller
@@ -37,23 +37,23 @@ class AttemptLoop:
 
     async def run(self) -> Reply:
         """Makes attempts until one finishes, or raises the error that the caller should see."""
-        ticket = self.policy.ticket
+        queued = self.policy.queued
         try:
             while True:
-                relay = await self._race(ticket)
+                relay = await self._race(queued)
                 if relay and (output := relay.output or await self._recover(relay.lease)):
                     return self._reply(relay, output)
                 self.record.requeued(monotonic())
-                ticket = self.policy.next_ticket()
+                queued = self.policy.next_queued()
         finally:
             if self._hedge:
                 self._hedge.cancel()
                 self._cancel_others(None)
 
-    async def _race(self, ticket: Ticket) -> Relay | None:
+    async def _race(self, queued: QueuedRequest) -> Relay | None:
         """Makes an attempt, and returns it, or the hedge beside it if that took the lead."""
-        self.record.submitted(ticket)
-        relay = await self._attempt(ticket)
+        self.record.submitted(queued)
+        relay = await self._attempt(queued)
         if self._hedge and not (relay and relay.output):
             hedge = await self._hedge
             self._hedge = None
@@ -61,7 +61,7 @@ class AttemptLoop:
                 return hedge
         return relay
 
-    async def _attempt(self, ticket: Ticket) -> Relay | None:
+    async def _attempt(self, queued: QueuedRequest) -> Relay | None:
         """Makes one attempt, whose lease then has its result. None if nothing was sent."""
 
         def granted(lease: Lease) -> None:
@@ -69,9 +69,9 @@ class AttemptLoop:
             self.policy.started(lease)
             hold.narrow(lease)
 
-        relay, claim = None, Claim(self.admission, ticket, self.policy, granted)
+        relay, claim = None, Claim(self.queueing, queued, self.policy, granted)
         try:
-            with self.budgets.hold(ticket) as hold, claim:
+            with self.budgets.hold(queued) as hold, claim:
                 lease = await claim.wait()
                 if lease and not lease.result and await hold.confirm(lease):
                     await self._send(relay := self._relay(lease, hold))
@@ -81,26 +81,26 @@ class AttemptLoop:
         return relay
 
     def _relay(self, lease: Lease, hold: AttemptHold) -> Relay:
-        ticket, tuned = lease.ticket, self.call.tuned
-        reason = "hedged" if ticket.hedge else self.policy.reason or lease.reason
+        queued, tuned = lease.queued, self.call.tuned
+        reason = "hedged" if queued.hedge else self.policy.reason or lease.reason
         route = Route(
             lease.backend,
             lease.deployment.hardware,
-            ticket.class_name,
+            queued.class_name,
             f"{self.record.class_reason}; {reason}",
-            tuned.name if tuned else ticket.model,
+            tuned.name if tuned else queued.model,
             lease.prompt_tokens,
             lease.deployment.context_tokens,
         )
-        if not ticket.hedge:
+        if not queued.hedge:
             self.record.started(route, lease)
             # Until its first token, another model may yet answer.
-            self.caller.started(replace(route, model="") if ticket.has_next_model else route)
+            self.caller.started(replace(route, model="") if queued.has_next_model else route)
         transcript = self.policy.transcript
-        return Relay(lease, route, self.caller, transcript, self.admission, hold, self._take_lead)
+        return Relay(lease, route, self.caller, transcript, self.queueing, hold, self._take_lead)
 
     async def _send(self, relay: Relay) -> None:
-        lease, tuned, scheduler = relay.lease, self.call.tuned, self.admission.scheduler
+        lease, tuned, scheduler = relay.lease, self.call.tuned, self.queueing.scheduler
         request = self.policy.request
         if hints := self.policy.hints:
             request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
@@ -204,12 +204,12 @@ class AttemptLoop:
     def _cancel_others(self, kept: Lease | None) -> None:
         for lease in self.record.leases:
             if lease is not kept:
-                self.admission.interrupt(lease, AttemptOutcome.CANCELLED)
+                self.queueing.interrupt(lease, AttemptOutcome.CANCELLED)
 
     def _start_hedge(self, slow: Lease) -> None:
         if not slow.arrivals:
             self._hedge = asyncio.create_task(self._run_hedge(slow))
 
     async def _run_hedge(self, slow: Lease) -> Relay | None:
-        ticket = self.policy.hedge(slow, monotonic())
-        return await self._attempt(ticket) if ticket else None
+        queued = self.policy.hedge(slow, monotonic())
+        return await self._attempt(queued) if queued else None

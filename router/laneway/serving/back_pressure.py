@@ -6,9 +6,9 @@ from time import monotonic
 
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, SlowReader
-from laneway.scheduling.state.ticket import Lease
-from laneway.serving.admission import Admission
+from laneway.scheduling.state.queued import Lease
 from laneway.serving.caller import Caller
+from laneway.serving.queueing import Queueing
 
 # What a caller may leave unread before that is counted, and before its backend is paused.
 UNCOUNTED_BYTES, PAUSE_BYTES = 16 << 10, 1 << 20
@@ -21,21 +21,21 @@ class BackPressure:
         self,
         lease: Lease,
         caller: Caller,
-        admission: Admission,
+        queueing: Queueing,
         pause: Callable[[bool], None] | None,
     ) -> None:
-        self._lease, self._caller, self._admission, self._pause = lease, caller, admission, pause
+        self._lease, self._caller, self._queueing, self._pause = lease, caller, queueing, pause
         self._waiting: asyncio.Task[None] | None = None
 
     def fell_behind(self, unread_bytes: int) -> int:
         """Counts what is unread, and returns the amount at which to call this again."""
-        entry, must_wait = self._caller.entry, unread_bytes > PAUSE_BYTES
+        permit, must_wait = self._caller.permit, unread_bytes > PAUSE_BYTES
         try:
-            entry.hold("unread output", 2 * unread_bytes)
+            permit.hold("unread output", 2 * unread_bytes)
         except GatewayError:
             if not self._pause:
                 raise SlowReader("the gateway has no memory for what is unread") from None
-            entry.hold("unread output", unread_bytes, must=True)
+            permit.hold("unread output", unread_bytes, must=True)
             must_wait = True
         if must_wait and not self._waiting:
             self._set_paused(True)
@@ -50,12 +50,12 @@ class BackPressure:
         try:
             await self._caller.drained()
         except SlowReader as error:
-            self._admission.interrupt(self._lease, AttemptOutcome.CANCELLED, error)
+            self._queueing.interrupt(self._lease, AttemptOutcome.CANCELLED, error)
         else:
             self._waiting = None
             self._set_paused(False)
 
     def _set_paused(self, is_paused: bool) -> None:
         if self._pause:
-            self._admission.scheduler.hold_back(self._lease, is_paused, monotonic())
+            self._queueing.scheduler.hold_back(self._lease, is_paused, monotonic())
             self._pause(is_paused)

@@ -1,4 +1,4 @@
-"""What a door gives the dispatcher: one caller, whatever protocol it speaks."""
+"""What a server gives the dispatcher: one caller, whatever protocol it speaks."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from typing import Protocol
 from laneway.core.errors import SlowReader
 from laneway.core.events import Delta, Route
 from laneway.core.request import Call
-from laneway.serving.gate import Entry
+from laneway.serving.permits import Permit
 
 # Pings keep proxies from cutting a silent stream. One sends the status, so those before the first
 # token wait out a queue's usual refusals.
@@ -34,7 +34,7 @@ class Caller(Protocol):
     logs_success: bool = True
 
     @property
-    def entry(self) -> Entry:
+    def permit(self) -> Permit:
         """Its tenant, and what it holds of the gateway."""
 
     async def fetch(self) -> None:

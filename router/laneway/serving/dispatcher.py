@@ -11,13 +11,13 @@ from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import JOB_KEY_ID, Credential, Tenants
-from laneway.serving.admission import Admission
 from laneway.serving.attempts import AttemptLoop
 from laneway.serving.caller import Caller
 from laneway.serving.drain import OpenCall, OpenCalls
 from laneway.serving.explain import explain
 from laneway.serving.fallback import FallbackPolicy
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
+from laneway.serving.queueing import Queueing
 from laneway.serving.resolver import Classified, Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
@@ -29,13 +29,13 @@ from laneway.telemetry.record import RequestRecord
 
 @dataclass(slots=True)
 class Dispatcher:
-    gate: Gate
+    permits: Permits
     resolver: Resolver
     shedder: LoadShedder
     budgets: TenantBudgets
     retry_limits: RetryLimits
     fleet: Fleet
-    admission: Admission
+    queueing: Queueing
     observers: Observers
     open_calls: OpenCalls = field(default_factory=OpenCalls)
     _tokenizing: Tokenizing = field(default_factory=Tokenizing)
@@ -71,20 +71,20 @@ class Dispatcher:
     ) -> Reply:
         resolver, budgets = self.resolver, self.budgets
         (call, verdict), *later = models[fallback.index :]
-        await caller.entry.give_way()
-        ticket, find_lane = resolver.ticket(
+        await caller.permit.give_way()
+        queued, find_eligible = resolver.queued(
             call, verdict, record, () if fallback.is_last else later
         )
-        await caller.entry.give_way()
-        ticket.lane, ticket.has_next_model = budgets.affordable(ticket), not fallback.is_last
-        self.fleet.steer_from_failures(ticket)
-        await tokens.take(ticket)
-        request = resolver.upstream_request(call, ticket)
+        await caller.permit.give_way()
+        queued.eligible, queued.has_next_model = budgets.affordable(queued), not fallback.is_last
+        self.fleet.steer_from_failures(queued)
+        await tokens.take(queued)
+        request = resolver.upstream_request(call, queued)
         policy = RetryPolicy(
-            self.retry_limits, request, ticket, find_lane, budgets.affordable, call.agent_mode
+            self.retry_limits, request, queued, find_eligible, budgets.affordable, call.agent_mode
         )
         return await AttemptLoop(
-            self.fleet, self.admission, budgets, self.observers, caller, call, record, policy
+            self.fleet, self.queueing, budgets, self.observers, caller, call, record, policy
         ).run()
 
     async def explain(self, caller: Caller) -> Explanation:
@@ -95,13 +95,13 @@ class Dispatcher:
         while True:
             (call, verdict), *later = models[fallback.index :]
             try:
-                ticket, _ = self.resolver.ticket(
+                queued, _ = self.resolver.queued(
                     call, verdict, record, () if fallback.is_last else later
                 )
-                fitting, ticket.lane = ticket.lane, self.budgets.affordable(ticket)
-                ticket.has_next_model = not fallback.is_last
-                self.budgets.check_tokens(ticket)
-                found = explain(call, verdict, ticket, fitting, self.fleet, monotonic())
+                fitting, queued.eligible = queued.eligible, self.budgets.affordable(queued)
+                queued.has_next_model = not fallback.is_last
+                self.budgets.check_tokens(queued)
+                found = explain(call, verdict, queued, fitting, self.fleet, monotonic())
                 return replace(found, requested_model=record.requested_model, fallbacks=passed_over)
             except GatewayError as error:
                 fallback.after_failure(error, was_sent=False)
@@ -117,8 +117,8 @@ class Dispatcher:
         while True:
             call, verdict = models[fallback.index]
             try:
-                ticket, _ = self.resolver.ticket(call, verdict, record)
-                return await read(call.request, ticket, self.fleet)
+                queued, _ = self.resolver.queued(call, verdict, record)
+                return await read(call.request, queued, self.fleet)
             except GatewayError as error:
                 if not (may_estimate and isinstance(error, Unavailable | InvalidRequest)):
                     raise  # Another model's ids would be of no use.
@@ -137,10 +137,10 @@ class Dispatcher:
         if isinstance(error, Saturated):
             await self.shedder.before_refusal()
         else:
-            await self.gate.refusals.wait(credential.name)
+            await self.permits.refusals.wait(credential.name)
 
     def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
-        """Reports a request that its door turned away before it was read."""
+        """Reports a request that its server turned away before it was read."""
         if isinstance(error, Saturated):
             return  # `sheds` has reported it.
         record = RequestRecord(request_id, monotonic())
@@ -151,7 +151,7 @@ class Dispatcher:
 
     @property
     def tenants(self) -> Tenants:
-        return self.gate.tenants
+        return self.permits.tenants
 
     def list_models(self, tenant: Tenant | None) -> dict[str, int | None]:
         models, name = self.resolver.models(tenant), tenant and tenant.name
@@ -160,7 +160,7 @@ class Dispatcher:
 
     def sequences_on(self, backend: str) -> int:
         """Returns the sequences that every replica has on a backend."""
-        return self.admission.scheduler.backends[backend].sequences
+        return self.queueing.scheduler.backends[backend].sequences
 
     def requirement(self, tenant: str, model: str) -> frozenset[str]:
         """Returns what policy requires of wherever a tenant's bulk work for a model is sent."""

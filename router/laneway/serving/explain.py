@@ -7,20 +7,20 @@ from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
 from laneway.scheduling.policy.choice import Choice
 from laneway.scheduling.policy.words import reason_for, spell_out, why_lost
-from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.placement import Candidate
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 
 def explain(
-    call: Call, verdict: Verdict, ticket: Ticket, fitting: Lane, fleet: Fleet, now: float
+    call: Call, verdict: Verdict, queued: QueuedRequest, fitting: Eligible, fleet: Fleet, now: float
 ) -> Explanation:
-    """Explains a ticket. `fitting` was its lane before its tenant's budget narrowed that."""
-    choice = fleet.scheduler.explain(ticket, now)
+    """Explains a request. `fitting` was its lane before its tenant's budget narrowed that."""
+    choice = fleet.scheduler.explain(queued, now)
     priced, rows = {each.deployment: each for each in reversed(choice.candidates)}, []
-    session = fleet.scheduler.sessions.find(ticket.session, ticket.prefixes)
+    session = fleet.scheduler.sessions.find(queued.session, queued.prefixes)
     home = priced.get(session.home.deployment) if session else None
-    for deployment in fleet.deployments(ticket.model):
+    for deployment in fleet.deployments(queued.model):
         name, hardware = deployment.backend.name, deployment.hardware
         if candidate := priced.get(deployment):
             prediction = candidate.prediction
@@ -35,8 +35,8 @@ def explain(
             rows.append(events.Candidate(name, hardware, reason or "has too small a context"))
     chosen = choice.chosen.deployment.backend.name if choice.chosen else ""
     if choice.chosen:
-        reason = reason_for(ticket, choice.chosen, choice.is_forced)
-    elif choice.refusal and ticket.has_next_model:
+        reason = reason_for(queued, choice.chosen, choice.is_forced)
+    elif choice.refusal and queued.has_next_model:
         raise choice.refusal
     elif choice.refusal:
         reason = f"it would be refused: {choice.refusal}"
@@ -46,7 +46,7 @@ def explain(
         reason += f", at {spell_out(choice.wait)}" if choice.wait.total() else ""
     if ahead := fleet.scheduler.queue.count[verdict.latency_class]:
         reason += f"; {ahead} of its class are waiting, and would go first"
-    return Explanation(verdict.latency_class, verdict.reason, chosen, reason, rows, ticket.model)
+    return Explanation(verdict.latency_class, verdict.reason, chosen, reason, rows, queued.model)
 
 
 def _verdict(candidate: Candidate, choice: Choice) -> str:

@@ -17,7 +17,7 @@ from laneway.core.tool_media import Part, feature_of, with_notes
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
 from laneway.scheduling.state.backend import Deployment
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS
 
 _EFFORT = "reasoning_effort"
@@ -38,7 +38,7 @@ class _Refused:
 
 class Hints:
     """The hints of one request: an effort that is not among its features, a `max_tokens` that its
-    ticket did not reserve, and its tools' media."""
+    request did not reserve, and its tools' media."""
 
     def __init__(self) -> None:
         self._refused: dict[Deployment, _Refused] = {}
@@ -55,7 +55,7 @@ class Hints:
         self._media = [part for _, part in request.tool_media]
         request = self._fit_effort(request, lease.deployment, refused)
         self._has_limit = False
-        if not request.max_tokens or lease.ticket.max_tokens:
+        if not request.max_tokens or lease.queued.max_tokens:
             return request
         limit = int(min(request.max_tokens, max(ASSUMED_MAX_TOKENS, spare_tokens)))
         context_left = (lease.deployment.context_tokens or math.inf) - lease.prompt_tokens
@@ -117,7 +117,7 @@ def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tup
     serving: list[Deployment] = []
     for call, verdict in models:
         with contextlib.suppress(GatewayError):  # It is raised again if that model is tried.
-            serving += fleet.lane(
+            serving += fleet.eligible(
                 Request(model=call.request.model), verdict, call.tuned
             ).deployments
     if not serving:

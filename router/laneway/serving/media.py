@@ -91,6 +91,6 @@ async def _check_host(host: str, settings: Media) -> None:
 def _look_up(host: str) -> list[str]:
     """Returns a name's addresses. With none, the backend decides: it may reach more than we can."""
     try:
-        return [str(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+        return [str(permit[4][0]) for permit in socket.getaddrinfo(host, None)]
     except OSError:
         return []

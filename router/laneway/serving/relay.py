@@ -7,10 +7,10 @@ import msgspec
 
 from laneway.core.errors import GatewayError, InternalError
 from laneway.core.events import Delta, Output, RateLimit, Route
-from laneway.scheduling.state.ticket import Lease
-from laneway.serving.admission import Admission
+from laneway.scheduling.state.queued import Lease
 from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
 from laneway.serving.caller import Caller
+from laneway.serving.queueing import Queueing
 from laneway.serving.reply_guard import (
     DELTA_BYTES,
     EXTRA_COPIES,
@@ -32,7 +32,7 @@ class Relay:
         route: Route,
         caller: Caller,
         transcript: Transcript | None,
-        admission: Admission,
+        queueing: Queueing,
         hold: AttemptHold,
         on_lead: Callable[["Relay"], None],
     ) -> None:
@@ -43,7 +43,7 @@ class Relay:
         self.output: Output | None = None
         self._caller = caller
         self._transcript = transcript
-        self._admission = admission
+        self._queueing = queueing
         self._hold = hold
         self._on_lead = on_lead
         # How much more may come before the reply is checked, and be unread before that is counted.
@@ -69,9 +69,9 @@ class Relay:
                 if deltas := transcript.pass_on(deltas):
                     self._note_unread(self._caller.deltas(deltas))
             if is_first:
-                self._admission.scheduler.first_token(lease, now)
+                self._queueing.scheduler.first_token(lease, now)
                 self._on_lead(self)
-                self._admission.decide()
+                self._queueing.decide()
         except GatewayError:
             raise
         except Exception as error:
@@ -112,10 +112,10 @@ class Relay:
         self._pause = pause
 
     def not_streamed(self) -> None:
-        self._admission.scheduler.not_streamed(self.lease, monotonic())
+        self._queueing.scheduler.not_streamed(self.lease, monotonic())
 
     def rate_limits(self, limits: Sequence[RateLimit]) -> None:
-        self._admission.scheduler.rate_limits(self.lease, limits, monotonic())
+        self._queueing.scheduler.rate_limits(self.lease, limits, monotonic())
 
     def stop(self) -> None:
         if self._back_pressure:
@@ -143,13 +143,13 @@ class Relay:
             self._unchecked -= kept_bytes
 
     def _check(self) -> None:
-        entry = self._caller.entry
-        self._unchecked = check_reply(self.lease, entry, self._hold, self._kept_bytes)
+        permit = self._caller.permit
+        self._unchecked = check_reply(self.lease, permit, self._hold, self._kept_bytes)
 
     def _note_unread(self, unread_bytes: int) -> None:
         if unread_bytes > self._unread_limit:
             if not self._back_pressure:
                 self._back_pressure = BackPressure(
-                    self.lease, self._caller, self._admission, self._pause
+                    self.lease, self._caller, self._queueing, self._pause
                 )
             self._unread_limit = self._back_pressure.fell_behind(unread_bytes)

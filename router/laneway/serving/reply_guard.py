@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from laneway.core.errors import GatewayError, RunawayReply
 from laneway.core.events import Usage
-from laneway.scheduling.state.ticket import Lease
-from laneway.serving.gate import Entry
+from laneway.scheduling.state.queued import Lease
+from laneway.serving.permits import Permit
 from laneway.serving.tenant_budgets import AttemptHold
 
 # A delta weighs this much beside its text, and a reply is first checked at this weight.
@@ -25,20 +25,20 @@ class CapReached(GatewayError):
     """Ends a reply that heeds no `max_tokens` where a cap does, as if that had been its limit."""
 
 
-def check_reply(lease: Lease, entry: Entry, hold: AttemptHold, kept_bytes: int) -> int:
+def check_reply(lease: Lease, permit: Permit, hold: AttemptHold, kept_bytes: int) -> int:
     """Raises if a reply must end now. Otherwise returns the weight after which to check again.
 
     `kept_bytes` is what is kept of it beside its text.
     """
-    ticket, deltas, tokens = lease.ticket, len(lease.arrivals), lease.reply_tokens
-    limit = ticket.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS
-    if tokens > TOKENS_FACTOR * limit * ticket.choice_count + SPARE_TOKENS:
+    queued, deltas, tokens = lease.queued, len(lease.arrivals), lease.reply_tokens
+    limit = queued.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS
+    if tokens > TOKENS_FACTOR * limit * queued.choice_count + SPARE_TOKENS:
         raise RunawayReply("its reply went on far past its limit of tokens")
     if lease.reply_bytes > MAX_REPLY_BYTES:
         raise RunawayReply(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
-    delta_bytes = STREAMED_DELTA_BYTES if ticket.streaming else KEPT_DELTA_BYTES
+    delta_bytes = STREAMED_DELTA_BYTES if queued.streaming else KEPT_DELTA_BYTES
     held_bytes = TEXT_COPIES * lease.reply_bytes + delta_bytes * deltas + kept_bytes
-    entry.hold("reply", held_bytes)
+    permit.hold("reply", held_bytes)
     if (tokens_left := hold.cover(lease, tokens)) <= 0:
         raise CapReached("a cap is spent")
     step = max(FIRST_CHECK_BYTES, (lease.reply_bytes + DELTA_BYTES * deltas) // 8)

@@ -24,16 +24,16 @@ from laneway.core.request import (
 )
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.policy.classify import Classifier, Verdict
-from laneway.policy.lanes import Tagged, may_fall_back
+from laneway.policy.tiers import Tagged, may_fall_back
 from laneway.policy.virtual_models import VirtualModels
-from laneway.scheduling.state.lane import Lane, fewest_tokens
+from laneway.scheduling.state.eligible import Eligible, fewest_tokens
 from laneway.scheduling.state.prefixes import hash_name, hash_prefixes
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS, MIN_SESSION_TOKENS
 from laneway.serving.caller import Caller
-from laneway.serving.gate import Gate
 from laneway.serving.hints import fit_tool_media
 from laneway.serving.media import check_media_urls
+from laneway.serving.permits import Permits
 from laneway.telemetry.record import RequestRecord
 
 # What a usual vector takes as it is read, decoded and written.
@@ -41,17 +41,17 @@ VECTOR_BYTES = 32 << 10
 # A request that takes this much is checked on a thread, from which the loop can take its turns.
 THREAD_BYTES = 32 << 20
 
-_NOWHERE = Lane()
+_NOWHERE = Eligible()
 
 #: A call as it would be sent to one model, and its class there.
 Classified = tuple[Call, Verdict]
 
 
 class Resolver:
-    def __init__(self, config: Config, fleet: Fleet, gate: Gate) -> None:
+    def __init__(self, config: Config, fleet: Fleet, permits: Permits) -> None:
         self.classifier = Classifier(config)
         self.virtual_models, self._media = VirtualModels(config.models), config.media
-        self._fleet, self._gate = fleet, gate
+        self._fleet, self._permits = fleet, permits
 
     def configure(self, config: Config) -> None:
         self.classifier.configure(config)
@@ -78,10 +78,10 @@ class Resolver:
 
         Each fact goes into `record` once it is known, so that a refusal is counted under it.
         """
-        tenant = caller.entry.tenant
-        record.identified(caller.entry.name, caller.entry.key_id)
+        tenant = caller.permit.tenant
+        record.identified(caller.permit.name, caller.permit.key_id)
         await caller.fetch()
-        is_large = caller.entry.held_bytes > THREAD_BYTES
+        is_large = caller.permit.held_bytes > THREAD_BYTES
         call = await asyncio.to_thread(caller.read) if is_large else caller.read()
         caller.accepted(call)
         if call.request.model == ONLY_MODEL:
@@ -95,7 +95,7 @@ class Resolver:
         if not MEDIA_FEATURES.isdisjoint(call.request.features):
             await check_media_urls(call.request, self._media)
         if call.request.operation is Operation.EMBEDDING:
-            caller.entry.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
+            caller.permit.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
         if tuned:
             self._fleet.check_model(tuned.base, tenant.models if tenant else None)
         elif name := self.check_model(call.request.model, tenant):
@@ -104,10 +104,10 @@ class Resolver:
         record.resolved(call.request)
         return fit_tool_media([(call, verdict)], self._fleet)
 
-    def ticket(
+    def queued(
         self, call: Call, verdict: Verdict, record: RequestRecord, later: Sequence[Classified] = ()
-    ) -> tuple[Ticket, Callable[[], Lane]]:
-        """Returns a call's first ticket, and a function that finds its lane for a later one.
+    ) -> tuple[QueuedRequest, Callable[[], Eligible]]:
+        """Returns a call's first request, and a function that finds its lane for a later one.
 
         It raises if the prompt is surely too long, and a `later` model holds more. Nearer the
         limit, the engine decides.
@@ -121,15 +121,18 @@ class Resolver:
         # One user may have many conversations, so a prompt that can be known by its prefix is.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         only_reads = request.operation.has_no_reply_tokens
-        tenants, model = self._gate.tenants, call.tuned.engine_name if call.tuned else request.model
+        tenants, model = (
+            self._permits.tenants,
+            call.tuned.engine_name if call.tuned else request.model,
+        )
         salt = tenants.cache_salt(record.tenant, request.cache_salt)
         max_tokens = request.max_tokens
         if call.agent_mode and max_tokens and max_tokens > ASSUMED_MAX_TOKENS:
             max_tokens = None  # `Hints` fits it to each attempt.
-        ticket = Ticket(
+        queued = QueuedRequest(
             class_name=verdict.latency_class,
             latency_class=verdict.target,
-            lane=_NOWHERE,
+            eligible=_NOWHERE,
             arrived_at=record.arrived_at,
             prompt_bytes=size,
             tenant=record.tenant,
@@ -142,27 +145,27 @@ class Resolver:
             is_rollout=carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
         )
-        record.accepted(ticket)
-        find_lane = partial(self._lane, call, verdict, ticket, self._fleet.version)
-        reply_tokens = ticket.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
-        ticket.lane = find_lane().with_context_for(ticket.rough_tokens, reply_tokens)
-        most = ticket.lane.largest_context
-        if later and fewest_tokens(ticket.rough_tokens) + reply_tokens > most:
+        record.accepted(queued)
+        find_eligible = partial(self._eligible, call, verdict, queued, self._fleet.version)
+        reply_tokens = queued.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
+        queued.eligible = find_eligible().with_context_for(queued.rough_tokens, reply_tokens)
+        most = queued.eligible.largest_context
+        if later and fewest_tokens(queued.rough_tokens) + reply_tokens > most:
             others = (d for each, _ in later for d in self._fleet.deployments(each.request.model))
             if any((other.context_tokens or math.inf) > most for other in others):
                 raise ContextTooLong("its context is too small")
-        return ticket, find_lane
+        return queued, find_eligible
 
-    def upstream_request(self, call: Call, ticket: Ticket) -> Request:
+    def upstream_request(self, call: Call, queued: QueuedRequest) -> Request:
         """Adds to a request what only the gateway may set."""
-        salt = self._gate.tenants.cache_salt(ticket.tenant, call.request.cache_salt)
+        salt = self._permits.tenants.cache_salt(queued.tenant, call.request.cache_salt)
         return replace(
             call.request,
             cache_salt=salt,
-            priority=ticket.latency_class.priority,
+            priority=queued.latency_class.priority,
             streaming=call.streaming,
             metadata=call.metadata,
-            among_tenants=self._gate.tenants.are_several,
+            among_tenants=self._permits.tenants.are_several,
         )
 
     def _resolve(
@@ -198,12 +201,14 @@ class Resolver:
             raise Unavailable(down_reasons(unlisted), retry_after_s=2)
         return models
 
-    def _lane(self, call: Call, verdict: Verdict, ticket: Ticket, fleet_version: int) -> Lane:
+    def _eligible(
+        self, call: Call, verdict: Verdict, queued: QueuedRequest, fleet_version: int
+    ) -> Eligible:
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.
-            tenant = self._gate.tenants.get(ticket.tenant)
+            tenant = self._permits.tenants.get(queued.tenant)
             more = self.classifier.requirement(call, tenant, verdict.latency_class)
             verdict = replace(verdict, require=verdict.require | more)
-        return self._fleet.lane(call.request, verdict, call.tuned)
+        return self._fleet.eligible(call.request, verdict, call.tuned)
 
 
 def _opening(call: Call) -> str:

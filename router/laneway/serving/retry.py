@@ -21,8 +21,8 @@ from laneway.core.events import Finish, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.core.weights import may_be_same_weights
 from laneway.scheduling.state.backend import Deployment
-from laneway.scheduling.state.lane import Lane
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.eligible import Eligible
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.serving.agent_transcript import AgentTranscript
 from laneway.serving.hints import Hints
 from laneway.serving.transcript import Transcript
@@ -96,29 +96,31 @@ class RetryPolicy:
     """Decides each further attempt of one request.
 
     `find_lane` returns where the request may go at that moment, and `affordable` the part of a
-    ticket's lane that its tenant can pay for. Each raises if that is nowhere.
+    request's lane that its tenant can pay for. Each raises if that is nowhere.
     """
 
     def __init__(
         self,
         limits: RetryLimits,
         request: Request,
-        ticket: Ticket,
-        find_lane: Callable[[], Lane],
-        affordable: Callable[[Ticket, Lease | None], Lane] = lambda ticket, _: ticket.lane,
+        queued: QueuedRequest,
+        find_eligible: Callable[[], Eligible],
+        affordable: Callable[[QueuedRequest, Lease | None], Eligible] = lambda queued, _: (
+            queued.eligible
+        ),
         agent_mode: bool = False,
     ) -> None:
-        #: What to send on the next attempt, and the ticket of the latest.
+        #: What to send on the next attempt, and the request of the latest.
         self.request = request
-        self.ticket = self._first = ticket
+        self.queued = self._first = queued
         #: Why it is not on the backend where it began, if it is not.
         self.reason = ""
         #: What a streaming caller has been sent.
         kind = AgentTranscript if agent_mode else Transcript
-        self.transcript = kind(request) if ticket.streaming else None
+        self.transcript = kind(request) if queued.streaming else None
         self.hints = Hints() if agent_mode or request.tool_media else None
         self._limits = limits
-        self._find_lane, self._affordable = find_lane, affordable
+        self._find_eligible, self._affordable = find_eligible, affordable
         #: From the earliest.
         self._failed_on: list[Deployment] = []
         #: Each with whether it said that the prompt was too long, rather than only refusing it.
@@ -127,26 +129,26 @@ class RetryPolicy:
         #: Where the text that the caller has so far was written.
         self._written_by: Deployment | None = None
         self._failures = 0.0
-        self._retries, self._hedges = limits.of(ticket.tenant)
+        self._retries, self._hedges = limits.of(queued.tenant)
         self._retries.earn()
 
-    def next_ticket(self) -> Ticket:
-        """Returns the ticket for another attempt, or raises why there is nowhere to go."""
-        lane, retry = self._fitting(self._find_lane(), self.request), bool(self._failed_on)
-        ticket = replace(self.ticket, lane=lane, retry=retry)
-        whole = self._affordable(ticket, None)
-        if not (lane := self._avoiding_failures(whole)):
+    def next_queued(self) -> QueuedRequest:
+        """Returns the request for another attempt, or raises why there is nowhere to go."""
+        eligible, retry = self._fitting(self._find_eligible(), self.request), bool(self._failed_on)
+        queued = replace(self.queued, eligible=eligible, retry=retry)
+        whole = self._affordable(queued, None)
+        if not (eligible := self._avoiding_failures(whole)):
             raise Unavailable(
                 "the backends that were open to it have been removed", retry_after_s=1
             )
-        fallback = None if lane is whole else whole
-        self.ticket = replace(ticket, lane=lane, fallback_lane=fallback)
-        return self.ticket
+        fallback = None if eligible is whole else whole
+        self.queued = replace(queued, eligible=eligible, fallback=fallback)
+        return self.queued
 
     def hedge_delay_s(self, lease: Lease) -> float | None:
         """Returns how long to wait for an attempt's first token before `hedge`, if at all."""
-        ticket = lease.ticket
-        if ticket.hedge or not ticket.latency_class.hedge or len(ticket.lane.deployments) < 2:
+        queued = lease.queued
+        if queued.hedge or not queued.latency_class.hedge or len(queued.eligible.deployments) < 2:
             return None
         self._hedges.earn()
         # Elsewhere its cached prefix is computed again, which is worth only as long a wait.
@@ -154,15 +156,15 @@ class RetryPolicy:
         saving_s = max(0.0, speed.prefill_s(lease.prompt_tokens, 0) - prediction.prefill_s)
         return prediction.ttft_s + 2 * prediction.margin_s + HEDGE_GRACE_S + saving_s
 
-    def hedge(self, slow: Lease, now: float) -> Ticket | None:
-        """Returns a ticket for an attempt beside one whose first token is overdue, if allowed."""
+    def hedge(self, slow: Lease, now: float) -> QueuedRequest | None:
+        """Returns a request for an attempt beside one whose first token is overdue, if allowed."""
         if slow.arrivals or slow.result or not (slow.streamed and self._hedges.available()):
             return None
-        ticket = self.elsewhere(slow, now, hedge=True)
-        return ticket if ticket.lane else None
+        queued = self.elsewhere(slow, now, hedge=True)
+        return queued if queued.eligible else None
 
     def started(self, lease: Lease) -> None:
-        if lease.ticket.hedge:
+        if lease.queued.hedge:
             self._hedges.spend()
 
     def has_failed_on(self, deployment: Deployment) -> bool:
@@ -201,10 +203,10 @@ class RetryPolicy:
         """Decides a retry that the budget has not paid for. Leaving a dead backend is free."""
         if lease.deployment.backend.down_reason:
             return Retry()
-        if self.ticket.latency_class.ttft_s is None:
+        if self.queued.latency_class.ttft_s is None:
             if self._retries.spend():
                 return Retry()
-        elif self.ticket.streaming:
+        elif self.queued.streaming:
             raise error
         return Retry(BACKOFF_S * self._failures * self._limits.jitter.uniform(0.5, 1.5))
 
@@ -212,20 +214,20 @@ class RetryPolicy:
         """Whether the request would survive if this attempt were given up."""
         if self._failures + 1 >= MAX_FAILURES or (lease.arrivals and self._obstacle()):
             return False
-        return self.elsewhere(lease, now).lane.any_up()
+        return self.elsewhere(lease, now).eligible.any_up()
 
-    def elsewhere(self, lease: Lease, now: float, hedge: bool = False) -> Ticket:
-        """Returns a ticket for the rest of the reply, with a fresh target, on any other backend."""
+    def elsewhere(self, lease: Lease, now: float, hedge: bool = False) -> QueuedRequest:
+        """Returns a request for the rest of the reply, with a fresh target, on another backend."""
         first, request, tokens = self._first, self.request, 0
         if self.transcript and (lease.arrivals or self.transcript.tokens):
             request, tokens = self.transcript.rest(), self.transcript.carried(_tokens_sent(lease))
         target, prompt_bytes = first.latency_class, first.prompt_bytes + BYTES_A_TOKEN * tokens
-        ticket = replace(
+        queued = replace(
             first,
             hedge=hedge,
             retry=True,
             waits_for_memory=False,
-            fallback_lane=None,
+            fallback=None,
             max_tokens=first.max_tokens and max(1, first.max_tokens - tokens),
             arrived_at=now,
             prompt_bytes=prompt_bytes,
@@ -238,15 +240,15 @@ class RetryPolicy:
             late=False,
         )
         try:
-            others = self._find_lane().only(lambda each: each is not lease.deployment)
+            others = self._find_eligible().only(lambda each: each is not lease.deployment)
             if self.transcript and lease.arrivals:
                 others = _with_weights_of(lease.deployment, others)
-            ticket.lane = self._fitting(others, request)
-            lane = self._affordable(ticket, None if hedge or lease.result else lease)
+            queued.eligible = self._fitting(others, request)
+            eligible = self._affordable(queued, None if hedge or lease.result else lease)
         except GatewayError:
-            lane = Lane()
-        ticket.lane = self._avoiding_failures(lane)
-        return ticket
+            eligible = Eligible()
+        queued.eligible = self._avoiding_failures(eligible)
+        return queued
 
     def _continue(
         self, lease: Lease, transcript: Transcript, error: GatewayError, now: float
@@ -254,21 +256,21 @@ class RetryPolicy:
         tokens, obstacle = _tokens_sent(lease), self._obstacle()
         if tokens >= (self.request.max_tokens or math.inf) and not obstacle:
             return Finish(["length"], Usage(lease.prompt_tokens, tokens))
-        ticket = self.elsewhere(lease, now)
-        if obstacle or not ticket.lane.any_up():
+        queued = self.elsewhere(lease, now)
+        if obstacle or not queued.eligible.any_up():
             obstacle = obstacle or "no other backend that is up can continue it"
             cause = f"{error.cause}, and the reply cannot go on elsewhere, because {obstacle}"
             raise BackendError(cause, detail=error.detail)
         transcript.cut(tokens)
         self._written_by = self._written_by or lease.deployment
-        self.ticket, self.request = ticket, transcript.rest()
+        self.queued, self.request = queued, transcript.rest()
         self.reason = f"continued after {lease.backend} failed"
         return Retry()
 
     def _start_again(self, lease: Lease, error: GatewayError, now: float) -> Retry | CheckHealth:
-        can_wait = self.ticket.latency_class.ttft_s is None
+        can_wait = self.queued.latency_class.ttft_s is None
         will_return = can_wait and isinstance(error, BackendError)
-        if not (will_return or self.elsewhere(lease, now).lane.any_up()):
+        if not (will_return or self.elsewhere(lease, now).eligible.any_up()):
             raise error
         self.reason = f"retried after {lease.backend} failed"
         return Retry() if not can_wait and self._retries.spend() else CheckHealth()
@@ -278,7 +280,7 @@ class RetryPolicy:
         if isinstance(error, ContextTooLong):
             error.context_tokens = lease.deployment.context_tokens or lease.prompt_tokens - 1
             error.prompt_tokens = max(lease.prompt_tokens, error.context_tokens + 1)
-        most_tokens = lease.ticket.prompt_bytes + (lease.ticket.max_tokens or 0)
+        most_tokens = lease.queued.prompt_bytes + (lease.queued.max_tokens or 0)
         may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
         # Providers differ in the values that they take for one parameter.
         words = {error.field, *re.findall(r"\w+", error.detail)}
@@ -289,29 +291,31 @@ class RetryPolicy:
             self._refused_by.add(lease.backend)
         else:
             self._too_small[lease.deployment] = isinstance(error, ContextTooLong)
-        if not self._fitting(self._find_lane(), self.request).any_up():
+        if not self._fitting(self._find_eligible(), self.request).any_up():
             raise error
         return Retry()
 
-    def _fitting(self, lane: Lane, request: Request) -> Lane:
+    def _fitting(self, eligible: Eligible, request: Request) -> Eligible:
         """Keeps the deployments that can continue the reply if need be, and may hold the prompt."""
-        lane = _with_weights_of(self._written_by, lane)
+        eligible = _with_weights_of(self._written_by, eligible)
         if request.reply_so_far:
-            lane = lane.supporting(request.features)
+            eligible = eligible.supporting(request.features)
         if refused_by := self._refused_by:
-            lane = lane.only(lambda each: each.backend.name not in refused_by)
+            eligible = eligible.only(lambda each: each.backend.name not in refused_by)
         if too_small := self._too_small.items():
-            lane = lane.only(lambda each: all(_may_be_larger(each, *other) for other in too_small))
-        return lane.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
+            eligible = eligible.only(
+                lambda each: all(_may_be_larger(each, *other) for other in too_small)
+            )
+        return eligible.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
 
-    def _avoiding_failures(self, lane: Lane) -> Lane:
+    def _avoiding_failures(self, eligible: Eligible) -> Eligible:
         """Leaves out those that have failed this request, or at least the last, if any is left."""
         if failed := self._failed_on:
-            untried = lane.only(lambda each: each not in failed)
-            for others in (untried, lane.only(lambda each: each is not failed[-1])):
+            untried = eligible.only(lambda each: each not in failed)
+            for others in (untried, eligible.only(lambda each: each is not failed[-1])):
                 if others.any_up():
                     return others
-        return lane
+        return eligible
 
     def _obstacle(self) -> str:
         if self.transcript is None:
@@ -321,11 +325,13 @@ class RetryPolicy:
         return self.transcript.obstacle()
 
 
-def _with_weights_of(writer: Deployment | None, lane: Lane) -> Lane:
+def _with_weights_of(writer: Deployment | None, eligible: Eligible) -> Eligible:
     """Keeps those that serve the model that began a reply, so that no reply is made of two."""
     if not writer:
-        return lane
-    return lane.only(lambda each: may_be_same_weights(writer.model, writer.own_name, each.own_name))
+        return eligible
+    return eligible.only(
+        lambda each: may_be_same_weights(writer.model, writer.own_name, each.own_name)
+    )
 
 
 def _tokens_sent(lease: Lease) -> int:

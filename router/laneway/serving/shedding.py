@@ -15,7 +15,7 @@ from time import monotonic
 from laneway.core.errors import GatewayFull, Saturated
 from laneway.core.settings import LatencyClass
 from laneway.policy.classify import Verdict
-from laneway.serving.gate import Gate
+from laneway.serving.permits import Permits
 from laneway.telemetry.observers import observe
 
 # Work with no target is refused once this share of the slots or the memory is in use.
@@ -87,10 +87,13 @@ class _Queue:
 
 class LoadShedder:
     def __init__(
-        self, classes: Mapping[str, LatencyClass], gate: Gate, count_streams: Callable[[], int]
+        self,
+        classes: Mapping[str, LatencyClass],
+        permits: Permits,
+        count_streams: Callable[[], int],
     ) -> None:
         self.configure(classes)
-        self._gate, self._count_streams = gate, count_streams
+        self._permits, self._count_streams = permits, count_streams
         #: By tenant and class.
         self._queues: dict[str, dict[str, _Queue]] = {}
         #: The tenants that have requests waiting, in the order of their turns.
@@ -131,7 +134,7 @@ class LoadShedder:
 
         A job limits its own open lines, so they wait for as long as it takes.
         """
-        for shares in () if verdict.target.ttft_s else (self._gate.slots, self._gate.memory):
+        for shares in () if verdict.target.ttft_s else (self._permits.slots, self._permits.memory):
             if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
                 raise GatewayFull("the gateway has too many open requests")
         if verdict.target.ttft_s and self._starts_left and not self._turns:

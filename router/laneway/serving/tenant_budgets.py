@@ -17,9 +17,9 @@ from laneway.scheduling import tuning
 from laneway.scheduling.predict.usage import estimate, too_large
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.budget import Amount, Budget, Reservation
-from laneway.scheduling.state.lane import Lane
+from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.meters import Charge
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.telemetry.record import RequestRecord
 
 _NO_LIMITS = Limits()
@@ -41,34 +41,34 @@ class TenantBudgets:
                 if budget.limits != tenant.limits:
                     budget.configure(tenant.limits)
 
-    def affordable(self, ticket: Ticket, leaving: Lease | None = None) -> Lane:
-        """Returns the part of a ticket's lane that its tenant can pay for now, or raises.
+    def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
+        """Returns the part of a request's lane that its tenant can pay for now, or raises.
 
         What `leaving`, a running attempt of the same request, would give back counts as free.
         """
-        if not (budget := self.budgets.get(ticket.tenant)):
-            return ticket.lane
+        if not (budget := self.budgets.get(queued.tenant)):
+            return queued.eligible
         now, freed = monotonic(), _unspent(leaving) if leaving else 0.0
         waits = {
             each: budget.wait_s(
-                Amount(most_dollars=max(0, _most_dollars(ticket, each) - freed)), now
+                Amount(most_dollars=max(0, _most_dollars(queued, each) - freed)), now
             )
-            for each in ticket.lane.deployments
+            for each in queued.eligible.deployments
             if each.price.metered
         }
         if not any(waits.values()):
-            return ticket.lane
-        kept = ticket.lane.only(lambda each: not waits.get(each))
+            return queued.eligible
+        kept = queued.eligible.only(lambda each: not waits.get(each))
         for each in kept.deployments:
-            if each.budget.wait_s(estimate(ticket, each, ticket.rough_tokens), now) < math.inf:
+            if each.budget.wait_s(estimate(queued, each, queued.rough_tokens), now) < math.inf:
                 return kept
-        raise _refusal(ticket, min(filter(None, waits.values())))
+        raise _refusal(queued, min(filter(None, waits.values())))
 
-    def check_tokens(self, ticket: Ticket) -> None:
+    def check_tokens(self, queued: QueuedRequest) -> None:
         """Raises if the tenant's limits on requests and tokens do not let a request in now."""
-        budget = self.budgets.get(ticket.tenant)
-        if budget and (wait_s := budget.wait_s(_tokens(ticket), monotonic())):
-            raise _refusal(ticket, wait_s)
+        budget = self.budgets.get(queued.tenant)
+        if budget and (wait_s := budget.wait_s(_tokens(queued), monotonic())):
+            raise _refusal(queued, wait_s)
 
     def check_not_spent(self, tenant: str) -> None:
         """Raises if a tenant's limits would not let in even the smallest request now."""
@@ -82,7 +82,7 @@ class TenantBudgets:
 
     def spare_tokens(self, lease: Lease) -> float:
         """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
-        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.ticket.tenant)
+        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.tenant)
         dollars_a_token = deployment.price.dollars(0, 1)
         return (
             min(
@@ -90,11 +90,11 @@ class TenantBudgets:
                 deployment.budget.tokens_within_caps(dollars_a_token, now),
                 own.tokens_within_caps(dollars_a_token, now) if own else math.inf,
             )
-            / lease.ticket.choice_count
+            / lease.queued.choice_count
         )
 
-    def hold(self, ticket: Ticket) -> "AttemptHold":
-        return AttemptHold(self, ticket)
+    def hold(self, queued: QueuedRequest) -> "AttemptHold":
+        return AttemptHold(self, queued)
 
     def touch(self, tenant: str) -> None:
         self._touched.add(tenant)
@@ -117,21 +117,21 @@ class TokenHold:
     def __enter__(self) -> Self:
         return self
 
-    async def take(self, ticket: Ticket) -> None:
+    async def take(self, queued: QueuedRequest) -> None:
         """Reserves them, or raises. A request that goes on to another model has them already."""
         budgets = self._budgets
-        while not self._reservation and (budget := budgets.budgets.get(ticket.tenant)):
+        while not self._reservation and (budget := budgets.budgets.get(queued.tenant)):
             self.was_refused = True
-            budgets.check_tokens(ticket)
+            budgets.check_tokens(queued)
             self.was_refused = False
-            self._reservation = reservation = budget.reserve(_tokens(ticket), monotonic())
-            budgets.touch(ticket.tenant)
+            self._reservation = reservation = budget.reserve(_tokens(queued), monotonic())
+            budgets.touch(queued.tenant)
             charges = reservation.charges() if budgets.confirm else ()
             if budgets.confirm and charges and not await budgets.confirm(charges):
                 self._reservation = None
                 reservation.refund_request(monotonic())
                 reservation.settle(0, 0.0, monotonic())
-                budgets.touch(ticket.tenant)
+                budgets.touch(queued.tenant)
 
     def __exit__(self, *_: object) -> None:
         if self._reservation:
@@ -142,20 +142,20 @@ class TokenHold:
 class AttemptHold:
     """Holds the most that one attempt can cost, as a `with`, and then charges its result."""
 
-    __slots__ = ("_budgets", "_covered", "_extensions", "_lease", "_reservation", "_ticket")
+    __slots__ = ("_budgets", "_covered", "_extensions", "_lease", "_queued", "_reservation")
 
-    def __init__(self, budgets: TenantBudgets, ticket: Ticket) -> None:
-        self._budgets, self._ticket = budgets, ticket
+    def __init__(self, budgets: TenantBudgets, queued: QueuedRequest) -> None:
+        self._budgets, self._queued = budgets, queued
         self._lease: Lease | None = None
         self._reservation: Reservation | None = None
         #: The tokens that may come before more must be reserved, and those additions. A count of
         #: them is an estimate, so a reply is believed to keep its `max_tokens` up to twice that.
-        each = 2 * ticket.max_tokens if ticket.max_tokens else tuning.ASSUMED_MAX_TOKENS
-        self._covered = each * ticket.choice_count
+        each = 2 * queued.max_tokens if queued.max_tokens else tuning.ASSUMED_MAX_TOKENS
+        self._covered = each * queued.choice_count
         self._extensions: list[Reservation] = []
 
     def __enter__(self) -> Self:
-        self._hold((self._ticket.fallback_lane or self._ticket.lane).deployments)
+        self._hold((self._queued.fallback or self._queued.eligible).deployments)
         return self
 
     def narrow(self, lease: Lease) -> None:
@@ -177,13 +177,13 @@ class AttemptHold:
 
     def cover(self, lease: Lease, tokens: int) -> float:
         """Reserves more under every cap as a reply grows, and returns how many may still come."""
-        if self._ticket.max_tokens and tokens < self._covered:
+        if self._queued.max_tokens and tokens < self._covered:
             return self._covered - tokens
         if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:
             now, price = monotonic(), lease.deployment.price.dollars(0, 1)
             budgets = [
                 *filter(
-                    None, (lease.deployment.budget, self._budgets.budgets.get(self._ticket.tenant))
+                    None, (lease.deployment.budget, self._budgets.budgets.get(self._queued.tenant))
                 )
             ]
             if (free := min(each.tokens_within_caps(price, now) for each in budgets)) == math.inf:
@@ -192,7 +192,7 @@ class AttemptHold:
                 amount = Amount(most_tokens=more, most_dollars=more * price)
                 self._extensions += [each.reserve(amount, now) for each in budgets]
                 self._covered += more
-                self._budgets.touch(self._ticket.tenant)
+                self._budgets.touch(self._queued.tenant)
         return self._covered - tokens
 
     def __exit__(self, *_: object) -> None:
@@ -201,36 +201,36 @@ class AttemptHold:
         self._settle(self._lease.result.dollars if self._lease and self._lease.result else 0.0)
 
     def _hold(self, deployments: Sequence[Deployment]) -> None:
-        ticket = self._ticket
-        if budget := self._budgets.budgets.get(ticket.tenant):
+        queued = self._queued
+        if budget := self._budgets.budgets.get(queued.tenant):
             metered = (each for each in deployments if each.price.metered)
-            dearest = max((_most_dollars(ticket, each) for each in metered), default=0.0)
+            dearest = max((_most_dollars(queued, each) for each in metered), default=0.0)
             self._reservation = budget.reserve(Amount(most_dollars=dearest), monotonic())
-            self._budgets.touch(ticket.tenant)
+            self._budgets.touch(queued.tenant)
 
     def _settle(self, dollars: float) -> None:
         if reservation := self._reservation:
             self._reservation = None
             reservation.settle(0, dollars, monotonic())
-            self._budgets.touch(self._ticket.tenant)
+            self._budgets.touch(self._queued.tenant)
 
 
-def _tokens(ticket: Ticket) -> Amount:
-    amount = estimate(ticket, ticket.lane.deployments[0], ticket.rough_tokens)
-    reply_tokens = (ticket.max_tokens or tuning.USUAL_REPLY_TOKENS) * ticket.choice_count
-    return replace(amount, likely_tokens=ticket.rough_tokens + reply_tokens, most_dollars=0.0)
+def _tokens(queued: QueuedRequest) -> Amount:
+    amount = estimate(queued, queued.eligible.deployments[0], queued.rough_tokens)
+    reply_tokens = (queued.max_tokens or tuning.USUAL_REPLY_TOKENS) * queued.choice_count
+    return replace(amount, likely_tokens=queued.rough_tokens + reply_tokens, most_dollars=0.0)
 
 
-def _most_dollars(ticket: Ticket, deployment: Deployment) -> float:
-    return estimate(ticket, deployment, ticket.rough_tokens).most_dollars
+def _most_dollars(queued: QueuedRequest, deployment: Deployment) -> float:
+    return estimate(queued, deployment, queued.rough_tokens).most_dollars
 
 
 def _unspent(lease: Lease) -> float:
     spent = lease.deployment.price.dollars(lease.prompt_tokens, len(lease.arrivals))
-    return _most_dollars(lease.ticket, lease.deployment) - spent
+    return _most_dollars(lease.queued, lease.deployment) - spent
 
 
-def _refusal(ticket: Ticket, wait_s: float) -> GatewayError:
+def _refusal(queued: QueuedRequest, wait_s: float) -> GatewayError:
     if wait_s == math.inf:
-        return too_large(ticket, "the tenant's")
+        return too_large(queued, "the tenant's")
     return OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)

@@ -9,7 +9,7 @@ from laneway.core.events import Tokens
 from laneway.core.request import Request
 from laneway.core.shares import FairShares
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 # Engines tokenize on the core that also streams their replies.
 MAX_AT_ENGINES = 256
@@ -20,17 +20,17 @@ class Tokenizing:
     def __init__(self) -> None:
         self._at_engines = FairShares(MAX_AT_ENGINES)
 
-    async def tokenize(self, request: Request, ticket: Ticket, fleet: Fleet) -> Tokens:
-        owned = [each for each in ticket.lane.deployments if "owned" in each.tags]
+    async def tokenize(self, request: Request, queued: QueuedRequest, fleet: Fleet) -> Tokens:
+        owned = [each for each in queued.eligible.deployments if "owned" in each.tags]
         sound = [each for each in owned if fleet.backends[each.backend.name].is_sound]
         if owned and not sound:
             raise Unavailable("no engine of the model is up", retry_after_s=2)
-        if not self._at_engines.fits(ticket.tenant, 1):
+        if not self._at_engines.fits(queued.tenant, 1):
             raise GatewayFull("too many prompts are being tokenized", retry_after_s=1)
         sound.sort(key=lambda each: -each.backend.sequences)
         # The least busy of each kind, since only some kinds have a tokenizer.
         kinds = {each.backend.settings.adapter: each for each in sound}
-        self._at_engines.add(ticket.tenant, 1)
+        self._at_engines.add(queued.tenant, 1)
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 for engine in kinds.values():
@@ -40,12 +40,12 @@ class Tokenizing:
         except TimeoutError:
             raise Unavailable("the engine did not tokenize it in time", retry_after_s=2) from None
         finally:
-            self._at_engines.add(ticket.tenant, -1)
+            self._at_engines.add(queued.tenant, -1)
         raise Unsupported("no backend of the model has a tokenizer to offer", field="model")
 
-    async def count(self, request: Request, ticket: Ticket, fleet: Fleet) -> Tokens:
+    async def count(self, request: Request, queued: QueuedRequest, fleet: Fleet) -> Tokens:
         """Tokenizes if it can. Otherwise the count is an estimate, and there are no ids."""
         try:
-            return await self.tokenize(request, ticket, fleet)
+            return await self.tokenize(request, queued, fleet)
         except GatewayError:
-            return Tokens(ticket.lane.deployments[0].tokens.in_prompt(ticket.prompt_bytes))
+            return Tokens(queued.eligible.deployments[0].tokens.in_prompt(queued.prompt_bytes))

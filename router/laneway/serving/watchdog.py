@@ -11,8 +11,8 @@ from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import BackendError, BadReply
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.state.backend import BackendState
-from laneway.scheduling.state.ticket import Lease
-from laneway.serving.admission import Admission
+from laneway.scheduling.state.queued import Lease
+from laneway.serving.queueing import Queueing
 from laneway.serving.retry import RetryLimits
 
 TICK_S = 0.2
@@ -41,10 +41,10 @@ class _Alarm:
 class Watchdog:
     """It reads the times that relays note anyway, so it adds nothing to the token path."""
 
-    def __init__(self, limits: RetryLimits, fleet: Fleet, admission: Admission) -> None:
+    def __init__(self, limits: RetryLimits, fleet: Fleet, queueing: Queueing) -> None:
         self._limits = limits
         self._fleet = fleet
-        self._admission = admission
+        self._queueing = queueing
         self._alarms: WeakKeyDictionary[BackendState, _Alarm] = WeakKeyDictionary()
 
     async def run(self) -> None:
@@ -55,8 +55,8 @@ class Watchdog:
             # If the gateway itself stood still, tokens are waiting unread.
             if now - slept_at > 3 * TICK_S:
                 continue
-            open_leases = self._admission.scheduler.leases.on
-            for turn, state in enumerate(self._admission.scheduler.backends.values(), start=tick):
+            open_leases = self._queueing.scheduler.leases.on
+            for turn, state in enumerate(self._queueing.scheduler.backends.values(), start=tick):
                 if (leases := open_leases.get(state.name)) and not state.is_paused:
                     alarm = self._alarms.get(state) or self._alarms.setdefault(state, _Alarm())
                     self._check_silence(state.name, leases, alarm, now)
@@ -80,7 +80,7 @@ class Watchdog:
         if backend.fault:
             alarm.raised_at = now
             for lease in list(leases):
-                if self._admission.claims[lease.ticket].policy.can_leave(lease, now):
+                if self._queueing.claims[lease.queued].policy.can_leave(lease, now):
                     self._give_up(lease, BackendError(backend.fault))
             return
         limit_s = _longest_silence_s(leases)
@@ -111,13 +111,13 @@ class Watchdog:
         return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
-        policy, scheduler = self._admission.claims[lease.ticket].policy, self._admission.scheduler
+        policy, scheduler = self._queueing.claims[lease.queued].policy, self._queueing.scheduler
         return policy.can_leave(lease, now) and scheduler.would_keep_target(
             policy.elsewhere(lease, now), now
         )
 
     def _give_up(self, lease: Lease, error: BackendError) -> None:
-        self._admission.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
+        self._queueing.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
 
 
 def _group_s(lease: Lease) -> float:
@@ -129,7 +129,7 @@ def _group_s(lease: Lease) -> float:
 def _unseen_reply_s(lease: Lease) -> float:
     """Returns the longest that an engine may take to write a reply that is not streamed."""
     deployment = lease.deployment
-    tokens = lease.ticket.max_tokens or deployment.context_tokens or 0
+    tokens = lease.queued.max_tokens or deployment.context_tokens or 0
     return 0.0 if lease.streamed else round(SILENCE_FACTOR * tokens * lease.step_s)
 
 
@@ -150,8 +150,8 @@ def _longest_silence_s(leases: Collection[Lease]) -> float:
 
 def _crawls(lease: Lease, now: float) -> bool:
     """Whether a stream is slow, and so is its backend even when it has nothing to prefill."""
-    tpot_s, arrivals = lease.ticket.latency_class.tpot_s, lease.arrivals
-    if not (tpot_s and lease.ticket.streaming) or len(arrivals) < CRAWL_DELTAS:
+    tpot_s, arrivals = lease.queued.latency_class.tpot_s, lease.arrivals
+    if not (tpot_s and lease.queued.streaming) or len(arrivals) < CRAWL_DELTAS:
         return False
     if lease.held_back_until > 0:
         return False

@@ -5,7 +5,7 @@ from typing import Any
 
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, InternalError
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.logs import describe_crash
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord

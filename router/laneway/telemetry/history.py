@@ -10,7 +10,7 @@ from math import floor, log2
 from msgspec import Struct
 
 from laneway.core.attempt import AttemptResult
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 from laneway.telemetry.tally import STEPS_AN_OCTAVE, Figures, Tally, add_counts, figures
@@ -89,7 +89,7 @@ class History(Observer):
         self._tenant_dollars: defaultdict[str, float] = defaultdict(float)
 
     def first_token(self, record: RequestRecord) -> None:
-        if record.ticket and record.ticket.streaming and not record.earlier_arrivals:
+        if record.queued and record.queued.streaming and not record.earlier_arrivals:
             self._count_ttft(record)
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
@@ -105,7 +105,7 @@ class History(Observer):
         tally.misses += record.count * bool(record.miss)
         tally.tokens += record.tokens
         tally.queue_s += record.queue_s
-        if record.ticket and not record.ticket.streaming:
+        if record.queued and not record.queued.streaming:
             self._count_ttft(record)
         if route.backend:
             current.flows[route.latency_class, route.hardware, route.backend] += 1

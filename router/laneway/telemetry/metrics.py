@@ -14,7 +14,7 @@ from laneway.config.schema import Config
 from laneway.config.sections import Rule
 from laneway.core.settings import BackendSettings, LatencyClass, entry_of
 from laneway.core.slices import gather_in_slices
-from laneway.policy.lanes import find_tiers
+from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 from laneway.telemetry.record import MISS_CAUSES
 from laneway.telemetry.series import Buckets, Counter, Family, Histogram, Labels

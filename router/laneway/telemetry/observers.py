@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError, Saturated
 from laneway.policy.classify import Verdict
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.record import RequestRecord
 
 MAX_DELAY_S, MAX_BATCH = 0.05, 64

@@ -8,7 +8,7 @@ from laneway.core.events import Route, Usage
 from laneway.core.request import Request
 from laneway.core.target import is_on_target
 from laneway.policy.classify import Verdict
-from laneway.scheduling.state.ticket import Lease, Ticket
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 
 MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed", "abandoned")
 #: The caller's mistake, its tenant's budget or a policy ended it, which is no miss of a target.
@@ -37,9 +37,9 @@ class RequestRecord:
         self.verdict: Verdict | None = None
         self.features: frozenset[str] = _NO_FEATURES
         self.route = _NO_ROUTE
-        #: Its first ticket, by which its deadlines go, and its latest but for a hedge.
-        self.ticket: Ticket | None = None
-        self.latest_ticket: Ticket | None = None
+        #: Its first request, by which its deadlines go, and its latest but for a hedge.
+        self.queued: QueuedRequest | None = None
+        self.latest_queued: QueuedRequest | None = None
         #: Those of all its attempts, and of the one that leads. None leads while it is queued.
         self.leases: list[Lease] = []
         self.lease: Lease | None = None
@@ -86,7 +86,7 @@ class RequestRecord:
 
     @property
     def has_streamed(self) -> bool:
-        return bool(self.ticket and self.ticket.streaming and self.arrivals)
+        return bool(self.queued and self.queued.streaming and self.arrivals)
 
     def identified(self, tenant: str, key_id: str) -> None:
         self.tenant, self.key_id = tenant, key_id
@@ -101,11 +101,11 @@ class RequestRecord:
     def resolved(self, request: Request) -> None:
         self.model, self.features = request.model, request.features
 
-    def accepted(self, ticket: Ticket) -> None:
-        self.ticket = self.latest_ticket = ticket
+    def accepted(self, queued: QueuedRequest) -> None:
+        self.queued = self.latest_queued = queued
 
-    def submitted(self, ticket: Ticket) -> None:
-        self.latest_ticket = ticket
+    def submitted(self, queued: QueuedRequest) -> None:
+        self.latest_queued = queued
 
     def fell_back(self, error: GatewayError, now: float) -> None:
         self.fallbacks = *self.fallbacks, (self.model, error.with_traceback(None))
@@ -124,7 +124,7 @@ class RequestRecord:
 
     def requeued(self, now: float) -> None:
         if lease := self.lease:  # With none it was waiting already, and that wait goes on.
-            if lease.ticket.streaming:
+            if lease.queued.streaming:
                 self.earlier_arrivals += lease.arrivals
             self._queued_at, self.lease = now, None
 
@@ -139,39 +139,39 @@ class RequestRecord:
 
     def ended(self, now: float) -> None:
         """Judges it by its class's target. A caller's own tighter one is a wish, not a target."""
-        self.ended_at, ticket = now, self.ticket
+        self.ended_at, queued = now, self.queued
         self.queue_s += self.queued_for_s(now)
-        if ticket and self._is_finished and not self.error:
-            arrivals, pace_s = self.arrivals or [now], ticket.latency_class.tpot_s
+        if queued and self._is_finished and not self.error:
+            arrivals, pace_s = self.arrivals or [now], queued.latency_class.tpot_s
             kept = is_on_target(
-                arrivals, self.reply_tokens, ticket.due_at, pace_s, ticket.streaming
+                arrivals, self.reply_tokens, queued.due_at, pace_s, queued.streaming
             )
             self.outcome, self.miss = (
-                ("on_target", "") if kept else ("late", self._why_late(ticket))
+                ("on_target", "") if kept else ("late", self._why_late(queued))
             )
-        elif ticket and not self.error and now > ticket.due_at and not self.arrivals:
+        elif queued and not self.error and now > queued.due_at and not self.arrivals:
             self.miss = "abandoned" if not self.lease or self.lease.streamed else ""
 
     def queued_for_s(self, now: float) -> float:
         """Returns the length of its present wait in the queue, if it is there."""
-        return now - self._queued_at if self.ticket and not self.lease else 0.0
+        return now - self._queued_at if self.queued and not self.lease else 0.0
 
     def failover_kind(self, lease: Lease, error: GatewayError) -> str:
-        if lease.ticket.streaming and lease.arrivals:
+        if lease.queued.streaming and lease.arrivals:
             return "continuation"
         if isinstance(error, Overloaded):
             return "throttled"
         # A prompt that only needs a larger context is no fault of the backend's.
         return "" if isinstance(error, InvalidRequest) and not self.earlier_arrivals else "retry"
 
-    def _why_late(self, ticket: Ticket) -> str:
+    def _why_late(self, queued: QueuedRequest) -> str:
         for lease in self.leases:
             error = lease.result and lease.result.error
-            was_retried = lease is not self.lease and (lease.arrivals or not lease.ticket.hedge)
+            was_retried = lease is not self.lease and (lease.arrivals or not lease.queued.hedge)
             if error and was_retried and self.failover_kind(lease, error):
                 return "failover"
         ttft_s = self.ttft_s or self.ended_at - self.arrived_at
-        if self.arrived_at + ttft_s <= ticket.due_at:
+        if self.arrived_at + ttft_s <= queued.due_at:
             return "pace"
         return "queue" if 2 * self.queue_s > ttft_s else "first_token"
 
@@ -179,4 +179,4 @@ class RequestRecord:
     def reply_tokens(self) -> float:
         """The mean length of its choices."""
         tokens = self.usage.completion_tokens if self.usage else len(self.arrivals)
-        return tokens / self.ticket.choice_count if self.ticket else tokens
+        return tokens / self.queued.choice_count if self.queued else tokens

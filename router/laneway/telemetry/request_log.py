@@ -52,29 +52,29 @@ class RequestLog(Observer):
         self._write, self._secret = write, secret
 
     def request_ended(self, record: RequestRecord) -> None:
-        if not (ticket := record.ticket) or record.outcome not in ("on_target", "late"):
+        if not (queued := record.queued) or record.outcome not in ("on_target", "late"):
             return
         prompt_tokens = record.used.prompt_tokens
         line = {
             "laneway_log": FORMAT_VERSION,
-            "at": round(time.time() - time.monotonic() + ticket.arrived_at, 3),
-            "class": ticket.class_name,
-            "tenant": ticket.tenant,
-            "model": ticket.model,
-            "streaming": ticket.streaming,
+            "at": round(time.time() - time.monotonic() + queued.arrived_at, 3),
+            "class": queued.class_name,
+            "tenant": queued.tenant,
+            "model": queued.model,
+            "streaming": queued.streaming,
             "prompt_tokens": prompt_tokens,
             "completion_tokens": record.used.completion_tokens,
-            "max_tokens": ticket.max_tokens,
+            "max_tokens": queued.max_tokens,
             "prefixes": [
-                (end * prompt_tokens // ticket.prompt_bytes, self._blind(key))
-                for end, key in ticket.prefixes
+                (end * prompt_tokens // queued.prompt_bytes, self._blind(key))
+                for end, key in queued.prefixes
             ],
         }
         if record.requested_model:
             line["requested_model"] = record.requested_model
         if record.lease and record.lease.session:
-            line["session"], line["named"] = self._blind(record.lease.session), bool(ticket.session)
-            line["duration_s"] = round(record.ended_at - ticket.arrived_at, 3)
+            line["session"], line["named"] = self._blind(record.lease.session), bool(queued.session)
+            line["duration_s"] = round(record.ended_at - queued.arrived_at, 3)
         self._write(msgspec.json.encode(line).decode())
 
     def _blind(self, key: int) -> int:

@@ -2,7 +2,7 @@
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.metrics import Metrics, RouteSeries
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import EXCUSED, RequestRecord
@@ -14,13 +14,13 @@ class RequestMetrics(Observer):
 
     def first_token(self, record: RequestRecord) -> None:
         # A call that is not streamed may yet start again, so its sample waits for its end.
-        if record.ticket and record.ticket.streaming and not record.earlier_arrivals:
+        if record.queued and record.queued.streaming and not record.earlier_arrivals:
             self._observe_ttft(record)
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
-        metrics, class_name, usage = self._metrics, lease.ticket.class_name, result.usage
+        metrics, class_name, usage = self._metrics, lease.queued.class_name, result.usage
         entry = lease.deployment.backend.settings.entry
-        series = metrics.of(class_name, entry, lease.deployment.hardware, lease.ticket.model)
+        series = metrics.of(class_name, entry, lease.deployment.hardware, lease.queued.model)
         series.prompt_tokens.inc(usage.prompt_tokens)
         series.completion_tokens.inc(usage.completion_tokens)
         if usage.cached_tokens > 0:
@@ -38,7 +38,7 @@ class RequestMetrics(Observer):
             metrics.spills.labels(class_name, entry).inc()
         if result.outcome is AttemptOutcome.PREEMPTED:
             metrics.preemptions.labels(class_name, entry).inc()
-        if lease.ticket.hedge:
+        if lease.queued.hedge:
             metrics.hedges.labels(class_name, "won" if lease is record.lease else "lost").inc()
 
     def retrying(self, record: RequestRecord, lease: Lease, error: GatewayError) -> None:
@@ -46,9 +46,9 @@ class RequestMetrics(Observer):
             self._metrics.failovers.labels(lease.deployment.backend.settings.entry, kind).inc()
 
     def request_ended(self, record: RequestRecord) -> None:
-        metrics, series, ticket = self._metrics, self._series(record), record.ticket
+        metrics, series, queued = self._metrics, self._series(record), record.queued
         series.ended[record.outcome].inc(record.count)
-        if ticket and not ticket.streaming:
+        if queued and not queued.streaming:
             self._observe_ttft(record)
         if record.outcome in ("on_target", "late"):
             arrivals, tokens = record.arrivals, record.reply_tokens
@@ -61,7 +61,7 @@ class RequestMetrics(Observer):
             metrics.model_requests.labels(name, record.model, record.outcome).inc()
             for model, _ in record.fallbacks:
                 metrics.model_fallbacks.labels(name, model).inc()
-        if record.route.backend or (ticket and not isinstance(record.error, EXCUSED)):
+        if record.route.backend or (queued and not isinstance(record.error, EXCUSED)):
             series.queue_wait.observe(record.queue_s)
         if record.tenant:
             tenant = metrics.of_tenant(record.tenant)

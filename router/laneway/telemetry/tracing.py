@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from laneway.config.sections import Tracing
 from laneway.core.attempt import AttemptOutcome, AttemptResult
-from laneway.scheduling.state.ticket import Lease
+from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.access_log import request_fields
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
@@ -63,7 +63,7 @@ class Tracer(Observer):
             fields = {
                 "backend": lease.backend,
                 "reason": record.route.reason if lease is record.lease else lease.reason,
-                "hedge": lease.ticket.hedge,
+                "hedge": lease.queued.hedge,
                 "preempted": result.outcome is AttemptOutcome.PREEMPTED,
             }
             _end(span, fields, failed=bool(result.error))

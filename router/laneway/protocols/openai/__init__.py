@@ -1,1 +1,1 @@
-"""OpenAI's chat, completions and embeddings, for the HTTP door and for jobs."""
+"""OpenAI's chat, completions and embeddings, for the HTTP server and for jobs."""

@@ -1,4 +1,4 @@
-"""Picks the cheapest of a ticket's candidates, of which waiting is one."""
+"""Picks the cheapest of a request's candidates, of which waiting is one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,14 @@ from laneway.scheduling.policy.cost import Pricing, own_miss
 from laneway.scheduling.predict.usage import too_large
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rejection
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 
 @dataclass(slots=True)
 class Choice:
     #: From the cheapest, with those that cannot take it last.
     candidates: list[Candidate]
-    #: What waiting would cost. If `chosen` and `refusal` are None, the ticket waits.
+    #: What waiting would cost. If `chosen` and `refusal` are None, the request waits.
     wait: Cost
     chosen: Candidate | None = None
     refusal: GatewayError | None = None
@@ -30,26 +30,26 @@ class Choice:
 
     @property
     def is_forced(self) -> bool:
-        """Whether the ticket may wait no longer, whatever it delays."""
+        """Whether the request may wait no longer, whatever it delays."""
         return self.wait.wait == math.inf
 
 
 def choose(pricing: Pricing, stuck_s: float, start: float) -> Choice:
-    """Decides a ticket's fate.
+    """Decides a request's fate.
 
     `stuck_s` is how long its queue has not moved, and `start` how far into a large tier to begin.
     """
-    ticket, now = pricing.ticket, pricing.now
+    queued, now = pricing.queued, pricing.now
     candidates = _candidates(pricing, start)
     best = candidates[0]
     if best.total < tuning.DOLLARS_PRICE and not best.rejection:
         return Choice(candidates, Cost(), best)
     open_ = [each for each in candidates if each.rejection not in CLOSED]
-    is_late = ticket.has_deadline and not any(_may_be_on_time(ticket, e, now) for e in candidates)
+    is_late = queued.has_deadline and not any(_may_be_on_time(queued, e, now) for e in candidates)
     if not open_:
-        refusal = None if ticket.has_deadline and not is_late else _refusal(ticket, candidates, now)
+        refusal = None if queued.has_deadline and not is_late else _refusal(queued, candidates, now)
         return Choice(candidates, Cost(), None, None if is_late else refusal, is_late)
-    waits_for_memory = ticket.waits_for_memory or (
+    waits_for_memory = queued.waits_for_memory or (
         min(each.cost.eviction for each in open_) > tuning.WAIT_PRICE
     )
     wait = _cost_of_waiting(pricing, candidates, stuck_s, waits_for_memory)
@@ -60,42 +60,42 @@ def choose(pricing: Pricing, stuck_s: float, start: float) -> Choice:
 
 def explain(pricing: Pricing) -> Choice:
     """Decides as `choose` does, and also prices whatever that had no need to."""
-    ticket, choice = pricing.ticket, choose(pricing, 0.0, 0)
+    queued, choice = pricing.queued, choose(pricing, 0.0, 0)
     priced = {each.placement[-1] for each in choice.candidates}
-    for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
+    for spill, tier in ((False, queued.eligible.preferred), (True, queued.eligible.spill)):
         legs = (leg for leg in _legs(tier) if leg not in priced)
         choice.candidates += [pricing.candidate(leg, spill) for leg in legs]
-    _price_dollars(ticket, choice.candidates)
+    _price_dollars(queued, choice.candidates)
     choice.wait = _cost_of_waiting(pricing, choice.candidates, 0.0, choice.waits_for_memory)
     return choice
 
 
 def is_overdue(pricing: Pricing, stuck_s: float) -> bool:
-    """Whether a ticket must go now, whatever that delays."""
-    return _waited_share(pricing, stuck_s, pricing.ticket.longest_wait_s) >= 1
+    """Whether a request must go now, whatever that delays."""
+    return _waited_share(pricing, stuck_s, pricing.queued.longest_wait_s) >= 1
 
 
 def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
-    ticket, session = pricing.ticket, pricing.session
-    home = session.home if session and session.home.deployment in ticket.lane else None
+    queued, session = pricing.queued, pricing.session
+    home = session.home if session and session.home.deployment in queued.eligible else None
     candidates: list[Candidate] = []
-    for spill, tier in ((False, ticket.lane.preferred), (True, ticket.lane.spill)):
-        if spill and _needs_no_spill(ticket, candidates, home):
+    for spill, tier in ((False, queued.eligible.preferred), (True, queued.eligible.spill)):
+        if spill and _needs_no_spill(queued, candidates, home):
             break
         priced = [pricing.candidate(leg, spill) for leg in _shortlist(tier, home, start)]
         if len(tier) > tuning.SHORTLIST and all(each.rejection in CLOSED for each in priced):
             up = _legs(each for each in tier if not each.backend.down_reason)
             priced = [pricing.candidate(leg, spill) for leg in up] or priced
         candidates += priced
-        _price_dollars(ticket, candidates)
-    if home and ticket.is_rollout and not is_overdue(pricing, 0.0):
+        _price_dollars(queued, candidates)
+    if home and queued.is_rollout and not is_overdue(pricing, 0.0):
         _pin(candidates, home)
     candidates.sort(key=lambda each: (bool(each.rejection), each.total))
     return candidates
 
 
-def _needs_no_spill(ticket: Ticket, preferred: list[Candidate], home: Leg | None) -> bool:
-    if ticket.due_at == math.inf:  # Work with no target spills only if it must.
+def _needs_no_spill(queued: QueuedRequest, preferred: list[Candidate], home: Leg | None) -> bool:
+    if queued.due_at == math.inf:  # Work with no target spills only if it must.
         return any(each.rejection not in CLOSED for each in preferred)
     if home and all(each.endpoint is not home.endpoint for each in preferred):
         return False
@@ -117,11 +117,11 @@ def _shortlist(tier: Sequence[Deployment], home: Leg | None, start: float) -> li
     return [*legs, home] if home and home not in legs and home.deployment in tier else legs
 
 
-def _price_dollars(ticket: Ticket, candidates: list[Candidate]) -> None:
+def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
     """Prices each candidate's dollars as a share of the dearest's."""
     dearest = max((each.dollars for each in candidates if each.rejection not in CLOSED), default=0)
     # In a class that picks the fastest, dollars only break ties.
-    price = tuning.DOLLARS_PRICE / (100 if ticket.latency_class.pick == "fastest" else 1)
+    price = tuning.DOLLARS_PRICE / (100 if queued.latency_class.pick == "fastest" else 1)
     for each in candidates if dearest else ():
         each.cost.dollars = price * each.dollars / dearest
         each.total = each.cost.total()
@@ -135,58 +135,58 @@ def _pin(candidates: list[Candidate], home: Leg) -> None:
                 each.rejection = each.rejection or Rejection.PINNED
 
 
-def _may_be_on_time(ticket: Ticket, candidate: Candidate, now: float) -> bool:
+def _may_be_on_time(queued: QueuedRequest, candidate: Candidate, now: float) -> bool:
     if candidate.rejection in (Rejection.DOWN, Rejection.PINNED):
         return False
     wait_s = candidate.clears_in_s if candidate.rejection is Rejection.BUDGET else 0.0
-    return own_miss(ticket, candidate, now + wait_s) < 1
+    return own_miss(queued, candidate, now + wait_s) < 1
 
 
 def _cost_of_waiting(
     pricing: Pricing, candidates: list[Candidate], stuck_s: float, for_memory: bool
 ) -> Cost:
     """Waiting costs the target, unless an endpoint will be clear while that can still be kept."""
-    ticket, now = pricing.ticket, pricing.now
-    longest_s = ticket.wait_limit_s(for_memory or ticket.waits_for_memory)
+    queued, now = pricing.queued, pricing.now
+    longest_s = queued.wait_limit_s(for_memory or queued.waits_for_memory)
     if (left := 1 - _waited_share(pricing, stuck_s, longest_s)) <= 0:
         return Cost(wait=math.inf)
-    best = Cost(miss=float(ticket.due_at < math.inf), wait=tuning.WAIT_PRICE / left)
-    for each in candidates if ticket.has_deadline else ():
+    best = Cost(miss=float(queued.due_at < math.inf), wait=tuning.WAIT_PRICE / left)
+    for each in candidates if queued.has_deadline else ():
         if 0 < each.clears_in_s < math.inf and each.rejection is not Rejection.PINNED:
             later = replace(each.cost, harm=0.0, headroom=0.0, preemption=0.0)
             # The prompts ahead of it will have been prefilled meanwhile.
             delay_s = max(tuning.TICK_S, each.clears_in_s - each.prediction.backlog_s)
-            later.miss = own_miss(ticket, each, now + delay_s * tuning.WAIT_OVERRUN)
-            later.wait = tuning.SPILL_PRICE * delay_s / (ticket.due_at - ticket.arrived_at)
+            later.miss = own_miss(queued, each, now + delay_s * tuning.WAIT_OVERRUN)
+            later.wait = tuning.SPILL_PRICE * delay_s / (queued.due_at - queued.arrived_at)
             best = min(best, later, key=Cost.total)
     return best
 
 
 def _waited_share(pricing: Pricing, stuck_s: float, longest_s: float) -> float:
-    """Returns how much of its longest wait a ticket has had."""
-    ticket = pricing.ticket
-    if not ticket.has_deadline and pricing.demand.is_owed(ticket):
+    """Returns how much of its longest wait a request has had."""
+    queued = pricing.queued
+    if not queued.has_deadline and pricing.demand.is_owed(queued):
         return 1.0
-    share = (pricing.now - ticket.arrived_at) / longest_s if longest_s else 1.0
-    return max(share, stuck_s / tuning.MAX_STANDSTILL_S) if ticket.due_at == math.inf else share
+    share = (pricing.now - queued.arrived_at) / longest_s if longest_s else 1.0
+    return max(share, stuck_s / tuning.MAX_STANDSTILL_S) if queued.due_at == math.inf else share
 
 
-def _refusal(ticket: Ticket, candidates: list[Candidate], now: float) -> GatewayError | None:
-    """Returns the error for a ticket whose backends are all down or out of budget, or None if it
+def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> GatewayError | None:
+    """Returns the error for a request whose backends are all down or out of budget, or None if it
     is to wait for them."""
     down = [each.deployment.backend for each in candidates if each.rejection is Rejection.DOWN]
     waits = (each.clears_in_s for each in candidates if each.rejection is Rejection.BUDGET)
     error: GatewayError
-    waited_s = now - ticket.arrived_at
+    waited_s = now - queued.arrived_at
     if (soonest_s := min(waits, default=math.inf)) < math.inf:
-        may_wait = waited_s + soonest_s <= ticket.longest_wait_s
+        may_wait = waited_s + soonest_s <= queued.longest_wait_s
         error = Overloaded("its backends are rate-limited or over budget", retry_after_s=soonest_s)
     elif down:
-        may_wait, longest_s = not ticket.late, ticket.latency_class.max_wait_s
+        may_wait, longest_s = not queued.late, queued.latency_class.max_wait_s
         if any(each.is_paused for each in down):
             may_wait |= waited_s < (tuning.MAX_RESUME_WAIT_S if longest_s is None else longest_s)
         cause = "; ".join(f"backend {each.name} is down ({each.down_reason})" for each in down)
         error = Unavailable(cause, retry_after_s=2)
     else:
-        may_wait, error = False, too_large(ticket, "its backends'")
-    return None if may_wait and not (ticket.fallback_lane or ticket.has_next_model) else error
+        may_wait, error = False, too_large(queued, "its backends'")
+    return None if may_wait and not (queued.fallback or queued.has_next_model) else error

@@ -16,16 +16,16 @@ from laneway.scheduling.predict.usage import estimate
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rejection
+from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
-from laneway.scheduling.state.ticket import Ticket
 
 
 @dataclass(slots=True)
 class Pricing:
-    """Prices endpoints for one ticket at one moment."""
+    """Prices endpoints for one request at one moment."""
 
-    ticket: Ticket
+    queued: QueuedRequest
     session: Session | None
     demand: Demand
     now: float
@@ -35,7 +35,7 @@ class Pricing:
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
         """Returns the cheapest way to run there, which may be to preempt bulk work."""
         best = plain = self._priced(leg, spill, ())
-        if self.ticket.has_deadline and plain.rejection not in CLOSED:
+        if self.queued.has_deadline and plain.rejection not in CLOSED:
             victims: tuple[Sequence, ...] = ()
             for victim in self._preemptible(plain):
                 if not best.rejection and best.cost.miss + best.cost.harm < tuning.PREEMPTION_PRICE:
@@ -46,12 +46,12 @@ class Pricing:
         return best if best.cost.miss < 1 else plain
 
     def _priced(self, leg: Leg, spill: bool, victims: tuple[Sequence, ...]) -> Candidate:
-        ticket, (deployment, endpoint, _) = self.ticket, leg
-        prediction = predict(ticket, self.session, leg, self.now, victims)
+        queued, (deployment, endpoint, _) = self.queued, leg
+        prediction = predict(queued, self.session, leg, self.now, victims)
         cost = Cost(spill=spill * tuning.SPILL_PRICE)
         cost.preemption = len(victims) * tuning.PREEMPTION_PRICE
         candidate = Candidate((leg,), spill, prediction, cost, victims=victims)
-        priority, backend = ticket.latency_class.priority, deployment.backend
+        priority, backend = queued.latency_class.priority, deployment.backend
         headroom = self.demand.headrooms(priority, self.now).get(backend.name)
         if backend.down_reason:
             candidate.rejection = Rejection.DOWN
@@ -61,8 +61,8 @@ class Pricing:
             self._price_room(candidate)
             self._price_others(candidate, headroom)
             # However long it has waited, one tenant's backlog is not let out on the others.
-            is_harmful = ticket.late and cost.harm + cost.headroom >= 1
-            if is_harmful and crowds_others(ticket.tenant, endpoint, self.now):
+            is_harmful = queued.late and cost.harm + cost.headroom >= 1
+            if is_harmful and crowds_others(queued.tenant, endpoint, self.now):
                 candidate.rejection = Rejection.FULL
         if endpoint.working_set and endpoint.memory.size < math.inf:
             self._price_memory(candidate)
@@ -76,25 +76,25 @@ class Pricing:
 
     def _price_time(self, candidate: Candidate) -> None:
         """Adds the chance that it misses its own target, and a little for how long it takes."""
-        ticket, prediction, cost = self.ticket, candidate.prediction, candidate.cost
-        target, seconds = ticket.latency_class, prediction.ttft_s + prediction.step_s
-        if ticket.due_at < math.inf:
-            cost.miss = max(cost.miss, own_miss(ticket, candidate, self.now))
+        queued, prediction, cost = self.queued, candidate.prediction, candidate.cost
+        target, seconds = queued.latency_class, prediction.ttft_s + prediction.step_s
+        if queued.due_at < math.inf:
+            cost.miss = max(cost.miss, own_miss(queued, candidate, self.now))
         price = tuning.TIME_PRICE
         if target.pick == "fastest":
             price += tuning.SPILL_PRICE
-            if ticket.session or not ticket.streaming:  # These callers wait for the whole reply.
-                seconds += candidate.deployment.reply_tokens(ticket.max_tokens) * prediction.step_s
+            if queued.session or not queued.streaming:  # These callers wait for the whole reply.
+                seconds += candidate.deployment.reply_tokens(queued.max_tokens) * prediction.step_s
         cost.time = price * seconds / (target.ttft_s or tuning.BULK_TTFT_S)
-        if ticket.due_at > ticket.wanted_at < self.now + prediction.ttft_s:
+        if queued.due_at > queued.wanted_at < self.now + prediction.ttft_s:
             cost.time += 2 * tuning.SPILL_PRICE  # The caller's own tighter target is worth a spill.
 
     def _price_budget(self, candidate: Candidate, headroom: Headroom | None) -> None:
-        ticket, prediction, budget = self.ticket, candidate.prediction, candidate.deployment.budget
+        queued, prediction, budget = self.queued, candidate.prediction, candidate.deployment.budget
         tokens, cached = prediction.prompt_tokens, prediction.cached_tokens
-        amount = estimate(ticket, candidate.deployment, tokens, cached)
+        amount = estimate(queued, candidate.deployment, tokens, cached)
         candidate.dollars = amount.likely_dollars
-        leave = tuning.LOWER_CLASS_RESERVE if headroom or ticket.due_at == math.inf else 0.0
+        leave = tuning.LOWER_CLASS_RESERVE if headroom or queued.due_at == math.inf else 0.0
         if (wait_s := budget.wait_s(amount, self.now, leave)) > 0:
             candidate.rejection, candidate.clears_in_s = Rejection.BUDGET, wait_s
         used_up = max(0.0, 1 - 2 * budget.rate_limit_left(self.now))
@@ -102,19 +102,19 @@ class Pricing:
 
     def _price_room(self, candidate: Candidate) -> None:
         """Rejects an endpoint that has no room, and prices room that is in doubt."""
-        ticket, endpoint = self.ticket, candidate.endpoint
-        free = free_slots(ticket, candidate, self.now)
-        if lack := lack_of_room(ticket, candidate, free, self.now):
+        queued, endpoint = self.queued, candidate.endpoint
+        free = free_slots(queued, candidate, self.now)
+        if lack := lack_of_room(queued, candidate, free, self.now):
             candidate.rejection, candidate.clears_in_s = lack
-        elif free < 0 and ticket.has_deadline:
+        elif free < 0 and queued.has_deadline:
             candidate.cost.miss = 0.5
-        if endpoint.sequences + ticket.choice_count > endpoint.warm_slots(self.now):
+        if endpoint.sequences + queued.choice_count > endpoint.warm_slots(self.now):
             candidate.cost.headroom += 0.5
 
     def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
         """Adds the streams that it would make late, and the room that it takes from urgent work."""
-        ticket, endpoint, prediction = self.ticket, candidate.endpoint, candidate.prediction
-        target, cost, speed = ticket.latency_class, candidate.cost, candidate.speed
+        queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
+        target, cost, speed = queued.latency_class, candidate.cost, candidate.speed
         if speed.shares_device and endpoint.streams:
             slack_s = headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
             own, urgent, clears_in_s = streams_made_late(
@@ -122,7 +122,7 @@ class Pricing:
             )
             # Where streams fall behind whatever is held back, holding this one buys nothing.
             own *= max(0.0, 1 - endpoint.deadlines.lost_share(self.now) / tuning.FUTILE_SHARE)
-            cost.harm = own and own * harm_share(ticket.tenant, 1, endpoint.by_tenant)
+            cost.harm = own and own * harm_share(queued.tenant, 1, endpoint.by_tenant)
             cost.harm += urgent * tuning.URGENT_WEIGHT
             candidate.clears_in_s = max(candidate.clears_in_s, clears_in_s)
         if headroom:
@@ -132,7 +132,7 @@ class Pricing:
             if over_s > 0 or prediction.step_s > slowest_s:
                 cost.headroom += tuning.URGENT_WEIGHT
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s if over_s > 0 else 1.0)
-        elif speed.shares_device and not ticket.has_deadline:
+        elif speed.shares_device and not queued.has_deadline:
             ttft_s = target.ttft_s or tuning.BULK_TTFT_S
             if (over_s := prediction.backlog_s - ttft_s * tuning.BACKLOG_SHARE) > prediction.step_s:
                 cost.headroom += 1
@@ -140,20 +140,20 @@ class Pricing:
 
     def _price_memory(self, candidate: Candidate) -> None:
         """Adds the sessions that it would evict. Each costs more, the busier the engine is."""
-        ticket, endpoint, prediction = self.ticket, candidate.endpoint, candidate.prediction
-        sessions, priority = endpoint.working_set, ticket.latency_class.priority
+        queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
+        sessions, priority = endpoint.working_set, queued.latency_class.priority
         new_tokens = prediction.prompt_tokens - prediction.cached_tokens
         fullness, top = sessions.tokens / endpoint.memory.size, max(sessions.by_priority, default=0)
         size = min(1.0, new_tokens * len(sessions) / max(1, sessions.tokens))
         candidate.cost.memory = tuning.FULLNESS_PRICE * fullness * size
         if top > priority and endpoint.bulk * fullness > tuning.BULK_BESIDE_SESSIONS:
-            candidate.cost.headroom += tuning.URGENT_WEIGHT * (ticket.due_at == math.inf)
-        if ticket.retry or min(sessions.by_priority, default=priority) < priority:
+            candidate.cost.headroom += tuning.URGENT_WEIGHT * (queued.due_at == math.inf)
+        if queued.retry or min(sessions.by_priority, default=priority) < priority:
             return
         if evicted := sessions_evicted(endpoint, prediction, self.idle_before):
             price = tuning.EVICTION_PRICE * endpoint.prefill_share.per_s(self.now)
             price *= candidate.speed.caches(prediction.prompt_tokens)
-            part = harm_share(ticket.tenant, new_tokens, sessions.by_tenant)
+            part = harm_share(queued.tenant, new_tokens, sessions.by_tenant)
             candidate.cost.eviction = (
                 evicted * price * (tuning.URGENT_WEIGHT if top > priority else part)
             )
@@ -161,7 +161,7 @@ class Pricing:
     def _heat(self, candidate: Candidate) -> float:
         """A hot backend gives up that share of its bulk work, and other work prefers a cool one."""
         backend, endpoint = candidate.deployment.backend, candidate.endpoint
-        if self.ticket.due_at < math.inf:
+        if self.queued.due_at < math.inf:
             return tuning.HEAT_PRICE * backend.heat
         load = max(
             endpoint.sequences / backend.cool_sequences, endpoint.prefill_share.per_s(self.now)
@@ -173,7 +173,7 @@ class Pricing:
 
         A request that is decoding is in the way only of a slot, or of a quick enough step.
         """
-        endpoint, target = candidate.endpoint, self.ticket.latency_class
+        endpoint, target = candidate.endpoint, self.queued.latency_class
         is_crowded = candidate.rejection or candidate.cost.miss >= 0.5
         pending, victims = endpoint.prefills.pending, []
         for sequence, priority in islice(reversed(endpoint.preemptible.items()), tuning.LOOKAHEAD):
@@ -182,12 +182,12 @@ class Pricing:
         return victims
 
 
-def own_miss(ticket: Ticket, candidate: Candidate, sent_at: float) -> float:
-    """Returns the chance that a ticket misses its target, by its first token or by its pace."""
-    if ticket.late:
+def own_miss(queued: QueuedRequest, candidate: Candidate, sent_at: float) -> float:
+    """Returns the chance that a request misses its target, by its first token or by its pace."""
+    if queued.late:
         return 1.0
-    prediction, tpot_s = candidate.prediction, ticket.latency_class.tpot_s
-    first = chance_late(ticket.due_at - sent_at - prediction.ttft_s, prediction.margin_s)
+    prediction, tpot_s = candidate.prediction, queued.latency_class.tpot_s
+    first = chance_late(queued.due_at - sent_at - prediction.ttft_s, prediction.margin_s)
     if not tpot_s or prediction.step_s < tpot_s * tuning.STEP_SHARE:
         return first
     return max(first, chance_late(tpot_s - prediction.step_s, tpot_s * (1 - tuning.STEP_SHARE)))

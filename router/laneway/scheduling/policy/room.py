@@ -9,41 +9,41 @@ from laneway.scheduling import tuning
 from laneway.scheduling.policy.tenants import slots_to_leave, tokens_to_leave
 from laneway.scheduling.predict.others import unshared_tokens
 from laneway.scheduling.state.placement import Candidate, Rejection
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 # Nobody knows when a reply will end and free its slot and memory.
 _SOON_S = 1.0
 
 
-def free_slots(ticket: Ticket, candidate: Candidate, now: float) -> int:
+def free_slots(queued: QueuedRequest, candidate: Candidate, now: float) -> int:
     """Returns the slots that would be left for its tenant once it is running."""
     endpoint, victims = candidate.endpoint, candidate.victims
     if not (sequences := endpoint.sequences - sum(each.choice_count for each in victims)):
         return 0
     # Replicas that cannot be heard are taken to have as many there as this one.
     own = (endpoint.requests - len(victims)) * endpoint.sharers
-    taken = max(sequences + endpoint.foreign_running, own) + ticket.choice_count
-    return endpoint.slots - taken - slots_to_leave(ticket.tenant, endpoint, now)
+    taken = max(sequences + endpoint.foreign_running, own) + queued.choice_count
+    return endpoint.slots - taken - slots_to_leave(queued.tenant, endpoint, now)
 
 
 def lack_of_room(
-    ticket: Ticket, candidate: Candidate, slots: int, now: float
+    queued: QueuedRequest, candidate: Candidate, slots: int, now: float
 ) -> tuple[Rejection, float] | None:
     """Returns what is lacking, if anything, and for how long. `slots` is from `free_slots`."""
     endpoint, victims = candidate.endpoint, candidate.victims
     used = endpoint.used_tokens - sum(each.prompt_tokens for each in victims)
-    for_others = tokens_to_leave(ticket.tenant, endpoint)
+    for_others = tokens_to_leave(queued.tenant, endpoint)
     room = endpoint.memory.size * tuning.KV_CEILING - used - for_others
     is_alone = endpoint.sequences == sum(each.choice_count for each in victims)
     may_not_fit = room < candidate.prediction.prompt_tokens and not is_alone
-    if may_not_fit and room < unshared_tokens(ticket, endpoint, candidate.prediction):
+    if may_not_fit and room < unshared_tokens(queued, endpoint, candidate.prediction):
         return Rejection.FULL if for_others else Rejection.MEMORY, _SOON_S
     # One more slot than was learned may be tried, in case the figure is too low.
     if slots < (0 if endpoint.slots_are_declared else -1):
         return Rejection.FULL, _SOON_S
     # A prompt that is overdue does not count here, or one that was lost would close the endpoint.
     backlog_s = min(candidate.prediction.backlog_s, endpoint.prefills.planned_s(now))
-    target_s = ticket.due_at - ticket.arrived_at if ticket.due_at < math.inf else tuning.BULK_TTFT_S
+    target_s = queued.due_at - queued.arrived_at if queued.due_at < math.inf else tuning.BULK_TTFT_S
     if backlog_s > target_s and candidate.speed.shares_device:
         return Rejection.FULL, backlog_s - target_s
     return None

@@ -3,7 +3,7 @@
 import math
 
 from laneway.scheduling.state.placement import Candidate, Cost, Rejection
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 #: What it says of an endpoint that each term is the one that decides.
 _MEANINGS = {
@@ -30,7 +30,7 @@ def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
 
 
 def why_waiting(candidate: Candidate) -> str:
-    """Names what kept a candidate from taking a ticket. A miss is no reason to wait."""
+    """Names what kept a candidate from taking a request. A miss is no reason to wait."""
     if candidate.rejection is Rejection.DOWN and (
         cause := candidate.deployment.backend.down_reason
     ):
@@ -46,12 +46,12 @@ def spell_out(cost: Cost) -> str:
     return f"cost {cost.total():.3f}" + (f" = {' + '.join(terms)}" if terms else "")
 
 
-def reason_for(ticket: Ticket, chosen: Candidate, is_overdue: bool) -> str:
+def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> str:
     if is_overdue:
         return "could wait no longer"
-    if ticket.due_at == math.inf:
+    if queued.due_at == math.inf:
         return "fills spare capacity"
     if chosen.cost.miss >= 0.5:
         return "likely to be late, and waiting would not help"
-    spilled = chosen.spill and ticket.lane.preferred
+    spilled = chosen.spill and queued.eligible.preferred
     return "spilled to keep its target" if spilled else "expected to keep its target"

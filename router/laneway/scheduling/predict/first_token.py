@@ -5,26 +5,26 @@ import math
 from laneway.scheduling import tuning
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import Leg, Prediction
+from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
-from laneway.scheduling.state.ticket import Ticket
 
 
 def predict(
-    ticket: Ticket,
+    queued: QueuedRequest,
     session: Session | None,
     leg: Leg,
     now: float,
     without: tuple[Sequence, ...] = (),
 ) -> Prediction:
-    """Predicts a ticket that is sent now, with the requests in `without` preempted."""
+    """Predicts a request that is sent now, with the requests in `without` preempted."""
     deployment, endpoint, _ = leg
     speed, tokens = (
         endpoint.speeds[deployment.model],
-        deployment.tokens.in_prompt(ticket.prompt_bytes),
+        deployment.tokens.in_prompt(queued.prompt_bytes),
     )
-    cached = _cached_tokens(ticket, session, endpoint, tokens) if ticket.prefixes or session else 0
-    sequences, context, backlog_s = ticket.choice_count, tokens, endpoint.prefills.backlog_s(now)
+    cached = _cached_tokens(queued, session, endpoint, tokens) if queued.prefixes or session else 0
+    sequences, context, backlog_s = queued.choice_count, tokens, endpoint.prefills.backlog_s(now)
     for victim in without:
         sequences -= victim.choice_count
         context -= victim.prompt_tokens
@@ -57,8 +57,10 @@ def chance_late(spare_s: float, margin_s: float) -> float:
     return tail if spare_s > 0 else 1 - tail
 
 
-def _cached_tokens(ticket: Ticket, session: Session | None, endpoint: Endpoint, tokens: int) -> int:
-    cached_bytes = endpoint.cache_index.match(ticket.prefixes).prompt_bytes
+def _cached_tokens(
+    queued: QueuedRequest, session: Session | None, endpoint: Endpoint, tokens: int
+) -> int:
+    cached_bytes = endpoint.cache_index.match(queued.prefixes).prompt_bytes
     if session and session.home.endpoint is endpoint and cached_bytes == session.blocked_bytes:
         cached_bytes = session.prompt_bytes  # The end of its last prompt is there too.
-    return min(tokens - 1, tokens * cached_bytes // max(1, ticket.prompt_bytes))
+    return min(tokens - 1, tokens * cached_bytes // max(1, queued.prompt_bytes))

@@ -7,7 +7,7 @@ from laneway.scheduling import tuning
 from laneway.scheduling.predict.first_token import chance_late
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import Prediction
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 
 class Misses(NamedTuple):
@@ -43,11 +43,11 @@ def streams_made_late(
     return Misses(own, urgent, clears_in_s)
 
 
-def unshared_tokens(ticket: Ticket, endpoint: Endpoint, prediction: Prediction) -> float:
+def unshared_tokens(queued: QueuedRequest, endpoint: Endpoint, prediction: Prediction) -> float:
     """Returns the prompt's tokens that no running sequence holds already."""
     if not prediction.cached_tokens:
         return prediction.prompt_tokens
-    held_share = endpoint.memory.running_bytes(ticket.prefixes) / ticket.prompt_bytes
+    held_share = endpoint.memory.running_bytes(queued.prefixes) / queued.prompt_bytes
     return prediction.prompt_tokens * (1 - held_share)
 
 

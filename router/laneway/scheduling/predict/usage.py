@@ -4,16 +4,18 @@ from laneway.core.errors import TooLarge
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.budget import Amount
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 
-def estimate(ticket: Ticket, deployment: Deployment, prompt: float, cached: float = 0) -> Amount:
-    choices, price = ticket.choice_count, deployment.price
-    likely = deployment.reply_tokens(ticket.max_tokens) * choices
-    most = (ticket.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
+def estimate(
+    queued: QueuedRequest, deployment: Deployment, prompt: float, cached: float = 0
+) -> Amount:
+    choices, price = queued.choice_count, deployment.price
+    likely = deployment.reply_tokens(queued.max_tokens) * choices
+    most = (queued.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
     return Amount(
         requests=1,
-        declared_tokens=prompt + (ticket.max_tokens or 0) * choices,
+        declared_tokens=prompt + (queued.max_tokens or 0) * choices,
         likely_tokens=prompt + likely,
         most_tokens=prompt + most,
         likely_dollars=price.dollars(prompt, likely, cached),
@@ -21,9 +23,9 @@ def estimate(ticket: Ticket, deployment: Deployment, prompt: float, cached: floa
     )
 
 
-def too_large(ticket: Ticket, whose: str) -> TooLarge:
+def too_large(queued: QueuedRequest, whose: str) -> TooLarge:
     """Returns the refusal of a request that no wait would let in."""
-    if ticket.max_tokens:
+    if queued.max_tokens:
         subject = "with its max_tokens, the request is"
     else:
         subject = (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from laneway.scheduling import tuning
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
 
 class Headroom(NamedTuple):
@@ -38,9 +38,11 @@ class Demand:
         self._served: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._decayed_at = -math.inf
 
-    def note(self, ticket: Ticket, now: float) -> None:
-        if (target := ticket.latency_class).ttft_s:
-            want = Want(target.priority, target.ttft_s, target.tpot_s, ticket.lane.backend_names)
+    def note(self, queued: QueuedRequest, now: float) -> None:
+        if (target := queued.latency_class).ttft_s:
+            want = Want(
+                target.priority, target.ttft_s, target.tpot_s, queued.eligible.backend_names
+            )
             self.own[want] = until = now + tuning.HEADROOM_KEPT_S
             self.keep_headroom(want, until)
 
@@ -71,7 +73,7 @@ class Demand:
         self.awaited.clear()
 
     def await_backends(self, names: Iterable[str], priority: int) -> None:
-        """Reserves backends for a waiting ticket, so that lower classes cannot take capacity as it
+        """Reserves backends for a waiting request, so that lower classes cannot take capacity as it
         frees up."""
         for name in names:
             self.awaited[name] = max(priority, self.awaited.get(name, priority))
@@ -83,21 +85,21 @@ class Demand:
                 awaited[name] = max(priority, awaited.get(name, priority))
 
     def is_awaited(self, name: str, priority: int) -> bool:
-        """Whether a ticket of a higher priority is waiting for a backend."""
+        """Whether a request of a higher priority is waiting for a backend."""
         here, elsewhere = self.awaited, self.awaited_by_peers
         return here.get(name, priority) > priority or elsewhere.get(name, priority) > priority
 
-    def served(self, ticket: Ticket, tokens: float, now: float) -> None:
+    def served(self, queued: QueuedRequest, tokens: float, now: float) -> None:
         if now - self._decayed_at > tuning.RECENT_S:
             self._decayed_at = now
             for by_class in self._served.values():
                 for name in by_class:
                     by_class[name] /= 2
-        self._served[ticket.model][ticket.class_name] += tokens
+        self._served[queued.model][queued.class_name] += tokens
 
-    def is_owed(self, ticket: Ticket) -> bool:
+    def is_owed(self, queued: QueuedRequest) -> bool:
         """Whether its class has had less than `min_share` of its model's recent prompt tokens."""
-        if not ticket.latency_class.min_share:
+        if not queued.latency_class.min_share:
             return False
-        by_class = self._served[ticket.model]
-        return by_class[ticket.class_name] < ticket.latency_class.min_share * sum(by_class.values())
+        by_class = self._served[queued.model]
+        return by_class[queued.class_name] < queued.latency_class.min_share * sum(by_class.values())

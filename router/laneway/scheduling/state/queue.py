@@ -1,4 +1,4 @@
-"""The waiting tickets. The work here grows with the tenants waiting, not with their tickets."""
+"""The waiting requests. The work here grows with the tenants waiting, not with their requests."""
 
 import bisect
 import itertools
@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from laneway.scheduling import tuning
+from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.endpoint import Endpoint
-from laneway.scheduling.state.lane import Lane
-from laneway.scheduling.state.ticket import Ticket
+from laneway.scheduling.state.queued import QueuedRequest
 
-_Entry = tuple[float, float, int, Ticket]
+_Entry = tuple[float, float, int, QueuedRequest]
 
 
 class QueueKey(NamedTuple):
-    """Queues are served in this order. Those of other lanes or homes never block each other."""
+    """Queues are served in this order. Those for other deployments never block each other."""
 
     rank: int
     late: bool
     waits_for_memory: bool
     class_name: str
-    lane: Lane
+    eligible: Eligible
     home: Endpoint | None
 
 
@@ -31,12 +31,12 @@ class FairQueue:
 
     def __init__(self, key: QueueKey, now: float) -> None:
         self.key = key
-        #: When a ticket last left it for a backend.
+        #: When a request last left it for a backend.
         self.moved_at = now
         #: Until when it need not be looked at again, and the backends that it waits for.
         self.rests_until = now
         self.awaited: set[str] = set()
-        #: Those that its own class must leave alone too, until an overdue ticket fits.
+        #: Those that its own class must leave alone too, until an overdue request fits.
         self.draining: set[str] = set()
         self.by_tenant: dict[str, list[_Entry]] = {}
         self._served: dict[str, float] = {}
@@ -44,8 +44,8 @@ class FairQueue:
     def __bool__(self) -> bool:
         return bool(self.by_tenant)
 
-    def front(self, count: int) -> list[Ticket]:
-        """Returns the next `count` tickets, the first of each tenant before the second of any."""
+    def front(self, count: int) -> list[QueuedRequest]:
+        """Returns the next `count` requests, the first of each tenant before the second of any."""
         if len(self.by_tenant) == 1:
             (entries,) = self.by_tenant.values()
             return [entry[-1] for entry in entries[:count]]
@@ -75,7 +75,7 @@ class FairQueue:
 class Queue:
     def __init__(self) -> None:
         self._queues: dict[QueueKey, FairQueue] = {}
-        self._places: dict[Ticket, tuple[FairQueue, _Entry]] = {}
+        self._places: dict[QueuedRequest, tuple[FairQueue, _Entry]] = {}
         self._order = itertools.count()
         #: By class.
         self.count: Counter[str] = Counter()
@@ -85,8 +85,8 @@ class Queue:
     def __bool__(self) -> bool:
         return bool(self._places)
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._places
+    def __contains__(self, queued: QueuedRequest) -> bool:
+        return queued in self._places
 
     def by_priority(self) -> Iterator[FairQueue]:
         """Yields each queue once, including any that appears meanwhile."""
@@ -96,10 +96,10 @@ class Queue:
             done.add(queue)
             yield queue
 
-    def has_rival(self, ticket: Ticket) -> bool:
-        """Whether anything is waiting that might be due its turn before this ticket."""
-        rank = -ticket.latency_class.priority
-        return any(key[:3] <= (rank, ticket.late, False) for key in self._queues)
+    def has_rival(self, queued: QueuedRequest) -> bool:
+        """Whether anything is waiting that might be due its turn before this request."""
+        rank = -queued.latency_class.priority
+        return any(key[:3] <= (rank, queued.late, False) for key in self._queues)
 
     def is_full(self, class_name: str) -> bool:
         return (
@@ -107,28 +107,28 @@ class Queue:
             or self.prompt_bytes[class_name] >= tuning.MAX_QUEUED_BYTES
         )
 
-    def add(self, ticket: Ticket, now: float) -> bool:
-        """Adds a ticket, and returns whether it is its tenant's first in its queue."""
+    def add(self, queued: QueuedRequest, now: float) -> bool:
+        """Adds a request, and returns whether it is its tenant's first in its queue."""
         key = QueueKey(
-            -ticket.latency_class.priority,
-            ticket.late,
-            ticket.waits_for_memory,
-            ticket.class_name,
-            ticket.lane,
-            ticket.home,
+            -queued.latency_class.priority,
+            queued.late,
+            queued.waits_for_memory,
+            queued.class_name,
+            queued.eligible,
+            queued.home,
         )
         queue = self._queues.get(key) or self._queues.setdefault(key, FairQueue(key, now))
         entry = (
-            ticket.wanted_at if ticket.has_deadline else 0.0,
-            ticket.arrived_at,
+            queued.wanted_at if queued.has_deadline else 0.0,
+            queued.arrived_at,
             next(self._order),
-            ticket,
+            queued,
         )
-        self._places[ticket] = queue, entry
-        self.count[ticket.class_name] += 1
-        self.waiting_for_memory[ticket.class_name] += key.waits_for_memory
-        self.prompt_bytes[ticket.class_name] += ticket.prompt_bytes
-        if is_first := queue.add(ticket.tenant, entry):
+        self._places[queued] = queue, entry
+        self.count[queued.class_name] += 1
+        self.waiting_for_memory[queued.class_name] += key.waits_for_memory
+        self.prompt_bytes[queued.class_name] += queued.prompt_bytes
+        if is_first := queue.add(queued.tenant, entry):
             queue.rests_until = now
         return is_first
 
@@ -136,24 +136,24 @@ class Queue:
         for queue in self._queues.values():
             queue.rests_until = -math.inf
 
-    def serve(self, ticket: Ticket, prompt_tokens: float, now: float) -> None:
-        tokens = prompt_tokens + tuning.USUAL_REPLY_TOKENS * ticket.choice_count
-        self._places[ticket][0].charge(ticket.tenant, tokens, now)
-        self.remove(ticket)
+    def serve(self, queued: QueuedRequest, prompt_tokens: float, now: float) -> None:
+        tokens = prompt_tokens + tuning.USUAL_REPLY_TOKENS * queued.choice_count
+        self._places[queued][0].charge(queued.tenant, tokens, now)
+        self.remove(queued)
 
-    def remove(self, ticket: Ticket) -> None:
-        queue, entry = self._places.pop(ticket)
-        queue.remove(ticket.tenant, entry)
+    def remove(self, queued: QueuedRequest) -> None:
+        queue, entry = self._places.pop(queued)
+        queue.remove(queued.tenant, entry)
         if not queue:
             del self._queues[queue.key]
-        self.count[ticket.class_name] -= 1
-        self.waiting_for_memory[ticket.class_name] -= queue.key.waits_for_memory
-        self.prompt_bytes[ticket.class_name] -= ticket.prompt_bytes
+        self.count[queued.class_name] -= 1
+        self.waiting_for_memory[queued.class_name] -= queue.key.waits_for_memory
+        self.prompt_bytes[queued.class_name] -= queued.prompt_bytes
 
-    def last_of_greediest(self, class_name: str, newcomer: str) -> Ticket | None:
-        """Returns the ticket to drop from a full class, unless the newcomer's tenant has most."""
+    def last_of_greediest(self, class_name: str, newcomer: str) -> QueuedRequest | None:
+        """Returns the request to drop from a full class, unless the newcomer's tenant has most."""
         counts: Counter[str] = Counter()
-        last: dict[str, Ticket] = {}
+        last: dict[str, QueuedRequest] = {}
         for queue in self._queues.values():
             if queue.key.class_name == class_name:
                 for tenant, entries in queue.by_tenant.items():

@@ -1,0 +1,225 @@
+"""Keeps each budget's meters in step with the same budget on other replicas. It does no I/O.
+
+`now` is on the scheduler's clock, and `unix_now` is the same moment on the one that replicas share.
+"""
+
+import math
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from laneway.cluster.update import BucketUpdate, BudgetUpdate, CapUpdate
+from laneway.scheduling.scheduler import Scheduler
+from laneway.scheduling.state.budget import Budget, MeterKey
+from laneway.scheduling.state.meters import CAP_SLICES, Bucket, Cap, Meter
+from laneway.serving.tenant_budgets import TenantBudgets
+
+
+@dataclass(slots=True)
+class _CapLedger:
+    """Who has spent what of one cap. It outlives them, unlike what they have set aside."""
+
+    author: str = field(default_factory=lambda: secrets.token_hex(6))
+    spent: dict[str, float] = field(default_factory=dict)
+    entered: float = 0.0
+    reserved: dict[str, float] = field(default_factory=dict)
+    compared_at: float = -math.inf
+
+
+def cap_key(owner: str, unit: str, window_s: float) -> str:
+    return f"{owner}:{unit}:{window_s:g}"
+
+
+class BudgetSync:
+    def __init__(self, scheduler: Scheduler, tenant_budgets: TenantBudgets) -> None:
+        self._scheduler = scheduler
+        self._tenants = tenant_budgets
+        self._last_told: WeakKeyDictionary[Bucket, dict[str, BucketUpdate]] = WeakKeyDictionary()
+        self._ledgers: WeakKeyDictionary[Cap, _CapLedger] = WeakKeyDictionary()
+        #: The budgets whose last update had pending requests. Their end must be told too.
+        self._told_pending: dict[str, Budget] = {}
+
+    def updates(
+        self,
+        backends: Iterable[str],
+        tenants: Iterable[str],
+        whole: bool,
+        now: float,
+        unix_now: float,
+    ) -> dict[str, BudgetUpdate]:
+        """Returns what to tell other replicas of these backends' and tenants' budgets."""
+        updates, retold, self._told_pending = {}, self._told_pending, {}
+        for owner, budget in (retold | dict(self._accounts(backends, tenants))).items():
+            provider = budget.provider
+            buckets = [_bucket_update(*each, False, now) for each in budget.buckets.items()]
+            buckets += (_bucket_update(*each, True, now) for each in provider.buckets.items())
+            caps = [self._cap_update(*each, whole, unix_now) for each in budget.caps.items()]
+            paused_s = max(0.0, provider.paused_until - now)
+            if buckets or caps or paused_s:
+                updates[owner] = BudgetUpdate(buckets, caps, paused_s)
+                if any(meter.pending for meter in _meters(budget)):
+                    self._told_pending[owner] = budget
+        return updates
+
+    def receive(
+        self, peer: str, owner: str, update: BudgetUpdate, whole: bool, now: float, unix_now: float
+    ) -> None:
+        kind, _, name = owner.partition(":")
+        backends, tenants = ((), [name]) if kind == "tenant" else ([name.partition(" ")[0]], ())
+        if not (budget := dict(self._accounts(backends, tenants)).get(owner)):
+            return
+        provider = budget.provider if kind == "model" else None
+        if update.paused_s and provider:
+            provider.pause(max(provider.paused_until, now + update.paused_s))
+        for told in update.buckets:
+            key = MeterKey(told.unit, told.window_s)
+            if told.reported_ago_s is None and key in budget.buckets:
+                self._receive_bucket(peer, budget.buckets[key], told, now)
+            elif told.reported_ago_s is not None and provider:
+                self._receive_bucket(peer, provider.bucket(key, told.size), told, now)
+        for each in update.caps:
+            if cap := budget.caps.get(MeterKey(each.unit, each.window_s)):
+                added = self.merge(cap, each.spent, now, unix_now)
+                if not whole:  # A whole update has past spending too.
+                    cap.assume(added, now)
+                (reserved := self._ledger(cap).reserved)[peer] = each.reserved
+                cap.reserved_by_peers = sum(reserved.values())
+                cap.pending_on_peers[peer] = each.pending
+
+    def merge(self, cap: Cap, spent: Mapping[str, float], now: float, unix_now: float) -> float:
+        """Counts entries of spending against a cap, and returns how much of that was new."""
+        ledger, added = self._ledger(cap), 0.0
+        for name, amount in spent.items():
+            more = amount - ledger.spent.get(name, 0.0)
+            if more > 0 and (lasts_s := _expiry(name, cap) - unix_now) > 0:
+                ledger.spent[name] = amount
+                cap.add(more, now + lasts_s)
+                added += more
+        return added
+
+    def to_compare(self, before: float) -> list[tuple[str, Cap, dict[str, float]]]:
+        """Returns the caps last compared with the store before then, with their entries."""
+        return [
+            (cap_key(owner, *kind), cap, dict(ledger.spent))
+            for owner, budget in self._budgets()
+            for kind, cap in budget.caps.items()
+            if (ledger := self._ledger(cap)).compared_at < before
+        ]
+
+    def compared(
+        self, cap: Cap, stored: Mapping[str, float], now: float, unix_now: float
+    ) -> list[str]:
+        """Returns the names of the entries that count no longer."""
+        self.merge(cap, stored, now, unix_now)
+        ledger = self._ledger(cap)
+        ledger.spent = {k: v for k, v in ledger.spent.items() if _expiry(k, cap) > unix_now}
+        ledger.compared_at = now
+        return [name for name in stored if _expiry(name, cap) <= unix_now]
+
+    def caps(self) -> dict[str, Cap]:
+        return {
+            cap_key(owner, *kind): cap
+            for owner, budget in self._budgets()
+            for kind, cap in budget.caps.items()
+        }
+
+    def entries(
+        self, cap: Cap, unix_now: float, only_own: bool = False
+    ) -> list[tuple[str, float, float]]:
+        """Returns the spending that still counts against a cap: name, amount and expiry."""
+        self._enter_own(cap, unix_now)
+        ledger = self._ledger(cap)
+        ledger.spent = {k: v for k, v in ledger.spent.items() if _expiry(k, cap) > unix_now}
+        return [
+            (name, amount, _expiry(name, cap))
+            for name, amount in ledger.spent.items()
+            if not only_own or name.startswith(ledger.author)
+        ]
+
+    def drop(self, peer: str) -> None:
+        for bucket, last_told in self._last_told.items():
+            last_told.pop(peer, None)
+            bucket.pending_on_peers.pop(peer, None)
+        for cap, ledger in self._ledgers.items():
+            ledger.reserved.pop(peer, None)
+            cap.pending_on_peers.pop(peer, None)
+            cap.reserved_by_peers = sum(ledger.reserved.values())
+
+    def share_among(self, sharers: float, unix_now: float) -> None:
+        """Splits each limit among replicas that cannot be heard. Call it each second, so that
+        what is spent meanwhile is entered under its own time."""
+        for _, budget in self._budgets():
+            for bucket in budget.buckets.values():
+                bucket.sharers = sharers
+            for cap in budget.caps.values():
+                cap.sharers = sharers
+                if sharers == 1:
+                    cap.drop_assumed()
+                else:
+                    self._enter_own(cap, unix_now)
+
+    def _accounts(
+        self, backends: Iterable[str], tenants: Iterable[str]
+    ) -> Iterator[tuple[str, Budget]]:
+        for backend in filter(None, map(self._scheduler.backends.get, backends)):
+            yield f"backend:{backend.name}", backend.budget
+            for model, deployment in backend.deployments.items():
+                yield f"model:{backend.name} {model}", deployment.budget
+        for name in tenants:
+            if name in self._tenants.budgets:
+                yield f"tenant:{name}", self._tenants.budgets[name]
+
+    def _budgets(self) -> Iterator[tuple[str, Budget]]:
+        return self._accounts(self._scheduler.backends, self._tenants.budgets)
+
+    def _cap_update(self, key: MeterKey, cap: Cap, whole: bool, unix_now: float) -> CapUpdate:
+        ledger, spent = self._ledger(cap), self._enter_own(cap, unix_now)
+        if whole:
+            spent = {k: v for k, v in ledger.spent.items() if k.startswith(ledger.author)}
+        return CapUpdate(key.unit, key.window_s, cap.reserved, spent, cap.pending)
+
+    def _receive_bucket(self, peer: str, bucket: Bucket, told: BucketUpdate, now: float) -> None:
+        last_told = self._last_told.setdefault(bucket, {})
+        if (last := last_told.get(peer)) and last.serial == told.serial:
+            bucket.lose((told.taken - last.taken) * bucket.sharers, now)
+        else:
+            bucket.set_level(min(told.level - bucket.unheard, bucket.level(now)), now)
+        last_told[peer], bucket.pending_on_peers[peer] = told, told.pending
+        if (
+            told.reported_ago_s is not None
+            and now - told.reported_ago_s > bucket.reported_at + 0.01
+        ):
+            bucket.reported_at = now - told.reported_ago_s
+            bucket.resize(told.size)
+            bucket.set_level(told.level, now)
+
+    def _enter_own(self, cap: Cap, unix_now: float) -> dict[str, float]:
+        """Returns its entry for the present slice, if it has one."""
+        ledger = self._ledger(cap)
+        name = f"{ledger.author}:{math.ceil(unix_now * CAP_SLICES / cap.window_s)}"
+        if more := cap.own_spent - ledger.entered:
+            ledger.spent[name], ledger.entered = ledger.spent.get(name, 0.0) + more, cap.own_spent
+        return {name: ledger.spent[name]} if name in ledger.spent else {}
+
+    def _ledger(self, cap: Cap) -> _CapLedger:
+        return self._ledgers.get(cap) or self._ledgers.setdefault(cap, _CapLedger())
+
+
+def _meters(budget: Budget) -> list[Meter]:
+    return [*budget.buckets.values(), *budget.caps.values()]
+
+
+def _bucket_update(key: MeterKey, bucket: Bucket, reported: bool, now: float) -> BucketUpdate:
+    reported_ago_s = now - bucket.reported_at if reported else None
+    figures = bucket.size, bucket.level(now), bucket.own_taken
+    return BucketUpdate(
+        key.unit, key.window_s, *figures, reported_ago_s, bucket.serial, bucket.pending
+    )
+
+
+def _expiry(name: str, cap: Cap) -> float:
+    try:
+        return (int(name.rpartition(":")[2]) / CAP_SLICES + 1) * cap.window_s
+    except (ValueError, OverflowError):  # No replica wrote it.
+        return -math.inf

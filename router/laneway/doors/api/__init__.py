@@ -1,1 +1,0 @@
-"""The routes of the HTTP door: OpenAI's APIs and Anthropic's."""

@@ -1,0 +1,85 @@
+"""The deployments that are open to a request."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from laneway.scheduling.state.backend import Deployment
+
+
+@dataclass(frozen=True)
+class Eligible:
+    """Those to use first, and those to use when that keeps the target.
+
+    It may hold a thousand deployments and serve many requests, so it caches what it works out.
+    """
+
+    preferred: tuple[Deployment, ...] = ()
+    spill: tuple[Deployment, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __bool__(self) -> bool:
+        return bool(self.preferred or self.spill)
+
+    def __contains__(self, deployment: Deployment) -> bool:
+        return deployment in self._members
+
+    @cached_property
+    def deployments(self) -> tuple[Deployment, ...]:
+        return self.preferred + self.spill
+
+    @cached_property
+    def backend_names(self) -> frozenset[str]:
+        return frozenset(each.backend.name for each in self.deployments)
+
+    def any_up(self) -> bool:
+        return any(not each.backend.down_reason for each in self.deployments)
+
+    def only(self, keep: Callable[[Deployment], bool]) -> "Eligible":
+        return Eligible(tuple(filter(keep, self.preferred)), tuple(filter(keep, self.spill)))
+
+    def supporting(self, features: frozenset[str]) -> "Eligible":
+        return self.only(lambda each: not each.missing(features)) if features else self
+
+    def with_context_for(self, prompt_tokens: float, reply_tokens: float) -> "Eligible":
+        """Keeps those whose context should hold a prompt and its reply; failing any, the largest.
+
+        The prompt's length is an estimate, which alone must not send it out of the network. So if
+        only hosted deployments are left, the owned ones that may yet hold it are kept too.
+        """
+        if (tokens := prompt_tokens + reply_tokens) <= self._smallest_context:
+            return self
+        needed = min(tokens, self.largest_context)
+        likely = self.only(lambda each: _context(each) >= needed)
+        if any("owned" in each.tags for each in likely.deployments):
+            return likely
+        least = min(needed, fewest_tokens(prompt_tokens) + reply_tokens)
+        return self.only(lambda each: _context(each) >= (least if "owned" in each.tags else needed))
+
+    @cached_property
+    def largest_context(self) -> float:
+        return max(map(_context, self.deployments), default=0)
+
+    @cached_property
+    def _members(self) -> frozenset[Deployment]:
+        return frozenset(self.deployments)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.preferred, self.spill))
+
+    @cached_property
+    def _smallest_context(self) -> float:
+        return min(map(_context, self.deployments), default=math.inf)
+
+
+def fewest_tokens(estimate: float) -> float:
+    """Returns the fewest tokens that a prompt is believed to have: one for every eight bytes."""
+    return estimate / 2
+
+
+def _context(deployment: Deployment) -> float:
+    return deployment.context_tokens or math.inf

@@ -1,0 +1,166 @@
+"""What the scheduler is told about a request, and what it answers."""
+
+import itertools
+import math
+from collections import abc
+from dataclasses import dataclass, field
+
+from laneway.core.attempt import AttemptResult
+from laneway.core.errors import GatewayError
+from laneway.core.request import BYTES_A_TOKEN
+from laneway.core.settings import LatencyClass
+from laneway.scheduling import tuning
+from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.budget import Reservation
+from laneway.scheduling.state.eligible import Eligible
+from laneway.scheduling.state.endpoint import Endpoint
+from laneway.scheduling.state.placement import Candidate
+from laneway.scheduling.state.prefixes import Prefixes
+from laneway.scheduling.state.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class QueuedRequest:
+    """One attempt's entry in the scheduler. It holds no text.
+
+    Once it is submitted, only the scheduler changes it.
+    """
+
+    class_name: str
+    latency_class: LatencyClass
+    eligible: Eligible
+    arrived_at: float
+    prompt_bytes: int
+    tenant: str = ""
+    model: str = ""
+    max_tokens: int | None = None
+    choice_count: int = 1
+    streaming: bool = True
+    prefixes: Prefixes = ()
+    #: A hash of the caller's name for its conversation, or 0.
+    session: int = 0
+    #: Its session stays on its engine however short it is, for that engine's weights.
+    is_rollout: bool = False
+    #: A TTFT that the caller would like, if tighter than its class's.
+    wanted_ttft_s: float | None = None
+    #: It replaces `eligible` if that would refuse the request.
+    fallback: Eligible | None = None
+    #: Another model can answer, so it does not wait for backends that are down or over budget.
+    has_next_model: bool = False
+    #: A hedge starts at once or not at all.
+    hedge: bool = False
+    #: It follows a failed attempt, so it does not wait for KV memory.
+    retry: bool = False
+    #: When its first token is due. Infinite if its class has no target.
+    due_at: float = math.nan
+    #: Set once no deployment can keep its target.
+    late: bool = False
+    #: Set once it has had to wait for KV memory.
+    waits_for_memory: bool = False
+    #: The endpoint that it is likely to wait for, since that has its session.
+    home: Endpoint | None = None
+    preemptions: int = 0
+    #: The best candidates when it was last judged, and when it last had to wait.
+    candidates: abc.Sequence[Candidate] = ()
+    awaited: abc.Sequence[Candidate] = ()
+
+    def __post_init__(self) -> None:
+        if math.isnan(self.due_at):
+            self.due_at = self.arrived_at + self.latency_class.ttft_for(self.rough_tokens)
+
+    @property
+    def rough_tokens(self) -> float:
+        """The prompt's length, as estimated with no deployment in mind."""
+        return self.prompt_bytes / BYTES_A_TOKEN
+
+    @property
+    def has_deadline(self) -> bool:
+        """Whether there is still a target to keep."""
+        return not self.late and self.due_at < math.inf
+
+    @property
+    def longest_wait_s(self) -> float:
+        return self.wait_limit_s(self.waits_for_memory)
+
+    def wait_limit_s(self, for_memory: bool) -> float:
+        target = self.latency_class
+        if for_memory and target.max_wait_s is None:
+            return max(target.longest_wait_s, tuning.MAX_MEMORY_WAIT_S)
+        return target.longest_wait_s
+
+    @property
+    def wanted_at(self) -> float:
+        if self.wanted_ttft_s is None:
+            return self.due_at
+        return min(self.due_at, self.arrived_at + self.wanted_ttft_s)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Lease(Sequence):
+    """A request's place on an endpoint, held until it is released or preempted."""
+
+    queued: QueuedRequest
+    candidate: Candidate
+    deployment: Deployment
+    endpoint: Endpoint
+    reason: str
+    predicted_ttft_s: float
+    #: What it holds of its deployment's budget.
+    reservation: Reservation
+    #: The key of its session, or 0, and whether it takes a long one from its last backend.
+    session: int = 0
+    moved: bool = False
+    #: Its holder sets this as the request leaves. Until then it costs nothing.
+    sent: bool = False
+    #: False once the backend is known to send this reply whole.
+    streamed: bool = True
+    #: Its holder adds the length of each delta's text.
+    reply_bytes: int = 0
+    #: When its backend last sent something that was not output.
+    pinged_at: float = -math.inf
+    #: Set when it ends. From then on none of its tokens may reach the caller.
+    result: AttemptResult | None = None
+    ended_at: float = math.inf
+    #: Names it to other replicas.
+    number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def backend(self) -> str:
+        return self.deployment.backend.name
+
+    @property
+    def spilled(self) -> bool:
+        """Whether it is on a deployment that its class only spills to."""
+        return self.candidate.spill and bool(self.queued.eligible.preferred)
+
+    @property
+    def step_s(self) -> float:
+        return self.endpoint.step_s(self.speed)
+
+    @property
+    def reply_tokens(self) -> int:
+        """Estimates what has come: by its deltas, or by its length if they were plainly merged."""
+        tokens = self.deployment.tokens.in_deltas(len(self.arrivals))
+        is_merged = self.reply_bytes > 3 * BYTES_A_TOKEN * tokens
+        return self.reply_bytes // BYTES_A_TOKEN if is_merged else tokens
+
+    @property
+    def heard_at(self) -> float:
+        """When its backend was last heard, or could last not have been. It needs a first token."""
+        return max(self.arrivals[-1], self.held_back_until)
+
+
+@dataclass(slots=True)
+class Refusal:
+    queued: QueuedRequest
+    error: GatewayError
+
+
+@dataclass(slots=True)
+class Preemption:
+    """The lease has ended: stop its work, and submit the request again."""
+
+    lease: Lease
+
+
+Decision = Lease | Refusal | Preemption

@@ -1,0 +1,153 @@
+"""An HTTP call that goes to the dispatcher, as its `Caller`."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from string import punctuation
+from time import monotonic
+from typing import cast
+from urllib.parse import quote
+
+from laneway.core.errors import GatewayError, SlowReader, shorten
+from laneway.core.events import Delta, Reply, Route
+from laneway.core.request import Call
+from laneway.protocols.agent_request import AgentCall
+from laneway.protocols.anthropic.replies import MessageWriter
+from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking, tool_names
+from laneway.protocols.body import decode_body
+from laneway.protocols.codecs import Codec
+from laneway.protocols.writer import Writer
+from laneway.servers.api.responder import Responder
+from laneway.servers.http.exchange import Exchange
+from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller
+from laneway.serving.dispatcher import Dispatcher
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx holds tokens back.
+}
+
+
+class HttpCaller(Responder, Caller):
+    """Nothing is sent before the first token or ping, so an error until then gets its status."""
+
+    _writer: Writer
+    _streaming = False
+    #: That of the latest attempt, and that of the output so far.
+    _started: Route | None = None
+    _route: Route | None = None
+    _pinger: asyncio.TimerHandle | None = None
+
+    async def answer(self, dispatcher: Dispatcher) -> None:
+        try:
+            await self._finish(await dispatcher.serve(self))
+        finally:
+            if self._pinger:
+                self._pinger.cancel()
+
+    def accepted(self, call: Call) -> None:
+        self.exchange.body, self._streaming = b"", call.streaming
+        if call.streaming:
+            self._ping_later()
+
+    def started(self, route: Route) -> None:
+        self._started = route
+
+    def route(self, route: Route) -> None:
+        if not self.exchange.begun:
+            self._begin(route)
+        elif route is not self._route:  # The headers have gone. Clients skip a comment.
+            comment = f": x-laneway-backend: {route.backend}\n\n"
+            if not self._route or route.model != self._route.model:
+                comment += f": x-laneway-model: {_header_value(route.model)}\n\n"
+            self._writer.routed(route)
+            self.exchange.write(self._writer.moved() + comment.encode())
+        self._route = route
+
+    def deltas(self, deltas: Sequence[Delta]) -> int:
+        return self.exchange.write(self._writer.events(deltas))
+
+    def text(self, text: str, is_reasoning: bool) -> int:
+        return self.exchange.write(self._writer.text_event(text, is_reasoning))
+
+    async def drained(self) -> None:
+        await self.exchange.drained()
+
+    def fail(self, error: GatewayError, status: int = 0) -> None:
+        if self.exchange.begun and not isinstance(error, SlowReader):
+            self.exchange.end(self._writer.error_events(error))
+        else:
+            super().fail(error, status)
+
+    @abstractmethod
+    def read(self) -> Call:
+        """Reads the body, and sets `_writer`."""
+
+    async def _finish(self, reply: Reply) -> None:
+        if self._streaming:
+            self.route(reply.route)
+            self.exchange.end(self._writer.last_events(reply.finish))
+        else:
+            self.respond(200, _route_headers(reply.route), self._writer.whole(reply))
+
+    def _note_omitted(self, read: AgentCall) -> Call:
+        if names := ", ".join(dict.fromkeys(read.omitted_tools)):
+            self.exchange.reply_headers["x-laneway-omitted-tools"] = _header_value(
+                shorten(names, 500)
+            )
+        return read.call
+
+    def _begin(self, route: Route | None) -> None:
+        self.exchange.begin(_STREAM_HEADERS | _route_headers(route) if route else _STREAM_HEADERS)
+        if route:
+            self._writer.routed(route)
+        if first := self._writer.first_events():
+            self.exchange.write(first)
+
+    def _ping_later(self) -> None:
+        self._pinger = asyncio.get_running_loop().call_later(PING_EVERY_S, self._ping)
+
+    def _ping(self) -> None:
+        if not self.exchange.begun and monotonic() - self.arrived_at >= FIRST_PING_AFTER_S:
+            self._begin(self._started)
+        if self.exchange.begun:
+            self.exchange.write(self._writer.ping())
+        self._ping_later()
+
+
+class CodecCaller(HttpCaller):
+    def __init__(self, codec: Codec, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._codec = codec
+
+    def read(self) -> Call:
+        call, writer = self._codec(self.exchange.body, self.exchange.headers, self.request_id)
+        self._writer = cast(Writer, writer)
+        return call
+
+
+class MessageCaller(HttpCaller):
+    def read(self) -> Call:
+        fields = decode_body(self.exchange.body, self.exchange.headers)
+        call = self._note_omitted(read_messages_call(fields, self.exchange.headers))
+        self._writer = MessageWriter(call.request, shows_thinking(fields), tool_names(fields))
+        return call
+
+
+@lru_cache(1024)
+def _header_value(name: str) -> str:
+    """Percent-encodes what a header cannot hold, since a model may be named anything."""
+    return quote(name, safe=punctuation.replace("%", " "), errors="replace")
+
+
+def _route_headers(route: Route) -> dict[str, str]:
+    headers = {
+        "x-laneway-backend": route.backend,
+        "x-laneway-class": route.latency_class,
+        "x-laneway-reason": route.reason,
+    }
+    if route.model:
+        headers["x-laneway-model"] = _header_value(route.model)
+    return headers

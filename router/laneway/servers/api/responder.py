@@ -1,0 +1,54 @@
+"""What every route of the HTTP server has: a request id, a key, and JSON replies and errors."""
+
+import msgspec
+
+from laneway.core.errors import GatewayError
+from laneway.protocols.anthropic import errors as anthropic
+from laneway.protocols.responses.requests import FIELD_NAMES
+from laneway.protocols.statuses import error_body, status_and_headers
+from laneway.servers.http.exchange import Exchange
+from laneway.serving.caller import request_id, trace_context
+from laneway.serving.permits import Permit
+
+
+class Responder:
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self.request_id = request_id(exchange.headers.get("x-request-id", ""))
+        self.traceparent = trace_context(exchange.headers.get("traceparent", ""))
+        self.arrived_at = exchange.arrived_at
+        self.is_anthropic = exchange.path.startswith("/v1/messages") or (
+            "anthropic-version" in exchange.headers and exchange.path.startswith("/v1/models")
+        )
+        exchange.reply_headers["x-request-id"] = self.request_id
+        if self.is_anthropic:
+            exchange.reply_headers["request-id"] = self.request_id
+
+    @property
+    def permit(self) -> Permit:
+        assert self.exchange.permit
+        return self.exchange.permit
+
+    def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        self.exchange.respond(status, {"content-type": "application/json"} | headers, body)
+
+    def ok(self, value: object) -> None:
+        self.respond(200, {}, msgspec.json.encode(value))
+
+    def fail(self, error: GatewayError, status: int = 0) -> None:
+        """Answers in the route's own shape, with the error's status unless one is given.
+
+        A reply that has begun is cut off, which its reader cannot take for its end.
+        """
+        if self.exchange.begun:
+            self.exchange.abort()
+            return
+        own_status, headers = status_and_headers(error)
+        status = status or own_status
+        if self.is_anthropic:
+            body = anthropic.error_body(error, status)
+        else:
+            renamed = FIELD_NAMES if self.exchange.path.startswith("/v1/responses") else {}
+            body = error_body(error, renamed.get(error.field, ""))
+        self.exchange.keep_alive &= status != 503  # A new connection can reach another replica.
+        self.respond(status, headers, body)

@@ -1,0 +1,65 @@
+"""The methods of `laneway.v1.InferenceService`."""
+
+from laneway.core.errors import GatewayError, SlowReader
+from laneway.servers.grpc.caller import GrpcCaller
+from laneway.servers.grpc.replies import (
+    embed_response,
+    explain_response,
+    rerank_response,
+    unary_response,
+)
+from laneway.servers.grpc.requests import seconds_of
+from laneway.servers.grpc.screening import Rpc
+from laneway.serving.dispatcher import Dispatcher
+from laneway.v1 import inference_pb2 as pb
+
+
+class InferenceService:
+    """grpcio cancels a method's task when its deadline passes or its caller leaves."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    async def Generate(self, request: pb.GenerateRequest, rpc: Rpc) -> None:
+        caller = GrpcCaller(request, rpc, streaming=True)
+        caller.keep_pinging()
+        try:
+            await caller.finish(await self._dispatcher.serve(caller))
+        except GatewayError as error:
+            if not isinstance(error, SlowReader):
+                await caller.outbox.close()
+            raise
+        finally:
+            caller.stop_pinging()
+            caller.outbox.discard()
+
+    async def GenerateUnary(
+        self, request: pb.GenerateRequest, rpc: Rpc
+    ) -> pb.GenerateUnaryResponse:
+        reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
+        return unary_response(reply, rpc.request_id)
+
+    async def Embed(self, request: pb.EmbedRequest, rpc: Rpc) -> pb.EmbedResponse:
+        reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
+        return embed_response(reply, rpc.request_id)
+
+    async def Rerank(self, request: pb.RerankRequest, rpc: Rpc) -> pb.RerankResponse:
+        reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
+        return rerank_response(reply, rpc.request_id, request.top_n)
+
+    async def Explain(self, request: pb.ExplainRequest, rpc: Rpc) -> pb.ExplainResponse:
+        caller = GrpcCaller(request.request, rpc, streaming=not request.unary)
+        # This call's own deadline says nothing about the request's.
+        caller.timeout_s = seconds_of(request.timeout) if request.HasField("timeout") else None
+        return explain_response(await self._dispatcher.explain(caller))
+
+    async def CountTokens(self, request: pb.CountTokensRequest, rpc: Rpc) -> pb.CountTokensResponse:
+        caller = GrpcCaller(request.request, rpc, streaming=False)
+        tokens = await self._dispatcher.tokenize(caller, may_estimate=True)
+        return pb.CountTokensResponse(prompt_tokens=tokens.count, token_ids=tokens.ids)
+
+    async def ListModels(self, _: pb.ListModelsRequest, rpc: Rpc) -> pb.ListModelsResponse:
+        models = self._dispatcher.list_models(rpc.permit.tenant)
+        return pb.ListModelsResponse(
+            models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()]
+        )

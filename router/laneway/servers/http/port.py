@@ -1,0 +1,90 @@
+"""What the connections to one port have in common: their server, and the limits that they share."""
+
+import asyncio
+import math
+from collections.abc import Collection
+from time import monotonic
+from typing import Protocol
+
+from laneway.servers.http.exchange import Exchange, Peer
+from laneway.servers.tls import http_identity
+
+# Headers that are still arriving, over all connections. Small ones are taken even past this.
+MAX_ARRIVING_HEAD_BYTES, SMALL_HEAD_BYTES = 32 << 20, 4 << 10
+# The bodies of refused requests are read only so that their senders hear why, and no faster.
+DISCARDED_BYTES_A_SECOND = 128 << 20
+# How long a connection that is to be closed stays open for its caller to finish sending.
+LINGER_S = 2.0
+MAX_DISCARD_DELAY_S = LINGER_S / 2
+
+
+class Handler(Protocol):
+    #: The methods and paths whose handler reads the body itself, as it arrives.
+    upload_routes: Collection[tuple[str, str]]
+    max_body_bytes: int
+
+    def screen(self, exchange: Exchange, body_bytes: int) -> None:
+        """Gives a request an `entry` or a `refusal`, or neither, before its body is read."""
+
+    async def handle(self, exchange: Exchange) -> None:
+        """Answers a request, or tells it its `refusal`."""
+
+
+class OpenConnection(Protocol):
+    transport: asyncio.Transport
+    tenant: str | None
+    deadline: float | None
+
+
+class Port:
+    def __init__(self, handler: Handler, max_connections: int, peer: Peer) -> None:
+        """`peer` is what is known of every caller."""
+        self.handler, self.max_connections, self._peer = handler, max_connections, peer
+        #: A connection this old is closed after its next reply, so that callers find new replicas.
+        self.max_age_s = math.inf
+        self.connections: set[OpenConnection] = set()
+        #: By tenant, from the oldest: those that hold no request that was let in.
+        self._idle: dict[str | None, dict[OpenConnection, None]] = {}
+        self._head_bytes = 0
+        self._discarded_until = 0.0
+
+    def peer_of(self, transport: asyncio.BaseTransport) -> Peer:
+        if not self._peer.has_tls:
+            return self._peer
+        identity = http_identity(transport.get_extra_info("ssl_object"))
+        return self._peer._replace(identity=identity)
+
+    def opened(self, connection: OpenConnection) -> bool:
+        """Makes room for a connection if it can, at the cost of whoever has the most idle ones."""
+        self.connections.add(connection)
+        has_room = len(self.connections) <= self.max_connections
+        if not has_room and (most := max(self._idle.values(), key=len, default=None)):
+            self.closed(oldest := next(iter(most)))
+            oldest.transport.abort()
+            has_room = True
+        self.idle(connection)
+        return has_room
+
+    def closed(self, connection: OpenConnection) -> None:
+        self.connections.discard(connection)
+        self.busy(connection, None)
+
+    def busy(self, connection: OpenConnection, tenant: str | None) -> None:
+        self._idle.get(connection.tenant, {}).pop(connection, None)
+        connection.tenant = tenant
+
+    def idle(self, connection: OpenConnection) -> None:
+        if connection in self.connections:
+            self._idle.setdefault(connection.tenant, {})[connection] = None
+
+    def hold_head(self, before_bytes: int, size_bytes: int) -> bool:
+        """Counts a connection's unfinished headers anew, and returns whether they may be kept."""
+        self._head_bytes += size_bytes - before_bytes
+        return size_bytes <= SMALL_HEAD_BYTES or self._head_bytes <= MAX_ARRIVING_HEAD_BYTES
+
+    def discard_delay_s(self, size_bytes: int) -> float:
+        """Returns how long a connection is to rest after discarding this much."""
+        now = monotonic()
+        until = max(now, self._discarded_until) + size_bytes / DISCARDED_BYTES_A_SECOND
+        self._discarded_until = min(until, now + MAX_DISCARD_DELAY_S)
+        return self._discarded_until - now

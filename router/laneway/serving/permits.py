@@ -1,0 +1,167 @@
+"""Lets a call in on its headers, and counts what it holds of the gateway against its tenant."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Self
+
+from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
+from laneway.core.request import BODY_COPIES, parsed_size
+from laneway.core.shares import FairShares
+from laneway.policy.tenants import NOBODY, Credential, Tenants
+from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, RefusalPacer, pause_after_s
+from laneway.serving.tenant_budgets import TenantBudgets
+
+MAX_OPEN_CALLS = 50_000
+SPARE_DESCRIPTORS = 100
+# Of the process's memory. The rest is for its code, gRPC's buffers and one request's brief copies.
+CALLS_MEMORY_SHARE = 1 / 3
+# What a call takes with a small body and a short reply.
+CALL_BYTES = 48 << 10
+# Of its descriptors: for calls' connections to backends, and for those of callers at each server.
+CALLS_DESCRIPTOR_SHARE, PORT_DESCRIPTOR_SHARES = 0.4, {"http": 0.4, "grpc": 0.2}
+# The process has this much memory for each connection that it may have at one server.
+BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
+SMALL_BODY_BYTES = 4 << 10
+# A tenant counts as active for this long after a call.
+ACTIVE_S = 10.0
+
+
+class Permits:
+    def __init__(
+        self, tenants: Tenants, budgets: TenantBudgets, memory_bytes: int, descriptors: int
+    ) -> None:
+        """`memory_bytes` and `descriptors` are the limits of the whole process."""
+        self.memory_limit_bytes = memory_bytes
+        self._descriptors = max(10, descriptors - SPARE_DESCRIPTORS)
+        self.slots = FairShares(
+            min(MAX_OPEN_CALLS, int(self._descriptors * CALLS_DESCRIPTOR_SHARE))
+        )
+        self.memory = FairShares(int(memory_bytes * CALLS_MEMORY_SHARE))
+        self.refusals, self.parsing = RefusalPacer(), ParsePacer()
+        self._budgets = budgets
+        # The latest tenant to call, and when any other last did.
+        self._latest, self._latest_at, self._other_at = "", -ACTIVE_S, -ACTIVE_S
+        self.configure(tenants)
+
+    def configure(self, tenants: Tenants) -> None:
+        self.tenants = tenants
+        self.slots.is_shared = self.memory.is_shared = tenants.are_several
+
+    def max_connections(self, port_name: str, has_tls: bool) -> int:
+        each_bytes = BYTES_A_TLS_CONNECTION if has_tls else BYTES_A_CONNECTION
+        share = int(self._descriptors * PORT_DESCRIPTOR_SHARES[port_name])
+        most = min(MAX_OPEN_CALLS, share, self.memory_limit_bytes // each_bytes)
+        return most + SPARE_DESCRIPTORS // 4
+
+    def enter(self, credential: Credential, body_bytes: int, generates: bool) -> "Permit":
+        """Takes a slot and memory for a call whose body has not been read, or raises why not."""
+        name, now = credential.name, monotonic()
+        if name != self._latest:
+            self._latest, self._other_at = name, self._latest_at
+        self._latest_at = now
+        if generates:
+            self._budgets.check_not_spent(name)
+        if BODY_COPIES * body_bytes > FREE_PARSED_BYTES and self.has_company(name):
+            self.parsing.wait_s(name, now)
+        if not self.slots.fits(name, 1):
+            raise GatewayFull(f"{self.whose_limit(self.slots)} on open requests is reached")
+        permit = Permit(self, credential, name)
+        try:
+            permit.hold("call", CALL_BYTES)
+            if body_bytes > SMALL_BODY_BYTES:
+                permit.hold("body", BODY_COPIES * body_bytes)
+        except GatewayError:
+            permit.close()
+            raise
+        return permit
+
+    def hold_for(self, tenant: str) -> "Permit":
+        """Opens an entry for the gateway's own work on a tenant's behalf. It takes no slot."""
+        return Permit(self, NOBODY, tenant, slots=0)
+
+    def has_company(self, tenant: str) -> bool:
+        """Whether another tenant has a call open, or has lately made one."""
+        others_at = self._other_at if tenant == self._latest else self._latest_at
+        others_open = self.slots.used > self.slots.by_tenant.get(tenant, 0)
+        return others_open or monotonic() - others_at < ACTIVE_S
+
+    @staticmethod
+    def whose_limit(shares: FairShares) -> str:
+        return "the tenant's share of the limit" if shares.is_shared else "the gateway's limit"
+
+
+class Permit:
+    """One call's slot and memory. Whoever made it closes it, which a `with` does."""
+
+    __slots__ = ("_parts", "_permits", "_slots", "held_bytes", "key_id", "name", "tenant")
+
+    def __init__(self, permits: Permits, credential: Credential, name: str, slots: int = 1) -> None:
+        self.tenant, self.key_id = credential.tenant, credential.key_id
+        self.name, self._slots = name, slots
+        permits.slots.add(name, slots)
+        self.held_bytes = 0
+        self._permits: Permits | None = permits
+        self._parts: dict[str, int] = {}
+
+    def hold(self, part: str, size_bytes: int, must: bool = False) -> None:
+        """Sets the memory that one part of the call takes, or raises if there is no room for it.
+
+        With `must`, it is taken already, and is only counted.
+        """
+        if not self._permits:
+            return
+        memory, more = self._permits.memory, size_bytes - self._parts.get(part, 0)
+        if more > 0 and not (must or memory.fits(self.name, more)):
+            if not memory.could_fit(self.held_bytes + more):
+                raise InvalidRequest(f"the {part} is too large for this gateway's memory")
+            raise GatewayFull(f"{Permits.whose_limit(memory)} on memory is reached")
+        memory.add(self.name, more)
+        self._parts[part] = size_bytes
+        self.held_bytes += more
+
+    async def before_parsing(self, body: bytes, count_values: Callable[[bytes], int]) -> None:
+        """Waits for a JSON body's turn, and holds the memory that it will take once parsed."""
+        await self.take_turn(plain_bytes := BODY_COPIES * len(body))  # Even weighing it takes time.
+        self.hold("body", parsed_bytes := parsed_size(body, count_values(body)))
+        if plain_bytes > FREE_PARSED_BYTES:  # It has had its turn, and owes only the difference.
+            self.charge_parsing(parsed_bytes, plain_bytes)
+            await self.give_way()
+        else:
+            await self.take_turn(parsed_bytes)
+
+    async def take_turn(self, parsed_bytes: int) -> None:
+        """Waits until its tenant may have the event loop make this much, and charges it that."""
+        if parsed_bytes > FREE_PARSED_BYTES:
+            wait_s = self.parsing_wait_s()
+            self.charge_parsing(parsed_bytes)
+            await asyncio.sleep(wait_s + pause_after_s(parsed_bytes))
+
+    async def give_way(self) -> None:
+        """Lets other calls run between two steps of work on this one, if it is large."""
+        if self.held_bytes > FREE_PARSED_BYTES:
+            await asyncio.sleep(pause_after_s(self.held_bytes))
+
+    def parsing_wait_s(self) -> float:
+        permits = self._permits
+        return (
+            permits.parsing.wait_s(self.name, monotonic())
+            if permits and permits.has_company(self.name)
+            else 0.0
+        )
+
+    def charge_parsing(self, parsed_bytes: int, paid_bytes: int = 0) -> None:
+        if (permits := self._permits) and permits.has_company(self.name):
+            permits.parsing.charge(self.name, parsed_bytes, monotonic(), paid_bytes)
+
+    def close(self) -> None:
+        if permits := self._permits:
+            self._permits = None
+            permits.slots.add(self.name, -self._slots)
+            permits.memory.add(self.name, -self.held_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

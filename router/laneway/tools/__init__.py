@@ -1,0 +1,1 @@
+"""Simulation, planning and the emulated fleet. The gateway imports none of it."""
