@@ -11,7 +11,7 @@ from laneway.config.sections import Tenant
 from laneway.core.errors import OverBudget
 from laneway.core.events import Usage
 from laneway.scheduling.state.queued import Lease
-from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.serving.tenant_budgets import TenantBudgets, TokenHold
 from laneway.telemetry.record import RequestRecord
 from tests.cluster.test_member import Replica, talk
 
@@ -46,11 +46,11 @@ class Gateway(Replica):
         queued = self.queued("standard", max_tokens=900)
         queued.tenant = "t"
         try:
-            await self.budgets.hold_tokens(RequestRecord("", self.now)).take(queued)
+            await TokenHold(self.budgets, RequestRecord("", self.now)).take(queued)
             self.budgets.affordable(queued)
         except OverBudget:
             return False
-        hold = self.budgets.hold(queued).__enter__()
+        hold = self.budgets.hold(queued)
         self.scheduler.submit(queued, self.now)
         leases = [each for each in self.decide() if isinstance(each, Lease)]
         self.scheduler.withdraw(queued)
@@ -59,7 +59,7 @@ class Gateway(Replica):
             if await hold.confirm(leases[0]):
                 return True
             self.finish(leases[0], Usage(0, 0))
-        hold.__exit__()
+        hold.settle()
         return False
 
     def spend(self, prompt_tokens):

@@ -5,8 +5,8 @@ from laneway.core.shares import FairShares
 
 
 def fill(shares, tenant, amount):
-    while shares.fits(tenant, amount):
-        shares.add(tenant, amount)
+    while shares.take(tenant, amount):
+        pass
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(50, 5000)), min_size=1))
@@ -14,7 +14,7 @@ def test_whatever_three_tenants_take_a_fourth_finds_room(greed):
     shares = FairShares(10_000)
     for tenant, amount in greed:
         fill(shares, tenant, amount)
-    assert shares.fits("quiet", 50)
+    assert shares.take("quiet", 50)
 
 
 def test_what_is_idle_is_lent_and_all_of_it_comes_back():

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import ngh2
 from google.protobuf.json_format import ParseDict
 
 from laneway.v1.inference_pb2 import GenerateRequest
 from tests.fuzz import targets
+from tests.support.http2 import framed, head
 
 DOCUMENTS = json.loads(Path(__file__).with_name("seeds.json").read_text())
 CHUNKED = b"transfer-encoding: chunked\r\n\r\n2;a=b\r\nhi\r\n1\r\n!\r\n0\r\ntrailer: x\r\n\r\n"
@@ -19,7 +21,24 @@ LINES += [b"GET http://a/b HTTP/1.0", b"CONNECT a:1 HTTP/1.1"]
 STATUSES = [b"HTTP/1.1 200 OK", b"HTTP/1.0 429 No", b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 200 OK"]
 EVENTS = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in DOCUMENTS["chunks"]]
 
+
+def http2_frames(*bodies):
+    """Returns calls with these bodies, a reset of the last one, a ping and a GOAWAY."""
+    client = ngh2.Connection(ngh2.Role.CLIENT)
+    client.initiate_connection()
+    for body in bodies:
+        client.send_data(stream := client.send_request(head()), body, end_stream=len(body) < 10)
+    frames = client.data_to_send()
+    client.reset_stream(stream)
+    client.ping()
+    client.send_goaway()
+    return (frames + client.data_to_send()).removeprefix(targets.HTTP2_PREFACE)
+
+
 SEEDS = {
+    targets.grpc_server: [
+        http2_frames(framed(b"hi"), framed(b"a") * 2, framed(bytes(99)), b"\0\0\0", b""),
+    ],
     targets.http_server: [
         (line + b"\r\nhost: a\r\n" + rest) * 2 for line in LINES for rest in RESTS
     ],

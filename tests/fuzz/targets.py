@@ -19,11 +19,11 @@ from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import CODECS
 from laneway.protocols.responses.requests import ResponseRequest
-from laneway.servers.grpc import parsing
+from laneway.servers.grpc import parsing, statuses
 from laneway.servers.grpc import requests as grpc_requests
-from laneway.servers.http.connection import MAX_PIPELINED, Connection
-from laneway.servers.http.exchange import Peer
-from laneway.servers.http.port import Port
+from laneway.servers.grpc.connection import GrpcConnection
+from laneway.servers.http.connection import MAX_PIPELINED, HttpConnection
+from laneway.servers.port import Peer, Port
 from laneway.v1.inference_pb2 import GenerateRequest
 from laneway_backends.groq import GroqAdapter
 from laneway_backends.llamacpp import LlamaCppAdapter
@@ -33,6 +33,7 @@ from laneway_backends.wire.sse import EventParser
 from tests.backends.calls import Kept
 
 # The adapters only build bodies, and never connect.
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 SETTINGS = {"url": "http://127.0.0.1:1", "models": ["m"], "api_key_env": None}
 ADAPTERS = [
     kind(kind.Settings(name="a", adapter="a", **SETTINGS))
@@ -63,7 +64,8 @@ class Transport(asyncio.Transport):
             await asyncio.sleep(0)
             if not self.closed:
                 self.protocol.data_received(data)
-        await asyncio.sleep(0)
+        for _ in range(MAX_PIPELINED + 2):
+            await asyncio.sleep(0)
         self.closed = True
         self.protocol.connection_lost(None)
         await asyncio.sleep(0)
@@ -95,6 +97,9 @@ class Handler:
             exchange.permit = Entry()
             self.entries.append(exchange.permit)
 
+    def shed(self, exchange):
+        return None
+
     async def handle(self, exchange):
         if exchange.refusal:
             self.requests.append(None)
@@ -119,8 +124,8 @@ def http_server(data):
     """Checks that cuts change no request, and that a lost connection leaves nothing held."""
 
     async def serve(reads):
-        port = Port(handler := Handler(), 1, Peer(is_local=False, server_port=0))
-        await (transport := Transport(Connection(port))).play(reads)
+        port = Port(1, Peer(is_local=False, server_port=0), lambda work: work())
+        await (transport := Transport(HttpConnection(handler := Handler(), port))).play(reads)
         assert not any([port._head_bytes, port.connections, *port._idle.values()])
         assert not any(entry.is_held for entry in handler.entries)
         assert len(asyncio.all_tasks()) == 1
@@ -130,6 +135,34 @@ def http_server(data):
 
     (whole, cut_short), (pieces, _) = run(serve([data])), run(serve(cut(data)))
     assert cut_short or whole == pieces
+
+
+def grpc_server(data):
+    """Checks that no frames crash a connection, and that its loss leaves no call running."""
+
+    async def echo(stream):
+        try:
+            while found := await stream.read(64, lambda _: None):
+                stream.send(found[1])
+            stream.end(statuses.OK)
+        except InvalidRequest as error:
+            stream.end(statuses.trailers_for(error, "id"))
+        finally:
+            stream.close()
+
+    def answer(stream):
+        stream.task = asyncio.create_task(echo(stream))
+        tasks.append(stream.task)
+
+    async def serve(reads):
+        port = Port(1, Peer(is_local=False, server_port=0), lambda work: work())
+        await Transport(GrpcConnection(answer, port)).play(reads)
+        assert not any([port.connections, *port._idle.values()])
+        assert all(task.cancelled() or task.result() is None for task in tasks)
+
+    tasks = []
+    run(serve([HTTP2_PREFACE + data]))
+    run(serve([HTTP2_PREFACE, *cut(data)]))
 
 
 class Recorder(connection.Reader):

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from laneway.client import AsyncClient, GenerateRequest, LanewayError
 from laneway.policy.tenants import Tenants
-from laneway.servers.tls import http_identity
+from laneway.servers.tls import identity_of
 from tests.support.admin import ADMIN
 from tests.support.jobs import ended, numbered, state_of, submit
 from tests.support.rig import HI
@@ -83,7 +83,7 @@ def test_with_no_alternative_name_the_whole_subject_is_the_identity():
         serial, day = x509.random_serial_number(), datetime(2026, 1, 1)
         builder = x509.CertificateBuilder(name, name, key.public_key(), serial, day, day)
         der = builder.sign(key, None).public_bytes(Encoding.DER)
-        identity = http_identity(SimpleNamespace(getpeercert=lambda binary_form: der))
+        identity = identity_of(SimpleNamespace(getpeercert=lambda binary_form: der))
         return Tenants([]).authenticate("", identity).name
 
     subjects = "CN=a,OU=a", "CN=a,OU=b", "CN=a", "O=a", "CN=" + "é " * 15 + "é"

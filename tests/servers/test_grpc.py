@@ -10,8 +10,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from laneway.client import Client, GenerateRequest, LanewayError
-from laneway.core.events import Delta
-from laneway.servers.grpc.outbox import Outbox
 from laneway.v1 import inference_pb2 as pb
 from tests.support.backend import HANG, delta, ending, event, failure, tool_piece
 from tests.support.balancer import Balancer
@@ -187,24 +185,6 @@ async def test_reflection_describes_the_service(rig):
             return set(pool.FindServiceByName("laneway.v1.InferenceService").methods_by_name)
 
     assert await asyncio.to_thread(methods) >= {"Generate", "GenerateUnary", "ListModels"}
-
-
-async def test_deltas_that_wait_together_leave_as_one_message_a_choice():
-    sent, written = [], asyncio.get_running_loop().create_future()
-
-    async def write(message):
-        sent.append((message.route.backend, message.delta.text, message.finish.reason))
-        await written
-
-    outbox = Outbox(write)
-    outbox.put_route(pb.Route(backend="a"))
-    outbox.put_deltas([Delta("first")])
-    assert sent == [("a", "first", "")]
-    outbox.put_deltas([Delta("x"), Delta("1", index=1)])
-    assert outbox.put_text("y", False) > 0
-    written.get_loop().call_soon(written.set_result, None)
-    await outbox.close(finish=pb.Finish(reason="stop"))
-    assert sent[1:] == [("", "xy", ""), ("", "1", "stop")]
 
 
 async def test_an_old_connection_is_replaced_while_its_stream_goes_on(serve, backend, protocol):

@@ -5,11 +5,13 @@ import gc
 import re
 import socket
 import weakref
+from functools import partial
 
 import pytest
 
 from laneway.core.request import MAX_REQUEST_BYTES
-from laneway.servers.http import server as http
+from laneway.servers.http import connection
+from laneway.servers.listener import Listener
 from tests.support.rig import until
 
 POST = b"POST /echo HTTP/1.1\r\nhost: x\r\n"
@@ -17,7 +19,7 @@ CLOSE = b"connection: close\r\n"
 HANGING = weakref.WeakSet()
 
 
-class Handler:
+class Handler(connection.Handler):
     upload_routes, max_body_bytes = (), MAX_REQUEST_BYTES
 
     def screen(self, exchange, body_bytes):
@@ -51,7 +53,7 @@ async def connect():
         writers.append(writer)
         return reader, writer
 
-    async with http.HttpServer(Handler(), listener, max_connections=8):
+    async with Listener(partial(connection.HttpConnection, Handler()), listener, max_connections=8):
         yield connect
         for writer in writers:
             writer.close()
@@ -137,7 +139,7 @@ async def test_an_unfinished_head_behind_another_request_is_bounded_too(connect)
 
 
 async def test_large_headers_share_a_bound_and_small_ones_still_pass(connect, send, monkeypatch):
-    monkeypatch.setattr("laneway.servers.http.port.MAX_ARRIVING_HEAD_BYTES", 100_000)
+    monkeypatch.setattr("laneway.servers.port.MAX_ARRIVING_HEAD_BYTES", 100_000)
     large = POST + CLOSE + b"x: " + b"y" * 60_000
     reader, slow = await connect()
     slow.write(large)

@@ -109,8 +109,8 @@ async def test_a_call_comes_in_one_piece_over_grpc(rig, backend):
 
 @pytest.mark.parametrize("before", [[], CALL[:1]], ids=["before the first token", "in a call"])
 async def test_pings_cover_a_wait(rig, backend, api, monkeypatch, before):
-    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.005)
-    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 0.05)
+    monkeypatch.setattr("laneway.serving.caller.PING_EVERY_S", 0.005)
+    monkeypatch.setattr("laneway.serving.caller.FIRST_PING_AFTER_S", 0.05)
     backend.answer([*before, 1.0, *CALL[len(before) :], *END])
     turn = await ask(rig, api)
     assert turn.blocks == [CALLED]

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import time
+from functools import partial
 
 import pytest
 
@@ -31,7 +32,7 @@ class Flood:
 
     def __init__(self):
         self.now = 0.0
-        self.shedder = LoadShedder(CLASSES, permits_of(), lambda: 0)
+        self.shedder = LoadShedder(permits_of(), lambda: 0)
         self.started, self.refused, self.tasks = [], [], []
 
     async def send(self, count, name, tenant="", is_job=False):
@@ -39,7 +40,8 @@ class Flood:
 
         async def ask():
             try:
-                await self.shedder.admit(verdict, tenant, is_job)
+                if turn := self.shedder.admit(verdict, tenant, is_job):
+                    await turn
                 self.started.append((tenant, name))
             except Saturated:
                 self.refused.append((tenant, name))
@@ -51,8 +53,8 @@ class Flood:
         for _ in range(round(seconds / shedding.TICK_S)):
             self.shedder.tick(self.now + 2 * shedding.TARGET_S)
 
-    def refuses(self, declared="", tenant="", is_read=False):
-        verdict = self.shedder.refuses_unread(tenant, declared, is_read)
+    def refuses(self, likely_class="interactive", tenant=""):
+        verdict = self.shedder.refuses_unread(tenant, likely_class)
         return verdict and verdict.latency_class
 
     async def end(self):
@@ -100,12 +102,13 @@ async def test_a_queue_that_stands_for_an_interval_refuses_only_its_own_class(fl
     assert not flood.refuses("batch")
 
 
-async def test_calls_that_name_no_class_are_read_only_as_far_as_there_is_time(flood):
+async def test_calls_whose_class_is_misjudged_are_read_only_as_far_as_there_is_time(flood):
     await flood.send(200, "batch")
     flood.stand_still()
-    refused = [flood.refuses() for _ in range(100)]
-    assert shedding.REFUSALS_PER_PASS <= refused.count(None) < 2 * shedding.REFUSALS_PER_PASS
-    assert [flood.refuses("interactive"), flood.refuses(is_read=True)] == [None, None]
+    assert not any(flood.refuses("interactive") for _ in range(100))
+    await flood.send(1, "batch")
+    refused = [flood.refuses("interactive") for _ in range(100)]
+    assert refused.count(None) == shedding.READS_PER_PASS
 
 
 async def test_a_burst_is_not_refused_for_as_long_as_it_is_draining(flood):
@@ -162,11 +165,36 @@ async def test_a_caller_that_has_left_takes_no_turn(flood):
     assert flood.tasks[-1].done()
 
 
-async def test_only_a_few_refusals_are_sent_in_each_pass(flood):
-    refusals = [asyncio.create_task(flood.shedder.before_refusal()) for _ in range(200)]
-    await asyncio.sleep(0)
-    assert sum(each.done() for each in refusals) == shedding.REFUSALS_PER_PASS
-    await asyncio.gather(*refusals)
+async def test_only_a_little_deferred_work_runs_in_each_pass_and_more_once_it_is_overdue(flood):
+    done, by_pass = [], []
+    for number in range(200):
+        flood.shedder.defer(partial(done.append, number))
+    while len(done) < 200:
+        by_pass.append(len(done) - sum(by_pass))
+        flood.now += shedding.MAX_DEFERRAL_S / 5
+        await asyncio.sleep(0)
+    assert done == list(range(200))
+    assert by_pass[0] == shedding.DEFERRED_PER_START * shedding.MIN_STARTS
+    assert max(by_pass) == shedding.OVERDUE_PER_START * shedding.MIN_STARTS
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_shed"),
+    [
+        ({"latency_class": "batch"}, True),
+        ({"service_tier": "flex"}, True),
+        ({"stream": False}, False),
+        ({}, False),
+    ],
+)
+async def test_a_glance_at_a_body_tells_whether_its_class_is_shed(
+    rig, protocol, monkeypatch, fields, is_shed
+):
+    batch, shedder = Verdict("batch", CLASSES["batch"], "", frozenset()), rig.gateway.shedder
+    monkeypatch.setattr(shedder, "refuses_unread", lambda _, name: name == "batch" and batch)
+    monkeypatch.setattr(shedder, "tick", lambda _: 0.0)
+    shedder.is_overloaded = True
+    assert (await rig.ask(protocol, **fields)).error == ("overloaded" if is_shed else "")
 
 
 async def test_calls_that_are_shed_unread_are_all_counted(
@@ -175,7 +203,8 @@ async def test_calls_that_are_shed_unread_are_all_counted(
     caplog.set_level(logging.INFO, "laneway")
     verdict = Verdict("interactive", CLASSES["interactive"], "", frozenset())
     monkeypatch.setattr(LoadShedder, "refuses_unread", lambda *_: verdict)
-    monkeypatch.setattr(LoadShedder, "is_overloaded", True)
+    monkeypatch.setattr(LoadShedder, "tick", lambda *_: 0.0)
+    rig.gateway.shedder.is_overloaded = True
     results = await asyncio.gather(*(rig.ask(protocol) for _ in range(150)))
     assert {(each.error, each.retry_after_s) for each in results} == {("overloaded", 2)}
     assert await rig.metric("requests_total", class_="interactive", outcome="refused") == 150
@@ -183,20 +212,6 @@ async def test_calls_that_are_shed_unread_are_all_counted(
     assert sum(each.get("count", 1) for each in lines) == 150 > len(lines)
     assert (backend.seen, rig.gateway.permits.slots.used) == ([], 0)
     await rig.stop()  # It would hang if a refused call were still open.
-
-
-async def test_many_grpc_calls_are_taken_in_during_one_pass(rig, monkeypatch):
-    """It fails if a release of grpcio changes the internals that `Intake` rests on."""
-    await rig.ask("grpc")
-    entered, enter, by_pass = [], rig.gateway.permits.enter, []
-    monkeypatch.setattr(rig.gateway.permits, "enter", lambda *a: entered.append(a) or enter(*a))
-    calls = asyncio.gather(*(rig.ask("grpc", stream=False) for _ in range(40)))
-    while len(entered) < 40:
-        time.sleep(0.01)
-        await asyncio.sleep(0)
-        by_pass.append(len(entered) - sum(by_pass))
-    assert max(by_pass) > 2
-    assert not any(each.error for each in await calls)
 
 
 async def test_a_process_that_is_only_stopped_refuses_nothing(serve, backend, monkeypatch):

@@ -160,8 +160,8 @@ async def test_policy_holds_for_the_model_that_answers(pair, monkeypatch, tenant
 
 
 async def test_a_ping_names_no_model_that_may_not_answer(pair, monkeypatch):
-    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.01)
-    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 0)
+    monkeypatch.setattr("laneway.serving.caller.PING_EVERY_S", 0.01)
+    monkeypatch.setattr("laneway.serving.caller.FIRST_PING_AFTER_S", 0)
     rig, big, _ = await pair()
     big.default = [pinged := asyncio.Event(), DROP]
     async with rig.post(model="chat", stream=True) as reply:

@@ -137,8 +137,8 @@ async def test_a_history_is_made_fit_to_send(rig, backend):
 async def test_a_long_silence_is_pinged_and_a_quick_failure_keeps_its_status(
     rig, backend, monkeypatch
 ):
-    monkeypatch.setattr("laneway.servers.api.callers.PING_EVERY_S", 0.02)
-    monkeypatch.setattr("laneway.servers.api.callers.FIRST_PING_AFTER_S", 2)
+    monkeypatch.setattr("laneway.serving.caller.PING_EVERY_S", 0.02)
+    monkeypatch.setattr("laneway.serving.caller.FIRST_PING_AFTER_S", 2)
     backend.answer(failure(400), [go_on := asyncio.Event(), *words("a")])
     async with rig.post(stream=True) as reply:
         assert reply.status == 400

@@ -75,24 +75,23 @@ class ChoiceReader:
             self.reasons = ["stop"]
 
     def last_deltas(self) -> list[Delta]:
+        if not self._tool_calls:
+            return self._early or []
         calls = ((index, each.last_pieces()) for index, each in self._tool_calls.items())
         return (self._early or []) + [Delta(tool_calls=p, index=index) for index, p in calls if p]
 
     def finish(self) -> Finish:
-        extras = [self._waiting.get(index) for index in range(len(self.reasons))]
+        extras = list(map(self._waiting.get, range(len(self.reasons))))
         if self._untold or self._usage.extras:
             extras[0] = join_extras([extras[0], Extras(self._untold, usage=self._usage.extras)])
-        reasons = [
-            "tool_calls"
-            if why == "stop" and n in self._tool_calls and not self._forces_tool
-            else why
-            for n, why in enumerate(self.reasons)
-        ]
+        reasons = list(self.reasons)
+        for index in () if self._forces_tool else self._tool_calls:
+            reasons[index] = "tool_calls" if reasons[index] == "stop" else reasons[index]
         return Finish(reasons, self._usage.of_generation(), extras if any(extras) else ())
 
     def _end(self, index: int, given: str) -> None:
         """Notes a choice's finish reason. A later one hides neither a call nor a cut."""
-        is_kept = given == "abort" and self._keeps_aborts
+        is_kept = given in ("stop", "length") or (given == "abort" and self._keeps_aborts)
         reason = given if is_kept else read_finish_reason(given, self.has_begun)
         earlier = self.reasons[index]
         if not reason or (earlier and reason == "stop") or earlier in ("length", "content_filter"):

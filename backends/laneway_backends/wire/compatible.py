@@ -31,7 +31,7 @@ from laneway.adapter import (
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
 from laneway_backends.wire.failures import NoRoute, NotAllowed, StatusOverride, http_failure
-from laneway_backends.wire.history import without_cache_marks, without_developer
+from laneway_backends.wire.history import is_plain_text, without_cache_marks, without_developer
 from laneway_backends.wire.models import read_models
 from laneway_backends.wire.quirks import REASONING_CONTENT, Body, Quirk, Quirks, unstreamed
 from laneway_backends.wire.ranking import read_ranking
@@ -135,15 +135,18 @@ class CompatibleAdapter(Adapter):
     def body(self, request: Request) -> dict[str, Any]:
         """Builds the request's body. It streams if it can, so that the gateway sees progress."""
         body = dict(request.parameters)
-        for neutral in self.capabilities(request.model).missing(frozenset(body) - request.features):
-            del body[neutral]
+        if neutral := body.keys() - request.features:
+            for name in self.capabilities(request.model).missing(frozenset(neutral)):
+                del body[name]
         body |= {"model": request.model, "stream": True, "stream_options": {"include_usage": True}}
         if request.operation is Operation.CHAT:
-            messages = without_developer(self._conversation(request), self.knows_developer)
-            if request.cache_salt:
-                messages = with_tenant_media(messages, request.cache_salt)
+            messages = self._conversation(request) if request.reply_so_far else request.messages
+            if not (is_plain := is_plain_text(messages)):
+                messages = without_developer(messages, self.knows_developer)
+                if request.cache_salt:
+                    messages = with_tenant_media(messages, request.cache_salt)
             body["messages"] = self.history(messages)
-            if not self.takes_cache_marks:
+            if not self.takes_cache_marks and (request.parameters or not is_plain):
                 body = without_cache_marks(body)
         elif request.operation is Operation.GENERATE:
             body["token_ids"] = request.prompt
@@ -165,11 +168,10 @@ class CompatibleAdapter(Adapter):
     def streams(self, request: Request) -> bool:
         if not request.features.isdisjoint(_NEVER_STREAMED):
             return False
-        tools = request.parameters.get("tools", ())
-        is_plain = request.features.isdisjoint(_BETTER_WHOLE) and all(
-            "function" in t for t in tools
+        return request.streaming or (
+            request.features.isdisjoint(_BETTER_WHOLE)
+            and all("function" in tool for tool in request.parameters.get("tools", ()))
         )
-        return request.streaming or is_plain
 
     def route_of(self, request: Request) -> str:
         return self.base_path + _ROUTES[request.operation]
@@ -224,7 +226,8 @@ class CompatibleAdapter(Adapter):
                 body = quirk.adapt(body)
                 tried.append(quirk)
             else:
-                quirks.learn(*tried)
+                if tried:
+                    quirks.learn(*tried)
                 quirks.note_accepted(body, hints)
                 return answer
 
@@ -289,8 +292,6 @@ class CompatibleAdapter(Adapter):
         return max(1, context - most)
 
     def _conversation(self, request: Request) -> Sequence[Message]:
-        if not request.reply_so_far:
-            return request.messages
         *earlier, last = request.messages
         prefilled = self.prefills or request.parameters.get("continue_final_message")
         if prefilled and last["role"] == "assistant":  # The caller began this reply itself.

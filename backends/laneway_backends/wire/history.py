@@ -10,6 +10,18 @@ from laneway.adapter import Message, message_text
 _CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
+def is_plain_text(messages: Sequence[Message]) -> bool:
+    """Whether each message is only a usual role and a string, so that none needs rewriting."""
+    for message in messages:
+        if (
+            len(message) > 2
+            or type(message.get("content")) is not str
+            or message["role"] == "developer"
+        ):
+            return False
+    return True
+
+
 def with_reasoning_content(messages: Sequence[Message]) -> list[Message]:
     """Renames earlier reasoning, for a server that reads it only as `reasoning_content`."""
     return [

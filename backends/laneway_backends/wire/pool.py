@@ -36,13 +36,15 @@ class ConnectionPool:
         while idle:
             _, connection = idle.popleft() if oldest else idle.pop()
             if not connection.closed:
-                self._top_up()
+                if self._warm:
+                    self._top_up()
                 return connection
         return None
 
     def keep(self, connection: Connection) -> None:
         self._idle.append((monotonic(), connection))
-        self._top_up()
+        if self._warm:
+            self._top_up()
 
     def close(self) -> None:
         self._warm = False
@@ -52,7 +54,7 @@ class ConnectionPool:
             self._idle.pop()[1].transport.abort()
 
     def _top_up(self) -> None:
-        if self._warm and len(self._idle) < SPARES and not self._warming:
+        if len(self._idle) < SPARES and not self._warming:
             self._warming = asyncio.create_task(self._open_spares())
 
     async def _open_spares(self) -> None:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from laneway.adapter import GatewayError, Message, Request
 from laneway_backends.wire.history import (
@@ -34,8 +35,7 @@ class Quirk(NamedTuple):
     lasts: bool = True
 
 
-@dataclass(frozen=True)
-class _Without:
+class _Without(Struct, frozen=True):
     """Leaves a field out, or if `value` is given, only when it has that value."""
 
     name: str
@@ -126,8 +126,9 @@ class Quirks:
             self._known += [quirk for quirk in new if quirk not in self._known]
 
     def note_accepted(self, body: Body, hints: Collection[str]) -> None:
-        names = (*hints, "store", "stream_options")
-        self._accepted.update(_without(name, body[name]) for name in names if name in body)
+        for name in (*hints, "store", "stream_options"):
+            if name in body:
+                self._accepted.add(_without(name, body[name]))
 
 
 def _without(name: str, value: Any) -> _Without:

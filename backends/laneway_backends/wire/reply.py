@@ -66,7 +66,7 @@ class ReplyReader(Reader):
 
     def head(self, status: int, headers: dict[str, str]) -> None:
         self._status, self._headers = status, headers
-        if limits := read_rate_limits(headers, self._limit_headers):
+        if self._limit_headers and (limits := read_rate_limits(headers, self._limit_headers)):
             self._receiver.rate_limits(limits)
         if status != 200 or headers.get("content-type", "").startswith("application/json"):
             self._unstreamed = bytearray()

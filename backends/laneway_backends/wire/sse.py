@@ -1,5 +1,7 @@
 """A parser for server-sent events, after the WHATWG standard. It does no I/O."""
 
+from itertools import repeat
+
 from laneway.adapter import BackendError
 
 MAX_EVENT_BYTES = 8 << 20
@@ -72,5 +74,5 @@ def _plain_events(chunk: bytes) -> list[tuple[bytes, bytes]]:
     if chunk.startswith(b"data: ") and chunk.endswith(b"\n\n") and b"\r" not in chunk:
         payloads = chunk[len(b"data: ") : -2].split(b"\n\ndata: ")
         if chunk.count(b"\n") == 2 * len(payloads) and len(chunk) <= MAX_EVENT_BYTES:
-            return [(b"", payload) for payload in payloads]
+            return list(zip(repeat(b""), payloads))
     return []

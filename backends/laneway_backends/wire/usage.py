@@ -1,6 +1,5 @@
 """Reads token counts, under every name and in every place that servers give them."""
 
-import contextlib
 from typing import Any
 
 import msgspec
@@ -57,7 +56,10 @@ class UsageReader:
 
     def of_generation(self) -> Usage | None:
         """Returns None if nothing was counted, so that the gateway's estimate is charged."""
-        usage = _usage(_timed(self._timings) | self._of_choices() | self._counts)
+        counts = self._counts
+        if self._timings or self._by_choice:
+            counts = _timed(self._timings) | self._of_choices() | counts
+        usage = _usage(counts)
         return usage if usage.prompt_tokens or usage.completion_tokens else None
 
     def of_inputs(self) -> Usage | None:
@@ -94,9 +96,8 @@ def read_whole(content: bytes | bytearray, *payloads: str) -> tuple[Usage | None
 def _usage(counts: Counts) -> Usage:
     """Puts counts in OpenAI's terms: cached tokens within the prompt, and reasoning within the
     completion. Vendors leave out either, and then count it only in the total."""
-    prompt, completion, total, reasoning = (
-        counts.get(name, 0) for name in ("prompt", "completion", "total", "reasoning")
-    )
+    prompt, completion = counts.get("prompt", 0), counts.get("completion", 0)
+    total, reasoning = counts.get("total", 0), counts.get("reasoning", 0)
     cached = counts.get("cached") or counts.get("cache_read", 0)
     in_cache = cached + counts.get("cache_written", 0)
     is_anthropics = not prompt and not counts.keys().isdisjoint(("cache_read", "cache_written"))
@@ -131,9 +132,10 @@ def _raise_counts(counts: Counts, fields: dict[str, Any], path: str = "") -> Non
 
 def _count(value: Any) -> int:
     """Reads a count, which may be written as a float or a string. Anything else is 0."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    try:
         return max(0, int(float(value)))
-    return 0
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 def _usage_extras(usage: dict[str, Any]) -> dict[str, Any]:

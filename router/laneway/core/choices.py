@@ -70,7 +70,7 @@ def with_true_reasons(finish: Finish, max_tokens: int | None, context_tokens: in
 
     Some engines report `tool_calls` for any reply in which their parser found a call.
     """
-    if "tool_calls" not in finish.reasons or not (usage := finish.usage):
+    if not (usage := finish.usage):
         return finish
     tokens = usage.completion_tokens / len(finish.reasons)
     if tokens == max_tokens or usage.prompt_tokens + tokens == context_tokens:

@@ -54,7 +54,7 @@ class GatewayError(Exception):
         super().__init__(cause)
         self.cause = cause
         self.detail = detail
-        self.field = shorten(field, 100)
+        self.field = field and shorten(field, 100)
         self.retry_after_s = retry_after_s
 
     @property
@@ -93,6 +93,10 @@ class InvalidRequest(GatewayError):
 
 class TooLarge(InvalidRequest):
     """No wait would make room for it under a limit."""
+
+
+class MessageTooLarge(InvalidRequest):
+    """A gRPC message is over the limit, which gRPC reports as an exhausted resource."""
 
 
 class Unsupported(InvalidRequest):

@@ -4,6 +4,7 @@ docs/api.md shows the same table to callers. Names are those of the OpenAI API.
 """
 
 import gc
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
@@ -135,11 +136,17 @@ def _is_moot(name: str, value: Any, given: dict[str, Any]) -> bool:
 def checked(value: Any, expected: Any, field: str) -> Any:
     """`value` as the `expected` type, or an error that names the field."""
     try:
-        return msgspec.convert(value, expected)
+        return msgspec.convert((value,), _holder_of(expected)).value
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$")
+        problem, _, path = str(error).partition(" - at `$[0]")
         field = (field + path.rstrip("`")).lstrip(".")
         raise InvalidRequest(f"{field or 'the request'}: {problem}", field=field) from None
+
+
+@cache
+def _holder_of(expected: Any) -> Any:
+    """Wraps a type in a struct, since msgspec analyses any other type again for each value."""
+    return msgspec.defstruct("Holder", [("value", expected)], array_like=True)
 
 
 def check_nesting(value: Any, field: str) -> None:

@@ -74,7 +74,7 @@ class Operation(StrEnum):
 
     @property
     def has_no_reply_tokens(self) -> bool:
-        return self in (Operation.EMBEDDING, Operation.RERANK)
+        return self in ("embedding", "rerank")
 
 
 class _Part(Struct):
@@ -88,6 +88,9 @@ class _Message(Struct):
     role: str
     content: str | list[_Part] | None = None
     tool_calls: list[dict[str, Any]] | None = None
+
+
+_Messages = list[_Message]
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -169,7 +172,7 @@ def build_request(
     # With `echo`, no new token at all is the way to score a prompt.
     if max_tokens is not None and not (max_tokens == 0 and parameters.get("echo")):
         checked(max_tokens, MaxTokens, "max_tokens")
-    kept, features = read_parameters(parameters)
+    kept, features = read_parameters(parameters) if parameters else ({}, set())
     if "response_format" in kept and kept["response_format"]["type"] == "json_schema":
         features.add("json_schema")
     if len(kept.get("stop", ())) > 4:  # The limit of OpenAI, vLLM and most providers.
@@ -292,7 +295,7 @@ def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
             f"a request may have at most {MAX_MESSAGES} messages", field="messages"
         )
     check_nesting(messages, "messages")
-    for number, message in enumerate(checked(messages, list[_Message], "messages")):
+    for number, message in enumerate(checked(messages, _Messages, "messages")):
         if message.role not in _ROLES:
             field = f"messages[{number}].role"
             raise InvalidRequest(f"{field} must be one of {', '.join(_ROLES)}", field=field)
@@ -355,7 +358,7 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
         return text, len(text) + other_bytes
     if prompt and request.operation is Operation.RERANK:  # Each document is read with the query.
         other_bytes *= len(prompt)
-    pieces = [_encode(part) for part in (prompt, parameters.get("tools")) if part]
+    pieces = list(map(_encode, filter(None, (prompt, parameters.get("tools")))))
     for message in request.messages:
         content = message.get("content")
         spoken = content if isinstance(content, str) else message_text(message)

@@ -17,9 +17,13 @@ class FairShares:
         #: If false there is only one tenant, which need leave room only for smaller amounts.
         self.is_shared = True
 
-    def fits(self, tenant: str, amount: int) -> bool:
-        held = self.by_tenant.get(tenant, 0) if self.is_shared else 0
-        return self.size - self.used - amount >= (held + amount) // HELD_TO_FREE
+    def take(self, tenant: str, amount: int) -> bool:
+        """Takes an amount if it fits, and returns whether it did."""
+        held = self.by_tenant.get(tenant, 0) + amount
+        if self.size - self.used - amount < (held if self.is_shared else amount) // HELD_TO_FREE:
+            return False
+        self.used, self.by_tenant[tenant] = self.used + amount, held
+        return True
 
     def could_fit(self, amount: int) -> bool:
         return self.size - amount >= amount // HELD_TO_FREE

@@ -5,7 +5,6 @@ import logging
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from laneway.adapter import Adapter, Receiver, Status
@@ -90,7 +89,7 @@ class Backend:
         self.drained_since: float | None = None
         self._fleet_size = 1
         self._on_change = on_change
-        self._answering: Counter[Adapter] = Counter()
+        self._answering: dict[Adapter, int] = {}
         self._unhealthy = STARTING
         self._streak = 0
         self._logged_reason: str | None = None
@@ -173,11 +172,11 @@ class Backend:
 
     async def answer(self, request: Request, receiver: Receiver) -> Output:
         adapter = self.adapter
-        self._answering[adapter] += 1
+        self._answering[adapter] = self._answering.get(adapter, 0) + 1
         try:
             run = getattr(adapter, _METHODS.get(request.operation, "generate"))
             output: Output = await run(request, receiver)
-            self.note_alive(time.monotonic())
+            self.alive_at = time.monotonic()
             return output
         except Exception as error:
             # A failure while cleaning up must not turn a cancellation into a retry.

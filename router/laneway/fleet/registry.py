@@ -9,7 +9,6 @@ from laneway.adapter import Adapter
 from laneway.config.schema import Config
 from laneway.core.errors import (
     Forbidden,
-    GatewayError,
     Unavailable,
     UnknownModel,
     Unsupported,
@@ -24,7 +23,7 @@ from laneway.policy.tiers import find_tiers
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Deployment, Listing
 from laneway.scheduling.state.eligible import Eligible
-from laneway.scheduling.state.queued import Lease, QueuedRequest
+from laneway.scheduling.state.queued import QueuedRequest
 from laneway.telemetry.observers import observe
 
 MAX_CACHED = 1000
@@ -175,13 +174,10 @@ class Fleet:
             field=_FIELDS.get(missing[0], missing[0].removeprefix("parameter ")),
         )
 
-    def report(self, lease: Lease, error: GatewayError | None, counts: bool) -> None:
-        """Tells a breaker of a finished attempt, or of one that failed by its backend's fault."""
-        breaker, tenant = self.backends[lease.backend].breaker, lease.queued.tenant
-        if not error:
-            breaker.succeeded(tenant)
-        elif breaker.failed(tenant, counts):
-            self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
+    def report_failure(self, backend: str, tenant: str, counts: bool) -> None:
+        """Tells a backend's breaker of an attempt that failed by that backend's fault."""
+        if self.backends[backend].breaker.failed(tenant, counts):
+            self._avoided.setdefault(tenant, {})[backend] = monotonic() + AVOID_S
 
     def steer_from_failures(self, queued: QueuedRequest) -> None:
         """Keeps a request off the backends that keep failing its tenant, if it has others."""

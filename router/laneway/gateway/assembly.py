@@ -39,9 +39,13 @@ from laneway.scheduling.scheduler import Scheduler
 from laneway.servers.admin import AdminHandler
 from laneway.servers.api.handler import ApiHandler
 from laneway.servers.grpc.admin import AdminService
-from laneway.servers.grpc.server import Services
+from laneway.servers.grpc.handler import GrpcHandler
+from laneway.servers.grpc.services import add_services
 from laneway.servers.tls import Certificates, CertificateStore
+from laneway.serving.admission import AdmissionControl
 from laneway.serving.dispatcher import Dispatcher
+from laneway.serving.open_requests import OpenRequests
+from laneway.serving.pacing import RefusalPacer
 from laneway.serving.permits import Permits
 from laneway.serving.queueing import Queueing
 from laneway.serving.resolver import Resolver
@@ -85,7 +89,7 @@ class Gateway:
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         self.permits = Permits(tenants, budgets, memory_bytes, open_file_limit())
-        self.shedder = LoadShedder(config.classes, self.permits, queueing.count_leases)
+        self.shedder = LoadShedder(self.permits, queueing.count_leases)
         self.fleet = Fleet(self.scheduler, queueing.requeue)
         self._dispatcher = dispatcher = Dispatcher(
             self.permits,
@@ -95,13 +99,20 @@ class Gateway:
             RetryLimits(config.failover),
             self.fleet,
             queueing,
+            OpenRequests(self.observers),
+        )
+        self._admission = AdmissionControl(
+            self.permits,
+            self.shedder,
+            dispatcher.resolver.classifier,
             self.observers,
+            RefusalPacer(),
         )
         self.fleet.listeners += self._on_backend_change, self._note_models
         self._database = Database(config.state)
         self.jobs = Jobs(config.jobs, self._database, dispatcher, self.metrics)
         self._responses = ResponseStore(config.responses, self._database)
-        self.api = ApiHandler(dispatcher, self.jobs, self._responses)
+        self.api = ApiHandler(self._admission, dispatcher, self.jobs, self._responses)
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
@@ -176,7 +187,7 @@ class Gateway:
                 stack.callback(group.create_task(self._warm_up()).cancel)
                 for name, run in self._background_tasks().items():
                     stack.callback(group.create_task(supervise(name, run)).cancel)
-                stack.push_async_callback(self._dispatcher.open_calls.drain, 0)
+                stack.push_async_callback(self._dispatcher.open_requests.drain, 0)
                 stack.callback(self.jobs.worker.leave)
                 yield
         except ExceptionGroup as failures:
@@ -210,7 +221,7 @@ class Gateway:
         log.info("draining", extra={"grace_s": self.config.shutdown_grace_s})
         self.jobs.worker.leave()
         await self._servers.drain(self.config.shutdown_delay_s)
-        await self._dispatcher.open_calls.drain(self.config.shutdown_grace_s)
+        await self._dispatcher.open_requests.drain(self.config.shutdown_grace_s)
 
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:
@@ -242,8 +253,11 @@ class Gateway:
     async def _start(self, stack: AsyncExitStack) -> None:
         """Opens the servers and starts the backends. A worker first learns which of them are up."""
         admin = AdminService(self.permits, self._ledger, self._controls, self._recent)
-        services, config = Services(self._dispatcher, self.jobs, admin), self.config
-        open_ = partial(open_servers, stack, config, self._certificates, self.api, services)
+        config, grpc = self.config, GrpcHandler(self._admission)
+        self._grpc_health = add_services(grpc, self._dispatcher, self.jobs, admin)
+        open_ = partial(
+            open_servers, stack, config, self._certificates, self._admission, self.api, grpc
+        )
         if self._siblings:
             await self._reconciler.start()
             await self._warm_up()
@@ -329,7 +343,6 @@ class Gateway:
         self.observers.flush()
         self.config, dispatcher = config, self._dispatcher
         observe(self.metrics.configure, config)
-        self.shedder.configure(config.classes)
         self.jobs.settings, self._responses.settings = config.jobs, config.responses
         self.api.cors, self._ledger.settings = config.cors, config.admin
         self.jobs.worker.tuner.trainers.configure(config.trainers)
@@ -368,11 +381,9 @@ class Gateway:
         self.metrics.note_models(backend.settings.entry, backend.models)
 
     async def _publish_health(self) -> None:
-        published = None
         while True:
             self._health_changed.clear()
-            if published != (ready := not await self.why_unready()):
-                await self._servers.grpc.set_serving(published := ready)
+            self._grpc_health.set_serving(not await self.why_unready())
             await self._health_changed.wait()
 
 

@@ -2,25 +2,36 @@
 
 import asyncio
 import socket
+import ssl
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import cast
 
 from laneway.config.schema import Config
 from laneway.config.sections import Address, Listen
 from laneway.core.errors import SetupError
 from laneway.servers.admin import AdminHandler
 from laneway.servers.api.handler import ApiHandler
-from laneway.servers.grpc.server import GrpcServer, Services
-from laneway.servers.http.server import HttpServer
+from laneway.servers.grpc.connection import GrpcConnection
+from laneway.servers.grpc.handler import GrpcHandler
+from laneway.servers.http.connection import HttpConnection
+from laneway.servers.listener import Listener
+from laneway.servers.port import Port
 from laneway.servers.tls import CertificateStore
+from laneway.serving.admission import AdmissionControl
 
 MAX_ADMIN_CONNECTIONS = 256
+# How long gRPC callers have to confirm that they will send no more calls.
+GOAWAY_TIMEOUT_S = 2.0
 
 
 @dataclass(slots=True)
 class Servers:
-    grpc: GrpcServer
-    http: HttpServer
+    grpc: Listener
+    http: Listener
     #: Where each listens. A configured port of 0 is replaced.
     addresses: dict[str, Address]
 
@@ -28,22 +39,28 @@ class Servers:
         """Stops listening once load balancers have had `delay_s` to notice. Calls that still come
         on open connections are served, and told to use another connection next."""
         self.http.port.max_age_s = 0
-        if delay_s:
-            await asyncio.sleep(delay_s)
-            await self.grpc.wait_for_callers_to_leave()
+        await asyncio.sleep(delay_s)
         self.http.stop_listening()
         self.grpc.stop_listening()
+        give_up_at = monotonic() + GOAWAY_TIMEOUT_S
+        while monotonic() < give_up_at:
+            connections = cast(set[GrpcConnection], self.grpc.port.connections)
+            if not (in_use := [each for each in connections if each.takes_calls]):
+                return
+            for connection in in_use:
+                connection.retire()
+            await asyncio.sleep(0.01)
 
 
 async def open_admin_port(
     stack: AsyncExitStack,
     config: Config,
     certificates: CertificateStore | None,
-    port_name: AdminHandler,
+    handler: AdminHandler,
 ) -> Address:
     listener = stack.enter_context(_bind("admin", config.listen.admin))
-    context = certificates.http if certificates and _has_tls(config, "admin") else None
-    await stack.enter_async_context(HttpServer(port_name, listener, MAX_ADMIN_CONNECTIONS, context))
+    tls, connect = _tls(config, certificates, "admin"), partial(HttpConnection, handler)
+    await stack.enter_async_context(Listener(connect, listener, MAX_ADMIN_CONNECTIONS, tls))
     return config.listen.admin._replace(port=listener.getsockname()[1])
 
 
@@ -66,36 +83,31 @@ async def open_servers(
     stack: AsyncExitStack,
     config: Config,
     certificates: CertificateStore | None,
+    admission: AdmissionControl,
     api: ApiHandler,
-    services: Services,
+    grpc: GrpcHandler,
     shared: Listen | None,
 ) -> Servers:
-    """Opens the servers for callers, at `shared` if other workers listen there too."""
-    listen, permits = shared or config.listen, services.dispatcher.permits
-    listener = stack.enter_context(_bind("http", listen.http, bool(shared)))
-    context = certificates.http if certificates and _has_tls(config, "http") else None
-    http = HttpServer(api, listener, permits.max_connections("http", bool(context)), context)
-    http.port.max_age_s = config.connection_age_s
-    await stack.enter_async_context(http)
-    if not shared:
-        _bind("grpc", listen.grpc).close()  # grpcio's own error does not give the cause.
-    credentials = certificates.grpc if certificates and _has_tls(config, "grpc") else None
-    try:
-        grpc = GrpcServer(
-            services, str(listen.grpc), bool(shared), credentials, config.connection_age_s
-        )
-    except RuntimeError:
-        raise SetupError(f"cannot listen on {listen.grpc} (listen.grpc)") from None
-    await stack.enter_async_context(grpc)
-    addresses = {
-        "http": listen.http._replace(port=listener.getsockname()[1]),
-        "grpc": listen.grpc._replace(port=grpc.port),
+    """Opens the ports for callers, at `shared` if other workers listen there too."""
+    listeners, addresses = {}, {}
+    protocols: dict[str, Callable[[Port], asyncio.Protocol]] = {
+        "http": partial(HttpConnection, api),
+        "grpc": partial(GrpcConnection, grpc.answer),
     }
-    return Servers(grpc, http, addresses)
+    for name, connect in protocols.items():
+        address, tls = getattr(shared or config.listen, name), _tls(config, certificates, name)
+        bound = stack.enter_context(_bind(name, address, bool(shared)))
+        addresses[name] = address._replace(port=bound.getsockname()[1])
+        most = admission.permits.max_connections(name, bool(tls))
+        listeners[name] = listener = Listener(connect, bound, most, tls, admission.shedder.defer)
+        listener.port.max_age_s = config.connection_age_s
+        await stack.enter_async_context(listener)
+    return Servers(listeners["grpc"], listeners["http"], addresses)
 
 
-def _has_tls(config: Config, port_name: str) -> bool:
-    return bool(config.tls and port_name in config.tls.doors)
+def _tls(config: Config, certificates: CertificateStore | None, name: str) -> ssl.SSLContext | None:
+    has_tls = config.tls and name in config.tls.doors
+    return certificates.context(is_grpc=name == "grpc") if certificates and has_tls else None
 
 
 def _bind(port_name: str, address: Address, is_shared: bool = False) -> socket.socket:

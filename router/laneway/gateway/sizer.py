@@ -55,7 +55,7 @@ class Sizer(Observer):
         if lease and (settings := lease.deployment.backend.settings).pool:
             self._samples[settings.entry] = lease.deployment
             pools.add(settings.entry)
-        if not lease or lease.deployment.price.metered or lease.spilled:
+        if not lease or lease.deployment.price.metered or lease.candidate.spill:
             preferred = (each.backend.settings for each in queued.eligible.preferred)
             pools.add(next((each.entry for each in preferred if each.pool), ""))
         for pool in pools.intersection(self._pools):

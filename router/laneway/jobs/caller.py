@@ -1,13 +1,13 @@
 """A line of a job as the dispatcher's `Caller`, and the result that is stored for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 import msgspec
 
 from laneway.core.errors import GatewayError
-from laneway.core.events import Delta, Reply, Route
+from laneway.core.events import Reply, Route
 from laneway.core.request import Call
 from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.endpoints import read_line_call
@@ -19,14 +19,11 @@ from laneway.protocols.statuses import error_body, status_and_headers
 from laneway.protocols.writer import one_line
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.permits import SMALL_BODY_BYTES, Permit
+from laneway.serving.permits import SMALL_BODY_BYTES
 
 
 class LineCaller(Caller):
-    """It never streams, so `route`, `deltas` and `text` are never called."""
-
     logs_success = False
-    traceparent = ""
 
     def __init__(
         self, job: Job, line: Line, on_start: Callable[[], None], on_bill: Callable[[float], None]
@@ -42,14 +39,13 @@ class LineCaller(Caller):
     async def send(self, dispatcher: Dispatcher) -> Reply:
         permits, body = dispatcher.permits, self._body
         credential = Credential(permits.tenants.named(self._tenant), JOB_KEY_ID)
-        with permits.enter(credential, len(body), True) as self._permit:
+        with permits.enter(credential, len(body), True) as self.permit:
             if len(body) > SMALL_BODY_BYTES:
-                await self._permit.before_parsing(body, count_values)
-            return await dispatcher.serve(self)
-
-    @property
-    def permit(self) -> Permit:
-        return self._permit
+                await self.permit.before_parsing(body, count_values)
+            try:
+                return await dispatcher.serve(self)
+            finally:
+                self._on_bill(self.record.dollars)
 
     def read(self) -> Call:
         call, self._writer = read_line_call(self._line.endpoint, self._body, self.request_id)
@@ -58,18 +54,6 @@ class LineCaller(Caller):
     def started(self, route: Route) -> None:
         self._backend = route.backend
         self._on_start()
-
-    def billed(self, dollars: float) -> None:
-        self._on_bill(dollars)
-
-    def route(self, route: Route) -> None:
-        raise NotImplementedError
-
-    def deltas(self, deltas: Sequence[Delta]) -> int:
-        raise NotImplementedError
-
-    def text(self, text: str, is_reasoning: bool) -> int:
-        raise NotImplementedError
 
     def succeeded(self, reply: Reply) -> Answer:
         body = self._writer.whole(reply)

@@ -1,7 +1,7 @@
 """Decides how urgent a call is, and says why. It does not know the backends."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import accumulate
 
 from msgspec import Struct
@@ -36,9 +36,6 @@ class Verdict(Struct, frozen=True):
     watched_user: int = 0
 
 
-_NOT_COUNTED = nullcontext()
-
-
 class Classifier:
     def __init__(self, config: Config) -> None:
         self._floods = Floods(config.flood)
@@ -50,6 +47,8 @@ class Classifier:
         suits_turns = self._classes["agent"].ttft_s and not self._is_below("agent", "standard")
         self._agent = "agent" if suits_turns else "standard"
         self._rules = RuleIndex(config.rules)
+        self._has_rules = bool(config.rules)
+        self._rules_set_classes = any(rule.latency_class for rule in config.rules)
         self._needs_size = any(rule.when.prompt_tokens for rule in config.rules)
         self._retargeted: dict[tuple[int, str], LatencyClass] = {}
         self._floods.configure(config.flood)
@@ -61,8 +60,8 @@ class Classifier:
 
         The tenant's `max_class` is a ceiling on all three.
         """
-        rules = self._matching(call, tenant, prompt_tokens) if self._rules else []
-        ruled, declared = _ruled(rules), self._declared(call)
+        rules = self._matching(call, tenant, prompt_tokens) if self._has_rules else []
+        ruled, declared = _ruled(rules) if rules else None, self._declared(call)
         watched = 0
         if call.user and not (ruled or declared):
             watched = hash((tenant and tenant.name, call.user))
@@ -81,7 +80,8 @@ class Classifier:
             name = tenant.max_class
 
         target = self._classes[name]
-        if name != "agent" and target.ttft_s and not is_named and _is_long_turn(call):
+        may_stretch = call.agent_mode and name != "agent" and target.ttft_s and not is_named
+        if may_stretch and _is_long_turn(call):
             target = self._for_long_turn(target)
         for number, rule in rules if target.ttft_s else ():
             if (rule.ttft_s or rule.tpot_s) and rule.latency_class in (None, name):
@@ -93,6 +93,12 @@ class Classifier:
         if call.service_tier == FASTEST_TIER and name == "interactive":
             target, reason = _fastest(target), f"{reason}, on the fastest backend"
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
+
+    def guess(self, declared_class: str, service_tier: str, is_urgent: bool) -> str:
+        """Returns the class that a call is likely to get, or nothing if a rule may decide it."""
+        if declared := declared_class.strip().lower() or _SERVICE_TIERS.get(service_tier):
+            return declared
+        return "" if self._rules_set_classes else "interactive" if is_urgent else "standard"
 
     def requirement(self, call: Call, tenant: Tenant | None, class_name: str) -> frozenset[str]:
         """Returns what policy now requires of a call that was classified under an earlier one."""
@@ -107,13 +113,8 @@ class Classifier:
         if verdict.watched_user:
             self._floods.closed(verdict.watched_user, now)
 
-    def counting(
-        self, verdict: Verdict, clock: Callable[[], float]
-    ) -> AbstractContextManager[None]:
-        return self._counting(verdict, clock) if verdict.watched_user else _NOT_COUNTED
-
     @contextmanager
-    def _counting(self, verdict: Verdict, clock: Callable[[], float]) -> Iterator[None]:
+    def counting(self, verdict: Verdict, clock: Callable[[], float]) -> Iterator[None]:
         self.opened(verdict, clock())
         try:
             yield
@@ -156,7 +157,7 @@ class Classifier:
             return self._agent, "it is an agent's main turn"
         if call.agent_task:
             return "standard", "it is an agent's side call"
-        if call.streaming and _is_long_turn(call):
+        if call.streaming and call.agent_mode and _is_long_turn(call):
             return self._agent, "it is a long turn of an agent"
         if call.streaming:
             return "interactive", "the reply is streamed"
@@ -182,8 +183,6 @@ def _fastest(target: LatencyClass) -> LatencyClass:
 
 
 def _is_long_turn(call: Call) -> bool:
-    if not call.agent_mode:
-        return False
     long_bytes = AGENT_PROMPT_TOKENS * BYTES_A_TOKEN
     # Most turns are long by their first texts alone, which saves measuring the whole.
     sizes = accumulate(len(message_text(each)) for each in call.request.messages)

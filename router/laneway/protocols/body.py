@@ -9,7 +9,30 @@ from laneway.core.parameters import MAX_NESTING
 from laneway.core.request import MAX_VALUES
 from laneway.core.text import utf8_or_text, without_half_characters
 
+MAX_GLANCED_BYTES = 1 << 20
+
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
+
+
+class _Urgency(msgspec.Struct):
+    latency_class: str | None = None
+    service_tier: str | None = None
+    stream: bool | None = None
+
+
+_decode_urgency = msgspec.json.Decoder(_Urgency).decode
+
+
+def glance_at(body: bytes) -> tuple[str, str, bool]:
+    """Returns the class and the tier that a body names, and whether it streams, at little cost.
+
+    A body that is large or malformed counts as streamed, so that it is read rather than shed.
+    """
+    try:
+        said = _decode_urgency(body) if len(body) <= MAX_GLANCED_BYTES else _Urgency(stream=True)
+    except (ValueError, RecursionError):
+        said = _Urgency(stream=True)
+    return said.latency_class or "", said.service_tier or "", bool(said.stream)
 
 
 def commas_and_brackets(json: bytes) -> int:
@@ -25,7 +48,10 @@ def count_values(body: bytes) -> int:
 
 
 def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
-    if headers.get("content-encoding", "").lower() not in ("", "identity"):
+    if "content-encoding" in headers and headers["content-encoding"].lower() not in (
+        "",
+        "identity",
+    ):
         raise UnsupportedEncoding(
             "a compressed body is not served; send it with no content-encoding"
         )

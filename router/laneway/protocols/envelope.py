@@ -1,5 +1,6 @@
 """The fields and headers of an HTTP request that are for the gateway, on every API."""
 
+from operator import attrgetter
 from typing import Annotated
 
 import msgspec
@@ -12,6 +13,7 @@ from laneway.core.settings import parse_duration
 
 MAX_ECHOED_CHARS = 512
 _HINTS = ("user", "safety_identifier", "prompt_cache_key", "service_tier")
+_hints_of = attrgetter(*_HINTS)
 
 #: A name that every chunk of a stream repeats.
 Echoed = Annotated[str, msgspec.Meta(max_length=MAX_ECHOED_CHARS)]
@@ -32,8 +34,10 @@ class Envelope(msgspec.Struct):
     agent_mode: bool | None = None
 
     def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
-        if hints := {name: value for name in _HINTS if (value := getattr(self, name))}:
+        if any(given := _hints_of(self)):
+            hints = {name: value for name, value in zip(_HINTS, given, strict=True) if value}
             request = replace(request, hints=hints)
+        ttft_target = headers.get("x-laneway-ttft-target", self.ttft_target)
         return Call(
             request=request,
             streaming=streaming,
@@ -42,15 +46,15 @@ class Envelope(msgspec.Struct):
             user=self.user or self.safety_identifier or "",
             metadata=self.metadata or {},
             session=self.session_id or session_in(headers) or self.prompt_cache_key or "",
-            wanted_ttft_s=_wanted_ttft_s(headers.get("x-laneway-ttft-target", self.ttft_target)),
+            wanted_ttft_s=None if ttft_target is None else _wanted_ttft_s(ttft_target),
             agent_mode=bool(self.agent_mode),
             agent_task=headers.get("x-claude-code-request-class", "").lower(),
         )
 
 
-def _wanted_ttft_s(given: str | None) -> float | None:
+def _wanted_ttft_s(given: str) -> float:
     try:
-        return None if given is None else parse_duration(given)
+        return parse_duration(given)
     except ValueError:
         cause = "a TTFT target needs a number and a unit, as in 200ms"
         raise InvalidRequest(cause, field="ttft_target") from None

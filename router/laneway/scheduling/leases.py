@@ -2,13 +2,17 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from operator import itemgetter
+
+from msgspec import Struct
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError, Overloaded
 from laneway.core.events import Usage
 from laneway.scheduling import tuning
 from laneway.scheduling.predict.usage import estimate
+from laneway.scheduling.state.budget import Amount
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
@@ -16,9 +20,10 @@ from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.scheduling.state.sessions import Session, SessionTable
 from laneway.scheduling.state.working_set import Turn
 
+_NOTHING = Amount()
 
-@dataclass(slots=True)
-class Holding:
+
+class Holding(Struct):
     """What an open lease holds of its endpoint's memory."""
 
     blocks: Blocks
@@ -31,6 +36,8 @@ class Leases:
     def __init__(self, sessions: SessionTable) -> None:
         #: This replica's open leases on each backend, from the oldest.
         self.on: dict[str, dict[Lease, Holding]] = defaultdict(dict)
+        #: Each with the function that learns from it. Fitted together, they take far less time.
+        self.samples: list[tuple[Callable[..., None], tuple[object, ...]]] = []
         self._sessions = sessions
 
     def open(
@@ -38,6 +45,8 @@ class Leases:
     ) -> Lease:
         deployment, endpoint, prediction = chosen.deployment, chosen.endpoint, chosen.prediction
         tokens, target = prediction.prompt_tokens, queued.latency_class
+        budget = deployment.budget
+        amount = estimate(queued, deployment, tokens) if budget.binds(now) else _NOTHING
         lease = Lease(
             speed=chosen.speed,
             started_at=now,
@@ -49,20 +58,23 @@ class Leases:
             stream_interval=_stream_interval(queued, chosen),
             queued=queued,
             candidate=chosen,
+            backend=deployment.backend.name,
             deployment=deployment,
             endpoint=endpoint,
             reason=reason,
             predicted_ttft_s=prediction.ttft_s,
-            reservation=deployment.budget.reserve(estimate(queued, deployment, tokens), now),
+            reservation=budget.reserve(amount, now),
         )
         may_stop = not is_overdue and queued.preemptions < tuning.MAX_PREEMPTIONS
         endpoint.add(lease, target.priority if target.preemptible and may_stop else None)
         if target.ttft_s:
             _watch_deadline(lease, target.ttft_s)
-        blocks = blocks_of(queued.prefixes, queued.prompt_bytes, tokens)
-        holding = Holding(blocks, endpoint.memory.open(blocks))
-        self.on[lease.backend][lease] = holding
-        self._start_turn(lease, holding)
+        holding = self.on[lease.backend][lease] = Holding((), 0)
+        if queued.prefixes:
+            holding.blocks = blocks_of(queued.prefixes, queued.prompt_bytes, tokens)
+            holding.found_blocks = endpoint.memory.open(holding.blocks)
+        if not queued.hedge and (queued.session or queued.prefixes):
+            self._start_turn(lease, holding)
         return lease
 
     def first_token(self, lease: Lease, now: float) -> None:
@@ -73,9 +85,16 @@ class Leases:
             # A prompt that came after it may have shared its step, which nobody could foresee.
             is_fair = not (endpoint.prefills.pending and lease.speed.shares_device)
             if is_fair and lease.held_back_until < 0:
-                lease.speed.learn_first_token(
-                    prediction.terms, prediction.known_s, prediction.ttft_s, now - lease.started_at
+                sample = prediction.terms, prediction.known_s, prediction.ttft_s
+                self.samples.append(
+                    (lease.speed.learn_first_token, (*sample, now - lease.started_at))
                 )
+
+    def fit(self) -> None:
+        """Learns from the samples that have gathered."""
+        for learn, sample in self.samples:
+            learn(*sample)
+        self.samples.clear()
 
     def close(
         self,
@@ -88,7 +107,9 @@ class Leases:
         """Ends a lease, settles its budget, and gives it its result."""
         deployment, endpoint = lease.deployment, lease.endpoint
         holding = self.on[lease.backend].pop(lease)
-        usage = _used(lease, outcome, usage)
+        if usage:
+            self.samples.append((_learn_usage, (lease, usage)))
+        usage = usage or _estimated_usage(lease, outcome)
         tokens = usage.prompt_tokens + usage.completion_tokens
         dollars = deployment.price.dollars(
             usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
@@ -99,18 +120,19 @@ class Leases:
             deployment.budget.provider.pause(now + error.retry_after_s)
 
         endpoint.remove(lease, tokens, now)
-        kept = len(holding.blocks) if lease.arrivals else holding.found_blocks
         if lease.arrivals:
-            endpoint.memory.add_idle(tokens - sum(size for _, size in holding.blocks))
-        is_wanted = lease.session in endpoint.working_set.members
-        endpoint.memory.close(holding.blocks, kept, now if is_wanted else -math.inf)
+            endpoint.memory.add_idle(tokens - sum(map(itemgetter(1), holding.blocks)))
+        if holding.blocks:
+            kept = len(holding.blocks) if lease.arrivals else holding.found_blocks
+            is_wanted = lease.session in endpoint.working_set.members
+            endpoint.memory.close(holding.blocks, kept, now if is_wanted else -math.inf)
         if holding.session:
             self._sessions.end(holding.session, now)
 
     def _start_turn(self, lease: Lease, holding: Holding) -> None:
-        """Enters a lease as a session's turn, unless it is a hedge, or too short to follow."""
+        """Enters a lease as a session's turn, unless it is too short to follow."""
         queued, is_long = lease.queued, lease.prompt_tokens >= tuning.MIN_SESSION_TOKENS
-        if queued.hedge or not (queued.session or (is_long and queued.prefixes)):
+        if not (queued.session or is_long):
             return
         last = self._sessions.find(queued.session, queued.prefixes)
         if last and not queued.session and last.running and not queued.retry:
@@ -160,15 +182,15 @@ def _watch_deadline(lease: Lease, ttft_s: float) -> None:
     lease.endpoint.deadlines.add(lease, rank_of(target.priority, is_late), due_at, ttft_s, tpot_s)
 
 
-def _used(lease: Lease, outcome: AttemptOutcome, usage: Usage | None) -> Usage:
-    """Learns from the usage that a backend reported, or else estimates it."""
+def _learn_usage(lease: Lease, usage: Usage) -> None:
     deployment, queued, deltas = lease.deployment, lease.queued, len(lease.arrivals)
-    if usage:
-        deployment.tokens.learn(queued.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
-        reply_tokens = usage.completion_tokens / queued.choice_count
-        deployment.reply_length.learn(reply_tokens, queued.max_tokens)
-        return usage
-    if deltas or (lease.sent and outcome is not AttemptOutcome.FAILED):
+    deployment.tokens.learn(queued.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
+    deployment.reply_length.learn(usage.completion_tokens / queued.choice_count, queued.max_tokens)
+
+
+def _estimated_usage(lease: Lease, outcome: AttemptOutcome) -> Usage:
+    deployment, queued = lease.deployment, lease.queued
+    if lease.arrivals or (lease.sent and outcome is not AttemptOutcome.FAILED):
         # A reply that is not streamed is written to its end, whether or not it is awaited.
         unseen = 0 if lease.streamed else round(deployment.reply_tokens(queued.max_tokens))
         return Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))

@@ -14,9 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.state.backend import BackendState
+from laneway.scheduling.state.backend import BackendState, Leg
 from laneway.scheduling.state.endpoint import UNKNOWN_SLOTS, Counts, Endpoint
-from laneway.scheduling.state.placement import Leg
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
 from laneway.scheduling.state.queued import Lease
 from laneway.scheduling.state.sequence import Sequence

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, Overloaded
@@ -25,6 +26,7 @@ from laneway.scheduling.state.tokens import ReplyLength
 
 # The best candidates that a request keeps for its report. Each takes about 750 bytes.
 KEPT_CANDIDATES = 8
+FIT_EVERY_S = 0.05
 
 
 class Scheduler:
@@ -39,7 +41,7 @@ class Scheduler:
         self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
         self._touched: set[str] = set()
         self._decisions: list[Decision] = []
-        self._shortlist_start = 0.0
+        self._shortlist_start, self._fit_at = 0.0, -math.inf
 
     def configure(self, settings: BackendSettings) -> None:
         """Adds a backend, or changes one. `deploy` must follow."""
@@ -194,6 +196,9 @@ class Scheduler:
         return bool(chosen and chosen.cost.miss < 0.5)
 
     def decide(self, now: float) -> list[Decision]:
+        if self.leases.samples and now >= self._fit_at:
+            self._fit_at = now + FIT_EVERY_S
+            self.leases.fit()
         if now >= self.wake_at:
             self.wake_at = math.inf
             self.demand.new_round()
@@ -204,7 +209,8 @@ class Scheduler:
 
     def tidy(self, endpoint: Endpoint, now: float) -> None:
         """Drops an endpoint's idle sessions, and the prefixes that its memory cannot hold."""
-        endpoint.working_set.expire(now - self.sessions.idle_limit_s)
+        if endpoint.working_set.idle_since:
+            endpoint.working_set.expire(now - self.sessions.idle_limit_s)
         max_blocks = tuning.MAX_BLOCKS // max(20, len(self.backends))
         endpoint.memory.evict(endpoint.used_tokens, max_blocks)
 
@@ -230,10 +236,12 @@ class Scheduler:
 
     def _changed(self, lease: Lease) -> None:
         self._touched.add(lease.backend)
-        self._wake()
+        if self.queue or self.demand.awaited:
+            self._wake()
 
     def _pricing(self, queued: QueuedRequest, now: float) -> Pricing:
-        session = self.sessions.find(queued.session, queued.prefixes)
+        is_known = queued.session or queued.prefixes
+        session = self.sessions.find(queued.session, queued.prefixes) if is_known else None
         return Pricing(queued, session, self.demand, now, now - self.sessions.idle_limit_s)
 
     def _choose(self, queued: QueuedRequest, stuck_s: float, now: float) -> Choice:

@@ -4,31 +4,34 @@ A new certificate serves the next connection, and disturbs no open one.
 """
 
 import ssl
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-import grpc
 import msgspec
 
 from laneway.config.sections import ServerTls
-from laneway.core.files import MAX_SECRET_BYTES, read_bounded, tls_context
+from laneway.core.files import tls_context
 from laneway.policy.tenants import certificate_tenant_name
 
 
 class Certificates(NamedTuple):
     for_http: ssl.SSLContext
-    for_grpc: grpc.ServerCertificateConfiguration
+    for_grpc: ssl.SSLContext
 
     @classmethod
     def read(cls, tls: ServerTls) -> Self:
-        context = tls_context(ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")
-        context.verify_mode = ssl.CERT_REQUIRED if tls.client_ca else ssl.CERT_NONE
-        # A resumed session is not checked again, and requests could renew it without end.
-        context.options |= ssl.OP_NO_TICKET
-        context.num_tickets = 0
-        key, cert = (read_bounded(path, MAX_SECRET_BYTES) for path in (tls.key, tls.cert))
-        authority = read_bounded(tls.client_ca, MAX_SECRET_BYTES) if tls.client_ca else None
-        return cls(context, grpc.ssl_server_certificate_configuration([(key, cert)], authority))
+        return cls(_context(tls, "http/1.1"), _context(tls, "h2"))
+
+
+def _context(tls: ServerTls, protocol: str) -> ssl.SSLContext:
+    context = tls_context(ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")
+    context.verify_mode = ssl.CERT_REQUIRED if tls.client_ca else ssl.CERT_NONE
+    context.set_alpn_protocols([protocol])
+    # A resumed session is not checked again, and tickets could renew it without end.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    return context
 
 
 class _CurrentContext(ssl.SSLContext):
@@ -38,34 +41,25 @@ class _CurrentContext(ssl.SSLContext):
     of authority has been resumed from the first context's cache.
     """
 
-    store: "CertificateStore"
+    current: Callable[[], ssl.SSLContext]
 
     def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
-        return self.store.current.for_http.wrap_bio(*args, **options)
+        return self.current().wrap_bio(*args, **options)
 
 
 class CertificateStore:
     def __init__(self, tls: ServerTls) -> None:
-        self.current = self._given_to_grpc = Certificates.read(tls)
-        self.http = _CurrentContext(ssl.PROTOCOL_TLS_SERVER)
-        self.http.store = self
-        self.grpc = grpc.dynamic_ssl_server_credentials(
-            self.current.for_grpc, self._changed_for_grpc, bool(tls.client_ca)
-        )
+        self.current = Certificates.read(tls)
 
-    def _changed_for_grpc(self) -> Any:
-        given, self._given_to_grpc = self._given_to_grpc, self.current
-        return None if given is self._given_to_grpc else self._given_to_grpc.for_grpc
+    def context(self, is_grpc: bool) -> ssl.SSLContext:
+        context = _CurrentContext(ssl.PROTOCOL_TLS_SERVER)
+        context.current = lambda: self.current.for_grpc if is_grpc else self.current.for_http
+        return context
 
 
-def http_identity(connection: ssl.SSLObject) -> str:
+def identity_of(connection: ssl.SSLObject) -> str:
     der = connection.getpeercert(binary_form=True)
     return _identity(ssl.DER_cert_to_PEM_cert(der).encode()) if der else ""
-
-
-def grpc_identity(context: Any) -> str:
-    certificates = context.auth_context().get("x509_pem_cert")
-    return _identity(certificates[0]) if certificates else ""
 
 
 @lru_cache(1024)

@@ -19,17 +19,6 @@ class AgentTranscript(Transcript):
     after its end, the next backend starts again, and what the caller already has is left out.
     """
 
-    __slots__ = (
-        "_calls",
-        "_earlier_reasoning_tokens",
-        "_new_text",
-        "_reasoning",
-        "_reasoning_at_cut",
-        "_repeated",
-        "_text_at_cut",
-        "_text_is_whole",
-    )
-
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._calls: list[Delta] = []

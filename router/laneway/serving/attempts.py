@@ -1,30 +1,30 @@
 """Runs one request's attempts on the event loop, as its retry policy directs."""
 
 import asyncio
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.choices import cut_choices, finished_choices, last_deltas, with_true_reasons
+from laneway.core.choices import cut_choices, finished_choices, last_deltas
 from laneway.core.errors import BackendError, BadReply, GatewayError
-from laneway.core.events import Delta, Embeddings, Finish, Output, Ranking, Reply, Route
+from laneway.core.events import Embeddings, Finish, Output, Ranking, Reply, Route
 from laneway.core.request import Call, Request
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.serving.caller import Caller
-from laneway.serving.queueing import Claim, Queueing
+from laneway.serving.queueing import Queueing, Submission
 from laneway.serving.relay import Relay
-from laneway.serving.reply_guard import CapReached, usage_to_charge
+from laneway.serving.reply_guard import CapReached
 from laneway.serving.retry import CheckHealth, RetryPolicy
 from laneway.serving.tenant_budgets import AttemptHold, TenantBudgets
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
 
-@dataclass(slots=True)
-class AttemptLoop:
+class AttemptLoop(Struct):
     fleet: Fleet
     queueing: Queueing
     budgets: TenantBudgets
@@ -40,47 +40,58 @@ class AttemptLoop:
         queued = self.policy.queued
         try:
             while True:
-                relay = await self._race(queued)
+                relay = await self._attempt(queued)
+                if self._hedge and not (relay and relay.output):
+                    hedge = await self._hedge
+                    self._hedge = None
+                    relay = hedge if hedge and hedge.lease is self.record.lease else relay
                 if relay and (output := relay.output or await self._recover(relay.lease)):
                     return self._reply(relay, output)
                 self.record.requeued(monotonic())
-                queued = self.policy.next_queued()
+                self.record.resubmitted(queued := self.policy.next_queued())
         finally:
             if self._hedge:
                 self._hedge.cancel()
                 self._cancel_others(None)
 
-    async def _race(self, queued: QueuedRequest) -> Relay | None:
-        """Makes an attempt, and returns it, or the hedge beside it if that took the lead."""
-        self.record.submitted(queued)
-        relay = await self._attempt(queued)
-        if self._hedge and not (relay and relay.output):
-            hedge = await self._hedge
-            self._hedge = None
-            if hedge and hedge.lease is self.record.lease:
-                return hedge
+    async def _attempt(self, queued: QueuedRequest) -> Relay | None:
+        """Makes one attempt, whose lease then has its result. Returns None if nothing was sent."""
+        relay, timer, hold = None, None, self.budgets.hold(queued)
+        submission = Submission(self.queueing, queued, self.policy, partial(self._granted, hold))
+        try:
+            with submission:
+                lease = submission.submit() or await submission.wait()
+                if not lease or lease.result or (hold and not await hold.confirm(lease)):
+                    return None
+                relay, request = self._relay(lease, hold), self._request(lease)
+                if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
+                    timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
+                try:
+                    output = await self.fleet.backends[lease.backend].answer(request, relay)
+                except CapReached:
+                    relay.finish(Finish(["length"] * request.choice_count), request)
+                except GatewayError as error:
+                    relay.fail(error)
+                else:
+                    relay.finish(output, request)
+        finally:
+            if timer:
+                timer.cancel()
+            if relay:
+                relay.stop()
+            if hold:
+                hold.settle()
+            if submission.lease:
+                self._report(submission.lease)
         return relay
 
-    async def _attempt(self, queued: QueuedRequest) -> Relay | None:
-        """Makes one attempt, whose lease then has its result. None if nothing was sent."""
-
-        def granted(lease: Lease) -> None:
-            self.record.granted(lease)
-            self.policy.started(lease)
+    def _granted(self, hold: AttemptHold | None, lease: Lease) -> None:
+        self.record.granted(lease)
+        self.policy.started(lease)
+        if hold:
             hold.narrow(lease)
 
-        relay, claim = None, Claim(self.queueing, queued, self.policy, granted)
-        try:
-            with self.budgets.hold(queued) as hold, claim:
-                lease = await claim.wait()
-                if lease and not lease.result and await hold.confirm(lease):
-                    await self._send(relay := self._relay(lease, hold))
-        finally:
-            if claim.lease:
-                self._report(claim.lease)
-        return relay
-
-    def _relay(self, lease: Lease, hold: AttemptHold) -> Relay:
+    def _relay(self, lease: Lease, hold: AttemptHold | None) -> Relay:
         queued, tuned = lease.queued, self.call.tuned
         reason = "hedged" if queued.hedge else self.policy.reason or lease.reason
         route = Route(
@@ -99,56 +110,30 @@ class AttemptLoop:
         transcript = self.policy.transcript
         return Relay(lease, route, self.caller, transcript, self.queueing, hold, self._take_lead)
 
-    async def _send(self, relay: Relay) -> None:
-        lease, tuned, scheduler = relay.lease, self.call.tuned, self.queueing.scheduler
-        request = self.policy.request
+    def _request(self, lease: Lease) -> Request:
+        """Fits the request to its deployment, to which it counts as sent from now on."""
+        request, tuned, lease.sent = self.policy.request, self.call.tuned, True
         if hints := self.policy.hints:
             request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
-        request = replace(
+        return replace(
             request,
             stream_interval=lease.stream_interval,
             model=tuned.engine_name if tuned else lease.deployment.own_name,
             traceparent=self.observers.attempt_started(self.record, lease),
         )
-        timer, lease.sent = None, True
-        if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
-            timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
-        try:
-            output = await self._answer(request, relay)
-        except GatewayError as error:
-            scheduler.release(lease, AttemptOutcome.FAILED, monotonic(), error=error)
-        else:
-            if lease.arrivals or not lease.result:  # Or it lost a race at its very end.
-                relay.finished(output)
-                if hints:
-                    hints.served(lease)
-                scheduler.release(lease, AttemptOutcome.FINISHED, monotonic(), output.usage)
-        finally:
-            if timer:
-                timer.cancel()
-            relay.stop()
-
-    async def _answer(self, request: Request, relay: Relay) -> Output:
-        try:
-            output = await self.fleet.backends[relay.lease.backend].answer(request, relay)
-        except CapReached:
-            return Finish(["length"] * request.choice_count)
-        if isinstance(output, Finish):
-            output = with_true_reasons(output, request.max_tokens, relay.route.context_tokens)
-        else:
-            relay.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
-        # With a `max_tokens` of 0, any text is the echo of the prompt.
-        has_reply = isinstance(output, Finish) and request.max_tokens != 0
-        return replace(output, usage=usage_to_charge(output.usage, relay.lease, has_reply))
 
     def _report(self, lease: Lease) -> None:
         """Tells the breaker and the observers. A request counts against a backend only once."""
-        assert lease.result
-        error = lease.result.error
-        is_at_fault = isinstance(error, BackendError) and not isinstance(error, BadReply)
-        if is_at_fault or lease.result.outcome is AttemptOutcome.FINISHED:
-            self.fleet.report(lease, error, counts=not self.policy.has_failed_on(lease.deployment))
-        self.observers.attempt_ended(self.record, lease, lease.result)
+        result, tenant = lease.result, lease.queued.tenant
+        assert result
+        if result.outcome is AttemptOutcome.FINISHED:
+            self.fleet.backends[lease.backend].breaker.succeeded(tenant)
+            if self.policy.hints:
+                self.policy.hints.served(lease)
+        elif isinstance(result.error, BackendError) and not isinstance(result.error, BadReply):
+            counts = not self.policy.has_failed_on(lease.deployment)
+            self.fleet.report_failure(lease.backend, tenant, counts)
+        self.observers.attempt_ended(self.record, lease, result)
 
     async def _recover(self, lease: Lease) -> Finish | None:
         """Does what the policy says after a failure. Returns a finish if the reply is whole."""
@@ -167,39 +152,35 @@ class AttemptLoop:
 
     def _reply(self, relay: Relay, output: Output) -> Reply:
         record, transcript = self.record, self.policy.transcript
-        finish = (
-            output
-            if isinstance(output, Finish)
-            else Finish(["stop"], output.usage, [output.extras])
-        )
-        choices = []
-        if not transcript:
+        finish = output if isinstance(output, Finish) else _finish_of(output)
+        choices, usage = [], finish.usage
+        if transcript:
+            if held := transcript.release(finish):
+                self.caller.deltas(held)
+            usage = transcript.whole_usage(usage)
+        else:
             cut = cut_choices(finish, self.call.request.parameters.get("stop", ()))
             choices = finished_choices(relay.kept + last_deltas(finish), cut)
-        elif held := transcript.release(finish):
-            self.caller.deltas(held)
-        record.finished(
-            usage := transcript.whole_usage(finish.usage) if transcript else finish.usage
-        )
+        record.finished(usage)
         if self.call.agent_mode:  # An agent goes by the usage to know when to compact.
             usage = record.used
         return Reply(
-            route=relay.route,
-            choices=choices,
-            finish=Finish(list(finish.reasons), usage, finish.extras),
-            ttft_s=record.ttft_s,
-            queue_s=record.queue_s,
-            total_s=monotonic() - record.arrived_at,
-            cost_dollars=record.dollars,
-            vectors=output.vectors if isinstance(output, Embeddings) else (),
-            scores=output.scores if isinstance(output, Ranking) else (),
+            relay.route,
+            choices,
+            finish if usage is finish.usage else replace(finish, usage=usage),
+            record.ttft_s,
+            record.queue_s,
+            monotonic() - record.arrived_at,
+            record.dollars,
+            output.vectors if isinstance(output, Embeddings) else (),
+            output.scores if isinstance(output, Ranking) else (),
         )
 
     def _take_lead(self, winner: Relay) -> None:
-        self.record.took_lead(winner.route, winner.lease)
-        self.observers.first_token(self.record)
         if self._hedge:
+            self.record.took_lead(winner.route, winner.lease)
             self._cancel_others(winner.lease)
+        self.observers.first_token(self.record)
 
     def _cancel_others(self, kept: Lease | None) -> None:
         for lease in self.record.leases:
@@ -213,3 +194,7 @@ class AttemptLoop:
     async def _run_hedge(self, slow: Lease) -> Relay | None:
         queued = self.policy.hedge(slow, monotonic())
         return await self._attempt(queued) if queued else None
+
+
+def _finish_of(output: Embeddings | Ranking) -> Finish:
+    return Finish(["stop"], output.usage, [output.extras])

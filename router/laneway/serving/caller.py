@@ -1,16 +1,17 @@
 """What a server gives the dispatcher: one caller, whatever protocol it speaks."""
 
 import asyncio
-import os
+import random
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Protocol
 
 from laneway.core.errors import SlowReader
 from laneway.core.events import Delta, Route
 from laneway.core.request import Call
 from laneway.serving.permits import Permit
+from laneway.telemetry.record import RequestRecord
 
 # Pings keep proxies from cutting a silent stream. One sends the status, so those before the first
 # token wait out a queue's usual refusals.
@@ -20,27 +21,44 @@ STALL_TIMEOUT_S = 60.0
 SLOWEST_BYTES_A_SECOND = 16 << 10
 FIRST_POLL_S, LAST_POLL_S = 0.002, 0.25
 
+_random_bytes = random.Random().randbytes
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-class Caller(Protocol):
+class Caller(ABC):
     request_id: str
     #: On the `time.monotonic` clock.
     arrived_at: float
+    #: Its tenant, and what it holds of the gateway.
+    permit: Permit
     #: From `trace_context`.
-    traceparent: str
+    traceparent = ""
     #: False for a line of a job, whose stored result says all that a log line would.
-    logs_success: bool = True
+    logs_success = True
+    #: Whether `fetch` must be awaited before `read`.
+    refers_to_state = False
+    #: The route of its latest attempt, which may not be the last. None until it leaves the queue.
+    started_on: Route | None = None
+    _pinger: asyncio.TimerHandle | None = None
 
-    @property
-    def permit(self) -> Permit:
-        """Its tenant, and what it holds of the gateway."""
+    def new_record(self) -> RequestRecord:
+        permit = self.permit
+        self.record = RequestRecord(
+            self.request_id,
+            self.arrived_at,
+            permit.name,
+            permit.key_id,
+            self.traceparent,
+            self.logs_success,
+        )
+        return self.record
 
     async def fetch(self) -> None:
         """Fetches what the request refers to and does not hold, for `read`."""
         return
 
+    @abstractmethod
     def read(self) -> Call:
         """Translates the request, or raises `InvalidRequest`. It may run on another thread."""
 
@@ -50,24 +68,38 @@ class Caller(Protocol):
 
     def started(self, route: Route) -> None:
         """Tells that it has left the queue for a backend, perhaps not for the last time."""
-        return
-
-    def billed(self, dollars: float) -> None:
-        """Tells what its attempts cost, however it has ended."""
-        return
+        self.started_on = route
 
     def route(self, route: Route) -> None:
-        """Tells where the deltas that follow come from. For streaming calls only."""
+        """Tells where the deltas that follow come from. This and the rest are only for streams."""
+        raise NotImplementedError
 
     def deltas(self, deltas: Sequence[Delta]) -> int:
         """Sends output without waiting, and returns how many bytes the caller has yet to take."""
+        raise NotImplementedError
 
     def text(self, text: str, is_reasoning: bool) -> int:
         """A cheaper `deltas` for plain text of the first choice. It is never the first output."""
+        raise NotImplementedError
 
     async def drained(self) -> None:
         """Waits until the caller has taken what was sent, or raises `SlowReader`."""
-        return
+        raise NotImplementedError
+
+    def ping(self, may_begin: bool) -> None:
+        """Shows that the stream is alive. It is the first output only if `may_begin`."""
+        raise NotImplementedError
+
+    def start_pinging(self) -> None:
+        self._pinger = asyncio.get_running_loop().call_later(PING_EVERY_S, self._ping_again)
+
+    def stop_pinging(self) -> None:
+        if self._pinger:
+            self._pinger.cancel()
+
+    def _ping_again(self) -> None:
+        self.start_pinging()
+        self.ping(monotonic() - self.arrived_at >= FIRST_PING_AFTER_S)
 
 
 def stall_timeout_s(unseen_bytes: int) -> float:
@@ -88,7 +120,7 @@ async def until_read(unread: Callable[[], int], unseen_bytes: int = 0) -> None:
 
 def request_id(offered: str) -> str:
     """Returns the caller's own id if it is fit for a header and a log, or else a new one."""
-    return offered if _REQUEST_ID.fullmatch(offered) else os.urandom(12).hex()
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else _random_bytes(12).hex()
 
 
 def trace_context(offered: str) -> str:

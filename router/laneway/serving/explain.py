@@ -15,7 +15,7 @@ from laneway.scheduling.state.queued import QueuedRequest
 def explain(
     call: Call, verdict: Verdict, queued: QueuedRequest, fitting: Eligible, fleet: Fleet, now: float
 ) -> Explanation:
-    """Explains a request. `fitting` was its lane before its tenant's budget narrowed that."""
+    """Explains a request. `fitting` were eligible before its tenant's budget was counted."""
     choice = fleet.scheduler.explain(queued, now)
     priced, rows = {each.deployment: each for each in reversed(choice.candidates)}, []
     session = fleet.scheduler.sessions.find(queued.session, queued.prefixes)

@@ -1,4 +1,8 @@
-"""The policy for going on to a request's next model. It does no I/O."""
+"""Goes on to a request's next model when one cannot answer."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import TypeVar
 
 from laneway.core.errors import (
     BackendError,
@@ -10,38 +14,47 @@ from laneway.core.errors import (
     Overloaded,
     Unavailable,
 )
+from laneway.telemetry.record import RequestRecord
+
+M = TypeVar("M")
+T = TypeVar("T")
 
 _OF_THE_MODEL = BackendError, Overloaded, Unavailable, ContextTooLong
 
 
-class FallbackPolicy:
-    """Tries each model in turn without waiting for any. If none can answer now, the request waits
-    for the first that was down or over its limits, as it would with no fallback."""
+async def first_answer(
+    models: Sequence[M],
+    record: RequestRecord,
+    answer: Callable[[M, Sequence[M] | None], Awaitable[T]],
+    may_go_on: Callable[[GatewayError], bool],
+) -> T:
+    """Tries each model in turn without waiting for any, and returns the first answer.
 
-    __slots__ = ("_count", "_errors", "_wait_for", "index", "is_last")
+    If none can answer now, the request waits for the first that was down or over its limits, as it
+    would with no fallback. `answer` gets a model and those after it, or None on the last try.
+    """
+    index, wait_for, is_last = 0, None, len(models) == 1
+    while True:
+        attempts_before = len(record.leases)
+        try:
+            return await answer(models[index], None if is_last else models[index + 1 :])
+        except GatewayError as error:
+            was_sent = len(record.leases) > attempts_before
+            if not may_go_on(error) or (was_sent and not isinstance(error, _OF_THE_MODEL)):
+                raise
+            if is_last:  # An error that may pass says more than one that no retry can cure.
+                errors = (error, *(earlier for _, earlier in record.fallbacks))
+                curable = (e for e in errors if not isinstance(e, InvalidRequest | Forbidden))
+                raise next(curable, error) from None
+            if wait_for is None and _may_pass(error):
+                wait_for = index
+            record.fell_back(error, monotonic())
+        index += 1
+        if wait_for is None:
+            is_last = index == len(models) - 1
+        elif index == len(models):
+            index, is_last = wait_for, True
 
-    def __init__(self, count: int) -> None:
-        self.index, self.is_last = 0, count == 1
-        self._count = count
-        self._errors: list[GatewayError] = []
-        self._wait_for: int | None = None
 
-    def after_failure(self, error: GatewayError, was_sent: bool) -> None:
-        """Moves `index` on, or raises the error that the caller should see.
-
-        Call it only if the caller has had none of a reply.
-        """
-        if was_sent and not isinstance(error, _OF_THE_MODEL):
-            raise error
-        self._errors.append(error)
-        if self.is_last:  # One that may pass says more than one that no retry can cure.
-            errors = (error, *self._errors)
-            raise next((e for e in errors if not isinstance(e, InvalidRequest | Forbidden)), error)
-        may_pass = isinstance(error, Unavailable | Overloaded) and not isinstance(error, OverBudget)
-        if self._wait_for is None and may_pass:
-            self._wait_for = self.index
-        self.index += 1
-        if self._wait_for is None:
-            self.is_last = self.index == self._count - 1
-        elif self.index == self._count:
-            self.index, self.is_last = self._wait_for, True
+def _may_pass(error: GatewayError) -> bool:
+    return isinstance(error, Unavailable | Overloaded) and not isinstance(error, OverBudget)

@@ -112,8 +112,7 @@ class Hints:
 
 def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tuple[Call, Verdict]]:
     """Puts notes in place of the tools' media that none of a call's models can be sent."""
-    if not (request := models[0][0].request).tool_media:
-        return models
+    request = models[0][0].request
     serving: list[Deployment] = []
     for call, verdict in models:
         with contextlib.suppress(GatewayError):  # It is raised again if that model is tried.

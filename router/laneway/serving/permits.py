@@ -9,7 +9,7 @@ from laneway.core.errors import GatewayError, GatewayFull, InvalidRequest
 from laneway.core.request import BODY_COPIES, parsed_size
 from laneway.core.shares import FairShares
 from laneway.policy.tenants import NOBODY, Credential, Tenants
-from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, RefusalPacer, pause_after_s
+from laneway.serving.pacing import FREE_PARSED_BYTES, ParsePacer, pause_after_s
 from laneway.serving.tenant_budgets import TenantBudgets
 
 MAX_OPEN_CALLS = 50_000
@@ -18,7 +18,7 @@ SPARE_DESCRIPTORS = 100
 CALLS_MEMORY_SHARE = 1 / 3
 # What a call takes with a small body and a short reply.
 CALL_BYTES = 48 << 10
-# Of its descriptors: for calls' connections to backends, and for those of callers at each server.
+# Of its descriptors: for calls' connections to backends, and for callers' at each server.
 CALLS_DESCRIPTOR_SHARE, PORT_DESCRIPTOR_SHARES = 0.4, {"http": 0.4, "grpc": 0.2}
 # The process has this much memory for each connection that it may have at one server.
 BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
@@ -38,7 +38,7 @@ class Permits:
             min(MAX_OPEN_CALLS, int(self._descriptors * CALLS_DESCRIPTOR_SHARE))
         )
         self.memory = FairShares(int(memory_bytes * CALLS_MEMORY_SHARE))
-        self.refusals, self.parsing = RefusalPacer(), ParsePacer()
+        self.parsing = ParsePacer()
         self._budgets = budgets
         # The latest tenant to call, and when any other last did.
         self._latest, self._latest_at, self._other_at = "", -ACTIVE_S, -ACTIVE_S
@@ -60,11 +60,11 @@ class Permits:
         if name != self._latest:
             self._latest, self._other_at = name, self._latest_at
         self._latest_at = now
-        if generates:
+        if generates and name in self._budgets.budgets:
             self._budgets.check_not_spent(name)
         if BODY_COPIES * body_bytes > FREE_PARSED_BYTES and self.has_company(name):
             self.parsing.wait_s(name, now)
-        if not self.slots.fits(name, 1):
+        if not self.slots.take(name, 1):
             raise GatewayFull(f"{self.whose_limit(self.slots)} on open requests is reached")
         permit = Permit(self, credential, name)
         try:
@@ -77,7 +77,7 @@ class Permits:
         return permit
 
     def hold_for(self, tenant: str) -> "Permit":
-        """Opens an entry for the gateway's own work on a tenant's behalf. It takes no slot."""
+        """Opens a permit for the gateway's own work on a tenant's behalf. It takes no slot."""
         return Permit(self, NOBODY, tenant, slots=0)
 
     def has_company(self, tenant: str) -> bool:
@@ -99,7 +99,6 @@ class Permit:
     def __init__(self, permits: Permits, credential: Credential, name: str, slots: int = 1) -> None:
         self.tenant, self.key_id = credential.tenant, credential.key_id
         self.name, self._slots = name, slots
-        permits.slots.add(name, slots)
         self.held_bytes = 0
         self._permits: Permits | None = permits
         self._parts: dict[str, int] = {}
@@ -112,11 +111,12 @@ class Permit:
         if not self._permits:
             return
         memory, more = self._permits.memory, size_bytes - self._parts.get(part, 0)
-        if more > 0 and not (must or memory.fits(self.name, more)):
+        if must or more <= 0:
+            memory.add(self.name, more)
+        elif not memory.take(self.name, more):
             if not memory.could_fit(self.held_bytes + more):
                 raise InvalidRequest(f"the {part} is too large for this gateway's memory")
             raise GatewayFull(f"{Permits.whose_limit(memory)} on memory is reached")
-        memory.add(self.name, more)
         self._parts[part] = size_bytes
         self.held_bytes += more
 

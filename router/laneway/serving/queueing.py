@@ -16,10 +16,12 @@ from laneway.serving.scope import CancelScope
 _EARLY_S = 0.001  # uvloop rounds a timer to a millisecond, so it can fire this much too soon.
 
 
-class Claim(CancelScope):
+class Submission(CancelScope):
     """A request's stay in the scheduler. If its lease is taken away, the block ends."""
 
-    __slots__ = ("_error", "_on_lease", "_queued", "_queueing", "_waiting", "lease", "policy")
+    lease: Lease | None = None
+    _error: GatewayError | None = None
+    _waiting: asyncio.Future[None] | None = None
 
     def __init__(
         self,
@@ -28,25 +30,27 @@ class Claim(CancelScope):
         policy: RetryPolicy,
         on_lease: Callable[[Lease], None],
     ) -> None:
-        super().__init__()
-        self.lease: Lease | None = None
         self.policy = policy
-        self._queueing = queueing
-        self._queued = queued
-        self._on_lease = on_lease
-        self._error: GatewayError | None = None
-        self._waiting: asyncio.Future[None] | None = None
+        self._queueing, self._queued, self._on_lease = queueing, queued, on_lease
 
-    async def wait(self) -> Lease | None:
-        """Waits for a lease, or raises the refusal. If one is free, it never yields to the loop.
+    def __enter__(self) -> Self:
+        self._queueing.submissions[self._queued] = self
+        return super().__enter__()
 
-        Returns None if the fleet changed meanwhile, or if a hedge cannot start at once.
-        """
+    def submit(self) -> Lease | None:
+        """Gives the request to the scheduler, and returns its lease if it can start at once."""
         self._queueing.scheduler.submit(self._queued, monotonic())
         self._queueing.decide()
+        return self.lease
+
+    async def wait(self) -> Lease | None:
+        """Waits for a lease, or raises the refusal.
+
+        Returns None if the fleet changed meanwhile, or for a hedge, which never waits.
+        """
         if self._queued.hedge:
-            return self.lease
-        if not (self.lease or self._error):
+            return None
+        if not self._error:
             self._waiting = asyncio.get_running_loop().create_future()
             await self._waiting
         if self._error:
@@ -54,25 +58,21 @@ class Claim(CancelScope):
         return self.lease
 
     def wake(self, decision: Lease | Refusal | None) -> None:
-        if isinstance(decision, Refusal):
-            self._error = decision.error
-        elif decision:
+        if isinstance(decision, Lease):
             self.lease = decision
             self._on_lease(decision)
+        elif decision:
+            self._error = decision.error
         if self._waiting and not self._waiting.done():
             self._waiting.set_result(None)
 
-    def __enter__(self) -> Self:
-        self._queueing.claims[self._queued] = self
-        return super().__enter__()
-
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         queueing = self._queueing
-        del queueing.claims[self._queued]
-        if self.lease:
-            queueing.scheduler.release(self.lease, AttemptOutcome.CANCELLED, monotonic())
-        else:
+        del queueing.submissions[self._queued]
+        if not self.lease:
             queueing.scheduler.withdraw(self._queued)
+        elif not self.lease.result:
+            queueing.scheduler.release(self.lease, AttemptOutcome.CANCELLED, monotonic())
         queueing.decide()
         return super().__exit__(kind, error, trace)
 
@@ -80,12 +80,12 @@ class Claim(CancelScope):
 class Queueing:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.claims: dict[QueuedRequest, Claim] = {}
+        self.submissions: dict[QueuedRequest, Submission] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
     def count_leases(self) -> int:
-        return len(self.claims) - self.scheduler.queue.count.total()
+        return len(self.submissions) - self.scheduler.queue.count.total()
 
     def interrupt(
         self, lease: Lease, outcome: AttemptOutcome, error: GatewayError | None = None
@@ -93,28 +93,28 @@ class Queueing:
         """Ends a lease now, and cancels the attempt that holds it."""
         if not lease.result:
             self.scheduler.release(lease, outcome, monotonic(), error=error)
-            self.claims[lease.queued].cancel()
+            self.submissions[lease.queued].cancel()
             self.decide()
 
     def requeue(self) -> None:
-        """Has each waiting request find its lane afresh. It keeps its place, which goes by time."""
-        for queued, claim in self.claims.items():
+        """Has each waiting request find its eligible deployments again. It keeps its place."""
+        for queued, submission in self.submissions.items():
             if queued in self.scheduler.queue:
                 self.scheduler.withdraw(queued)
-                claim.wake(None)
+                submission.wake(None)
 
     def decide(self) -> None:
         """Acts on the scheduler's decisions. Call it after anything that could free capacity."""
-        now = monotonic()
-        for decision in self.scheduler.decide(now):
+        scheduler, now = self.scheduler, monotonic()
+        for decision in scheduler.decide(now):
             if isinstance(decision, Preemption):
-                self.claims[decision.lease.queued].cancel()
+                self.submissions[decision.lease.queued].cancel()
             else:
-                self.claims[decision.queued].wake(decision)
-        if self.scheduler.wake_at < self._timer_at:
+                self.submissions[decision.queued].wake(decision)
+        if scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()
-            self._timer_at = self.scheduler.wake_at
+            self._timer_at = scheduler.wake_at
             self._timer = asyncio.get_running_loop().call_later(
                 self._timer_at - now + _EARLY_S, self._tick
             )

@@ -4,9 +4,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 import msgspec
+from msgspec.structs import replace
 
+from laneway.core.attempt import AttemptOutcome
+from laneway.core.choices import with_true_reasons
 from laneway.core.errors import GatewayError, InternalError
-from laneway.core.events import Delta, Output, RateLimit, Route
+from laneway.core.events import Delta, Finish, Output, RateLimit, Route
+from laneway.core.request import Request
 from laneway.scheduling.state.queued import Lease
 from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
 from laneway.serving.caller import Caller
@@ -17,6 +21,7 @@ from laneway.serving.reply_guard import (
     FIRST_CHECK_BYTES,
     LOGPROB_BYTES,
     check_reply,
+    usage_to_charge,
 )
 from laneway.serving.tenant_budgets import AttemptHold
 from laneway.serving.transcript import Transcript
@@ -26,6 +31,14 @@ class Relay:
     """The `Receiver` of one attempt. With no transcript, the call is not streamed, and the deltas
     are kept. A crash in here is raised as the gateway's own, or the adapter would be blamed."""
 
+    #: What the adapter returned, if the attempt finished.
+    output: Output | None = None
+    # How much more may come before the reply is checked, and be unread before that is counted.
+    _unchecked, _unread_limit = FIRST_CHECK_BYTES, UNCOUNTED_BYTES
+    _kept_bytes = 0
+    _pause: Callable[[bool], None] | None = None
+    _back_pressure: BackPressure | None = None
+
     def __init__(
         self,
         lease: Lease,
@@ -33,24 +46,13 @@ class Relay:
         caller: Caller,
         transcript: Transcript | None,
         queueing: Queueing,
-        hold: AttemptHold,
+        hold: AttemptHold | None,
         on_lead: Callable[["Relay"], None],
     ) -> None:
-        self.lease = lease
-        self.route = route
+        self.lease, self.route = lease, route
         self.kept: list[Delta] = []
-        #: What the adapter returned, if the attempt finished.
-        self.output: Output | None = None
-        self._caller = caller
-        self._transcript = transcript
-        self._queueing = queueing
-        self._hold = hold
-        self._on_lead = on_lead
-        # How much more may come before the reply is checked, and be unread before that is counted.
-        self._unchecked, self._unread_limit = FIRST_CHECK_BYTES, UNCOUNTED_BYTES
-        self._kept_bytes = 0
-        self._pause: Callable[[bool], None] | None = None
-        self._back_pressure: BackPressure | None = None
+        self._caller, self._transcript = caller, transcript
+        self._queueing, self._hold, self._on_lead = queueing, hold, on_lead
 
     def deltas(self, deltas: Sequence[Delta]) -> None:
         lease, transcript, now = self.lease, self._transcript, monotonic()
@@ -66,8 +68,9 @@ class Relay:
             else:
                 if is_first:
                     self._caller.route(self.route)
-                if deltas := transcript.pass_on(deltas):
-                    self._note_unread(self._caller.deltas(deltas))
+                deltas = transcript.pass_on(deltas)
+                if deltas and (unread_bytes := self._caller.deltas(deltas)) > self._unread_limit:
+                    self._fell_behind(unread_bytes)
             if is_first:
                 self._queueing.scheduler.first_token(lease, now)
                 self._on_lead(self)
@@ -94,7 +97,7 @@ class Relay:
             lease.reply_bytes += len(text)
             self._unchecked -= len(text) + DELTA_BYTES
             if unread_bytes > self._unread_limit:
-                self._note_unread(unread_bytes)
+                self._fell_behind(unread_bytes)
         else:
             self.deltas([Delta("", text) if is_reasoning else Delta(text)])
         if text.find(" ", 1) > 0:  # An engine may merge tokens, but no token spans words.
@@ -122,10 +125,28 @@ class Relay:
             self._back_pressure.stop()
         self._pause = self._back_pressure = None
 
-    def finished(self, output: Output) -> None:
+    def finish(self, output: Output, request: Request) -> None:
+        """Ends the attempt with its adapter's output, unless it lost a race at its very end."""
+        lease, has_reply = self.lease, False
+        if lease.result and not lease.arrivals:
+            return
+        if not isinstance(output, Finish):
+            self.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
+        else:
+            has_reply = request.max_tokens != 0  # With 0, any text is the echo of the prompt.
+            if "tool_calls" in output.reasons:
+                output = with_true_reasons(output, request.max_tokens, self.route.context_tokens)
+        if (usage := usage_to_charge(output.usage, lease, has_reply)) is not output.usage:
+            output = replace(output, usage=usage)
         self.output = output
-        if not self.lease.arrivals:
+        if not lease.arrivals:
             self._on_lead(self)
+        self._queueing.scheduler.release(lease, AttemptOutcome.FINISHED, monotonic(), usage)
+
+    def fail(self, error: GatewayError) -> None:
+        self._queueing.scheduler.release(
+            self.lease, AttemptOutcome.FAILED, monotonic(), error=error
+        )
 
     def _weigh(self, delta: Delta) -> None:
         size = len(delta.text) + len(delta.reasoning)
@@ -146,10 +167,9 @@ class Relay:
         permit = self._caller.permit
         self._unchecked = check_reply(self.lease, permit, self._hold, self._kept_bytes)
 
-    def _note_unread(self, unread_bytes: int) -> None:
-        if unread_bytes > self._unread_limit:
-            if not self._back_pressure:
-                self._back_pressure = BackPressure(
-                    self.lease, self._caller, self._queueing, self._pause
-                )
-            self._unread_limit = self._back_pressure.fell_behind(unread_bytes)
+    def _fell_behind(self, unread_bytes: int) -> None:
+        if not self._back_pressure:
+            self._back_pressure = BackPressure(
+                self.lease, self._caller, self._queueing, self._pause
+            )
+        self._unread_limit = self._back_pressure.fell_behind(unread_bytes)

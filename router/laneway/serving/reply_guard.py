@@ -1,6 +1,8 @@
 """Bounds one attempt's reply: by what was asked for, by its tenant's caps, and by memory."""
 
-from msgspec.structs import replace
+import math
+
+from msgspec.structs import astuple, replace
 
 from laneway.core.errors import GatewayError, RunawayReply
 from laneway.core.events import Usage
@@ -25,7 +27,7 @@ class CapReached(GatewayError):
     """Ends a reply that heeds no `max_tokens` where a cap does, as if that had been its limit."""
 
 
-def check_reply(lease: Lease, permit: Permit, hold: AttemptHold, kept_bytes: int) -> int:
+def check_reply(lease: Lease, permit: Permit, hold: AttemptHold | None, kept_bytes: int) -> int:
     """Raises if a reply must end now. Otherwise returns the weight after which to check again.
 
     `kept_bytes` is what is kept of it beside its text.
@@ -39,7 +41,7 @@ def check_reply(lease: Lease, permit: Permit, hold: AttemptHold, kept_bytes: int
     delta_bytes = STREAMED_DELTA_BYTES if queued.streaming else KEPT_DELTA_BYTES
     held_bytes = TEXT_COPIES * lease.reply_bytes + delta_bytes * deltas + kept_bytes
     permit.hold("reply", held_bytes)
-    if (tokens_left := hold.cover(lease, tokens)) <= 0:
+    if (tokens_left := hold.cover(lease, tokens) if hold else math.inf) <= 0:
         raise CapReached("a cap is spent")
     step = max(FIRST_CHECK_BYTES, (lease.reply_bytes + DELTA_BYTES * deltas) // 8)
     return int(min(step, tokens_left * DELTA_BYTES))
@@ -50,20 +52,12 @@ def usage_to_charge(usage: Usage | None, lease: Lease, has_reply: bool) -> Usage
 
     Returns None if there is none that is credible, so that all of it is estimated.
     """
-    if not usage or not _is_credible(usage):
+    if not usage or not 0 <= min(counts := astuple(usage)) <= max(counts) <= MAX_USAGE_TOKENS:
         return None
+    if usage.prompt_tokens and usage.completion_tokens:
+        return usage
     return replace(
         usage,
         prompt_tokens=usage.prompt_tokens or lease.prompt_tokens,
         completion_tokens=usage.completion_tokens or (lease.reply_tokens if has_reply else 0),
     )
-
-
-def _is_credible(usage: Usage) -> bool:
-    counts = (
-        usage.prompt_tokens,
-        usage.completion_tokens,
-        usage.cached_tokens,
-        usage.reasoning_tokens,
-    )
-    return min(counts) >= 0 and max(counts) <= MAX_USAGE_TOKENS

@@ -22,6 +22,7 @@ from laneway.core.request import (
     message_text,
     prompt_bytes,
 )
+from laneway.core.tuned import PUBLIC_PREFIX
 from laneway.fleet.registry import Fleet, down_reasons
 from laneway.policy.classify import Classifier, Verdict
 from laneway.policy.tiers import Tagged, may_fall_back
@@ -67,10 +68,12 @@ class Resolver:
     def check_model(self, asked: str, tenant: Tenant | None) -> str:
         """Raises for a name that a tenant cannot use. Returns its virtual model, if it has one."""
         listed = tenant.models if tenant else None
-        name = self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))
+        is_served = bool(self._fleet.deployments(asked))
+        name = self.virtual_models.find(asked, is_served)
         if name and self.virtual_models.allowed(name, listed, asked):
             return name
-        self._fleet.check_model(asked, listed, partial(self.models, tenant))
+        if not is_served or listed is not None:
+            self._fleet.check_model(asked, listed, partial(self.models, tenant))
         return ""
 
     async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:
@@ -79,16 +82,17 @@ class Resolver:
         Each fact goes into `record` once it is known, so that a refusal is counted under it.
         """
         tenant = caller.permit.tenant
-        record.identified(caller.permit.name, caller.permit.key_id)
-        await caller.fetch()
+        if caller.refers_to_state:
+            await caller.fetch()
         is_large = caller.permit.held_bytes > THREAD_BYTES
         call = await asyncio.to_thread(caller.read) if is_large else caller.read()
         caller.accepted(call)
         if call.request.model == ONLY_MODEL:
-            if len(models := list(self._fleet.models(tenant.models if tenant else None))) != 1:
+            if len(names := list(self._fleet.models(tenant.models if tenant else None))) != 1:
                 raise InvalidRequest("model is required, unless there is only one", field="model")
-            call = replace(call, request=replace(call.request, model=models[0]))
-        if tuned := self._fleet.find_tuned(record.tenant, call.request.model):
+            call = replace(call, request=replace(call.request, model=names[0]))
+        may_be_tuned = call.request.model.startswith(PUBLIC_PREFIX)
+        if tuned := may_be_tuned and self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
         record.classified(verdict)
@@ -96,37 +100,38 @@ class Resolver:
             await check_media_urls(call.request, self._media)
         if call.request.operation is Operation.EMBEDDING:
             caller.permit.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
+        models = [(call, verdict)]
         if tuned:
             self._fleet.check_model(tuned.base, tenant.models if tenant else None)
-        elif name := self.check_model(call.request.model, tenant):
+        if not tuned and (name := self.check_model(call.request.model, tenant)):
             record.requested(name)
-            return fit_tool_media(self._resolve(name, call, tenant, caller.arrived_at), self._fleet)
-        record.resolved(call.request)
-        return fit_tool_media([(call, verdict)], self._fleet)
+            models = self._resolve(name, call, tenant, caller.arrived_at)
+        else:
+            record.resolved(call.request)
+        return fit_tool_media(models, self._fleet) if call.request.tool_media else models
 
-    def queued(
-        self, call: Call, verdict: Verdict, record: RequestRecord, later: Sequence[Classified] = ()
-    ) -> tuple[QueuedRequest, Callable[[], Eligible]]:
-        """Returns a call's first request, and a function that finds its lane for a later one.
+    def prepare(
+        self, model: Classified, record: RequestRecord, later: Sequence[Classified] | None
+    ) -> tuple[Request, QueuedRequest, Callable[[], Eligible]]:
+        """Returns a request for its backends, its entry for the scheduler, and a function that
+        finds its eligible deployments again.
 
-        It raises if the prompt is surely too long, and a `later` model holds more. Nearer the
-        limit, the engine decides.
+        `later` are the models to fall back to, or None on the last try. It raises if the prompt is
+        surely too long, and one of them holds more. Nearer the limit, the engine decides.
         """
+        call, verdict = model
+        request, tenants = call.request, self._permits.tenants
         if call.virtual_models:
             record.classified(verdict)
-            record.resolved(call.request)
-            self._fleet.check_model(call.request.model, None)
-        request = call.request
+            record.resolved(request)
+            self._fleet.check_model(request.model, None)
         text, size = prompt_bytes(request)
         # One user may have many conversations, so a prompt that can be known by its prefix is.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         only_reads = request.operation.has_no_reply_tokens
-        tenants, model = (
-            self._permits.tenants,
-            call.tuned.engine_name if call.tuned else request.model,
-        )
+        name = call.tuned.engine_name if call.tuned else request.model
         salt = tenants.cache_salt(record.tenant, request.cache_salt)
-        max_tokens = request.max_tokens
+        max_tokens = 1 if only_reads else request.max_tokens
         if call.agent_mode and max_tokens and max_tokens > ASSUMED_MAX_TOKENS:
             max_tokens = None  # `Hints` fits it to each attempt.
         queued = QueuedRequest(
@@ -137,36 +142,33 @@ class Resolver:
             prompt_bytes=size,
             tenant=record.tenant,
             model=request.model,
-            max_tokens=1 if only_reads else max_tokens,
-            choice_count=_choices_billed(request),
+            max_tokens=max_tokens,
+            choice_count=_choices_billed(request) if request.features else request.choice_count,
             streaming=call.streaming,
-            prefixes=() if only_reads else hash_prefixes(text, (salt, model)),
-            session=hash_name(tenants.cache_salt(record.tenant), model, session) if session else 0,
-            is_rollout=carries_token_ids(request),
+            prefixes=() if only_reads else hash_prefixes(text, (salt, name)),
+            session=hash_name(tenants.cache_salt(record.tenant), name, session) if session else 0,
+            is_rollout=bool(request.features) and carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
+            has_next_model=later is not None,
         )
         record.accepted(queued)
-        find_eligible = partial(self._eligible, call, verdict, queued, self._fleet.version)
-        reply_tokens = queued.max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
-        queued.eligible = find_eligible().with_context_for(queued.rough_tokens, reply_tokens)
-        most = queued.eligible.largest_context
-        if later and fewest_tokens(queued.rough_tokens) + reply_tokens > most:
+        tokens = size / BYTES_A_TOKEN
+        reply_tokens = max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
+        eligible = self._fleet.eligible(request, verdict, call.tuned)
+        queued.eligible = eligible = eligible.with_context_for(tokens, reply_tokens)
+        if later and fewest_tokens(tokens) + reply_tokens > (most := eligible.largest_context):
             others = (d for each, _ in later for d in self._fleet.deployments(each.request.model))
             if any((other.context_tokens or math.inf) > most for other in others):
                 raise ContextTooLong("its context is too small")
-        return queued, find_eligible
-
-    def upstream_request(self, call: Call, queued: QueuedRequest) -> Request:
-        """Adds to a request what only the gateway may set."""
-        salt = self._permits.tenants.cache_salt(queued.tenant, call.request.cache_salt)
-        return replace(
-            call.request,
+        request = replace(
+            request,
             cache_salt=salt,
-            priority=queued.latency_class.priority,
+            priority=verdict.target.priority,
             streaming=call.streaming,
             metadata=call.metadata,
-            among_tenants=self._permits.tenants.are_several,
+            among_tenants=tenants.are_several,
         )
+        return request, queued, partial(self._eligible, model, record.tenant, self._fleet.version)
 
     def _resolve(
         self, name: str, call: Call, tenant: Tenant | None, now: float
@@ -201,12 +203,11 @@ class Resolver:
             raise Unavailable(down_reasons(unlisted), retry_after_s=2)
         return models
 
-    def _eligible(
-        self, call: Call, verdict: Verdict, queued: QueuedRequest, fleet_version: int
-    ) -> Eligible:
+    def _eligible(self, model: Classified, tenant: str, fleet_version: int) -> Eligible:
+        call, verdict = model
         if self._fleet.version != fleet_version:  # What a reload requires holds for it too.
-            tenant = self._permits.tenants.get(queued.tenant)
-            more = self.classifier.requirement(call, tenant, verdict.latency_class)
+            settings = self._permits.tenants.get(tenant)
+            more = self.classifier.requirement(call, settings, verdict.latency_class)
             verdict = replace(verdict, require=verdict.require | more)
         return self._fleet.eligible(call.request, verdict, call.tuned)
 

@@ -4,7 +4,9 @@ import math
 import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from laneway.config.sections import Failover
 from laneway.core.errors import (
@@ -95,9 +97,20 @@ class CheckHealth:
 class RetryPolicy:
     """Decides each further attempt of one request.
 
-    `find_lane` returns where the request may go at that moment, and `affordable` the part of a
-    request's lane that its tenant can pay for. Each raises if that is nowhere.
+    `find_eligible` returns where the request may go at that moment, and `affordable` those of the
+    deployments that its tenant can pay for. Each raises if there are none.
     """
+
+    #: Why it is not on the backend where it began, if it is not.
+    reason = ""
+    #: From the earliest.
+    _failed_on: tuple[Deployment, ...] = ()
+    #: Each with whether it said that the prompt was too long, rather than only refusing it.
+    _too_small: tuple[tuple[Deployment, bool], ...] = ()
+    _refused_by: tuple[str, ...] = ()
+    #: Where the text that the caller has so far was written.
+    _written_by: Deployment | None = None
+    _failures = 0.0
 
     def __init__(
         self,
@@ -113,22 +126,12 @@ class RetryPolicy:
         #: What to send on the next attempt, and the request of the latest.
         self.request = request
         self.queued = self._first = queued
-        #: Why it is not on the backend where it began, if it is not.
-        self.reason = ""
         #: What a streaming caller has been sent.
         kind = AgentTranscript if agent_mode else Transcript
         self.transcript = kind(request) if queued.streaming else None
         self.hints = Hints() if agent_mode or request.tool_media else None
         self._limits = limits
         self._find_eligible, self._affordable = find_eligible, affordable
-        #: From the earliest.
-        self._failed_on: list[Deployment] = []
-        #: Each with whether it said that the prompt was too long, rather than only refusing it.
-        self._too_small: dict[Deployment, bool] = {}
-        self._refused_by: set[str] = set()
-        #: Where the text that the caller has so far was written.
-        self._written_by: Deployment | None = None
-        self._failures = 0.0
         self._retries, self._hedges = limits.of(queued.tenant)
         self._retries.earn()
 
@@ -191,7 +194,7 @@ class RetryPolicy:
         elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
             return Retry()  # The scheduler honours the pause.
         error.cause = f"backend {lease.backend} failed: {error.cause}"
-        self._failed_on.append(lease.deployment)
+        self._failed_on += (lease.deployment,)
         self._failures += UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1
         if self._failures >= MAX_FAILURES:
             raise error
@@ -288,9 +291,9 @@ class RetryPolicy:
         if lease.arrivals or not (may_not_fit or is_fussy or isinstance(error, ContextTooLong)):
             raise error
         if is_fussy and not isinstance(error, ContextTooLong):
-            self._refused_by.add(lease.backend)
+            self._refused_by += (lease.backend,)
         else:
-            self._too_small[lease.deployment] = isinstance(error, ContextTooLong)
+            self._too_small += ((lease.deployment, isinstance(error, ContextTooLong)),)
         if not self._fitting(self._find_eligible(), self.request).any_up():
             raise error
         return Retry()
@@ -302,7 +305,7 @@ class RetryPolicy:
             eligible = eligible.supporting(request.features)
         if refused_by := self._refused_by:
             eligible = eligible.only(lambda each: each.backend.name not in refused_by)
-        if too_small := self._too_small.items():
+        if too_small := self._too_small:
             eligible = eligible.only(
                 lambda each: all(_may_be_larger(each, *other) for other in too_small)
             )

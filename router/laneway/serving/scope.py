@@ -7,11 +7,8 @@ from typing import Any, Self
 class CancelScope:
     """Its own cancellation ends the block and goes no further. Any other passes through."""
 
-    __slots__ = ("_delivered", "_earlier_cancels", "_task", "cancelled")
-
-    def __init__(self) -> None:
-        self.cancelled = self._delivered = False
-        self._task: asyncio.Task[Any] | None = None
+    cancelled = _delivered = False
+    _task: asyncio.Task[Any] | None = None
 
     def cancel(self) -> None:
         if self._task and not self.cancelled:
@@ -26,8 +23,10 @@ class CancelScope:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         task, self._task = self._task, None
-        only_ours = self._delivered and task and task.uncancel() <= self._earlier_cancels
-        return bool(only_ours) and isinstance(error, asyncio.CancelledError)
+        if not (self._delivered and task):
+            return False
+        only_ours = task.uncancel() <= self._earlier_cancels
+        return only_ours and isinstance(error, asyncio.CancelledError)
 
     def _deliver(self) -> None:
         if self._task:

@@ -1,6 +1,6 @@
 """Shares the gateway's own CPU among requests, and refuses those that it has no time for.
 
-An overloaded event loop leaves its backlog in sockets and in grpcio, where nothing can measure or
+An overloaded event loop leaves its backlog in sockets, where nothing can measure or
 reorder it. So only a few requests may start in each pass of the loop. Passes stay short, new calls
 are taken in at once, and the backlog forms here. As in FQ-CoDel, each tenant's class has its own
 queue, which is cut short once its delay has stayed high for an interval.
@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from laneway.core.errors import GatewayFull, Saturated
-from laneway.core.settings import LatencyClass
 from laneway.policy.classify import Verdict
 from laneway.serving.permits import Permits
 from laneway.telemetry.observers import observe
@@ -25,10 +24,12 @@ BULK_SHARE = 0.75
 MIN_STARTS, MAX_STARTS, STREAMS_PER_START = 2, 32, 128
 # Work with no target starts only after a pass that took less than this.
 BULK_PASS_S = 0.05
-# The most refusals in one pass. While there is room for more, calls are read to learn their class.
-REFUSALS_PER_PASS = 16
-# Past this many, refusals no longer wait for their pass, since each holds memory.
-MAX_WAITING_REFUSALS = 4096
+# Deferred work in one pass, for each start: at first, and once the oldest has waited for a while.
+DEFERRED_PER_START, OVERDUE_PER_START, MAX_DEFERRAL_S = 4, 16, 0.25
+# Past this much, work is no longer deferred, since each piece holds memory.
+MAX_DEFERRED = 50_000
+# While calls are refused only after they were read, this many may be read in one pass.
+READS_PER_PASS = 16
 
 TICK_S = 0.05
 # A queue is overloaded if, for the interval, its delay stays above the target and it does not drain
@@ -40,7 +41,7 @@ SHORT_QUEUE = 32
 # Stands for the class of a tenant's queue of job lines. No class can have this name.
 _JOBS = " jobs"
 
-_Turn = asyncio.Future[bool]
+_Turn = asyncio.Future[None]
 
 
 class _Queue:
@@ -51,6 +52,8 @@ class _Queue:
         #: From the oldest, each with when it came.
         self.waiting: deque[tuple[float, _Turn]] = deque()
         self.overloaded_until = -math.inf
+        #: When it last refused a call that had been read, since a glance had not told its class.
+        self.misjudged_at = -math.inf
         self._longest = self._standing_ticks = 0
 
     def delay_s(self, now: float) -> float:
@@ -80,7 +83,7 @@ class _Queue:
         answered = 0
         while self.waiting and answered < count and self.waiting[0][0] < came_before:
             if not (turn := self.waiting.popleft()[1]).done():
-                turn.set_result(may_start)
+                turn.set_result(None) if may_start else turn.set_exception(Saturated())
                 answered += 1
         return answered
 
@@ -88,11 +91,9 @@ class _Queue:
 class LoadShedder:
     def __init__(
         self,
-        classes: Mapping[str, LatencyClass],
         permits: Permits,
         count_streams: Callable[[], int],
     ) -> None:
-        self.configure(classes)
         self._permits, self._count_streams = permits, count_streams
         #: By tenant and class.
         self._queues: dict[str, dict[str, _Queue]] = {}
@@ -100,67 +101,64 @@ class LoadShedder:
         self._turns: dict[str, None] = {}
         #: Each with its tenant.
         self._overloaded: dict[_Queue, str] = {}
-        self._refusals: deque[_Turn] = deque()
+        self.is_overloaded = False
+        #: From the oldest, each with when it was deferred.
+        self._deferred: deque[tuple[float, Callable[[], object]]] = deque()
         self._starts_left = MIN_STARTS
-        self._refusals_left = self._reads_left = REFUSALS_PER_PASS
+        self._deferred_left, self._reads_left = DEFERRED_PER_START * MIN_STARTS, READS_PER_PASS
         self._is_counting_passes = False
 
-    def configure(self, classes: Mapping[str, LatencyClass]) -> None:
-        self._top_priority = max(each.priority for each in classes.values())
-
-    @property
-    def is_overloaded(self) -> bool:
-        return bool(self._overloaded)
-
-    def refuses_unread(self, tenant: str, declared_class: str, is_read: bool) -> Verdict | None:
+    def refuses_unread(self, tenant: str, likely_class: str) -> Verdict | None:
         """Returns the class under which to refuse a call before any work is done on it, if any."""
-        if not (own := [queue for queue, name in self._overloaded.items() if name == tenant]):
+        if not (queues := self._queues.get(tenant)):
             return None
-        if declared_class:
-            queue = self._queues[tenant].get(declared_class)
-            return queue.verdict if queue and queue.is_full(SHORT_QUEUE, monotonic()) else None
-        if is_read:
-            return None
-        queue = max(own, key=lambda each: each.verdict.target.priority)
-        is_top = queue.verdict.target.priority >= self._top_priority
-        if is_top and queue.is_full(SHORT_QUEUE, monotonic()):
-            return queue.verdict  # No class would fare better.
-        self._count_passes()
-        self._reads_left -= 1
-        return queue.verdict if self._reads_left < 0 else None
+        now = monotonic()
+        if (queue := queues.get(likely_class)) and queue.is_full(SHORT_QUEUE, now):
+            return queue.verdict
+        for queue in queues.values():
+            if now < queue.misjudged_at + INTERVAL_S:
+                self._count_passes()
+                self._reads_left -= 1
+                return queue.verdict if self._reads_left < 0 else None
+        return None
 
-    async def admit(self, verdict: Verdict, tenant: str, is_job: bool = False) -> None:
-        """Waits until a request may start, or raises `GatewayFull`.
+    def admit(self, verdict: Verdict, tenant: str, is_job: bool = False) -> _Turn | None:
+        """Returns None if a request may start now, and otherwise its turn to await.
 
-        A job limits its own open lines, so they wait for as long as it takes.
+        Either may raise `GatewayFull`. A job limits its own open lines, so they only wait.
         """
-        for shares in () if verdict.target.ttft_s else (self._permits.slots, self._permits.memory):
-            if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
-                raise GatewayFull("the gateway has too many open requests")
-        if verdict.target.ttft_s and self._starts_left and not self._turns:
+        if not verdict.target.ttft_s:
+            for shares in (self._permits.slots, self._permits.memory):
+                if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
+                    raise GatewayFull("the gateway has too many open requests")
+        elif self._starts_left and not self._turns:
             self._starts_left -= 1
             if not self._starts_left:
                 self._count_passes()
-            return
+            return None
         queues = self._queues.setdefault(tenant, {})
         if not (queue := queues.get(name := _JOBS if is_job else verdict.latency_class)):
             queue = queues[name] = _Queue(verdict)
         # Calls that were let past `refuses_unread` together may all have their places.
-        if queue.is_full(2 * SHORT_QUEUE, now := monotonic()):
+        if queue.is_full(4 * SHORT_QUEUE, now := monotonic()):
+            queue.misjudged_at = now
             raise Saturated
         queue.waiting.append((now, turn := asyncio.get_running_loop().create_future()))
         queue.verdict, self._turns[tenant] = verdict, None
         self._count_passes()
-        if not await turn:
-            raise Saturated
+        return turn
 
-    async def before_refusal(self) -> None:
-        """Waits for a pass with room, so that callers who retry at once cannot make passes long."""
+    def defer(self, work: Callable[[], object]) -> None:
+        """Runs work that can wait, such as a refusal, or the end of a call whose caller has left.
+
+        Only a little runs in each pass, so that thousands at once hold up no stream.
+        """
         self._count_passes()
-        self._refusals_left -= 1
-        if self._refusals_left < 0 and len(self._refusals) < MAX_WAITING_REFUSALS:
-            self._refusals.append(turn := asyncio.get_running_loop().create_future())
-            await turn
+        if (self._deferred_left and not self._deferred) or len(self._deferred) >= MAX_DEFERRED:
+            self._deferred_left = max(0, self._deferred_left - 1)
+            work()
+        else:
+            self._deferred.append((monotonic(), work))
 
     async def run(self, on_lag: Callable[[float], None]) -> None:
         """Finds overloaded queues, and reports how long work waits for the loop."""
@@ -184,6 +182,7 @@ class LoadShedder:
                     del queues[name]
             if not (queues or tenant in self._turns):
                 del self._queues[tenant]
+        self.is_overloaded = bool(self._overloaded)
         return longest_s
 
     def _count_passes(self) -> None:
@@ -194,16 +193,16 @@ class LoadShedder:
     def _next_pass(self, began_at: float) -> None:
         self._is_counting_passes, now = False, monotonic()
         starts = min(MAX_STARTS, MIN_STARTS + self._count_streams() // STREAMS_PER_START)
-        self._refusals_left = REFUSALS_PER_PASS + starts
-        while self._refusals and self._refusals_left:
-            if not (turn := self._refusals.popleft()).done():
-                turn.set_result(True)
-            self._refusals_left -= 1
-        self._reads_left = starts + self._refusals_left
+        is_overdue = self._deferred and now - self._deferred[0][0] > MAX_DEFERRAL_S
+        self._deferred_left = starts * (OVERDUE_PER_START if is_overdue else DEFERRED_PER_START)
+        while self._deferred and self._deferred_left:
+            self._deferred_left -= 1
+            observe(self._deferred.popleft()[1])
+        self._reads_left = READS_PER_PASS
         for queue in self._overloaded:
-            queue.answer(False, REFUSALS_PER_PASS // 2, came_before=now - INTERVAL_S)
+            queue.answer(False, starts * DEFERRED_PER_START, came_before=now - INTERVAL_S)
         self._starts_left = self._start(starts, takes_bulk=now - began_at < BULK_PASS_S)
-        if self._turns or self._refusals or not self._starts_left:
+        if self._turns or self._deferred or not self._starts_left:
             self._count_passes()
 
     def _start(self, count: int, takes_bulk: bool) -> int:

@@ -42,7 +42,7 @@ class TenantBudgets:
                     budget.configure(tenant.limits)
 
     def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
-        """Returns the part of a request's lane that its tenant can pay for now, or raises.
+        """Returns the eligible deployments that a request's tenant can pay for now, or raises.
 
         What `leaving`, a running attempt of the same request, would give back counts as free.
         """
@@ -77,9 +77,6 @@ class TenantBudgets:
         ) < math.inf:
             raise OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
 
-    def hold_tokens(self, record: RequestRecord) -> "TokenHold":
-        return TokenHold(self, record)
-
     def spare_tokens(self, lease: Lease) -> float:
         """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
         now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.tenant)
@@ -93,8 +90,12 @@ class TenantBudgets:
             / lease.queued.choice_count
         )
 
-    def hold(self, queued: QueuedRequest) -> "AttemptHold":
-        return AttemptHold(self, queued)
+    def hold(self, queued: QueuedRequest) -> "AttemptHold | None":
+        """Reserves the most that an attempt can cost. Returns None if no limit could apply."""
+        has_limits = (
+            queued.tenant in self.budgets or (queued.fallback or queued.eligible).has_limits
+        )
+        return AttemptHold(self, queued) if has_limits else None
 
     def touch(self, tenant: str) -> None:
         self._touched.add(tenant)
@@ -140,7 +141,7 @@ class TokenHold:
 
 
 class AttemptHold:
-    """Holds the most that one attempt can cost, as a `with`, and then charges its result."""
+    """Holds the most that one attempt can cost, until `settle` charges its result."""
 
     __slots__ = ("_budgets", "_covered", "_extensions", "_lease", "_queued", "_reservation")
 
@@ -153,10 +154,7 @@ class AttemptHold:
         each = 2 * queued.max_tokens if queued.max_tokens else tuning.ASSUMED_MAX_TOKENS
         self._covered = each * queued.choice_count
         self._extensions: list[Reservation] = []
-
-    def __enter__(self) -> Self:
-        self._hold((self._queued.fallback or self._queued.eligible).deployments)
-        return self
+        self._hold((queued.fallback or queued.eligible).deployments)
 
     def narrow(self, lease: Lease) -> None:
         """Gives back what was held for deployments that are dearer than the one chosen."""
@@ -195,7 +193,7 @@ class AttemptHold:
                 self._budgets.touch(self._queued.tenant)
         return self._covered - tokens
 
-    def __exit__(self, *_: object) -> None:
+    def settle(self) -> None:
         for extension in self._extensions:
             extension.settle(0, 0.0, monotonic())
         self._settle(self._lease.result.dollars if self._lease and self._lease.result else 0.0)

@@ -25,12 +25,11 @@ class Tokenizing:
         sound = [each for each in owned if fleet.backends[each.backend.name].is_sound]
         if owned and not sound:
             raise Unavailable("no engine of the model is up", retry_after_s=2)
-        if not self._at_engines.fits(queued.tenant, 1):
+        if not self._at_engines.take(queued.tenant, 1):
             raise GatewayFull("too many prompts are being tokenized", retry_after_s=1)
         sound.sort(key=lambda each: -each.backend.sequences)
         # The least busy of each kind, since only some kinds have a tokenizer.
         kinds = {each.backend.settings.adapter: each for each in sound}
-        self._at_engines.add(queued.tenant, 1)
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 for engine in kinds.values():

@@ -20,48 +20,37 @@ _STATELESS_FEATURES = frozenset(
 
 
 class Transcript:
-    __slots__ = (
-        "_closing",
-        "_has_other_output",
-        "_has_reasoning",
-        "_has_tool_call",
-        "_request",
-        "_text",
-        "edits",
-        "owed_space",
-        "tokens",
-    )
+    #: Tokens sent by backends that then failed, which the present one was given as prompt.
+    tokens = 0
+    #: White space that the caller has, but that the continuing backend was not shown.
+    owed_space = ""
+    #: Whether `pass_on` may change plain text. If not, `note_text` will do.
+    edits = False
+    _has_reasoning = _has_tool_call = _has_other_output = False
 
     def __init__(self, request: Request) -> None:
         self._request = request
         self._text = bytearray()
-        self._has_reasoning = self._has_tool_call = self._has_other_output = False
         #: By choice, the pieces that may complete its latest tool call, which are not yet sent.
         self._closing: dict[int, list[ToolCall]] = {}
-        #: Tokens sent by backends that then failed, which the present one was given as prompt.
-        self.tokens = 0
-        #: White space that the caller has, but that the continuing backend was not shown.
-        self.owed_space = ""
-        #: Whether `pass_on` may change plain text. If not, `note_text` will do.
-        self.edits = False
 
     def pass_on(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
         """Returns what the caller is to be sent of a backend's output, and notes it."""
         if self.owed_space:
             deltas = self._without_owed_space(deltas)
-        self.edits = bool(self.owed_space)
+            self.edits = bool(self.owed_space)
         for delta in deltas:
             self._text += delta.text.encode()
-            self._has_reasoning |= bool(delta.reasoning)
-            self._has_tool_call |= bool(delta.tool_calls)
-            self._has_other_output |= bool(
-                delta.extras
-                and (
-                    "audio" in delta.extras.message
-                    or "refusal" in delta.extras.message
-                    or "token_ids" in delta.extras.choice
-                )
-            )
+            if delta.reasoning:
+                self._has_reasoning = True
+            if delta.tool_calls:
+                self._has_tool_call = True
+            if (extras := delta.extras) and (
+                "audio" in extras.message
+                or "refusal" in extras.message
+                or "token_ids" in extras.choice
+            ):
+                self._has_other_output = True
         return self._holding_closing_pieces(deltas) if self._has_tool_call else deltas
 
     def note_text(self, text: str, is_reasoning: bool) -> None:
@@ -72,7 +61,9 @@ class Transcript:
 
     def release(self, finish: Finish) -> Sequence[Delta]:
         """Returns what was held back until the reply had finished."""
-        cut = self._cut_choices(finish) if self._closing else ()
+        if not self._closing:
+            return ()
+        cut = self._cut_choices(finish)
         return [
             Delta(tool_calls=pieces, index=index)
             for index, pieces in self._closing.items()

@@ -80,7 +80,7 @@ class Watchdog:
         if backend.fault:
             alarm.raised_at = now
             for lease in list(leases):
-                if self._queueing.claims[lease.queued].policy.can_leave(lease, now):
+                if self._queueing.submissions[lease.queued].policy.can_leave(lease, now):
                     self._give_up(lease, BackendError(backend.fault))
             return
         limit_s = _longest_silence_s(leases)
@@ -111,7 +111,10 @@ class Watchdog:
         return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
-        policy, scheduler = self._queueing.claims[lease.queued].policy, self._queueing.scheduler
+        policy, scheduler = (
+            self._queueing.submissions[lease.queued].policy,
+            self._queueing.scheduler,
+        )
         return policy.can_leave(lease, now) and scheduler.would_keep_target(
             policy.elsewhere(lease, now), now
         )

@@ -100,8 +100,7 @@ class Observers(Observer):
         if record := self._shed.get(key := (tenant, key_id, verdict.latency_class)):
             record.count += 1
             return
-        record = self._shed[key] = RequestRecord(request_id, monotonic())
-        record.identified(tenant, key_id)
+        record = self._shed[key] = RequestRecord(request_id, monotonic(), tenant, key_id)
         record.classified(replace(verdict, reason="it was refused before it was classified"))
         record.failed(Saturated())
         self._notify("request_started", record)

@@ -14,47 +14,50 @@ MISS_CAUSES = ("queue", "first_token", "pace", "failover", "refused", "failed", 
 #: The caller's mistake, its tenant's budget or a policy ended it, which is no miss of a target.
 EXCUSED = InvalidRequest, OverBudget, Forbidden
 
-_NO_FEATURES: frozenset[str] = frozenset()
-_NO_ROUTE = Route("", "", "", "")
 _NO_USAGE = Usage(0, 0)
 
 
 class RequestRecord:
+    #: How many requests it stands for. Those that are shed together share one record.
+    count = 1
+    model = class_reason = ""
+    #: The virtual model that was asked for, and each model that it fell back from.
+    requested_model = ""
+    fallbacks: Sequence[tuple[str, GatewayError]] = ()
+    verdict: Verdict | None = None
+    features: frozenset[str] = frozenset()
+    route = Route("", "", "", "")
+    #: As it was first queued, by which its deadlines go, and most lately but for a hedge.
+    queued: QueuedRequest | None = None
+    latest_queued: QueuedRequest | None = None
+    #: Those of all its attempts, and of the one that leads. None leads while it is queued.
+    leases: Sequence[Lease] = ()
+    lease: Lease | None = None
+    queue_s = 0.0
+    #: That of the whole reply, if the backend reported it.
+    usage: Usage | None = None
+    error: GatewayError | None = None
+    #: It is this unless it finishes or fails.
+    outcome = "cancelled"
+    #: Why the gateway missed its target, if it did: one of `MISS_CAUSES`.
+    miss = ""
+    #: When each delta came that the caller had from attempts that then failed.
+    earlier_arrivals: Sequence[float] = ()
+    _is_finished = False
+
     def __init__(
-        self, request_id: str, arrived_at: float, traceparent: str = "", logs_success: bool = True
+        self,
+        request_id: str,
+        arrived_at: float,
+        tenant: str = "",
+        key_id: str = "",
+        traceparent: str = "",
+        logs_success: bool = True,
     ) -> None:
-        self.request_id = request_id
-        self.arrived_at = self.ended_at = arrived_at
-        #: The caller's W3C trace context, if it gave a well-formed one.
-        self.traceparent = traceparent
-        self.logs_success = logs_success
-        #: How many requests it stands for. Those that are shed together share one record.
-        self.count = 1
-        self.tenant = self.key_id = self.model = self.class_reason = ""
-        #: The virtual model that was asked for, and each model that it fell back from.
-        self.requested_model = ""
-        self.fallbacks: Sequence[tuple[str, GatewayError]] = ()
-        self.verdict: Verdict | None = None
-        self.features: frozenset[str] = _NO_FEATURES
-        self.route = _NO_ROUTE
-        #: Its first request, by which its deadlines go, and its latest but for a hedge.
-        self.queued: QueuedRequest | None = None
-        self.latest_queued: QueuedRequest | None = None
-        #: Those of all its attempts, and of the one that leads. None leads while it is queued.
-        self.leases: list[Lease] = []
-        self.lease: Lease | None = None
-        self.queue_s = 0.0
-        #: That of the whole reply, if the backend reported it.
-        self.usage: Usage | None = None
-        self.error: GatewayError | None = None
-        #: It is this unless it finishes or fails.
-        self.outcome = "cancelled"
-        #: Why the gateway missed its target, if it did: one of `MISS_CAUSES`.
-        self.miss = ""
-        #: When each delta came that the caller had from attempts that then failed.
-        self.earlier_arrivals: list[float] = []
-        self._queued_at = arrived_at
-        self._is_finished = False
+        """`traceparent` is the caller's W3C trace context, if it gave a well-formed one."""
+        self.request_id, self.tenant, self.key_id = request_id, tenant, key_id
+        self.arrived_at = self.ended_at = self._queued_at = arrived_at
+        self.traceparent, self.logs_success = traceparent, logs_success
 
     @property
     def arrivals(self) -> Sequence[float]:
@@ -69,7 +72,10 @@ class RequestRecord:
     @property
     def dollars(self) -> float:
         """What all of its attempts cost."""
-        return sum(lease.result.dollars for lease in self.leases if lease.result)
+        dollars = 0.0
+        for lease in self.leases:
+            dollars += lease.result.dollars if lease.result else 0.0
+        return dollars
 
     @property
     def used(self) -> Usage:
@@ -88,9 +94,6 @@ class RequestRecord:
     def has_streamed(self) -> bool:
         return bool(self.queued and self.queued.streaming and self.arrivals)
 
-    def identified(self, tenant: str, key_id: str) -> None:
-        self.tenant, self.key_id = tenant, key_id
-
     def classified(self, verdict: Verdict) -> None:
         self.verdict, self.class_reason = verdict, verdict.reason
         self.route = Route("", "", verdict.latency_class, "")
@@ -104,7 +107,7 @@ class RequestRecord:
     def accepted(self, queued: QueuedRequest) -> None:
         self.queued = self.latest_queued = queued
 
-    def submitted(self, queued: QueuedRequest) -> None:
+    def resubmitted(self, queued: QueuedRequest) -> None:
         self.latest_queued = queued
 
     def fell_back(self, error: GatewayError, now: float) -> None:
@@ -112,10 +115,10 @@ class RequestRecord:
         self.requeued(now)
 
     def granted(self, lease: Lease) -> None:
-        self.leases.append(lease)
+        self.leases = *self.leases, lease
 
     def started(self, route: Route, lease: Lease) -> None:
-        self.took_lead(route, lease)
+        self.route, self.lease = route, lease
         self.queue_s += lease.started_at - self._queued_at
 
     def took_lead(self, route: Route, lease: Lease) -> None:
@@ -125,7 +128,7 @@ class RequestRecord:
     def requeued(self, now: float) -> None:
         if lease := self.lease:  # With none it was waiting already, and that wait goes on.
             if lease.queued.streaming:
-                self.earlier_arrivals += lease.arrivals
+                self.earlier_arrivals = [*self.earlier_arrivals, *lease.arrivals]
             self._queued_at, self.lease = now, None
 
     def finished(self, usage: Usage | None) -> None:
@@ -140,10 +143,11 @@ class RequestRecord:
     def ended(self, now: float) -> None:
         """Judges it by its class's target. A caller's own tighter one is a wish, not a target."""
         self.ended_at, queued = now, self.queued
-        self.queue_s += self.queued_for_s(now)
+        if not self.lease:
+            self.queue_s += self.queued_for_s(now)
         if queued and self._is_finished and not self.error:
             arrivals, pace_s = self.arrivals or [now], queued.latency_class.tpot_s
-            kept = is_on_target(
+            kept = arrivals[-1] <= queued.due_at or is_on_target(
                 arrivals, self.reply_tokens, queued.due_at, pace_s, queued.streaming
             )
             self.outcome, self.miss = (

@@ -34,7 +34,7 @@ class RequestMetrics(Observer):
             series.spend.inc(result.dollars)
             if record.tenant:
                 metrics.of_tenant(record.tenant).spend.inc(result.dollars)
-        if lease.spilled:
+        if lease.candidate.spill:
             metrics.spills.labels(class_name, entry).inc()
         if result.outcome is AttemptOutcome.PREEMPTED:
             metrics.preemptions.labels(class_name, entry).inc()

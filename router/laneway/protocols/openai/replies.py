@@ -26,7 +26,7 @@ class ReplyWriter(Writer):
     def __init__(self, request_id: str, model: str, include_usage: bool = False) -> None:
         self._include_usage = include_usage
         self._created = int(time.time())
-        self._head = self._own_fields(request_id, model, True)
+        self._request_id, self._model = request_id, model
         self._chunk_head = self._own_fields(request_id, model, False)
         self._event_start = b"data: " + encode(self._chunk_head)[:-1]
         self._begun: set[int] = set()
@@ -41,10 +41,10 @@ class ReplyWriter(Writer):
             for choice, reason in zip(reply.choices, reply.finish.reasons, strict=True)
         ]
         body = {"choices": choices, "usage": _usage(reply.finish.usage, extras.usage)}
-        return encode(extras.reply | self._head | body)
+        return encode(extras.reply | self._own_fields(self._request_id, self._model, True) | body)
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
-        return b"".join([self._event(delta, None) for delta in deltas])
+        return b"".join(map(self._event, deltas))
 
     def text_event(self, text: str, is_reasoning: bool) -> bytes:
         if 0 not in self._begun or (is_reasoning and self._reasoning_key):
@@ -75,7 +75,7 @@ class ReplyWriter(Writer):
             "object": kind,
         }
 
-    def _event(self, delta: Delta, reason: str | None) -> bytes:
+    def _event(self, delta: Delta, reason: str | None = None) -> bytes:
         start = self._event_start
         if extras := delta.extras:
             self._reasoning_key = self._reasoning_key or extras.reasoning_key

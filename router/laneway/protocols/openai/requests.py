@@ -31,12 +31,14 @@ def read_call(body: bytes, headers: dict[str, str], chat: bool) -> tuple[Call, b
     if not (envelope.messages if chat else envelope.prompt is not None):
         field = "messages" if chat else "prompt"
         raise InvalidRequest(f"{field} is required, and may not be empty", field=field)
-    parameters = {name: value for name, value in fields.items() if name not in GATEWAY_FIELDS}
+    has_limit, parameters = "max_tokens" in fields, fields
+    for name in GATEWAY_FIELDS.intersection(fields):
+        del parameters[name]
     if not chat and type(count := parameters.get("logprobs")) is int:
         parameters |= {"logprobs": True, "top_logprobs": count}
-    limits = (envelope.max_completion_tokens, envelope.max_tokens)
-    max_tokens = next((limit for limit in limits if limit is not None), None)
-    if not chat and "max_tokens" not in fields and max_tokens is None:
+    newer_limit = envelope.max_completion_tokens
+    max_tokens = envelope.max_tokens if newer_limit is None else newer_limit
+    if not (chat or has_limit) and max_tokens is None:
         max_tokens = 16  # This route's default in the OpenAI API; `null` lifts it.
     request = build_request(
         envelope.model, envelope.messages, envelope.prompt, max_tokens, parameters

@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
+from operator import attrgetter
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.cost import Pricing, own_miss
 from laneway.scheduling.predict.usage import too_large
-from laneway.scheduling.state.backend import Deployment
-from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rejection
+from laneway.scheduling.state.backend import Deployment, Leg
+from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct):
     #: From the cheapest, with those that cannot take it last.
     candidates: list[Candidate]
     #: What waiting would cost. If `chosen` and `refusal` are None, the request waits.
@@ -62,7 +62,7 @@ def explain(pricing: Pricing) -> Choice:
     """Decides as `choose` does, and also prices whatever that had no need to."""
     queued, choice = pricing.queued, choose(pricing, 0.0, 0)
     priced = {each.placement[-1] for each in choice.candidates}
-    for spill, tier in ((False, queued.eligible.preferred), (True, queued.eligible.spill)):
+    for spill, tier in queued.eligible.tiers:
         legs = (leg for leg in _legs(tier) if leg not in priced)
         choice.candidates += [pricing.candidate(leg, spill) for leg in legs]
     _price_dollars(queued, choice.candidates)
@@ -79,18 +79,22 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
     queued, session = pricing.queued, pricing.session
     home = session.home if session and session.home.deployment in queued.eligible else None
     candidates: list[Candidate] = []
-    for spill, tier in ((False, queued.eligible.preferred), (True, queued.eligible.spill)):
+    for spill, tier in queued.eligible.tiers:
         if spill and _needs_no_spill(queued, candidates, home):
             break
-        priced = [pricing.candidate(leg, spill) for leg in _shortlist(tier, home, start)]
-        if len(tier) > tuning.SHORTLIST and all(each.rejection in CLOSED for each in priced):
+        is_large = len(tier) > tuning.SHORTLIST
+        legs = _shortlist(tier, home, start) if is_large else _legs(tier)
+        priced = list(map(pricing.candidate, legs, repeat(spill)))
+        if is_large and all(each.rejection in CLOSED for each in priced):
             up = _legs(each for each in tier if not each.backend.down_reason)
             priced = [pricing.candidate(leg, spill) for leg in up] or priced
         candidates += priced
-        _price_dollars(queued, candidates)
+        if queued.eligible.has_prices:
+            _price_dollars(queued, candidates)
     if home and queued.is_rollout and not is_overdue(pricing, 0.0):
         _pin(candidates, home)
-    candidates.sort(key=lambda each: (bool(each.rejection), each.total))
+    if len(candidates) > 1:
+        candidates.sort(key=lambda each: (bool(each.rejection), each.total))
     return candidates
 
 
@@ -103,13 +107,11 @@ def _needs_no_spill(queued: QueuedRequest, preferred: list[Candidate], home: Leg
 
 
 def _legs(deployments: Iterator[Deployment] | Sequence[Deployment]) -> Iterator[Leg]:
-    return (Leg(each, endpoint) for each in deployments for endpoint in each.backend.endpoints)
+    return chain.from_iterable(map(attrgetter("legs"), deployments))
 
 
 def _shortlist(tier: Sequence[Deployment], home: Leg | None, start: float) -> list[Leg]:
-    """Returns a tier's endpoints, or of a large one, the session's and the next few that are up."""
-    if len(tier) <= tuning.SHORTLIST:
-        return list(_legs(tier))
+    """Returns a few endpoints of a large tier: the session's, and the next that are up."""
     first = int(start * len(tier))
     rotated = map(tier.__getitem__, chain(range(first, len(tier)), range(first)))
     up = (each for each in rotated if not each.backend.down_reason)

@@ -1,8 +1,9 @@
 """The one cost of sending a request to an endpoint now. docs/scheduling.md lists its terms."""
 
 import math
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.room import free_slots, lack_of_room
@@ -13,16 +14,16 @@ from laneway.scheduling.policy.tenants import (
 from laneway.scheduling.predict.first_token import chance_late, predict
 from laneway.scheduling.predict.others import sessions_evicted, streams_made_late
 from laneway.scheduling.predict.usage import estimate
+from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
-from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Leg, Rejection
+from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
 
 
-@dataclass(slots=True)
-class Pricing:
+class Pricing(Struct):
     """Prices endpoints for one request at one moment."""
 
     queued: QueuedRequest
@@ -35,7 +36,7 @@ class Pricing:
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
         """Returns the cheapest way to run there, which may be to preempt bulk work."""
         best = plain = self._priced(leg, spill, ())
-        if self.queued.has_deadline and plain.rejection not in CLOSED:
+        if leg.endpoint.preemptible and self.queued.has_deadline and plain.rejection not in CLOSED:
             victims: tuple[Sequence, ...] = ()
             for victim in self._preemptible(plain):
                 if not best.rejection and best.cost.miss + best.cost.harm < tuning.PREEMPTION_PRICE:
@@ -48,9 +49,13 @@ class Pricing:
     def _priced(self, leg: Leg, spill: bool, victims: tuple[Sequence, ...]) -> Candidate:
         queued, (deployment, endpoint, _) = self.queued, leg
         prediction = predict(queued, self.session, leg, self.now, victims)
-        cost = Cost(spill=spill * tuning.SPILL_PRICE)
-        cost.preemption = len(victims) * tuning.PREEMPTION_PRICE
-        candidate = Candidate((leg,), spill, prediction, cost, victims=victims)
+        cost = Cost(
+            spill=spill * tuning.SPILL_PRICE, preemption=len(victims) * tuning.PREEMPTION_PRICE
+        )
+        speed = endpoint.speeds[deployment.model]
+        candidate = Candidate(
+            (leg,), deployment, endpoint, speed, spill, prediction, cost, victims=victims
+        )
         priority, backend = queued.latency_class.priority, deployment.backend
         headroom = self.demand.headrooms(priority, self.now).get(backend.name)
         if backend.down_reason:
@@ -64,7 +69,7 @@ class Pricing:
             is_harmful = queued.late and cost.harm + cost.headroom >= 1
             if is_harmful and crowds_others(queued.tenant, endpoint, self.now):
                 candidate.rejection = Rejection.FULL
-        if endpoint.working_set and endpoint.memory.size < math.inf:
+        if endpoint.working_set.members and endpoint.memory.size < math.inf:
             self._price_memory(candidate)
         if self.demand.is_awaited(backend.name, priority):
             cost.headroom += tuning.URGENT_WEIGHT
@@ -86,7 +91,10 @@ class Pricing:
             if queued.session or not queued.streaming:  # These callers wait for the whole reply.
                 seconds += candidate.deployment.reply_tokens(queued.max_tokens) * prediction.step_s
         cost.time = price * seconds / (target.ttft_s or tuning.BULK_TTFT_S)
-        if queued.due_at > queued.wanted_at < self.now + prediction.ttft_s:
+        if (
+            queued.wanted_ttft_s is not None
+            and queued.due_at > queued.wanted_at < self.now + prediction.ttft_s
+        ):
             cost.time += 2 * tuning.SPILL_PRICE  # The caller's own tighter target is worth a spill.
 
     def _price_budget(self, candidate: Candidate, headroom: Headroom | None) -> None:

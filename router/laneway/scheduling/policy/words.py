@@ -53,5 +53,4 @@ def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> st
         return "fills spare capacity"
     if chosen.cost.miss >= 0.5:
         return "likely to be late, and waiting would not help"
-    spilled = chosen.spill and queued.eligible.preferred
-    return "spilled to keep its target" if spilled else "expected to keep its target"
+    return "spilled to keep its target" if chosen.spill else "expected to keep its target"

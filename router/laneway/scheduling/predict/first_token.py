@@ -3,8 +3,9 @@
 import math
 
 from laneway.scheduling import tuning
+from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.endpoint import Endpoint
-from laneway.scheduling.state.placement import Leg, Prediction
+from laneway.scheduling.state.placement import Prediction
 from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
@@ -18,6 +19,17 @@ class Listing(NamedTuple):
     context_tokens: int | None = None
     #: It is called only when needed, since an adapter may not have started yet.
     capabilities: Callable[[], Capabilities] = lambda: Capabilities(continues=True)
+
+
+class Role(Enum):
+    #: It reads the prompt and writes the reply.
+    BOTH = "both"
+
+
+class Leg(NamedTuple):
+    deployment: "Deployment"
+    endpoint: Endpoint
+    role: Role = Role.BOTH
 
 
 class BackendState:
@@ -52,6 +64,7 @@ class Deployment:
         self.tokens = TokenCounts()
         #: Whether it has refused the reasoning effort `none`, and then taken `low`.
         self.always_reasons = False
+        self.legs = [Leg(self, endpoint) for endpoint in backend.endpoints]
         self._kind: object = None
 
     def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -89,11 +88,13 @@ class Budget:
             if kind.unit == "dollars" or self.caps.get(kind, cap) is cap
         ]
 
+    @property
+    def is_configured(self) -> bool:
+        return bool(self._configured or self._all_caps)
+
     def binds(self, now: float) -> bool:
-        return (
-            bool(self._configured or self._all_caps or self.provider.buckets)
-            or now < self.provider.paused_until
-        )
+        has_meters = self._configured or self._all_caps or self.provider.buckets
+        return bool(has_meters) or now < self.provider.paused_until
 
     def wait_s(self, amount: Amount, now: float, leave: float = 0.0) -> float:
         """Returns how long until a request fits. Infinite if it never can.
@@ -166,8 +167,7 @@ class Budget:
         return chain(self._configured.items(), self.provider.buckets.items())
 
 
-@dataclass(slots=True)
-class Reservation:
+class Reservation(Struct):
     """What one request or attempt holds of a budget."""
 
     _budget: Budget

@@ -3,7 +3,8 @@
 import heapq
 import itertools
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from laneway.scheduling import tuning
 from laneway.scheduling.state.regression import Rate
@@ -13,8 +14,7 @@ from laneway.scheduling.state.sequence import Sequence
 Deadline = tuple[int, float, float]
 
 
-@dataclass(slots=True)
-class _Stream:
+class _Stream(Struct):
     sequence: Sequence
     first_due_at: float
     ttft_s: float
@@ -56,7 +56,7 @@ class Deadlines:
     def remove(self, sequence: Sequence, now: float) -> None:
         if (stream := self._live.pop(sequence, None)) and not stream.is_late:
             self._kept.add(1, now)
-        if sum(map(len, self._heaps.values())) > 2 * len(self._live):
+        if sum(map(len, self._heaps.values())) > 2 * len(self._live) + tuning.SHORTLIST:
             for heap in self._heaps.values():
                 heap[:] = sorted(each for each in heap if each[2].sequence in self._live)
 

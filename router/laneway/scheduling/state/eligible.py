@@ -32,8 +32,23 @@ class Eligible:
         return self.preferred + self.spill
 
     @cached_property
+    def tiers(self) -> list[tuple[bool, tuple[Deployment, ...]]]:
+        """Each tier that is not empty, with whether it is only for spills. The first is not."""
+        tiers = filter(None, (self.preferred, self.spill))
+        return [(number > 0, tier) for number, tier in enumerate(tiers)]
+
+    @cached_property
+    def has_prices(self) -> bool:
+        return any(each.price.metered for each in self.deployments)
+
+    @cached_property
     def backend_names(self) -> frozenset[str]:
         return frozenset(each.backend.name for each in self.deployments)
+
+    @cached_property
+    def has_limits(self) -> bool:
+        """Whether the operator has set a rate limit or a cap on any of them."""
+        return any(each.budget.is_configured for each in self.deployments)
 
     def any_up(self) -> bool:
         return any(not each.backend.down_reason for each in self.deployments)

@@ -5,9 +5,10 @@ It changes when a request is sent, not at the next scrape, so a burst never land
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 from operator import add, sub
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from laneway.core.events import Load
 from laneway.scheduling import tuning
@@ -34,8 +35,7 @@ class Counts(NamedTuple):
     context_tokens: int = 0
 
 
-@dataclass(slots=True)
-class _Window:
+class _Window(Struct):
     """A stretch of time, whose steps are counted by the tokens of one stream."""
 
     stream: Sequence
@@ -193,11 +193,10 @@ class Endpoint:
         if window and (window.stream not in self.decoding or window.stream.held_back_until > 0):
             window = self._window = None
         least_s = tuning.WINDOW_S * (4 if is_busy else 1)
+        if not self.decoding or (window and now < window.began_at + least_s):
+            return
         deltas = window.stream.arrivals[window.deltas_before - 1 :] if window else ()
-        is_short = window and (
-            now < window.began_at + least_s or len(deltas) <= tuning.OUTLIERS + 1
-        )
-        if is_short or (is_busy and not at_first_token):
+        if (window and len(deltas) <= tuning.OUTLIERS + 1) or (is_busy and not at_first_token):
             return
         for sequence, counted in self.decoding.items():
             self.decoding[sequence] = tokens = round(sequence.steps * sequence.choice_count)

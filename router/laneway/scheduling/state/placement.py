@@ -1,29 +1,15 @@
 """A place where a request could run, what would happen there, and what that would cost."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.backend import Deployment, Leg
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.speed import Speed
-
-
-class Role(Enum):
-    #: It reads the prompt and writes the reply.
-    BOTH = "both"
-
-
-class Leg(NamedTuple):
-    deployment: Deployment
-    endpoint: Endpoint
-    role: Role = Role.BOTH
-
 
 #: The endpoints that work on one request, in order. The last one writes the reply.
 Placement = tuple[Leg, ...]
@@ -65,7 +51,8 @@ class Cost(Struct, gc=False):
     wait: float = 0.0
 
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        total: float = sum(astuple(self))
+        return total
 
     def terms(self) -> Iterator[tuple[str, float]]:
         """Yields those that are not zero, from the largest."""
@@ -87,9 +74,12 @@ class Rejection(Enum):
 CLOSED = Rejection.DOWN, Rejection.BUDGET, Rejection.PINNED
 
 
-@dataclass(eq=False, slots=True)
-class Candidate:
+class Candidate(Struct, eq=False):
     placement: Placement
+    #: Those of the last leg.
+    deployment: Deployment
+    endpoint: Endpoint
+    speed: Speed
     spill: bool
     prediction: Prediction
     cost: Cost
@@ -100,15 +90,3 @@ class Candidate:
     #: What would be preempted to make room.
     victims: tuple[Sequence, ...] = ()
     total: float = 0.0
-
-    @property
-    def deployment(self) -> Deployment:
-        return self.placement[-1].deployment
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self.placement[-1].endpoint
-
-    @property
-    def speed(self) -> Speed:
-        return self.endpoint.speeds[self.deployment.model]

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
@@ -19,8 +21,7 @@ from laneway.scheduling.state.prefixes import Prefixes
 from laneway.scheduling.state.sequence import Sequence
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class QueuedRequest:
+class QueuedRequest(Struct, eq=False, kw_only=True):
     """One attempt's entry in the scheduler. It holds no text.
 
     Once it is submitted, only the scheduler changes it.
@@ -66,7 +67,9 @@ class QueuedRequest:
 
     def __post_init__(self) -> None:
         if math.isnan(self.due_at):
-            self.due_at = self.arrived_at + self.latency_class.ttft_for(self.rough_tokens)
+            self.due_at = self.arrived_at + self.latency_class.ttft_for(
+                self.prompt_bytes / BYTES_A_TOKEN
+            )
 
     @property
     def rough_tokens(self) -> float:
@@ -95,12 +98,12 @@ class QueuedRequest:
         return min(self.due_at, self.arrived_at + self.wanted_ttft_s)
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Lease(Sequence):
+class Lease(Sequence, kw_only=True):
     """A request's place on an endpoint, held until it is released or preempted."""
 
     queued: QueuedRequest
     candidate: Candidate
+    backend: str
     deployment: Deployment
     endpoint: Endpoint
     reason: str
@@ -123,15 +126,6 @@ class Lease(Sequence):
     ended_at: float = math.inf
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
-
-    @property
-    def backend(self) -> str:
-        return self.deployment.backend.name
-
-    @property
-    def spilled(self) -> bool:
-        """Whether it is on a deployment that its class only spills to."""
-        return self.candidate.spill and bool(self.queued.eligible.preferred)
 
     @property
     def step_s(self) -> float:

@@ -3,13 +3,13 @@
 import math
 from array import array
 from collections.abc import MutableSequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from laneway.scheduling.state.speed import Speed
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Sequence:
+class Sequence(Struct, eq=False, kw_only=True):
     speed: Speed
     started_at: float
     prompt_tokens: int

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from laneway.scheduling import tuning
-from laneway.scheduling.state.placement import Leg
+from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.prefixes import Prefixes
 from laneway.scheduling.state.regression import toward_quantile
 from laneway.scheduling.state.working_set import Turn

@@ -12,6 +12,7 @@ from laneway.admin.reports import RequestReport
 from laneway.config.schema import Config
 from laneway.core.errors import Forbidden, Unauthenticated
 from laneway.servers.admin.access import Access, access_of
+from laneway.servers.http.connection import Handler
 from laneway.servers.http.exchange import Exchange
 from laneway.serving.pacing import RefusalPacer
 from laneway.telemetry.gauges import gauge_lines
@@ -52,7 +53,7 @@ class Observed(Protocol):
     def recent_requests(self) -> list[RequestReport]: ...
 
 
-class AdminHandler:
+class AdminHandler(Handler):
     upload_routes: Collection[tuple[str, str]] = ()
     max_body_bytes = 64 << 10
 

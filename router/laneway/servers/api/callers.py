@@ -1,12 +1,9 @@
 """An HTTP call that goes to the dispatcher, as its `Caller`."""
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
 from string import punctuation
-from time import monotonic
-from typing import cast
 from urllib.parse import quote
 
 from laneway.core.errors import GatewayError, SlowReader, shorten
@@ -20,7 +17,7 @@ from laneway.protocols.codecs import Codec
 from laneway.protocols.writer import Writer
 from laneway.servers.api.responder import Responder
 from laneway.servers.http.exchange import Exchange
-from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller
+from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
 
 _STREAM_HEADERS = {
@@ -35,25 +32,19 @@ class HttpCaller(Responder, Caller):
 
     _writer: Writer
     _streaming = False
-    #: That of the latest attempt, and that of the output so far.
-    _started: Route | None = None
+    #: The route of the output so far.
     _route: Route | None = None
-    _pinger: asyncio.TimerHandle | None = None
 
     async def answer(self, dispatcher: Dispatcher) -> None:
         try:
-            await self._finish(await dispatcher.serve(self))
+            self._finish(await dispatcher.serve(self))
         finally:
-            if self._pinger:
-                self._pinger.cancel()
+            self.stop_pinging()
 
     def accepted(self, call: Call) -> None:
         self.exchange.body, self._streaming = b"", call.streaming
         if call.streaming:
-            self._ping_later()
-
-    def started(self, route: Route) -> None:
-        self._started = route
+            self.start_pinging()
 
     def route(self, route: Route) -> None:
         if not self.exchange.begun:
@@ -75,6 +66,12 @@ class HttpCaller(Responder, Caller):
     async def drained(self) -> None:
         await self.exchange.drained()
 
+    def ping(self, may_begin: bool) -> None:
+        if may_begin and not self.exchange.begun:
+            self._begin(self.started_on)
+        if self.exchange.begun:
+            self.exchange.write(self._writer.ping())
+
     def fail(self, error: GatewayError, status: int = 0) -> None:
         if self.exchange.begun and not isinstance(error, SlowReader):
             self.exchange.end(self._writer.error_events(error))
@@ -85,9 +82,10 @@ class HttpCaller(Responder, Caller):
     def read(self) -> Call:
         """Reads the body, and sets `_writer`."""
 
-    async def _finish(self, reply: Reply) -> None:
+    def _finish(self, reply: Reply) -> None:
         if self._streaming:
-            self.route(reply.route)
+            if reply.route is not self._route:
+                self.route(reply.route)
             self.exchange.end(self._writer.last_events(reply.finish))
         else:
             self.respond(200, _route_headers(reply.route), self._writer.whole(reply))
@@ -106,16 +104,6 @@ class HttpCaller(Responder, Caller):
         if first := self._writer.first_events():
             self.exchange.write(first)
 
-    def _ping_later(self) -> None:
-        self._pinger = asyncio.get_running_loop().call_later(PING_EVERY_S, self._ping)
-
-    def _ping(self) -> None:
-        if not self.exchange.begun and monotonic() - self.arrived_at >= FIRST_PING_AFTER_S:
-            self._begin(self._started)
-        if self.exchange.begun:
-            self.exchange.write(self._writer.ping())
-        self._ping_later()
-
 
 class CodecCaller(HttpCaller):
     def __init__(self, codec: Codec, exchange: Exchange) -> None:
@@ -124,7 +112,7 @@ class CodecCaller(HttpCaller):
 
     def read(self) -> Call:
         call, writer = self._codec(self.exchange.body, self.exchange.headers, self.request_id)
-        self._writer = cast(Writer, writer)
+        self._writer = writer  # type: ignore[assignment]
         return call
 
 

@@ -6,11 +6,11 @@ from functools import partial
 from urllib.parse import unquote
 
 from laneway.config.sections import Cors
-from laneway.core.errors import GatewayError, Saturated, UnknownRoute, Unsupported, quote
+from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.jobs.service import Jobs
 from laneway.policy.tenants import authorization_in
-from laneway.protocols.body import count_values
+from laneway.protocols.body import count_values, glance_at
 from laneway.protocols.codecs import CODECS
 from laneway.servers.api import batches, counting, files, models, responses
 from laneway.servers.api.callers import CodecCaller, HttpCaller, MessageCaller
@@ -18,6 +18,7 @@ from laneway.servers.api.cors import allow_origin, answer_preflight
 from laneway.servers.api.responder import Responder
 from laneway.servers.http.exchange import Exchange
 from laneway.servers.http.origins import refuse_other_sites
+from laneway.serving.admission import AdmissionControl
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.permits import SMALL_BODY_BYTES
 from laneway.state.responses import ResponseStore
@@ -48,7 +49,9 @@ class ApiHandler:
     upload_routes: Collection[tuple[str, str]] = {("POST", "/v1/files")}
     max_body_bytes = MAX_REQUEST_BYTES
 
-    def __init__(self, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore) -> None:
+    def __init__(
+        self, admission: AdmissionControl, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore
+    ) -> None:
         self.cors = Cors()
         self._generating: dict[str, _NewCaller] = {
             **{path: partial(CodecCaller, codec) for path, codec in CODECS.items()},
@@ -76,30 +79,42 @@ class ApiHandler:
         }
         for pattern, methods in _JOB_ROUTES.items():
             self.routes[pattern] = {m: partial(_with_account, jobs, h) for m, h in methods.items()}
-        self._dispatcher = dispatcher
+        self._admission, self._dispatcher = admission, dispatcher
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
-        permits = self._dispatcher.permits
+        permits, authorization = self._admission.permits, authorization_in(exchange.headers)
         try:
-            authorization = authorization_in(exchange.headers)
-            exchange.credential = permits.tenants.authenticate(
-                authorization, exchange.peer.identity
-            )
-            if not exchange.credential.key_id:  # Any web page could have sent it.
+            credential = permits.tenants.authenticate(authorization, exchange.peer.identity)
+            exchange.credential = credential
+            if not credential.key_id:  # Any web page could have sent it.
                 refuse_other_sites(exchange, self.cors.origins)
-            exchange.permit = permits.enter(
-                exchange.credential, body_bytes, self._generates(exchange)
-            )
+            exchange.permit = permits.enter(credential, body_bytes, self._generates(exchange))
         except GatewayError as error:
             exchange.refuse(error)
 
+    def shed(self, exchange: Exchange) -> Callable[[], None] | None:
+        admission = self._admission
+        if not admission.shedder.is_overloaded or exchange.refusal or not self._generates(exchange):
+            return None
+        responder, declared = Responder(exchange), exchange.headers.get("x-laneway-class")
+        said = (declared, "", False) if declared else glance_at(exchange.body)
+        if not admission.sheds(responder.request_id, exchange.credential, *said):
+            return None
+        exchange.close()
+        allow_origin(exchange, self.cors)
+        return responder.shed
+
     async def handle(self, exchange: Exchange) -> None:
-        if allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
+        if self.cors.origins and allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
             return answer_preflight(exchange)
-        path = exchange.path.rstrip("/")
+        path, is_read = exchange.path.rstrip("/"), False
         responder = self.callers.get(path, Responder)(exchange)
         try:
-            await self._let_in(responder)
+            if exchange.refusal:
+                raise exchange.refusal
+            if len(exchange.body) > SMALL_BODY_BYTES:
+                await responder.permit.before_parsing(exchange.body, count_values)
+            is_read = True
             if not isinstance(responder, HttpCaller):
                 await self._route(responder, path)
             elif exchange.method == "POST":
@@ -108,33 +123,17 @@ class ApiHandler:
                 self._refuse_route(responder, "POST")
             return None
         except GatewayError as error:
-            failure = error.with_traceback(None)
+            failure, exchange.refusal = error.with_traceback(None), None
+        if not is_read and self._generates(exchange):
+            self._admission.refused(responder.request_id, exchange.credential, failure)
         if not exchange.begun:
             exchange.close()
             exchange.on_refused()
-            await self._dispatcher.before_refusal(exchange.credential, failure)
+            await self._admission.before_refusal(exchange.credential, failure)
         return responder.fail(failure, exchange.refusal_status)
 
     def _generates(self, exchange: Exchange) -> bool:
         return exchange.method == "POST" and exchange.path.rstrip("/") in self._generating
-
-    async def _let_in(self, responder: Responder) -> None:
-        """Raises a request's refusal, or waits until its body may be parsed."""
-        exchange = responder.exchange
-        try:
-            if exchange.refusal:
-                raise exchange.refusal
-            if self._dispatcher.shedder.is_overloaded and self._generates(exchange):
-                declared = exchange.headers.get("x-laneway-class", "")
-                if self._dispatcher.sheds(responder.request_id, exchange.credential, declared):
-                    raise Saturated
-            if len(exchange.body) > SMALL_BODY_BYTES:
-                await responder.permit.before_parsing(exchange.body, count_values)
-        except GatewayError as error:
-            exchange.refusal = None
-            if self._generates(exchange):
-                self._dispatcher.refused(responder.request_id, exchange.credential, error)
-            raise
 
     async def _route(self, responder: Responder, path: str) -> None:
         for pattern, cause in _UNSERVED_POSTS.items():
@@ -155,7 +154,7 @@ class ApiHandler:
             responder.exchange.reply_headers["allow"] = allowed
             responder.exchange.refusal_status = 405
         error = UnknownRoute(f"no route {asked}; try {routes}")
-        self._dispatcher.refused(responder.request_id, responder.exchange.credential, error)
+        self._admission.refused(responder.request_id, responder.exchange.credential, error)
         raise error
 
 

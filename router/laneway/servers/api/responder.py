@@ -2,7 +2,7 @@
 
 import msgspec
 
-from laneway.core.errors import GatewayError
+from laneway.core.errors import GatewayError, Saturated
 from laneway.protocols.anthropic import errors as anthropic
 from laneway.protocols.responses.requests import FIELD_NAMES
 from laneway.protocols.statuses import error_body, status_and_headers
@@ -10,30 +10,36 @@ from laneway.servers.http.exchange import Exchange
 from laneway.serving.caller import request_id, trace_context
 from laneway.serving.permits import Permit
 
+_SHED_STATUS, _SHED_HEADERS = status_and_headers(Saturated())
+_SHED_BODIES = error_body(Saturated()), anthropic.error_body(Saturated(), _SHED_STATUS)
+
 
 class Responder:
+    permit: Permit
+
     def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
-        self.request_id = request_id(exchange.headers.get("x-request-id", ""))
-        self.traceparent = trace_context(exchange.headers.get("traceparent", ""))
-        self.arrived_at = exchange.arrived_at
+        self.exchange, self.arrived_at, headers = exchange, exchange.arrived_at, exchange.headers
+        self.request_id = request_id(headers.get("x-request-id", ""))
+        if exchange.permit:
+            self.permit = exchange.permit
+        if "traceparent" in headers:
+            self.traceparent = trace_context(headers["traceparent"])
         self.is_anthropic = exchange.path.startswith("/v1/messages") or (
-            "anthropic-version" in exchange.headers and exchange.path.startswith("/v1/models")
+            "anthropic-version" in headers and exchange.path.startswith("/v1/models")
         )
         exchange.reply_headers["x-request-id"] = self.request_id
         if self.is_anthropic:
             exchange.reply_headers["request-id"] = self.request_id
-
-    @property
-    def permit(self) -> Permit:
-        assert self.exchange.permit
-        return self.exchange.permit
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         self.exchange.respond(status, {"content-type": "application/json"} | headers, body)
 
     def ok(self, value: object) -> None:
         self.respond(200, {}, msgspec.json.encode(value))
+
+    def shed(self) -> None:
+        """Fails it as `Saturated`, in words that were encoded beforehand."""
+        self.respond(_SHED_STATUS, _SHED_HEADERS, _SHED_BODIES[self.is_anthropic])
 
     def fail(self, error: GatewayError, status: int = 0) -> None:
         """Answers in the route's own shape, with the error's status unless one is given.

@@ -23,7 +23,6 @@ from laneway.servers.api.input_items import page_of_items
 from laneway.servers.api.responder import Responder
 from laneway.servers.http.exchange import Exchange
 from laneway.serving.dispatcher import Dispatcher
-from laneway.serving.drain import OpenCall
 from laneway.state.conversations import StoredResponse
 from laneway.state.responses import ResponseStore
 
@@ -32,6 +31,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ResponseCaller(HttpCaller):
+    refers_to_state = True
     _writer: ResponseWriter
 
     def __init__(self, store: ResponseStore, exchange: Exchange) -> None:
@@ -42,8 +42,13 @@ class ResponseCaller(HttpCaller):
         self._referenced: dict[int, Any] = {}
 
     async def answer(self, dispatcher: Dispatcher) -> None:
-        with OpenCall(dispatcher.open_calls):  # It is open until it has been stored.
-            await super().answer(dispatcher)
+        try:
+            reply = await dispatcher.serve(self)
+            with dispatcher.open_requests.finishing():
+                await self._conclude(reply)
+            self._finish(reply)
+        finally:
+            self.stop_pinging()
 
     async def fetch(self) -> None:
         tenant = self.permit.name
@@ -77,7 +82,7 @@ class ResponseCaller(HttpCaller):
         del self._request, self._earlier, self._referenced
         return call
 
-    async def _finish(self, reply: Reply) -> None:
+    async def _conclude(self, reply: Reply) -> None:
         """Stores the response before its last event, after which the next call may come at once."""
         writer = self._writer
         if self._streaming:
@@ -91,7 +96,6 @@ class ResponseCaller(HttpCaller):
                 rest["id"], self._previous_id, self._input, encode(writer.output), encode(rest)
             )
             writer.response["store"] = await self._store.save(self.permit.name, stored)
-        await super()._finish(reply)
 
     def _grow(self, json: bytes) -> None:
         """Counts something stored as part of the request."""

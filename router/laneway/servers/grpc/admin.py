@@ -15,7 +15,7 @@ from laneway.admin.ledger import Ledger
 from laneway.admin.recent import RecentRequests
 from laneway.admin.reports import RequestReport
 from laneway.core.errors import Forbidden, Unauthenticated
-from laneway.servers.grpc.screening import Rpc
+from laneway.servers.grpc.rpc import Rpc
 from laneway.serving.permits import Permit, Permits
 from laneway.state.controls import KeyRow
 from laneway.state.usage import HOUR_S, SUMS, Amounts
@@ -62,7 +62,7 @@ class AdminService:
         return await asyncio.to_thread(_usage_response, by, sums)
 
     async def CreateKey(self, request: pb.CreateKeyRequest, rpc: Rpc) -> pb.CreateKeyResponse:
-        lifetime_s, peer = _seconds(request, "lifetime"), rpc.context.peer()
+        lifetime_s, peer = _seconds(request, "lifetime"), rpc.peer
         key, secret = await self.controls.create_key(request.tenant, request.name, lifetime_s, peer)
         return pb.CreateKeyResponse(key=_key(key), secret=secret)
 
@@ -78,7 +78,7 @@ class AdminService:
 
     async def RevokeKey(self, request: pb.RevokeKeyRequest, rpc: Rpc) -> pb.RevokeKeyResponse:
         delay_s = _seconds(request, "delay") or 0.0
-        key = await self.controls.revoke_key(request.id, delay_s, rpc.context.peer())
+        key = await self.controls.revoke_key(request.id, delay_s, rpc.peer)
         return pb.RevokeKeyResponse(key=_key(key))
 
     async def ListBackends(
@@ -89,13 +89,13 @@ class AdminService:
     async def DrainBackend(
         self, request: pb.DrainBackendRequest, rpc: Rpc
     ) -> pb.DrainBackendResponse:
-        backends = await self.controls.drain(request.name, rpc.context.peer())
+        backends = await self.controls.drain(request.name, rpc.peer)
         return pb.DrainBackendResponse(backends=_statuses(backends))
 
     async def ResumeBackend(
         self, request: pb.ResumeBackendRequest, rpc: Rpc
     ) -> pb.ResumeBackendResponse:
-        backends = await self.controls.resume(request.name, rpc.context.peer())
+        backends = await self.controls.resume(request.name, rpc.peer)
         return pb.ResumeBackendResponse(backends=_statuses(backends))
 
     async def GetRequestReports(

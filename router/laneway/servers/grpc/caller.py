@@ -1,85 +1,90 @@
 """A gRPC call as the dispatcher's `Caller`."""
 
-import asyncio
 from collections.abc import Sequence
-from time import monotonic
 
 from laneway.core.choices import last_deltas
 from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call
 from laneway.core.session_headers import session_in
-from laneway.servers.grpc.outbox import Outbox
-from laneway.servers.grpc.replies import finish_message, route_message
+from laneway.servers.grpc.replies import fill_finish, fill_output, fill_route
 from laneway.servers.grpc.requests import read_call, read_embedding_call, read_rerank_call
-from laneway.servers.grpc.screening import Rpc
-from laneway.serving.caller import FIRST_PING_AFTER_S, PING_EVERY_S, Caller, trace_context
-from laneway.serving.permits import Permit
+from laneway.servers.grpc.rpc import Rpc
+from laneway.serving.caller import Caller, trace_context
 from laneway.v1 import inference_pb2 as pb
 
 
 class GrpcCaller(Caller):
+    #: The route of the output so far, and one that is to leave with the next message.
+    _route: Route | None = None
+    _unsent_route: Route | None = None
+    #: Whether output has been sent since the last ping was due.
+    _has_sent = False
+
     def __init__(
         self,
         request: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest,
         rpc: Rpc,
         streaming: bool,
     ) -> None:
-        self.arrived_at, self.request_id, self._permit = rpc.arrived_at, rpc.request_id, rpc.permit
-        metadata = rpc.metadata
-        self.traceparent = trace_context(metadata.get("traceparent", ""))
+        self._stream, metadata = rpc.stream, rpc.stream.metadata
+        self.request_id, self.permit, self.timeout_s = rpc.request_id, rpc.permit, rpc.timeout_s
+        self.arrived_at, self._request, self._streaming = rpc.stream.arrived_at, request, streaming
+        if "traceparent" in metadata:
+            self.traceparent = trace_context(metadata["traceparent"])
         if declared := metadata.get("x-laneway-class"):
             request.latency_class = declared
-        if isinstance(request, pb.GenerateRequest) and not request.session_id:
-            request.session_id = session_in(metadata)
-        self.outbox = Outbox(rpc.context.write)
-        self._request = request
-        self.timeout_s: float | None = rpc.context.time_remaining()
-        self._streaming = streaming
-        #: That of the latest attempt, and that of the output so far.
-        self._started: Route | None = None
-        self._route: Route | None = None
-        self._pinger: asyncio.TimerHandle | None = None
-
-    @property
-    def permit(self) -> Permit:
-        return self._permit
+        if isinstance(request, pb.GenerateRequest) and (session := session_in(metadata)):
+            request.session_id = request.session_id or session
 
     def read(self) -> Call:
+        if isinstance(self._request, pb.GenerateRequest):
+            return read_call(self._request, self._streaming, self.timeout_s)
         if isinstance(self._request, pb.EmbedRequest):
             return read_embedding_call(self._request)
-        if isinstance(self._request, pb.RerankRequest):
-            return read_rerank_call(self._request)
-        return read_call(self._request, self._streaming, self.timeout_s)
-
-    def started(self, route: Route) -> None:
-        self._started = route
-
-    def keep_pinging(self) -> None:
-        if monotonic() - self.arrived_at >= FIRST_PING_AFTER_S and self.outbox.was_idle():
-            if self._started and not self._route:
-                self.route(self._started)
-            if self._route:  # The first message must have one.
-                self.outbox.put_ping()
-        self._pinger = asyncio.get_running_loop().call_later(PING_EVERY_S, self.keep_pinging)
-
-    def stop_pinging(self) -> None:
-        if self._pinger:
-            self._pinger.cancel()
+        return read_rerank_call(self._request)
 
     def route(self, route: Route) -> None:
         if route is not self._route:
-            self._route = route
-            self.outbox.put_route(route_message(route, self.request_id))
+            self._route = self._unsent_route = route
 
     def deltas(self, deltas: Sequence[Delta]) -> int:
-        return self.outbox.put_deltas(deltas)
+        unread_bytes = 0
+        for delta in deltas:
+            fill_output((message := pb.GenerateResponse()).delta, delta)
+            unread_bytes = self._send(message)
+        return unread_bytes
 
     def text(self, text: str, is_reasoning: bool) -> int:
-        return self.outbox.put_text(text, is_reasoning)
+        message = pb.GenerateResponse()
+        if is_reasoning:
+            message.delta.reasoning = text
+        else:
+            message.delta.text = text
+        return self._send(message)
 
     async def drained(self) -> None:
-        await self.outbox.drained()
+        await self._stream.drained()
 
-    async def finish(self, reply: Reply) -> None:
+    def ping(self, may_begin: bool) -> None:
+        if may_begin and not (self._has_sent or self._stream.unread_bytes()):
+            if self.started_on and not self._route:
+                self.route(self.started_on)
+            if self._route:  # The first message must have one.
+                self._send(pb.GenerateResponse())
+        self._has_sent = False
+
+    def finish(self, reply: Reply) -> None:
         self.route(reply.route)
-        await self.outbox.close(last_deltas(reply.finish), finish_message(reply))
+        message = pb.GenerateResponse()
+        if reply.finish.extras and (last := last_deltas(reply.finish)):
+            self.deltas(last[:-1])
+            fill_output(message.delta, last[-1])
+        fill_finish(message.finish, reply)
+        self._send(message)
+
+    def _send(self, message: pb.GenerateResponse) -> int:
+        if self._unsent_route:
+            fill_route(message.route, self._unsent_route, self.request_id)
+            self._unsent_route = None
+        self._has_sent = True
+        return self._stream.send(message.SerializeToString())

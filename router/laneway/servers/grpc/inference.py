@@ -1,6 +1,5 @@
 """The methods of `laneway.v1.InferenceService`."""
 
-from laneway.core.errors import GatewayError, SlowReader
 from laneway.servers.grpc.caller import GrpcCaller
 from laneway.servers.grpc.replies import (
     embed_response,
@@ -9,29 +8,24 @@ from laneway.servers.grpc.replies import (
     unary_response,
 )
 from laneway.servers.grpc.requests import seconds_of
-from laneway.servers.grpc.screening import Rpc
+from laneway.servers.grpc.rpc import Rpc
 from laneway.serving.dispatcher import Dispatcher
 from laneway.v1 import inference_pb2 as pb
 
 
 class InferenceService:
-    """grpcio cancels a method's task when its deadline passes or its caller leaves."""
+    """A method's task is cancelled when its deadline passes or its caller leaves."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
     async def Generate(self, request: pb.GenerateRequest, rpc: Rpc) -> None:
         caller = GrpcCaller(request, rpc, streaming=True)
-        caller.keep_pinging()
+        caller.start_pinging()
         try:
-            await caller.finish(await self._dispatcher.serve(caller))
-        except GatewayError as error:
-            if not isinstance(error, SlowReader):
-                await caller.outbox.close()
-            raise
+            caller.finish(await self._dispatcher.serve(caller))
         finally:
             caller.stop_pinging()
-            caller.outbox.discard()
 
     async def GenerateUnary(
         self, request: pb.GenerateRequest, rpc: Rpc

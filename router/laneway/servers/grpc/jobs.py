@@ -6,7 +6,7 @@ from laneway.core.errors import InvalidRequest
 from laneway.jobs.order import printable
 from laneway.jobs.service import Jobs
 from laneway.servers.grpc.job_messages import job_message, read_order, result_message
-from laneway.servers.grpc.screening import Rpc
+from laneway.servers.grpc.rpc import Rpc
 from laneway.v1 import jobs_pb2 as pb
 
 
@@ -27,7 +27,6 @@ class JobService:
             while message:
                 await upload.write(message.data)
                 message = await rpc.read()
-            # grpcio shows a caller that has died as one that has finished.
             if upload.size_bytes != size_bytes:
                 cause = f"file_bytes is {size_bytes}, but {upload.size_bytes} bytes came"
                 raise InvalidRequest(cause, field="file_bytes")

@@ -1,19 +1,21 @@
 """Parses a gRPC message, once its bytes have been found within the limits on a request's shape."""
 
 import asyncio
+import zlib
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from laneway.core.errors import InvalidRequest
+from laneway.core.errors import InvalidRequest, UnsupportedEncoding, quote
 from laneway.core.request import BODY_COPIES, MAX_MESSAGES, MAX_VALUES, parsed_size
+from laneway.servers.grpc.stream import too_large
 from laneway.serving.permits import Permit
 
 M = TypeVar("M", bound=Message)
 
 # A message up to this size is parsed unweighed, which can take sixty times that for a moment.
 UNWEIGHED_BYTES = 16 << 10
-FIELDS_A_TURN = 2000
+FIELDS_A_TURN, UNPACKED_BYTES_A_TURN = 1000, 256 << 10
 # Python converts each nested message by itself, while a JSON value is decoded in C.
 VALUES_A_MESSAGE = 8
 # Protobuf's own limit. Each object in a `Struct` takes three levels.
@@ -24,7 +26,33 @@ _VARINT, _DELIMITED = 0, 2
 _NOT_A_VARINTS_END = bytes(range(128, 256))
 
 
-async def parse(data: bytes, kind: type[M], permit: Permit | None) -> M:
+async def decompress(data: bytes, encoding: str, max_bytes: int, permit: Permit) -> bytes:
+    """Unpacks a message a little at a time, and counts its memory as it grows."""
+    if encoding not in ("gzip", "deflate"):
+        raise UnsupportedEncoding(f"the encoding {quote(encoding)} is not gzip or deflate")
+    unpacker, unpacked = zlib.decompressobj(zlib.MAX_WBITS | 32), bytearray()
+    await asyncio.sleep(permit.parsing_wait_s())
+    try:
+        for start in range(0, len(data), UNPACKED_BYTES_A_TURN):
+            rest = data[start : start + UNPACKED_BYTES_A_TURN]
+            while not unpacker.eof and (more := unpacker.decompress(rest, UNPACKED_BYTES_A_TURN)):
+                unpacked += more
+                rest = unpacker.unconsumed_tail
+                if len(unpacked) > max_bytes:
+                    raise too_large(max_bytes)
+                permit.hold("body", len(data) + BODY_COPIES * len(unpacked))
+                await asyncio.sleep(0)
+            await asyncio.sleep(0)
+    except zlib.error:
+        pass
+    finally:
+        permit.charge_parsing(len(unpacked))
+    if not unpacker.eof:
+        raise InvalidRequest(f"the message is not valid {encoding}")
+    return bytes(unpacked)
+
+
+async def parse(data: bytes, kind: type[M], permit: Permit) -> M:
     """Parses a message, once its shape has been found within the limits and it has its memory."""
     try:
         if len(data) > UNWEIGHED_BYTES:
@@ -38,9 +66,7 @@ async def parse(data: bytes, kind: type[M], permit: Permit | None) -> M:
         raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.name}") from None
 
 
-async def _weigh(data: bytes, root: Any, permit: Permit | None) -> None:
-    if not permit:
-        raise InvalidRequest(f"this request may be at most {UNWEIGHED_BYTES >> 10} KiB")
+async def _weigh(data: bytes, root: Any, permit: Permit) -> None:
     try:
         permit.hold("body", len(data))
         values = await _count_values(data, root)

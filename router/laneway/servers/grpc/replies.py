@@ -1,16 +1,18 @@
 """Writes the gateway's events as `laneway.v1` messages."""
 
 import contextlib
-from datetime import timedelta
 from itertools import product
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+from google.protobuf.duration_pb2 import Duration
 
 from laneway.core.choices import best_first, refusal_in
 from laneway.core.events import Delta, Explanation, Reply, Route, TokenLogprob, vector_floats
 from laneway.core.extras import Extras
 from laneway.v1 import inference_pb2 as pb
+
+R = TypeVar("R", pb.GenerateUnaryResponse, pb.EmbedResponse, pb.RerankResponse)
 
 _Int32 = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -28,15 +30,10 @@ _TYPED: dict[str, Any] = {
 }
 
 
-def route_message(route: Route, request_id: str) -> pb.Route:
-    return pb.Route(
-        backend=route.backend,
-        hardware=route.hardware,
-        latency_class=route.latency_class,
-        reason=route.reason,
-        request_id=request_id,
-        model=route.model,
-    )
+def fill_route(message: pb.Route, route: Route, request_id: str) -> None:
+    message.backend, message.hardware, message.model = route.backend, route.hardware, route.model
+    message.latency_class, message.reason = route.latency_class, route.reason
+    message.request_id = request_id
 
 
 def fill_output(message: pb.Delta | pb.Choice, delta: Delta) -> None:
@@ -59,52 +56,39 @@ def fill_output(message: pb.Delta | pb.Choice, delta: Delta) -> None:
         message.logprobs.extend(map(_logprob, delta.logprobs))
 
 
-def finish_message(reply: Reply) -> pb.Finish:
-    optional: dict[str, Any] = {}
+def fill_finish(message: pb.Finish, reply: Reply) -> None:
+    message.reason = reply.finish.reasons[0]
+    for index, reason in enumerate(reply.finish.reasons):
+        message.choices.add(index=index, reason=reason)
     if reply.finish.usage or reply.cost_dollars:
-        optional["cost_dollars"] = reply.cost_dollars
+        message.cost_dollars = reply.cost_dollars
     if usage := reply.finish.usage:
-        optional["usage"] = pb.Usage(
-            prompt_tokens=usage.prompt_tokens,
-            completion_tokens=usage.completion_tokens,
-            cached_tokens=usage.cached_tokens,
-            reasoning_tokens=usage.reasoning_tokens,
-        )
+        counts = message.usage
+        counts.prompt_tokens, counts.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        counts.completion_tokens = usage.completion_tokens
+        counts.reasoning_tokens = usage.reasoning_tokens
     if reply.ttft_s is not None:
-        optional["ttft"] = timedelta(seconds=reply.ttft_s)
-    optional["queue_time"] = timedelta(seconds=reply.queue_s)
-    optional["total_time"] = timedelta(seconds=reply.total_s)
-    return pb.Finish(
-        reason=reply.finish.reasons[0],
-        choices=[
-            pb.ChoiceFinish(index=n, reason=why) for n, why in enumerate(reply.finish.reasons)
-        ],
-        **optional,
-    )
+        _fill_duration(message.ttft, reply.ttft_s)
+    _fill_duration(message.queue_time, reply.queue_s)
+    _fill_duration(message.total_time, reply.total_s)
 
 
 def unary_response(reply: Reply, request_id: str) -> pb.GenerateUnaryResponse:
-    response = pb.GenerateUnaryResponse(
-        route=route_message(reply.route, request_id), finish=finish_message(reply)
-    )
+    response = _whole(pb.GenerateUnaryResponse(), reply, request_id)
     for choice in reply.choices:
         fill_output(response.choices.add(), choice)
     return response
 
 
 def embed_response(reply: Reply, request_id: str) -> pb.EmbedResponse:
-    response = pb.EmbedResponse(
-        route=route_message(reply.route, request_id), finish=finish_message(reply)
-    )
+    response = _whole(pb.EmbedResponse(), reply, request_id)
     for vector in reply.vectors:
         response.embeddings.add(values=vector_floats(vector))
     return response
 
 
 def rerank_response(reply: Reply, request_id: str, top_n: int) -> pb.RerankResponse:
-    response = pb.RerankResponse(
-        route=route_message(reply.route, request_id), finish=finish_message(reply)
-    )
+    response = _whole(pb.RerankResponse(), reply, request_id)
     for index in best_first(reply.scores, top_n):
         response.results.add(index=index, relevance_score=reply.scores[index])
     return response
@@ -129,10 +113,21 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
             cached_tokens=candidate.cached_tokens,
         )
         if candidate.predicted_ttft_s is not None:
-            message.predicted_ttft.FromTimedelta(timedelta(seconds=candidate.predicted_ttft_s))
+            _fill_duration(message.predicted_ttft, candidate.predicted_ttft_s)
         if candidate.move_cost_s is not None:
-            message.move_cost.FromTimedelta(timedelta(seconds=candidate.move_cost_s))
+            _fill_duration(message.move_cost, candidate.move_cost_s)
     return response
+
+
+def _whole(response: R, reply: Reply, request_id: str) -> R:
+    fill_route(response.route, reply.route, request_id)
+    fill_finish(response.finish, reply)
+    return response
+
+
+def _fill_duration(message: Duration, seconds: float) -> None:
+    message.seconds = whole = int(seconds)
+    message.nanos = int((seconds - whole) * 1e9)
 
 
 def _fill_extras(message: pb.Delta | pb.Choice, delta: Delta, extras: Extras) -> None:

@@ -6,11 +6,11 @@ from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from time import time
-from typing import NamedTuple
 
 from laneway.core.errors import GatewayError
 from laneway.core.request import BODY_COPIES
 from laneway.policy.tenants import NOBODY
+from laneway.servers.port import Peer
 from laneway.serving.caller import until_read
 from laneway.serving.permits import Permit
 
@@ -23,50 +23,34 @@ _PARTS_A_WRITE = 128
 _PROTOCOL = b"HTTP/1.1 "
 
 
-class Peer(NamedTuple):
-    """What is known of a caller from its connection."""
-
-    #: Whether the port listens on loopback, so that the caller is on this machine.
-    is_local: bool
-    server_port: int
-    has_tls: bool = False
-    #: That of its certificate, if it showed one.
-    identity: str = ""
-
-
 class Exchange:
     """A request, to be answered with `respond`, or with `begin`, `write` and `end`.
 
     Header values are sent as given, so none may come unchecked from a caller.
     """
 
+    method = path = query = ""
+    body, body_bytes = b"", 0
+    #: For a route that takes uploads, in place of `body`: the body as it arrives.
+    upload: asyncio.StreamReader | None = None
+    credential = NOBODY
+    #: What it holds of the gateway; or why it is refused, and any status but the error's own.
+    permit: Permit | None = None
+    refusal: GatewayError | None = None
+    refusal_status = 0
+    #: A handler calls it before it delays a refusal. The connection may then be taken away.
+    on_refused: Callable[[], None]
+    arrived_at = 0.0
+    begun = keep_alive = _is_between_chunks = False
+    chunked = True
+    _unsent_head = b""
+    _unseen_bytes = _probes = 0
+
     def __init__(self, transport: asyncio.Transport, peer: Peer) -> None:
-        self.peer = peer
-        self.method = ""
-        self.path = ""
-        self.query = ""
+        self._transport, self.peer = transport, peer
         self.headers: dict[str, str] = {}
-        self.body = b""
-        #: For a route that takes uploads, in place of `body`: the body as it arrives.
-        self.upload: asyncio.StreamReader | None = None
-        self.body_bytes = 0
-        self.credential = NOBODY
-        #: What it holds of the gateway; or why it is refused, and any status but the error's own.
-        self.permit: Permit | None = None
-        self.refusal: GatewayError | None = None
-        self.refusal_status = 0
-        #: A server calls it before it delays a refusal. The connection may then be taken away.
-        self.on_refused: Callable[[], None] = _nothing
-        self.arrived_at = 0.0
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
-        self.begun = False
-        self.keep_alive = False
-        self.chunked = True
-        self._transport = transport
-        self._unsent_head = b""
-        self._unseen_bytes = self._probes = 0
-        self._is_between_chunks = False
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
@@ -162,10 +146,6 @@ class Exchange:
         fields["date"] = _date(int(time()))
         lines = "\r\n".join(map(": ".join, fields.items()))
         return f"{_STATUS_LINES[status]}{lines}\r\n\r\n".encode("latin-1")[self._probes :]
-
-
-def _nothing() -> None:
-    pass
 
 
 @lru_cache(1)

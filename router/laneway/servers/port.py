@@ -1,13 +1,12 @@
-"""What the connections to one port have in common: their server, and the limits that they share."""
+"""The limits that the connections to one port share."""
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from laneway.servers.http.exchange import Exchange, Peer
-from laneway.servers.tls import http_identity
+from laneway.servers.tls import identity_of
 
 # Headers that are still arriving, over all connections. Small ones are taken even past this.
 MAX_ARRIVING_HEAD_BYTES, SMALL_HEAD_BYTES = 32 << 20, 4 << 10
@@ -16,31 +15,39 @@ DISCARDED_BYTES_A_SECOND = 128 << 20
 # How long a connection that is to be closed stays open for its caller to finish sending.
 LINGER_S = 2.0
 MAX_DISCARD_DELAY_S = LINGER_S / 2
+#: How long a caller may take to send a request.
+SEND_TIMEOUT_S = 60.0
+
+#: Runs work that can wait, at once or when the event loop has time for it.
+Defer = Callable[[Callable[[], object]], object]
 
 
-class Handler(Protocol):
-    #: The methods and paths whose handler reads the body itself, as it arrives.
-    upload_routes: Collection[tuple[str, str]]
-    max_body_bytes: int
+class Peer(NamedTuple):
+    """What is known of a caller from its connection."""
 
-    def screen(self, exchange: Exchange, body_bytes: int) -> None:
-        """Gives a request an `entry` or a `refusal`, or neither, before its body is read."""
-
-    async def handle(self, exchange: Exchange) -> None:
-        """Answers a request, or tells it its `refusal`."""
+    #: Whether the port listens on loopback, so that the caller is on this machine.
+    is_local: bool
+    server_port: int
+    has_tls: bool = False
+    #: That of its certificate, if it showed one.
+    identity: str = ""
 
 
 class OpenConnection(Protocol):
     transport: asyncio.Transport
+    #: The tenant of its last request. None until one has been let in.
     tenant: str | None
+    #: When to call `expire`, if at all.
     deadline: float | None
+
+    def expire(self) -> None: ...
 
 
 class Port:
-    def __init__(self, handler: Handler, max_connections: int, peer: Peer) -> None:
+    def __init__(self, max_connections: int, peer: Peer, defer: Defer) -> None:
         """`peer` is what is known of every caller."""
-        self.handler, self.max_connections, self._peer = handler, max_connections, peer
-        #: A connection this old is closed after its next reply, so that callers find new replicas.
+        self.max_connections, self._peer, self.defer = max_connections, peer, defer
+        #: A connection this old takes no further request, so that callers find new replicas.
         self.max_age_s = math.inf
         self.connections: set[OpenConnection] = set()
         #: By tenant, from the oldest: those that hold no request that was let in.
@@ -51,7 +58,7 @@ class Port:
     def peer_of(self, transport: asyncio.BaseTransport) -> Peer:
         if not self._peer.has_tls:
             return self._peer
-        identity = http_identity(transport.get_extra_info("ssl_object"))
+        identity = identity_of(transport.get_extra_info("ssl_object"))
         return self._peer._replace(identity=identity)
 
     def opened(self, connection: OpenConnection) -> bool:

@@ -5,12 +5,11 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from laneway.core.hosts import is_loopback
-from laneway.servers.http.connection import Connection
-from laneway.servers.http.exchange import Peer
-from laneway.servers.http.port import LINGER_S, Handler, Port
+from laneway.servers.port import LINGER_S, Defer, OpenConnection, Peer, Port
 
 # The kernel would otherwise take megabytes at a time, and a slow reader would seem to have stopped.
 UNSENT_BYTES = 128 << 10
@@ -21,16 +20,18 @@ ACCEPTS_PER_PASS = 8
 HANDSHAKES_SHARE, HANDSHAKE_S = 1 / 4, 10.0
 
 
-class HttpServer:
+class Listener:
     def __init__(
         self,
-        handler: Handler,
+        new_connection: Callable[[Port], asyncio.Protocol],
         listener: socket.socket,
         max_connections: int,
         tls: ssl.SSLContext | None = None,
+        defer: Defer = lambda work: work(),
     ) -> None:
         host, number, *_ = listener.getsockname()
-        self.port = Port(handler, max_connections, Peer(is_loopback(host), number, bool(tls)))
+        self.port = Port(max_connections, Peer(is_loopback(host), number, bool(tls)), defer)
+        self._new_connection = partial(new_connection, self.port)
         self._listener, self._tls = listener, tls
         self._handshakes: dict[asyncio.Task[None], None] = {}
         self._stop_accepting: list[Callable[[], object]] = []
@@ -47,7 +48,7 @@ class HttpServer:
             copies = [self._listener.dup() for _ in range(ACCEPTS_PER_PASS - 1)]
             for each in (self._listener, *copies):
                 server = await asyncio.get_running_loop().create_server(
-                    lambda: Connection(self.port), sock=each, backlog=BACKLOG
+                    self._new_connection, sock=each, backlog=BACKLOG
                 )
                 self._stop_accepting.append(server.close)
         self._sweeper = asyncio.create_task(self._sweep())
@@ -88,17 +89,22 @@ class HttpServer:
         with suppress(OSError):
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: Connection(self.port),
+                self._new_connection,
                 accepted,
                 ssl=self._tls,
                 ssl_handshake_timeout=HANDSHAKE_S,
             )
 
     async def _sweep(self) -> None:
-        """Drops connections past their deadline. A sweep is cheaper than a timer per request."""
+        """Finds connections past their deadline. A sweep is cheaper than a timer per request."""
         while True:
             await asyncio.sleep(1)
             now = monotonic()
             for connection in list(self.port.connections):
-                if connection.deadline is not None and connection.deadline < now:
-                    connection.transport.abort()
+                if (connection.deadline or now) < now:
+                    self.port.defer(partial(_expire_if_due, connection))
+
+
+def _expire_if_due(connection: OpenConnection) -> None:
+    if connection.deadline is not None and connection.deadline < monotonic():
+        connection.expire()

@@ -1,0 +1,218 @@
+"""Finds each gRPC call's method, lets the call in on its metadata, and sends its status."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
+
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from laneway.core.errors import (
+    GatewayError,
+    GatewayFull,
+    InternalError,
+    InvalidRequest,
+    SlowReader,
+    UnknownRoute,
+    quote,
+)
+from laneway.core.request import MAX_REQUEST_BYTES
+from laneway.policy.classify import SHORT_DEADLINE_S
+from laneway.policy.tenants import NOBODY, Credential, authorization_in
+from laneway.servers.grpc.parsing import UNWEIGHED_BYTES
+from laneway.servers.grpc.rpc import Rpc
+from laneway.servers.grpc.statuses import DEADLINE_EXCEEDED, OK, SATURATED, trailers_for
+from laneway.servers.grpc.stream import Fields, Stream
+from laneway.serving.admission import AdmissionControl
+from laneway.serving.caller import request_id
+from laneway.serving.permits import Permit
+
+GENERATING = ("Generate", "GenerateUnary", "Embed", "Rerank")
+# For each method of health and reflection, which ask for no key. A new call ends the oldest.
+MAX_KEYLESS_CALLS = 1000
+
+#: Takes a call's `authorization` and its method's name, and raises if it may not come in.
+LetIn = Callable[[str, str], Permit]
+
+# No tenant can have this name.
+_KEYLESS = "(no key)"
+_TIMEOUT = re.compile(r"\d{1,8}[HMSmun]", re.ASCII)
+_UNITS_S = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+
+log = logging.getLogger(__name__)
+
+
+class _Method(NamedTuple):
+    name: str
+    kind: type[Message]
+    #: It takes the first message, and returns the reply unless it has written its replies itself.
+    answer: Callable[[Any, Rpc], Awaitable[Message | None]]
+    generates: bool
+    #: With none, a call needs a tenant's key.
+    let_in: LetIn | None
+    #: The open calls, from the oldest, if the method asks for no key.
+    keyless: dict[Stream, None] | None
+
+
+class GrpcHandler:
+    def __init__(self, admission: AdmissionControl) -> None:
+        self._admission = admission
+        self._methods: dict[str, _Method] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add(
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        let_in: LetIn | None = None,
+        needs_key: bool = True,
+        name: str = "",
+    ) -> None:
+        """Serves a service, under its own name unless another is given."""
+        for each in service.methods:
+            self._methods[f"/{name or service.full_name}/{each.name}"] = _Method(
+                each.name,
+                GetMessageClass(each.input_type),
+                getattr(servicer, each.name),
+                each.name in GENERATING,
+                let_in,
+                None if needs_key else {},
+            )
+
+    def answer(self, stream: Stream) -> None:
+        metadata = stream.metadata
+        is_grpc = metadata.get("content-type", "").startswith("application/grpc")
+        if not is_grpc or metadata[":method"] != "POST":
+            stream.end((), [(b":status", b"415")])
+            stream.close()
+            return
+        method = self._methods.get(metadata[":path"])
+        name = request_id(metadata.get("x-request-id", ""))
+        if self._admission.shedder.is_overloaded and method and self._sheds(method, stream, name):
+            self._admission.shedder.defer(partial(_end, stream, SATURATED))
+            return
+        stream.task = task = asyncio.create_task(self._answer(stream, method, name))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _sheds(self, method: _Method, stream: Stream, name: str) -> bool:
+        if not method.generates:
+            return False
+        try:
+            credential, timeout_s = self._authenticate(stream), _timeout_s(stream)
+        except GatewayError:
+            return False  # It will be told why.
+        declared, tier = stream.metadata.get("x-laneway-class", ""), ""
+        if not declared and (data := stream.peek()) and len(data) <= UNWEIGHED_BYTES:
+            with contextlib.suppress(DecodeError):
+                request: Any = method.kind.FromString(data)
+                declared, tier = request.latency_class, getattr(request, "service_tier", "")
+        is_hurried = timeout_s is not None and timeout_s <= SHORT_DEADLINE_S
+        is_urgent = method.name == "Generate" or (method.name == "GenerateUnary" and is_hurried)
+        return self._admission.sheds(name, credential, declared, tier, is_urgent)
+
+    def _authenticate(self, stream: Stream) -> Credential:
+        authorization, identity = authorization_in(stream.metadata), stream.connection.peer.identity
+        return self._admission.permits.tenants.authenticate(authorization, identity)
+
+    async def _answer(self, stream: Stream, method: _Method | None, name: str) -> None:
+        credential, timer, is_read = NOBODY, None, False
+        try:
+            try:
+                if not method:
+                    raise UnknownRoute(f"there is no method {quote(stream.metadata[':path'])}")
+                if (timeout_s := _timeout_s(stream)) is not None:
+                    timer = _end_later(stream, timeout_s)
+                if method.keyless is None and not method.let_in:
+                    credential = self._authenticate(stream)
+                with self._let_in(stream, method, credential) as permit:
+                    most = MAX_REQUEST_BYTES if method.keyless is None else UNWEIGHED_BYTES
+                    rpc = Rpc(stream, name, permit, method.kind, most, timeout_s)
+                    if (request := await rpc.read()) is None:
+                        raise InvalidRequest("the call has no request")
+                    is_read = True
+                    await _run(method, request, rpc)
+                return
+            except GatewayError as error:
+                failure = error.with_traceback(None)
+            except Exception:
+                log.exception("a gRPC method crashed", extra={"request_id": name})
+                failure = InternalError(name)
+            request = None
+            if method and method.generates and not is_read:
+                self._admission.refused(name, credential, failure)
+            if not stream.has_ended:
+                await self._admission.before_refusal(credential, failure)
+                stream.end(trailers_for(failure, name))
+        finally:
+            if timer:
+                timer.cancel()
+            if method and method.keyless:
+                method.keyless.pop(stream, None)
+            stream.close()
+
+    def _let_in(self, stream: Stream, method: _Method, credential: Credential) -> Permit:
+        permits = self._admission.permits
+        if (keyless := method.keyless) is not None:
+            if len(keyless) >= MAX_KEYLESS_CALLS:
+                del keyless[oldest := next(iter(keyless))]
+                _end(
+                    oldest, trailers_for(GatewayFull("too many calls of this method are open"), "")
+                )
+            keyless[stream] = None
+            return permits.hold_for(_KEYLESS)
+        if method.let_in:
+            permit = method.let_in(authorization_in(stream.metadata), method.name)
+        else:
+            permit = permits.enter(credential, 0, method.generates)
+        stream.connection.mark_busy(permit.name)
+        return permit
+
+
+async def _run(method: _Method, request: Any, rpc: Rpc) -> None:
+    """Runs a method. What it has sent stays in its tenant's memory until the caller has that."""
+    stream = rpc.stream
+    try:
+        if (response := await method.answer(request, rpc)) is not None:
+            rpc.permit.hold("unread output", 2 * response.ByteSize(), must=True)
+            stream.send(response.SerializeToString())
+    except GatewayError as error:
+        if stream.has_begun:
+            stream.end(trailers_for(error, rpc.request_id))
+            if not isinstance(error, SlowReader):
+                await stream.drained()
+        raise
+    stream.end(OK)
+    if stream.unread_bytes():
+        await stream.drained()
+
+
+def _timeout_s(stream: Stream) -> float | None:
+    if (given := stream.metadata.get("grpc-timeout")) is None:
+        return None
+    if not _TIMEOUT.fullmatch(given):
+        raise InvalidRequest("grpc-timeout must be up to eight digits and a unit, as in 200m")
+    return int(given[:-1]) * _UNITS_S[given[-1]]
+
+
+def _end_later(stream: Stream, timeout_s: float) -> asyncio.TimerHandle:
+    left_s = timeout_s - (monotonic() - stream.arrived_at)
+    if left_s <= 0:
+        stream.end(DEADLINE_EXCEEDED)
+        raise asyncio.CancelledError
+    return asyncio.get_running_loop().call_later(left_s, _end, stream, DEADLINE_EXCEEDED)
+
+
+def _end(stream: Stream, trailers: Fields) -> None:
+    """Ends a call from outside its task, and cancels that."""
+    stream.end(trailers)
+    if stream.task:
+        stream.task.cancel()
+    else:
+        stream.close()

@@ -1,0 +1,191 @@
+"""One gRPC call on the wire: its metadata, its messages each way, and its status."""
+
+import asyncio
+import struct
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import ngh2
+
+from laneway.core.errors import GatewayFull, InvalidRequest, MessageTooLarge
+from laneway.servers.port import SEND_TIMEOUT_S, Peer, Port
+from laneway.serving.caller import until_read
+
+Fields = Sequence[tuple[bytes, bytes]]
+
+# A message that has been let in may be this far ahead, so that a distant caller is not slow.
+MAX_WINDOW_BYTES = 1 << 20
+# What a message takes beside its bytes while it waits to be sent.
+WAITING_MESSAGE_BYTES = 64
+
+_PREFIX = struct.Struct(">?I")
+_HEAD = (
+    (b":status", b"200"),
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", b"identity,deflate,gzip"),
+)
+
+
+class Connection(Protocol):
+    http2: ngh2.Connection
+    transport: asyncio.Transport
+    port: Port
+    peer: Peer
+
+    def mark_busy(self, tenant: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def flush_soon(self) -> None: ...
+
+
+class Stream:
+    """Input that nobody is reading is not acknowledged, so flow control holds the rest back."""
+
+    #: It is cancelled if the caller leaves.
+    task: asyncio.Task[None] | None = None
+    is_closed = has_ended = False
+    has_begun = False
+    _unacknowledged_bytes = _waiting_messages = _wanted_bytes = 0
+    _arrival: asyncio.Future[None] | None = None
+
+    def __init__(self, connection: Connection, request: ngh2.RequestReceived, now: float) -> None:
+        self.connection, self.arrived_at = connection, now
+        self.metadata = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        self._number, self._is_received = request.stream_id, request.end_stream
+        self._input = bytearray()
+
+    def receive(self, data: bytes, is_last: bool) -> None:
+        self._is_received = is_last
+        self._unacknowledged_bytes += len(data)
+        if not self.has_ended:
+            self._input += data
+        if is_last or self._arrival:
+            self._acknowledge()
+        if self._arrival and (is_last or len(self._input) >= self._wanted_bytes):
+            self._wake()
+
+    def closed(self) -> None:
+        self.is_closed = True
+        self._input.clear()
+        if self._unacknowledged_bytes:
+            self._acknowledge()
+        if self.task and not self.has_ended:
+            self.connection.port.defer(self.task.cancel)
+
+    def peek(self) -> bytes | None:
+        """Returns the next message, if all of it has come and it is not compressed."""
+        if len(self._input) >= _PREFIX.size:
+            is_compressed, size = _PREFIX.unpack_from(self._input)
+            if not is_compressed and len(self._input) >= _PREFIX.size + size:
+                return bytes(self._input[_PREFIX.size : _PREFIX.size + size])
+        return None
+
+    async def read(
+        self, max_bytes: int, make_room: Callable[[int], object]
+    ) -> tuple[bool, bytes] | None:
+        """Returns whether the next message is compressed, and its bytes, or None at the end.
+
+        `make_room` gets the size of a message that is still to come, and may refuse it.
+        """
+        if len(self._input) < _PREFIX.size:
+            await self._until(_PREFIX.size)
+            if not self._input:
+                return None
+        is_compressed, size = _PREFIX.unpack_from(self._input[: _PREFIX.size].ljust(_PREFIX.size))
+        if size > max_bytes:
+            raise too_large(max_bytes)
+        if len(self._input) < (end := _PREFIX.size + size):
+            make_room(size)
+            await self._until(end)
+            if len(self._input) < end:
+                raise InvalidRequest("the call ended in the middle of a message")
+        message = bytes(memoryview(self._input)[_PREFIX.size : end])
+        del self._input[:end]
+        return is_compressed, message
+
+    def send(self, message: bytes) -> int:
+        """Queues a message, and returns about how many bytes the caller has yet to take.
+
+        The first leaves at once. Others leave with those of the connection's other streams.
+        """
+        if self.is_closed or self.has_ended:
+            return 0
+        connection, http2, number = self.connection, self.connection.http2, self._number
+        if is_first := not self.has_begun:
+            self.has_begun = True
+            http2.send_response(number, _HEAD)
+        waiting_bytes = http2.queued_body_size(number)
+        self._waiting_messages = self._waiting_messages + 1 if waiting_bytes else 0
+        http2.send_data(number, _PREFIX.pack(False, len(message)) + message)
+        (connection.flush if is_first else connection.flush_soon)()
+        return waiting_bytes + len(message) + WAITING_MESSAGE_BYTES * self._waiting_messages
+
+    def end(self, trailers: Fields, head: Fields = _HEAD) -> None:
+        """Sends the status after any messages. `close` must follow."""
+        if not (self.is_closed or self.has_ended):
+            self.has_ended = True
+            self._input.clear()
+            if self.has_begun:
+                self.connection.http2.send_trailers(self._number, trailers)
+            else:
+                self.connection.http2.send_response(
+                    self._number, (*head, *trailers), end_stream=True
+                )
+            if self._is_received and not self.has_begun:
+                self.connection.flush_soon()
+            else:
+                self.connection.flush()
+
+    def unread_bytes(self) -> int:
+        return 0 if self.is_closed else self.connection.http2.queued_body_size(self._number)
+
+    async def drained(self) -> None:
+        """Waits until the caller has taken all that was sent, or raises `SlowReader`."""
+        self.connection.flush()
+        await until_read(self.unread_bytes)
+
+    def close(self) -> None:
+        """Drops what the caller has not taken, and stops it if it is still sending."""
+        self.task = None
+        if self.is_closed:
+            return
+        is_whole = self.has_ended and not self.unread_bytes()
+        if not (is_whole and self._is_received):
+            code = ngh2.ErrorCode.NO_ERROR if is_whole else ngh2.ErrorCode.CANCEL
+            self.connection.http2.reset_stream(self._number, code)
+            self.connection.flush_soon()
+
+    async def _until(self, size_bytes: int) -> None:
+        if self._is_received and not self.is_closed:
+            return
+        loop, connection = asyncio.get_running_loop(), self.connection
+        self._wanted_bytes, self._arrival = size_bytes, loop.create_future()
+        if not self.is_closed:
+            self._acknowledge()
+            window = min(size_bytes, MAX_WINDOW_BYTES)
+            if window > connection.http2.stream_local_window_size(self._number):
+                connection.http2.set_local_window_size(window, stream_id=self._number)
+            connection.flush()
+        try:
+            async with asyncio.timeout(SEND_TIMEOUT_S):
+                await self._arrival
+        except TimeoutError:
+            raise GatewayFull("the request did not arrive in time") from None
+        finally:
+            self._arrival = None
+
+    def _wake(self) -> None:
+        arrival, self._arrival = self._arrival, None
+        if arrival and not arrival.done():
+            arrival.set_result(None)
+
+    def _acknowledge(self) -> None:
+        size, self._unacknowledged_bytes = self._unacknowledged_bytes, 0
+        if not self.connection.transport.is_closing():
+            self.connection.http2.acknowledge_received_data(size, self._number)
+
+
+def too_large(max_bytes: int) -> MessageTooLarge:
+    size = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+    return MessageTooLarge(f"a request may be at most {size}")

@@ -1,0 +1,46 @@
+"""Admission control: what both servers ask of the gateway before they spend time on a call."""
+
+from dataclasses import dataclass
+from time import monotonic
+
+from laneway.core.errors import GatewayError, Saturated
+from laneway.policy.classify import Classifier
+from laneway.policy.tenants import Credential
+from laneway.serving.pacing import RefusalPacer
+from laneway.serving.permits import Permits
+from laneway.serving.shedding import LoadShedder
+from laneway.telemetry.observers import Observers
+from laneway.telemetry.record import RequestRecord
+
+
+@dataclass(slots=True)
+class AdmissionControl:
+    permits: Permits
+    shedder: LoadShedder
+    classifier: Classifier
+    observers: Observers
+    refusals: RefusalPacer
+
+    def sheds(
+        self, request_id: str, credential: Credential, declared: str, tier: str, is_urgent: bool
+    ) -> bool:
+        """Whether to refuse a call as `Saturated`, by a glance at it. If so, it is counted.
+
+        `declared` is the class that it names, and `tier` its `service_tier`.
+        """
+        name, likely_class = credential.name, self.classifier.guess(declared, tier, is_urgent)
+        if verdict := self.shedder.refuses_unread(name, likely_class):
+            self.observers.shed(request_id, name, credential.key_id, verdict)
+        return bool(verdict)
+
+    def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
+        """Reports a request that its server turned away before it was read."""
+        record = RequestRecord(request_id, monotonic(), credential.name, credential.key_id)
+        self.observers.request_started(record)
+        record.failed(error)
+        self.observers.request_ended(record)
+
+    async def before_refusal(self, credential: Credential, error: GatewayError) -> None:
+        """Delays an error as far as it takes to keep callers who retry at once from the CPU."""
+        if not isinstance(error, Saturated):
+            await self.refusals.wait(credential.name)
