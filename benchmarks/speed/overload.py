@@ -17,7 +17,7 @@ from laneway.client import GenerateRequest
 
 DEADLINE_S = 2.0
 CALLERS, OFFERED, CHAT_SHARE = 32, 3, 0.1
-SETTLE_S, MEASURE_S = 5, 4
+SETTLE_S, MEASURE_S = 6, 4
 MAX_OPEN_CALLS = 7000
 
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _WINDOW = 0, 1, 3, 4, 6, 8
@@ -132,14 +132,18 @@ async def overload(stand: Stand) -> dict[str, float]:
     def mixed(number: int) -> str:
         return "batch" if number % round(1 / CHAT_SHARE) else "interactive"
 
-    capacity = await _capacity(await connect(True))
-    figures, per_s = {"calls answered per second": capacity}, OFFERED * capacity
+    before = await _capacity(await connect(True))
+    figures = {"calls answered per second": before}
     loads = [("all chat", lambda _: "interactive", True), ("a tenth chat", mixed, True)]
     if not isinstance(stand.client, HttpClient):
         loads.append(("a tenth chat, class in the message", mixed, False))
     for load, class_of, class_in_metadata in loads:
+        per_s = OFFERED * before
         ended = await _offer(client := await connect(class_in_metadata), per_s, class_of)
         await client.close()
+        await asyncio.sleep(2)
+        after = await _capacity(await connect(True))  # A shared host's speed drifts.
+        capacity, before = (before + after) / 2, after
         good = [(name, seconds) for name, tally, seconds in ended if tally.tokens]
         chats = [seconds for name, seconds in good if name == "interactive"]
         refusals = [seconds for _, tally, seconds in ended if tally.refused]
@@ -152,5 +156,4 @@ async def overload(stand: Stand) -> dict[str, float]:
         }
         if class_of is mixed:
             figures[f"{load}: chats answered, %"] = 100 * len(chats) / CHAT_SHARE / offered
-        await asyncio.sleep(2)
     return figures

@@ -22,10 +22,10 @@ HTTP_APIS = {
 }
 #: For each API, the calls and the files of a streamed request, and the calls of one more token.
 CEILINGS = {
-    "chat": (680, 97, 9),
-    "responses": (810, 104, 9),
-    "messages": (765, 102, 9),
-    "grpc": (710, 93, 19),
+    "chat": (435, 84, 9),
+    "responses": (570, 93, 9),
+    "messages": (525, 91, 9),
+    "grpc": (440, 80, 11),
 }
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import statistics
 import time
 from functools import partial
 
@@ -32,7 +33,7 @@ class Flood:
 
     def __init__(self):
         self.now = 0.0
-        self.shedder = LoadShedder(permits_of(), lambda: 0)
+        self.shedder = LoadShedder(permits_of())
         self.started, self.refused, self.tasks = [], [], []
 
     async def send(self, count, name, tenant="", is_job=False):
@@ -111,7 +112,8 @@ async def test_calls_whose_class_is_misjudged_are_read_only_as_far_as_there_is_t
     assert refused.count(None) == shedding.READS_PER_PASS
 
 
-async def test_a_burst_is_not_refused_for_as_long_as_it_is_draining(flood):
+async def test_a_burst_is_not_refused_for_as_long_as_it_is_draining(flood, monkeypatch):
+    monkeypatch.setattr(shedding, "MOST_BATCH", 2.0)
     await flood.send(300, "batch")
     while len(flood.started) < 200:
         flood.stand_still(shedding.TICK_S)
@@ -153,7 +155,7 @@ async def test_bulk_work_does_not_start_while_passes_are_long(flood):
     for _ in range(30):
         flood.now += 2 * shedding.BULK_PASS_S
         await asyncio.sleep(0)
-    assert len(flood.started) <= shedding.MIN_STARTS
+    assert len(flood.started) <= shedding.FIRST_BATCH
 
 
 async def test_a_caller_that_has_left_takes_no_turn(flood):
@@ -165,17 +167,21 @@ async def test_a_caller_that_has_left_takes_no_turn(flood):
     assert flood.tasks[-1].done()
 
 
-async def test_only_a_little_deferred_work_runs_in_each_pass_and_more_once_it_is_overdue(flood):
+@pytest.mark.parametrize("each_s", [0.0001, 0.001])
+async def test_deferred_work_runs_in_order_and_takes_about_a_slice_of_each_pass(flood, each_s):
     done, by_pass = [], []
-    for number in range(200):
-        flood.shedder.defer(partial(done.append, number))
-    while len(done) < 200:
+
+    def work(number):
+        flood.now += each_s
+        done.append(number)
+
+    for number in range(500):
+        flood.shedder.defer(partial(work, number))
+    while len(done) < 500:
         by_pass.append(len(done) - sum(by_pass))
-        flood.now += shedding.MAX_DEFERRAL_S / 5
         await asyncio.sleep(0)
-    assert done == list(range(200))
-    assert by_pass[0] == shedding.DEFERRED_PER_START * shedding.MIN_STARTS
-    assert max(by_pass) == shedding.OVERDUE_PER_START * shedding.MIN_STARTS
+    assert done == list(range(500))
+    assert 0.5 < statistics.median(by_pass) * each_s / shedding.SLICE_S < 2
 
 
 @pytest.mark.parametrize(

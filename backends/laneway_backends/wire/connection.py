@@ -5,9 +5,11 @@ A library's stream would wake a task for every token, which nearly doubles the c
 
 import asyncio
 import zlib
+from collections import deque
 from collections.abc import Callable
 from enum import Enum
 from typing import Protocol, cast
+from weakref import WeakKeyDictionary
 
 import httptools
 
@@ -17,10 +19,13 @@ MAX_HEAD_BYTES = 64 << 10
 # From one read. Some servers compress even when they are asked not to.
 MAX_UNZIPPED_BYTES, _ANY_ZIP_HEADER = 64 << 20, zlib.MAX_WBITS | 32
 LINGER_S = 1.0
-# uvloop reads a full socket 32 times in a row. With hundreds of them, one pass of the loop would
-# last many seconds, and no timer or gRPC write would run. So a read of this size ends the turn.
+# A connection that has this much to read is behind. It then waits for a turn, of which there are
+# only a few in each pass of the loop, so that a flood of tokens does not delay other streams.
 # Not with TLS: if the server closes during a pause, uvloop drops what it had not yet decrypted.
-TURN_BYTES = 64 << 10
+TURN_BYTES, TURNS_PER_PASS = 4 << 10, 2
+
+_awaiting_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, deque[Callable[[], None]]]
+_awaiting_turns = WeakKeyDictionary()
 
 
 class ReadState(Enum):
@@ -116,9 +121,11 @@ class Connection(asyncio.Protocol):
                 self._on_idle(self)
             else:
                 self.transport.abort()
-        elif len(data) >= TURN_BYTES and not (self.closed or self._is_tls):
+        elif len(data) >= TURN_BYTES and not (self.closed or self._is_tls or self._timer):
             self.transport.pause_reading()
-            self._loop.call_soon(self._read_again)
+            if not (waiting := _awaiting_turns.setdefault(self._loop, deque())):
+                self._loop.call_soon(_give_turns, waiting)
+            waiting.append(self._read_again)
 
     def connection_lost(self, error: Exception | None) -> None:
         del self._parser  # It refers back to this object, which would wait for the collector.
@@ -205,3 +212,10 @@ class Connection(asyncio.Protocol):
                 self._done.set_exception(error)
             else:
                 self._done.set_result(None)
+
+
+def _give_turns(waiting: deque[Callable[[], None]]) -> None:
+    for _ in range(min(len(waiting), TURNS_PER_PASS)):
+        waiting.popleft()()
+    if waiting:
+        asyncio.get_running_loop().call_soon(_give_turns, waiting)

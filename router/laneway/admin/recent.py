@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from laneway.admin.reports import Draft, RequestReport, draft
+from laneway.admin.reports import KeptReport, RequestReport, keep
 from laneway.cluster.queries import Queries
 from laneway.core.errors import NotFound, quote
 from laneway.fleet.registry import Fleet
@@ -35,7 +35,7 @@ class RecentRequests(Observer):
         queries.handlers[_TOPIC] = self._answer_peer
         self._open: set[RequestRecord] = set()
         #: By class, tenant, outcome and cause.
-        self._kinds: dict[tuple[str, str, str, str], deque[Draft]] = defaultdict(deque)
+        self._kinds: dict[tuple[str, str, str, str], deque[KeptReport]] = defaultdict(deque)
         self._count = 0
 
     def request_started(self, record: RequestRecord) -> None:
@@ -45,7 +45,7 @@ class RecentRequests(Observer):
         self._open.discard(record)
         cause = record.error.code if record.error else record.miss
         kind = record.route.latency_class, record.tenant, record.outcome, cause
-        self._kinds[kind].append(draft(record, record.ended_at))
+        self._kinds[kind].append(keep(record, record.ended_at))
         self._count += 1
         if self._count > MAX_KEPT:
             commonest = max(self._kinds.values(), key=len)
@@ -82,7 +82,7 @@ class RecentRequests(Observer):
         still_open = (each for each in self._open if each.request_id == request_id)
         ended = chain.from_iterable(map(reversed, self._kinds.values()))
         found = chain(
-            (draft(each, monotonic(), is_open=True) for each in still_open),
+            (keep(each, monotonic(), is_open=True) for each in still_open),
             (each for each in ended if each.report.request_id == request_id),
         )
         return [each.complete(self._fleet) for each in islice(found, MAX_FOUND)]

@@ -74,17 +74,22 @@ class RequestReport(Struct, gc=False):
     other_backends: Sequence[BackendVerdict]
 
 
-class Draft(Struct, gc=False):
-    """A report less the backends that were never asked, which are worked out if it is read."""
+class KeptReport(Struct, gc=False):
+    """A report less what is only worked out if it is read: its summary, and the backends that were
+    never asked. It holds no list, so that thousands cost the garbage collector nothing."""
 
     report: RequestReport
     verdict: Verdict | None
     features: frozenset[str]
     eligible: Eligible | None
+    miss: str
+    #: Which of the report's attempts led at the end, if any.
+    leader: AttemptReport | None
 
     def complete(self, fleet: Fleet) -> RequestReport:
         others = [*self.report.other_backends, *self._unasked(fleet)]
-        return replace(self.report, other_backends=others[:MAX_BACKENDS])
+        summary = self.report.summary or _summary(self.report, self.miss, self.leader)
+        return replace(self.report, summary=summary, other_backends=others[:MAX_BACKENDS])
 
     def _unasked(self, fleet: Fleet) -> Iterator[BackendVerdict]:
         report = self.report
@@ -107,11 +112,12 @@ class Draft(Struct, gc=False):
                 )
 
 
-def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
+def keep(record: RequestRecord, now: float, is_open: bool = False) -> KeptReport:
     """`now` is on the monotonic clock."""
     first, lease, began_at = record.queued, record.lease, record.arrived_at
     queued = lease.queued if lease else record.latest_queued
     queue_s = record.queue_s + (record.queued_for_s(now) if is_open else 0)
+    attempts = {each: _attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]}
     report = RequestReport(
         record.request_id,
         time.time() - (time.monotonic() - began_at),
@@ -123,22 +129,23 @@ def draft(record: RequestRecord, now: float, is_open: bool = False) -> Draft:
         record.route.latency_class,
         record.class_reason,
         "open" if is_open else record.outcome,
-        "",
+        record.error.safe_cause if record.error else "",
         first.due_at - began_at if first and first.due_at < math.inf else None,
         record.ttft_s,
         now - began_at,
         queue_s,
         _why_queued(queued) if queued and queue_s > NOTABLE_WAIT_S else "",
-        [f"{model}: {error.safe_cause}" for model, error in record.fallbacks],
-        [_attempt(each, began_at, now) for each in record.leases[-MAX_ATTEMPTS:]],
-        _passed_over(queued.candidates, lease) if queued else (),
+        tuple(f"{model}: {error.safe_cause}" for model, error in record.fallbacks),
+        tuple(attempts.values()),
+        tuple(_passed_over(queued.candidates, lease)) if queued else (),
     )
-    report.summary = _summary(record, report)
-    return Draft(
+    return KeptReport(
         report,
         record.verdict,
-        record.features & _KNOWN_FEATURES,
+        record.features and record.features & _KNOWN_FEATURES,
         queued.eligible if queued else None,
+        record.miss,
+        attempts.get(lease) if lease else None,
     )
 
 
@@ -180,28 +187,26 @@ def _why_queued(queued: QueuedRequest) -> str:
     return "; ".join(causes) or "other requests were ahead of it"
 
 
-def _summary(record: RequestRecord, report: RequestReport) -> str:
-    target_s, ttft_s, lease = report.target_ttft_s, report.ttft_s or report.total_s, record.lease
-    if record.error:
-        return record.error.safe_cause
+def _summary(report: RequestReport, miss: str, leader: AttemptReport | None) -> str:
+    target_s, ttft_s = report.target_ttft_s, report.ttft_s or report.total_s
     if report.outcome == "on_target":
         return "on time" if target_s else "done"
     if report.outcome != "late":
-        where = f"on {lease.backend}" if lease else "in the queue"
+        where = f"on {leader.backend}" if leader else "in the queue"
         what = "it is still" if report.outcome == "open" else "its caller left while it was"
         when = "after" if report.ttft_s else "with no token in"
         return f"{what} {where}, {when} {short_duration(report.total_s)}"
-    assert lease
-    if record.miss == "pace":
-        return f"its first token was on time, but later ones from {lease.backend} fell behind"
+    assert leader
+    if miss == "pace":
+        return f"its first token was on time, but later ones from {leader.backend} fell behind"
     late = f"its first token took {short_duration(ttft_s)}"
     late += f", for a target of {short_duration(target_s or 0)}"
-    if record.miss == "queue":
+    if miss == "queue":
         return f"{late}: it was queued for {short_duration(report.queue_s)}"
-    if record.miss == "failover":
-        return f"a backend failed it, and it went on on {lease.backend}"
-    taken_s = ttft_s - (lease.started_at - record.arrived_at)
-    predicted = short_duration(lease.predicted_ttft_s)
+    if miss == "failover":
+        return f"a backend failed it, and it went on on {leader.backend}"
+    taken_s = ttft_s - leader.start_s
+    predicted = short_duration(leader.predicted_ttft_s)
     return (
-        f"{late}: {lease.backend} took {short_duration(taken_s)}, where {predicted} was predicted"
+        f"{late}: {leader.backend} took {short_duration(taken_s)}, where {predicted} was predicted"
     )

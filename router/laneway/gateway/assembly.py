@@ -89,7 +89,7 @@ class Gateway:
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
         tenants = Tenants(config.tenants, config.admin, self._issued_keys)
         self.permits = Permits(tenants, budgets, memory_bytes, open_file_limit())
-        self.shedder = LoadShedder(self.permits, queueing.count_leases)
+        self.shedder = LoadShedder(self.permits)
         self.fleet = Fleet(self.scheduler, queueing.requeue)
         self._dispatcher = dispatcher = Dispatcher(
             self.permits,

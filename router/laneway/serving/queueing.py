@@ -73,7 +73,7 @@ class Submission(CancelScope):
             queueing.scheduler.withdraw(self._queued)
         elif not self.lease.result:
             queueing.scheduler.release(self.lease, AttemptOutcome.CANCELLED, monotonic())
-        queueing.decide()
+        queueing.decide_soon()
         return super().__exit__(kind, error, trace)
 
 
@@ -82,10 +82,7 @@ class Queueing:
         self.scheduler = scheduler
         self.submissions: dict[QueuedRequest, Submission] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
-
-    def count_leases(self) -> int:
-        return len(self.submissions) - self.scheduler.queue.count.total()
+        self._timer_at, self._is_due = math.inf, False
 
     def interrupt(
         self, lease: Lease, outcome: AttemptOutcome, error: GatewayError | None = None
@@ -103,9 +100,17 @@ class Queueing:
                 self.scheduler.withdraw(queued)
                 submission.wake(None)
 
+    def decide_soon(self) -> None:
+        """Decides once for all that happens in this pass, since that looks at every queue."""
+        if not self.scheduler.queue:
+            self.decide()
+        elif not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.decide)
+
     def decide(self) -> None:
         """Acts on the scheduler's decisions. Call it after anything that could free capacity."""
-        scheduler, now = self.scheduler, monotonic()
+        scheduler, now, self._is_due = self.scheduler, monotonic(), False
         for decision in scheduler.decide(now):
             if isinstance(decision, Preemption):
                 self.submissions[decision.lease.queued].cancel()

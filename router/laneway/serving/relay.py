@@ -74,7 +74,7 @@ class Relay:
             if is_first:
                 self._queueing.scheduler.first_token(lease, now)
                 self._on_lead(self)
-                self._queueing.decide()
+                self._queueing.decide_soon()
         except GatewayError:
             raise
         except Exception as error:

@@ -1,9 +1,9 @@
 """Shares the gateway's own CPU among requests, and refuses those that it has no time for.
 
 An overloaded event loop leaves its backlog in sockets, where nothing can measure or
-reorder it. So only a few requests may start in each pass of the loop. Passes stay short, new calls
-are taken in at once, and the backlog forms here. As in FQ-CoDel, each tenant's class has its own
-queue, which is cut short once its delay has stayed high for an interval.
+reorder it. So each pass of the loop starts only as many requests as fit in a slice of time. Passes
+stay short, new calls are taken in at once, and the backlog forms here. As in FQ-CoDel, each
+tenant's class has its own queue, which is cut short once its delay has stayed high for an interval.
 """
 
 import asyncio
@@ -20,12 +20,14 @@ from laneway.telemetry.observers import observe
 # Work with no target is refused once this share of the slots or the memory is in use.
 BULK_SHARE = 0.75
 
-# The starts in one pass. Tokens make the passes longer, so every `STREAMS_PER_START` add one.
-MIN_STARTS, MAX_STARTS, STREAMS_PER_START = 2, 32, 128
+# The time in one pass for starts and deferred work: this much, or this share of a longer pass.
+SLICE_S, SLICE_SHARE = 0.002, 0.25
+# The bounds on the starts in one pass. Below one, only the deferred work shrinks.
+LEAST_BATCH, FIRST_BATCH, MOST_BATCH = 0.125, 2.0, 32.0
 # Work with no target starts only after a pass that took less than this.
 BULK_PASS_S = 0.05
 # Deferred work in one pass, for each start: at first, and once the oldest has waited for a while.
-DEFERRED_PER_START, OVERDUE_PER_START, MAX_DEFERRAL_S = 4, 16, 0.25
+DEFERRED_PER_START, OVERDUE_PER_START, MAX_DEFERRAL_S = 6, 24, 1.0
 # Past this much, work is no longer deferred, since each piece holds memory.
 MAX_DEFERRED = 50_000
 # While calls are refused only after they were read, this many may be read in one pass.
@@ -89,12 +91,8 @@ class _Queue:
 
 
 class LoadShedder:
-    def __init__(
-        self,
-        permits: Permits,
-        count_streams: Callable[[], int],
-    ) -> None:
-        self._permits, self._count_streams = permits, count_streams
+    def __init__(self, permits: Permits) -> None:
+        self._permits = permits
         #: By tenant and class.
         self._queues: dict[str, dict[str, _Queue]] = {}
         #: The tenants that have requests waiting, in the order of their turns.
@@ -104,8 +102,14 @@ class LoadShedder:
         self.is_overloaded = False
         #: From the oldest, each with when it was deferred.
         self._deferred: deque[tuple[float, Callable[[], object]]] = deque()
-        self._starts_left = MIN_STARTS
-        self._deferred_left, self._reads_left = DEFERRED_PER_START * MIN_STARTS, READS_PER_PASS
+        #: How many requests may start in one pass, and what is left of this pass's allowances.
+        self._batch, self._starts_left = FIRST_BATCH, round(FIRST_BATCH)
+        self._deferred_left, self._reads_left = (
+            DEFERRED_PER_START * self._starts_left,
+            READS_PER_PASS,
+        )
+        #: When the tasks that the last pass woke began to run.
+        self._work_began_at = 0.0
         self._is_counting_passes = False
 
     def refuses_unread(self, tenant: str, likely_class: str) -> Verdict | None:
@@ -131,7 +135,7 @@ class LoadShedder:
             for shares in (self._permits.slots, self._permits.memory):
                 if shares.used > BULK_SHARE * shares.size and _is_heavy(shares.by_tenant, tenant):
                     raise GatewayFull("the gateway has too many open requests")
-        elif self._starts_left and not self._turns:
+        elif self._starts_left and tenant not in self._turns:
             self._starts_left -= 1
             if not self._starts_left:
                 self._count_passes()
@@ -185,25 +189,40 @@ class LoadShedder:
         self.is_overloaded = bool(self._overloaded)
         return longest_s
 
-    def _count_passes(self) -> None:
+    def _count_passes(self, deferred_s: float | None = None) -> None:
         if not self._is_counting_passes:
             self._is_counting_passes = True
-            asyncio.get_running_loop().call_soon(self._next_pass, monotonic())
+            asyncio.get_running_loop().call_soon(self._next_pass, monotonic(), deferred_s)
 
-    def _next_pass(self, began_at: float) -> None:
-        self._is_counting_passes, now = False, monotonic()
-        starts = min(MAX_STARTS, MIN_STARTS + self._count_streams() // STREAMS_PER_START)
+    def _next_pass(self, began_at: float, deferred_s: float | None) -> None:
+        """Lets the next batch go. `deferred_s` is None unless the last batch left work waiting."""
+        now = monotonic()
+        if deferred_s is not None:
+            self._resize_batch(deferred_s + now - self._work_began_at, now - began_at)
+        # The tasks that are woken below run between this callback and the next pass's.
+        asyncio.get_running_loop().call_soon(self._note_work_begins)
         is_overdue = self._deferred and now - self._deferred[0][0] > MAX_DEFERRAL_S
-        self._deferred_left = starts * (OVERDUE_PER_START if is_overdue else DEFERRED_PER_START)
+        per_start = OVERDUE_PER_START if is_overdue else DEFERRED_PER_START
+        self._deferred_left, self._reads_left = math.ceil(self._batch * per_start), READS_PER_PASS
         while self._deferred and self._deferred_left:
             self._deferred_left -= 1
             observe(self._deferred.popleft()[1])
-        self._reads_left = READS_PER_PASS
+        starts = math.ceil(self._batch)
         for queue in self._overloaded:
             queue.answer(False, starts * DEFERRED_PER_START, came_before=now - INTERVAL_S)
-        self._starts_left = self._start(starts, takes_bulk=now - began_at < BULK_PASS_S)
-        if self._turns or self._deferred or not self._starts_left:
-            self._count_passes()
+        unused = self._start(starts, takes_bulk=now - began_at < BULK_PASS_S)
+        # A tenant that has nothing waiting goes first, as a new flow does in FQ-CoDel.
+        self._starts_left, self._is_counting_passes = max(1, unused), False
+        if self._turns or self._deferred or not unused:
+            self._count_passes(monotonic() - now if self._deferred or not unused else None)
+
+    def _note_work_begins(self) -> None:
+        self._work_began_at = monotonic()
+
+    def _resize_batch(self, work_s: float, pass_s: float) -> None:
+        """Shrinks a batch that overran its slice at once, and grows one that did not slowly."""
+        factor = min(1.1, max(SLICE_S, SLICE_SHARE * pass_s) / max(work_s, 1e-6))
+        self._batch = min(MOST_BATCH, max(LEAST_BATCH, self._batch * max(factor, 0.5)))
 
     def _start(self, count: int, takes_bulk: bool) -> int:
         """Starts up to `count` requests, and returns how many more could have started.

@@ -99,9 +99,11 @@ class HttpConnection(asyncio.Protocol):
     def eof_received(self) -> bool:
         """Keeps the connection open for the replies that are due. asyncio's TLS cannot."""
         is_cut_short = self._incoming and self._incoming.upload
-        if not self._answering or is_cut_short or self._peer.has_tls:
+        if is_cut_short or self._peer.has_tls:
             return False
-        if not self._has_stopped_sending:
+        if not self._answering:
+            self._port.defer(self.transport.close)
+        elif not self._has_stopped_sending:
             self._has_stopped_sending = True
             self._port.defer(self._abort_if_left)
         return True
