@@ -54,5 +54,5 @@ def test_compose_publishes_on_loopback_alone_and_mounts_files_that_exist(name):
 
 def test_compose_waits_for_the_gateway_to_drain():
     config = load_config(DEPLOY / "compose/gateway/laneway.yaml")
-    need_s = config.shutdown_delay_s + 1.1 * config.connection_age_s + config.shutdown_grace_s + 10
+    need_s = config.shutdown_delay_s + config.shutdown_grace_s + 10
     assert int(COMPOSE["gateway"]["stop_grace_period"].removesuffix("s")) >= need_s

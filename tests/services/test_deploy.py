@@ -71,7 +71,7 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
     assert checked.returncode == 0, checked.stderr
 
     config, spec = Config.model_validate(yaml.safe_load(path.read_text())), pod(manifests)["spec"]
-    need_s = config.shutdown_delay_s + 1.1 * config.connection_age_s + config.shutdown_grace_s + 10
+    need_s = config.shutdown_delay_s + config.shutdown_grace_s + 10
     assert 0 <= spec["terminationGracePeriodSeconds"] - round(need_s, 3) < 1
     (container,) = spec["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}

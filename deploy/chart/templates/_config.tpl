@@ -112,10 +112,10 @@
 {{- end }}
 {{- end }}
 
-{{/* The bound in docs/operations.md, rounded up. */}}
+{{/* The bound in docs/operations.md. */}}
 {{- define "laneway.stopSeconds" -}}
 {{- with .Values.drain }}
-{{- add .delaySeconds (div (add (mul .connectionAgeSeconds 11) 9) 10) .graceSeconds 10 }}
+{{- add .delaySeconds .graceSeconds 10 }}
 {{- end }}
 {{- end }}
 

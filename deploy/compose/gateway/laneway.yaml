@@ -1,6 +1,6 @@
 # The running gateway follows changes in this file.
 listen: {grpc: "0.0.0.0:50051", http: "0.0.0.0:8080", admin: "0.0.0.0:9464"}
-connection_age: 30s # compose.yaml's stop_grace_period allows for it.
+connection_age: 30s
 
 # The status page shows tenants, spending and requests only to this key.
 # admin: {api_key_env: LANEWAY_ADMIN_KEY}
