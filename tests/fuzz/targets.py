@@ -76,6 +76,8 @@ class Transport(asyncio.Transport):
     def abort(self):
         self.closed = self.aborted = True
 
+    write_eof = close
+
     def is_closing(self):
         return self.closed
 
@@ -151,8 +153,8 @@ def grpc_server(data):
             stream.close()
 
     def answer(stream):
-        stream.task = asyncio.create_task(echo(stream))
-        tasks.append(stream.task)
+        stream.run(echo(stream))
+        tasks.append(stream._task)
 
     async def serve(reads):
         port = Port(1, Peer(is_local=False, server_port=0), lambda work: work())

@@ -57,6 +57,8 @@ async def test_a_message_may_be_compressed(caller, name, pack):
         (framed(gzip.compress(bytes(33 * MIB)), True), {"grpc_encoding": "gzip"}, 8, "32 MiB"),
         (framed(gzip.compress(REQUEST)[:-9], True), {"grpc_encoding": "gzip"}, 3, "not valid gzip"),
         (framed(b"x", True), {"grpc_encoding": "snappy"}, 12, "'snappy' is not gzip"),
+        (framed(REQUEST, True), {}, 13, "names no encoding"),
+        (framed(REQUEST), {"cookie": "x" * 60_000}, 8, "metadata may be at most 16 KiB"),
         (framed(REQUEST), {"path": "/a/b"}, 12, "no method '/a/b'"),
         (framed(REQUEST), {"grpc_timeout": "soon"}, 3, "grpc-timeout"),
         (framed(REQUEST), {"grpc_timeout": "1n"}, 4, "deadline"),
@@ -76,12 +78,6 @@ async def test_what_a_web_page_could_send_is_not_taken_for_a_call(caller, backen
     stream = caller.call(framed(REQUEST), content_type="text/plain")
     await until(lambda: stream in caller.closed)
     assert (caller.fields[stream], backend.seen) == ({":status": "415"}, [])
-
-
-async def test_metadata_over_the_limit_reaches_no_method(caller, backend):
-    stream = caller.call(framed(REQUEST), x="x" * 20_000)
-    await until(lambda: stream in caller.closed or caller.is_lost)
-    assert not backend.seen
 
 
 async def test_the_gateway_ends_a_call_at_its_deadline(caller, backend):

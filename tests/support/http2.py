@@ -1,6 +1,7 @@
 """A gRPC caller that speaks HTTP/2 itself, and so can do what a real client would not."""
 
 import asyncio
+import socket
 import struct
 from collections import defaultdict
 from contextlib import asynccontextmanager
@@ -26,7 +27,7 @@ class Http2Caller(asyncio.Protocol):
         self.http2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(**options))
         #: By stream: the headers and trailers, the bytes, and the code with which it closed.
         self.fields, self.data, self.closed = defaultdict(dict), defaultdict(bytes), {}
-        self.goaways, self.is_lost = [], False
+        self.goaways, self.is_lost, self.is_slow = [], False, False
 
     def connection_made(self, transport):
         self.transport = transport
@@ -39,6 +40,13 @@ class Http2Caller(asyncio.Protocol):
     def data_received(self, data):
         self.http2.receive_data(data)
         self.flush()
+        if self.is_slow and not self.transport.is_closing():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(0.002, self.resume)
+
+    def resume(self):
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
 
     def call(self, data=b"", ends=True, **fields):
         stream = self.http2.send_request(head(**fields))
@@ -47,7 +55,8 @@ class Http2Caller(asyncio.Protocol):
         return stream
 
     def flush(self):
-        self.transport.write(self.http2.data_to_send())
+        if data := self.http2.data_to_send():
+            self.transport.write(data)
         for event in self.http2.events():
             match event:
                 case ngh2.ResponseReceived(stream, fields) | ngh2.TrailersReceived(stream, fields):
@@ -65,7 +74,9 @@ class Http2Caller(asyncio.Protocol):
 @asynccontextmanager
 async def http2_caller(rig, **options):
     loop, caller = asyncio.get_running_loop(), Http2Caller(**options)
-    await loop.create_connection(lambda: caller, *rig.gateway.addresses["grpc"])
+    (narrow := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16 << 10)
+    narrow.connect(tuple(rig.gateway.addresses["grpc"]))
+    await loop.create_connection(lambda: caller, sock=narrow)
     try:
         yield caller
     finally:

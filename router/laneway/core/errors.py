@@ -99,6 +99,10 @@ class MessageTooLarge(InvalidRequest):
     """A gRPC message is over the limit, which gRPC reports as an exhausted resource."""
 
 
+class BadFraming(InvalidRequest):
+    """The caller has broken gRPC's protocol, which gRPC reports as an internal error."""
+
+
 class Unsupported(InvalidRequest):
     """No backend open to the request honours all that it asks for."""
 

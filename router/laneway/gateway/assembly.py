@@ -105,7 +105,7 @@ class Gateway:
             self.permits,
             self.shedder,
             dispatcher.resolver.classifier,
-            self.observers,
+            dispatcher.open_requests,
             RefusalPacer(),
         )
         self.fleet.listeners += self._on_backend_change, self._note_models
@@ -221,7 +221,9 @@ class Gateway:
         log.info("draining", extra={"grace_s": self.config.shutdown_grace_s})
         self.jobs.worker.leave()
         await self._servers.drain(self.config.shutdown_delay_s)
+        give_up_at = time.monotonic() + self.config.shutdown_grace_s
         await self._dispatcher.open_requests.drain(self.config.shutdown_grace_s)
+        await self._servers.send_replies(give_up_at)
 
     async def why_unready(self, needs_backend: bool = True) -> str:
         if self._draining:

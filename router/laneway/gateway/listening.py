@@ -51,6 +51,15 @@ class Servers:
                 connection.retire()
             await asyncio.sleep(0.01)
 
+    async def send_replies(self, give_up_at: float) -> None:
+        """Waits until callers have taken the replies that have been written, or until that time."""
+        while monotonic() < give_up_at and any(
+            connection.unsent_bytes()
+            for listener in (self.grpc, self.http)
+            for connection in listener.port.connections
+        ):
+            await asyncio.sleep(0.05)
+
 
 async def open_admin_port(
     stack: AsyncExitStack,
@@ -113,7 +122,11 @@ def _tls(config: Config, certificates: CertificateStore | None, name: str) -> ss
 def _bind(port_name: str, address: Address, is_shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server(address, family=family, reuse_port=is_shared)
+        # As gRPC servers do, that one takes IPv4 too on `[::]`.
+        is_dual = port_name == "grpc" and address.host == "::"
+        return socket.create_server(
+            address, family=family, reuse_port=is_shared, dualstack_ipv6=is_dual
+        )
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0].lower()
         raise SetupError(f"cannot listen on {address} (listen.{port_name}): {cause}") from None

@@ -59,7 +59,7 @@ class Listener:
         for task in (self._sweeper, *self._handshakes):
             task.cancel()
         for connection in list(self.port.connections):
-            connection.transport.close()
+            connection.close()
         give_up_at = monotonic() + LINGER_S
         while self.port.connections and monotonic() < give_up_at:
             await asyncio.sleep(0.01)

@@ -42,6 +42,11 @@ class OpenConnection(Protocol):
 
     def expire(self) -> None: ...
 
+    def unsent_bytes(self) -> int: ...
+
+    def close(self) -> None:
+        """Closes it once what has been written has left."""
+
 
 class Port:
     def __init__(self, max_connections: int, peer: Peer, defer: Defer) -> None:

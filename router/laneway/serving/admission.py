@@ -6,10 +6,10 @@ from time import monotonic
 from laneway.core.errors import GatewayError, Saturated
 from laneway.policy.classify import Classifier
 from laneway.policy.tenants import Credential
+from laneway.serving.open_requests import OpenRequests
 from laneway.serving.pacing import RefusalPacer
 from laneway.serving.permits import Permits
 from laneway.serving.shedding import LoadShedder
-from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
 
 
@@ -18,7 +18,7 @@ class AdmissionControl:
     permits: Permits
     shedder: LoadShedder
     classifier: Classifier
-    observers: Observers
+    open_requests: OpenRequests
     refusals: RefusalPacer
 
     def sheds(
@@ -30,17 +30,17 @@ class AdmissionControl:
         """
         name, likely_class = credential.name, self.classifier.guess(declared, tier, is_urgent)
         if verdict := self.shedder.refuses_unread(name, likely_class):
-            self.observers.shed(request_id, name, credential.key_id, verdict)
+            self.open_requests.observers.shed(request_id, name, credential.key_id, verdict)
         return bool(verdict)
 
     def refused(self, request_id: str, credential: Credential, error: GatewayError) -> None:
         """Reports a request that its server turned away before it was read."""
         record = RequestRecord(request_id, monotonic(), credential.name, credential.key_id)
-        self.observers.request_started(record)
+        self.open_requests.observers.request_started(record)
         record.failed(error)
-        self.observers.request_ended(record)
+        self.open_requests.observers.request_ended(record)
 
     async def before_refusal(self, credential: Credential, error: GatewayError) -> None:
         """Delays an error as far as it takes to keep callers who retry at once from the CPU."""
-        if not isinstance(error, Saturated):
+        if not (isinstance(error, Saturated) or self.open_requests.is_closed):
             await self.refusals.wait(credential.name)

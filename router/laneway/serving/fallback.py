@@ -45,7 +45,8 @@ async def first_answer(
             if is_last:  # An error that may pass says more than one that no retry can cure.
                 errors = (error, *(earlier for _, earlier in record.fallbacks))
                 curable = (e for e in errors if not isinstance(e, InvalidRequest | Forbidden))
-                raise next(curable, error) from None
+                chosen = next(curable, error)
+                raise chosen from chosen.__cause__
             if wait_for is None and _may_pass(error):
                 wait_for = index
             record.fell_back(error, monotonic())

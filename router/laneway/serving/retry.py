@@ -85,7 +85,7 @@ class RetryLimits:
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Submit `next_ticket` after this long."""
+    """Submit `next_queued` after this long."""
 
     after_s: float = 0.0
 

@@ -18,6 +18,7 @@ from laneway.core.errors import (
     GatewayFull,
     InternalError,
     InvalidRequest,
+    MessageTooLarge,
     SlowReader,
     UnknownRoute,
     quote,
@@ -34,8 +35,9 @@ from laneway.serving.caller import request_id
 from laneway.serving.permits import Permit
 
 GENERATING = ("Generate", "GenerateUnary", "Embed", "Rerank")
-# For each method of health and reflection, which ask for no key. A new call ends the oldest.
-MAX_KEYLESS_CALLS = 1000
+MAX_METADATA_BYTES, FIELD_OVERHEAD_BYTES = 16 << 10, 32
+# For each method of health and reflection, which ask for no key. Reflection may hold more input.
+MAX_KEYLESS_CALLS, MAX_KEYLESS_STREAMS = 1000, 100
 
 #: Takes a call's `authorization` and its method's name, and raises if it may not come in.
 LetIn = Callable[[str, str], Permit]
@@ -44,6 +46,9 @@ LetIn = Callable[[str, str], Permit]
 _KEYLESS = "(no key)"
 _TIMEOUT = re.compile(r"\d{1,8}[HMSmun]", re.ASCII)
 _UNITS_S = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_TOO_MUCH_METADATA = trailers_for(
+    MessageTooLarge(f"metadata may be at most {MAX_METADATA_BYTES >> 10} KiB"), ""
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,17 +59,17 @@ class _Method(NamedTuple):
     #: It takes the first message, and returns the reply unless it has written its replies itself.
     answer: Callable[[Any, Rpc], Awaitable[Message | None]]
     generates: bool
+    streams_input: bool
     #: With none, a call needs a tenant's key.
     let_in: LetIn | None
-    #: The open calls, from the oldest, if the method asks for no key.
-    keyless: dict[Stream, None] | None
+    #: If the method asks for no key: its open calls from the oldest, and whether each has spoken.
+    keyless: dict[Stream, bool] | None
 
 
 class GrpcHandler:
     def __init__(self, admission: AdmissionControl) -> None:
         self._admission = admission
         self._methods: dict[str, _Method] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def add(
         self,
@@ -81,6 +86,7 @@ class GrpcHandler:
                 GetMessageClass(each.input_type),
                 getattr(servicer, each.name),
                 each.name in GENERATING,
+                each.client_streaming,
                 let_in,
                 None if needs_key else {},
             )
@@ -94,12 +100,18 @@ class GrpcHandler:
             return
         method = self._methods.get(metadata[":path"])
         name = request_id(metadata.get("x-request-id", ""))
-        if self._admission.shedder.is_overloaded and method and self._sheds(method, stream, name):
-            self._admission.shedder.defer(partial(_end, stream, SATURATED))
-            return
-        stream.task = task = asyncio.create_task(self._answer(stream, method, name))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        size_bytes = sum(map(len, (*metadata, *metadata.values())))
+        if size_bytes + FIELD_OVERHEAD_BYTES * len(metadata) > MAX_METADATA_BYTES:
+            metadata.clear()
+            self._refuse_soon(stream, _TOO_MUCH_METADATA)
+        elif self._admission.shedder.is_overloaded and method and self._sheds(method, stream, name):
+            self._refuse_soon(stream, SATURATED)
+        else:
+            stream.run(self._answer(stream, method, name))
+
+    def _refuse_soon(self, stream: Stream, trailers: Fields) -> None:
+        stream.ignore_input()
+        self._admission.shedder.defer(partial(stream.interrupt, trailers))
 
     def _sheds(self, method: _Method, stream: Stream, name: str) -> bool:
         if not method.generates:
@@ -128,7 +140,11 @@ class GrpcHandler:
                 if not method:
                     raise UnknownRoute(f"there is no method {quote(stream.metadata[':path'])}")
                 if (timeout_s := _timeout_s(stream)) is not None:
-                    timer = _end_later(stream, timeout_s)
+                    if (left_s := stream.arrived_at + timeout_s - monotonic()) <= 0:
+                        stream.end(DEADLINE_EXCEEDED)
+                        return
+                    loop = asyncio.get_running_loop()
+                    timer = loop.call_later(left_s, stream.interrupt, DEADLINE_EXCEEDED)
                 if method.keyless is None and not method.let_in:
                     credential = self._authenticate(stream)
                 with self._let_in(stream, method, credential) as permit:
@@ -137,6 +153,10 @@ class GrpcHandler:
                     if (request := await rpc.read()) is None:
                         raise InvalidRequest("the call has no request")
                     is_read = True
+                    if method.keyless:
+                        method.keyless[stream] = True
+                    if not method.streams_input:
+                        stream.ignore_input()
                     await _run(method, request, rpc)
                 return
             except GatewayError as error:
@@ -145,6 +165,7 @@ class GrpcHandler:
                 log.exception("a gRPC method crashed", extra={"request_id": name})
                 failure = InternalError(name)
             request = None
+            stream.ignore_input()
             if method and method.generates and not is_read:
                 self._admission.refused(name, credential, failure)
             if not stream.has_ended:
@@ -160,12 +181,15 @@ class GrpcHandler:
     def _let_in(self, stream: Stream, method: _Method, credential: Credential) -> Permit:
         permits = self._admission.permits
         if (keyless := method.keyless) is not None:
-            if len(keyless) >= MAX_KEYLESS_CALLS:
-                del keyless[oldest := next(iter(keyless))]
-                _end(
-                    oldest, trailers_for(GatewayFull("too many calls of this method are open"), "")
-                )
-            keyless[stream] = None
+            if len(keyless) >= (MAX_KEYLESS_STREAMS if method.streams_input else MAX_KEYLESS_CALLS):
+                full = GatewayFull("too many calls of this method are open")
+                if not (
+                    silent := next((each for each, spoke in keyless.items() if not spoke), None)
+                ):
+                    raise full
+                del keyless[silent]
+                silent.interrupt(trailers_for(full, ""))
+            keyless[stream] = False
             return permits.hold_for(_KEYLESS)
         if method.let_in:
             permit = method.let_in(authorization_in(stream.metadata), method.name)
@@ -199,20 +223,3 @@ def _timeout_s(stream: Stream) -> float | None:
     if not _TIMEOUT.fullmatch(given):
         raise InvalidRequest("grpc-timeout must be up to eight digits and a unit, as in 200m")
     return int(given[:-1]) * _UNITS_S[given[-1]]
-
-
-def _end_later(stream: Stream, timeout_s: float) -> asyncio.TimerHandle:
-    left_s = timeout_s - (monotonic() - stream.arrived_at)
-    if left_s <= 0:
-        stream.end(DEADLINE_EXCEEDED)
-        raise asyncio.CancelledError
-    return asyncio.get_running_loop().call_later(left_s, _end, stream, DEADLINE_EXCEEDED)
-
-
-def _end(stream: Stream, trailers: Fields) -> None:
-    """Ends a call from outside its task, and cancels that."""
-    stream.end(trailers)
-    if stream.task:
-        stream.task.cancel()
-    else:
-        stream.close()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from laneway.core.errors import InvalidRequest, UnsupportedEncoding, quote
+from laneway.core.errors import BadFraming, InvalidRequest, UnsupportedEncoding, quote
 from laneway.core.request import BODY_COPIES, MAX_MESSAGES, MAX_VALUES, parsed_size
 from laneway.servers.grpc.stream import too_large
 from laneway.serving.permits import Permit
@@ -28,6 +28,8 @@ _NOT_A_VARINTS_END = bytes(range(128, 256))
 
 async def decompress(data: bytes, encoding: str, max_bytes: int, permit: Permit) -> bytes:
     """Unpacks a message a little at a time, and counts its memory as it grows."""
+    if encoding in ("", "identity"):
+        raise BadFraming("the message is marked as compressed, but the call names no encoding")
     if encoding not in ("gzip", "deflate"):
         raise UnsupportedEncoding(f"the encoding {quote(encoding)} is not gzip or deflate")
     unpacker, unpacked = zlib.decompressobj(zlib.MAX_WBITS | 32), bytearray()
@@ -60,7 +62,8 @@ async def parse(data: bytes, kind: type[M], permit: Permit) -> M:
         try:
             return kind.FromString(data)
         except DecodeError:
-            await _count_values(data[:UNWEIGHED_BYTES], kind.DESCRIPTOR)  # It may name the cause.
+            if kind.DESCRIPTOR.full_name.startswith("laneway."):  # A `Struct` may be too deep.
+                await _count_values(data[:UNWEIGHED_BYTES], kind.DESCRIPTOR)
             raise
     except (DecodeError, IndexError):
         raise InvalidRequest(f"the request is not a {kind.DESCRIPTOR.name}") from None

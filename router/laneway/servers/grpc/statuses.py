@@ -14,6 +14,7 @@ from laneway.servers.grpc.stream import Fields
 _CODES: dict[type, grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.MessageTooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.BadFraming: grpc.StatusCode.INTERNAL,
     errors.UnknownRoute: grpc.StatusCode.UNIMPLEMENTED,
     errors.UnsupportedEncoding: grpc.StatusCode.UNIMPLEMENTED,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,

@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Protocol
 
 import ngh2
@@ -18,6 +18,10 @@ MAX_WINDOW_BYTES = 1 << 20
 # What a message takes beside its bytes while it waits to be sent.
 WAITING_MESSAGE_BYTES = 64
 
+# With this much to send, a stream takes turns with the others. By default it would go first.
+SHARING_BYTES = 16 << 10
+
+_IN_TURNS = ngh2.Priority(3, incremental=True)
 _PREFIX = struct.Struct(">?I")
 _HEAD = (
     (b":status", b"200"),
@@ -31,6 +35,9 @@ class Connection(Protocol):
     transport: asyncio.Transport
     port: Port
     peer: Peer
+    is_open: bool
+
+    def reset_once_sent(self, number: int) -> None: ...
 
     def mark_busy(self, tenant: str) -> None: ...
 
@@ -42,11 +49,10 @@ class Connection(Protocol):
 class Stream:
     """Input that nobody is reading is not acknowledged, so flow control holds the rest back."""
 
-    #: It is cancelled if the caller leaves.
-    task: asyncio.Task[None] | None = None
-    is_closed = has_ended = False
-    has_begun = False
+    is_closed = has_begun = has_ended = _ignores_input = _shares_link = False
+    _task: asyncio.Task[None] | None = None
     _unacknowledged_bytes = _waiting_messages = _wanted_bytes = 0
+    _window_bytes = 65_535
     _arrival: asyncio.Future[None] | None = None
 
     def __init__(self, connection: Connection, request: ngh2.RequestReceived, now: float) -> None:
@@ -55,10 +61,25 @@ class Stream:
         self._number, self._is_received = request.stream_id, request.end_stream
         self._input = bytearray()
 
+    def run(self, answer: Coroutine[None, None, None]) -> None:
+        """Answers the call in a task, which is cancelled if the caller leaves."""
+        self._task = asyncio.create_task(answer)
+
+    def interrupt(self, trailers: Fields) -> None:
+        """Ends the call from outside its task."""
+        self.end(trailers)
+        if self._task:
+            self._task.cancel()
+        self.close()
+
+    def ignore_input(self) -> None:
+        self._ignores_input = True
+        self._input.clear()
+
     def receive(self, data: bytes, is_last: bool) -> None:
         self._is_received = is_last
         self._unacknowledged_bytes += len(data)
-        if not self.has_ended:
+        if not self._ignores_input:
             self._input += data
         if is_last or self._arrival:
             self._acknowledge()
@@ -70,8 +91,8 @@ class Stream:
         self._input.clear()
         if self._unacknowledged_bytes:
             self._acknowledge()
-        if self.task and not self.has_ended:
-            self.connection.port.defer(self.task.cancel)
+        if self._task and not self.has_ended:
+            self.connection.port.defer(self._task.cancel)
 
     def peek(self) -> bytes | None:
         """Returns the next message, if all of it has come and it is not compressed."""
@@ -117,6 +138,8 @@ class Stream:
             http2.send_response(number, _HEAD)
         waiting_bytes = http2.queued_body_size(number)
         self._waiting_messages = self._waiting_messages + 1 if waiting_bytes else 0
+        if waiting_bytes + len(message) > SHARING_BYTES and not self._shares_link:
+            self._shares_link = http2.set_stream_priority(number, _IN_TURNS)
         http2.send_data(number, _PREFIX.pack(False, len(message)) + message)
         (connection.flush if is_first else connection.flush_soon)()
         return waiting_bytes + len(message) + WAITING_MESSAGE_BYTES * self._waiting_messages
@@ -125,17 +148,14 @@ class Stream:
         """Sends the status after any messages. `close` must follow."""
         if not (self.is_closed or self.has_ended):
             self.has_ended = True
-            self._input.clear()
+            self.ignore_input()
             if self.has_begun:
                 self.connection.http2.send_trailers(self._number, trailers)
             else:
                 self.connection.http2.send_response(
                     self._number, (*head, *trailers), end_stream=True
                 )
-            if self._is_received and not self.has_begun:
-                self.connection.flush_soon()
-            else:
-                self.connection.flush()
+            (self.connection.flush if self.has_begun else self.connection.flush_soon)()
 
     def unread_bytes(self) -> int:
         return 0 if self.is_closed else self.connection.http2.queued_body_size(self._number)
@@ -147,14 +167,14 @@ class Stream:
 
     def close(self) -> None:
         """Drops what the caller has not taken, and stops it if it is still sending."""
-        self.task = None
+        self._task = None
         if self.is_closed:
             return
-        is_whole = self.has_ended and not self.unread_bytes()
-        if not (is_whole and self._is_received):
-            code = ngh2.ErrorCode.NO_ERROR if is_whole else ngh2.ErrorCode.CANCEL
-            self.connection.http2.reset_stream(self._number, code)
+        if not self.has_ended or self.unread_bytes():
+            self.connection.http2.reset_stream(self._number, ngh2.ErrorCode.CANCEL)
             self.connection.flush_soon()
+        elif not self._is_received:
+            self.connection.reset_once_sent(self._number)
 
     async def _until(self, size_bytes: int) -> None:
         if self._is_received and not self.is_closed:
@@ -163,13 +183,15 @@ class Stream:
         self._wanted_bytes, self._arrival = size_bytes, loop.create_future()
         if not self.is_closed:
             self._acknowledge()
-            window = min(size_bytes, MAX_WINDOW_BYTES)
-            if window > connection.http2.stream_local_window_size(self._number):
+            if (window := min(size_bytes, MAX_WINDOW_BYTES)) > self._window_bytes:
+                self._window_bytes = window
                 connection.http2.set_local_window_size(window, stream_id=self._number)
             connection.flush()
         try:
             async with asyncio.timeout(SEND_TIMEOUT_S):
                 await self._arrival
+                if self.is_closed:  # Its cancellation is on the way.
+                    await loop.create_future()
         except TimeoutError:
             raise GatewayFull("the request did not arrive in time") from None
         finally:
@@ -182,7 +204,7 @@ class Stream:
 
     def _acknowledge(self) -> None:
         size, self._unacknowledged_bytes = self._unacknowledged_bytes, 0
-        if not self.connection.transport.is_closing():
+        if self.connection.is_open:
             self.connection.http2.acknowledge_received_data(size, self._number)
 
 

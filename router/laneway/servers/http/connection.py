@@ -96,6 +96,12 @@ class HttpConnection(asyncio.Protocol):
     def expire(self) -> None:
         self.transport.abort()
 
+    def unsent_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
+
+    def close(self) -> None:
+        self.transport.close()
+
     def eof_received(self) -> bool:
         """Keeps the connection open for the replies that are due. asyncio's TLS cannot."""
         is_cut_short = self._incoming and self._incoming.upload
