@@ -50,6 +50,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
     "DRIFT": (0, "slow spell"),
     "OUTLIERS": (NEVER, "slow spell"),
     "WINDOW_S": (0.01, "slow api"),
+    "LOCKSTEP_SHARE": (NEVER, "ranks in lockstep"),
     "NOISE_SHARE": (0.01, "slow api"),
     "NOISE_S": (0.001, "slow api"),
     "MAX_MEMORY_WAIT_S": (0, "crowded"),

@@ -82,6 +82,9 @@ CASES = {
     "erratic agents": Case(TWO, partial(coding_agents, 4), 0, _both(FAST | ERRATIC), AGENTS, 200),
     "crowded": Case(TWO, partial(coding_agents, 8), 0, _both(FAST), AGENTS, 200),
     "agents and bulk": Case(TWO, partial(coding_agents, 3), 200, _both(FAST), AGENTS, 120),
+    "ranks in lockstep": Case(
+        "gpu", partial(steady_chat, 2), 300, {"gpu": {"ranks": 2, "lockstep": True}}
+    ),
     "tenants' slots": Case("gpu", _two_tenants, 0, {"gpu": {"slots": 24}}),
     "tenants' memory": Case(TWO, burst_of_sessions, 0, _both(FAST), AGENTS),
     "large fleet": Case(

@@ -16,6 +16,7 @@ from hypothesis import settings
 from laneway.config.schema import Config
 from laneway.gateway import Gateway
 from tests.support.backend import FakeBackend
+from tests.support.engine import Engine
 from tests.support.postgres import running_postgres
 from tests.support.redis import Store
 from tests.support.rig import ANY_PORTS, Rig
@@ -52,6 +53,33 @@ async def fake():
 @pytest.fixture
 async def backend(fake):
     return await fake()
+
+
+@pytest.fixture
+async def new_engine():
+    """Starts scripted engines that have ranks, and may publish KV events."""
+    started = []
+
+    async def start(**options):
+        started.append(await Engine(**options).start())
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def quick_watchdog(monkeypatch):
+    for name, value in {"TICK_S": 0.05, "MIN_SILENCE_S": 0.2, "UNPROVEN_SILENCE_S": 0.2}.items():
+        monkeypatch.setattr(f"laneway.serving.watchdog.{name}", value)
+    monkeypatch.setattr("laneway.fleet.breaker.FIRST_PAUSE_S", 0.05)
+
+
+@pytest.fixture
+def quick_events(monkeypatch):
+    monkeypatch.setattr("laneway_backends.wire.subscriber.READ_EVERY_S", 0.005)
+    monkeypatch.setattr("laneway_backends.wire.subscriber.LOOP_SHARE", 0.5)
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
 """An SGLang server that is already running."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from laneway.adapter import Capabilities, Message, Overloaded, Request
-from laneway_backends.wire.engine import EngineAdapter, PrioritySettings, can_continue
+from laneway_backends.wire.engine import EngineAdapter, Layout, PrioritySettings, can_continue
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.history import with_reasoning_content
-from laneway_backends.wire.load import LoadMetrics
+from laneway_backends.wire.kv_events import session_id
+from laneway_backends.wire.load import MAX_RANKS, LoadMetrics
 from laneway_backends.wire.urls import EngineUrl
 
 # A list of what is allowed, because each release adds fields by which a caller could aim the
@@ -24,6 +27,25 @@ _HONOURS = frozenset(
 )
 
 
+_Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+
+
+class _Publishers(msgspec.Struct):
+    """Each rank adds its number to these ports."""
+
+    endpoint_port_base: int
+    replay_endpoint_port_base: int | None = None
+
+
+class _ServerInfo(msgspec.Struct):
+    #: Whole copies of the model, and groups that each have their own attention. One of them is 1.
+    dp_size: _Count
+    attn_dp_size: _Count | None = None
+    kv_events: _Publishers | None = None
+    #: With this, a session id keeps blocks in the cache.
+    enable_session_radix_cache: bool = False
+
+
 class SglangSettings(PrioritySettings):
     hardware: str = "gpu"
     url: EngineUrl
@@ -35,8 +57,12 @@ class SglangAdapter(EngineAdapter):
         "sglang:num_running_reqs",
         "sglang:num_queue_reqs",
         ("sglang:token_usage",),
-        kv_tokens=("sglang:max_total_num_tokens",),
+        kv_tokens="sglang:max_total_num_tokens",
+        host_tokens="sglang:hicache_host_total_tokens",
+        prompt_tokens="sglang:prompt_tokens_total",
+        cached_tokens="sglang:cached_tokens_total",
     )
+    layout_route = "/server_info"
     health_path = "/ready"  # Its `/health` generates a token, and takes a second at least.
     status_overrides = (
         *EngineAdapter.status_overrides,
@@ -46,6 +72,20 @@ class SglangAdapter(EngineAdapter):
     def __init__(self, settings: SglangSettings) -> None:
         super().__init__(settings, settings.url)
         self._send_priority = settings.send_priority
+        self._takes_tags = False
+
+    def read_layout(self, page: bytearray) -> Layout:
+        info = msgspec.json.decode(page, type=_ServerInfo)
+        ranks = max(info.dp_size, info.attn_dp_size or 1)
+        self._takes_tags = not info.enable_session_radix_cache
+        if not (ports := info.kv_events):
+            return Layout(ranks)
+        events, replay = ports.endpoint_port_base, ports.replay_endpoint_port_base
+        sources = [
+            (f"tcp://*:{events + rank}", f"tcp://*:{replay + rank}" if replay else "")
+            for rank in range(ranks)
+        ]
+        return Layout(ranks, sources)
 
     def capabilities(self, model: str) -> Capabilities:
         return Capabilities(only=_HONOURS, continues=can_continue(model))
@@ -59,6 +99,10 @@ class SglangAdapter(EngineAdapter):
             body["top_k"] = -1
         if request.reply_so_far:
             body["continue_final_message"] = True
+        if request.rank is not None:
+            body["routed_dp_rank"] = request.rank
+        if self._takes_tags and self.subscriptions.running:
+            body["session_id"] = session_id(request.cache_tag)
         return body
 
     def gateway_fields(self, request: Request) -> dict[str, Any]:

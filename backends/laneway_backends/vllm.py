@@ -25,14 +25,17 @@ from laneway.adapter import (
 from laneway_backends.processes.supervisor import Supervisor
 from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.engine import (
+    ASK_AGAIN_S,
     PAGE_TIMEOUT_S,
     UNSAFE_PARAMETERS,
     EngineAdapter,
+    Layout,
     PrioritySettings,
     can_continue,
 )
 from laneway_backends.wire.failures import StatusOverride, http_failure
-from laneway_backends.wire.load import LoadMetrics
+from laneway_backends.wire.kv_events import session_id
+from laneway_backends.wire.load import MAX_RANKS, LoadMetrics
 from laneway_backends.wire.urls import EngineUrl
 
 # vLLM accepts these and ignores them.
@@ -45,7 +48,12 @@ _TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias", "allowed_token_ids", "bad_
 _TPU_LACKS |= {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 _OPERATIONS = frozenset({"rerank", "generate"})
 # It has these routes only in its development mode, so one that lacks them is seldom asked again.
-_STANDSTILLS, ASK_AGAIN_S = ("is_paused", "is_sleeping"), 60.0
+_STANDSTILLS = ("is_paused", "is_sleeping")
+
+
+class _Publisher(msgspec.Struct):
+    endpoint: str = ""
+    replay_endpoint: str | None = None
 
 
 class Launch(Section):
@@ -80,8 +88,11 @@ class VllmAdapter(EngineAdapter):
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
         ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
-        cache_config=("vllm:cache_config_info",),
+        cache_config="vllm:cache_config_info",
+        prompt_tokens="vllm:prompt_tokens_total",
+        cached_tokens="vllm:prompt_tokens_cached_by_source_total",
     )
+    layout_route = "/kv_event_sources"
     # Only its words tell an admission cap from a faulted engine.
     status_overrides = (
         *EngineAdapter.status_overrides,
@@ -125,6 +136,20 @@ class VllmAdapter(EngineAdapter):
             if reply.status < 500 and name.encode() not in reply.content:
                 self._ask_at[name] = time.monotonic() + ASK_AGAIN_S
         return False
+
+    def read_layout(self, page: bytearray) -> Layout:
+        """One node of several numbers its ranks globally here, and from 0 in a request."""
+        by_rank = msgspec.json.decode(page, type=dict[int, _Publisher])
+        ordered = (by_rank[rank] for rank in sorted(by_rank)[:MAX_RANKS])
+        return Layout(0, [(each.endpoint, each.replay_endpoint or "") for each in ordered])
+
+    def headers(self, request: Request) -> dict[str, str]:
+        headers = super().headers(request)
+        if request.rank is not None:
+            headers["x-data-parallel-rank"] = str(request.rank)
+        if self.subscriptions.running:
+            headers["x-session-id"] = session_id(request.cache_tag)
+        return headers
 
     def route_of(self, request: Request) -> str:
         if request.operation is Operation.GENERATE:

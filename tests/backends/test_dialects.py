@@ -123,8 +123,8 @@ async def test_a_lora_adapter_has_its_parents_context(adapter, backend):
 @pytest.mark.parametrize(
     ("labels", "tokens"),
     [
-        ('block_size="16",num_gpu_blocks="100"', 1600),  # The sum over both ranks already.
-        ('block_size="16",num_gpu_blocks="100",kv_cache_size_tokens="3000"', 6000),
+        ('block_size="16",num_gpu_blocks="100"', 800),  # It is the sum over both ranks.
+        ('block_size="16",num_gpu_blocks="100",kv_cache_size_tokens="3000"', 3000),
         ('block_size="16",num_gpu_blocks="None",kv_cache_size_tokens="None"', None),
     ],
 )
@@ -133,7 +133,7 @@ async def test_vllm_tells_the_size_of_its_kv_cache(adapter, backend, labels, tok
     backend.pages["/metrics"] = Answer(
         ["\n".join([*ranks, "vllm:num_requests_running 0"]).encode()]
     )
-    assert (await adapter("vllm").probe()).load.kv_tokens == tokens
+    assert [each.kv_tokens for each in (await adapter("vllm").probe()).ranks] == [tokens] * 2
 
 
 async def test_sglangs_counts_by_priority_are_not_added_to_their_total(adapter, backend):

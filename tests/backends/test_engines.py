@@ -32,18 +32,30 @@ def metrics(values, ranks):
         ([f'tp_rank="{n}",dp_rank="{n // 2}"' for n in range(4)], 2),
     ],
 )
-async def test_only_sglangs_data_parallel_ranks_add_up(adapter, backend, ranks, copies):
+async def test_only_sglangs_data_parallel_ranks_have_loads_of_their_own(
+    adapter, backend, ranks, copies
+):
     values = {"num_running_reqs": 5, "num_queue_reqs": 2, "token_usage": 0.5}
     values["max_total_num_tokens"] = 1000
     backend.pages["/metrics"] = metrics({f"sglang:{k}": v for k, v in values.items()}, ranks)
-    load = (await adapter("sglang").probe()).load
-    assert load == Load(5 * copies, 2 * copies, 0.5, 1000 * copies)
+    status = await adapter("sglang").probe()
+    assert (status.ranks or [status.load]) == [Load(5, 2, 0.5, 1000)] * copies
 
 
-async def test_vllms_engines_add_up(adapter, backend):
-    ranks = ['engine="0"', 'engine="1"']
-    backend.pages["/metrics"] = metrics({"vllm:num_requests_running": 5}, ranks)
-    assert (await adapter("vllm").probe()).load.running == 10
+async def test_sglang_has_the_ranks_that_it_names_though_its_metrics_show_fewer(adapter, backend):
+    values = {"sglang:num_running_reqs": 5, "sglang:hicache_host_total_tokens": 9000}
+    backend.pages["/metrics"] = metrics(values, ['dp_rank="1"'])
+    backend.pages["/server_info"] = Answer([b'{"dp_size": 3}'])
+    ranks = (await adapter("sglang").probe()).ranks
+    assert ranks == [Load(0, 0), Load(5, 0, host_tokens=9000), Load(0, 0)]
+
+
+async def test_vllms_ranks_are_in_the_order_of_their_numbers(adapter, backend):
+    lines = [f'vllm:num_requests_running{{engine="{n}"}} {n}' for n in (10, 8, 9)]
+    lines.append('vllm:cache_config_info{engine="8",kv_offloading_size="64.0"} 1')
+    backend.pages["/metrics"] = Answer(["\n".join(lines).encode()])
+    ranks = (await adapter("vllm").probe()).ranks
+    assert ranks == [Load(8, 0, host_tokens=float("inf")), Load(9, 0), Load(10, 0)]
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang", "llamacpp"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from laneway.adapter import BackendError, InvalidRequest, Load, RateLimit, Usage
+from laneway.adapter import BackendError, InvalidRequest, Load, PromptTokens, RateLimit, Usage
 from tests.backends.calls import Kept, chat
 from tests.support.backend import Answer
 
@@ -92,4 +92,5 @@ async def test_an_engine_tells_its_context_length_and_load(adapter, backend, eng
     backend.pages["/metrics"] = recorded(f"{engine}_metrics")
     status = await adapter(engine).probe()
     assert status.models == {ENGINES[engine]: 2048}
-    assert status.load == (Load(0, 0, 0, 46_592) if engine == "vllm" else Load(0, 0))
+    of_vllm = Load(0, 0, 0, 46_592, prompt_tokens=PromptTokens(9586, 896, 0))
+    assert status.load == (of_vllm if engine == "vllm" else Load(0, 0))

@@ -10,7 +10,7 @@ from laneway.adapter import Overloaded, Receiver, Request
 from laneway.tools.fleet_demo.emulator import EmulatedAdapter
 from laneway.tools.fleet_demo.prompts import Conversation, write_prompt
 from laneway.tools.simulation.catalog import BUILT_IN
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.traffic import SYSTEM_TOKENS, Arrival
 from tests.support.process import LANEWAY, get, run, started, wait_for
 from tests.support.rig import until

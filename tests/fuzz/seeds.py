@@ -8,6 +8,7 @@ from google.protobuf.json_format import ParseDict
 
 from laneway.v1.inference_pb2 import GenerateRequest
 from tests.fuzz import targets
+from tests.support.engine import CLEARED, as_array, batch, removed, stored
 from tests.support.http2 import framed, head
 
 DOCUMENTS = json.loads(Path(__file__).with_name("seeds.json").read_text())
@@ -20,6 +21,8 @@ LINES = [b"POST /a?b HTTP/1.1", b"POST /upload HTTP/1.1", b"POST /refused HTTP/1
 LINES += [b"GET http://a/b HTTP/1.0", b"CONNECT a:1 HTTP/1.1"]
 STATUSES = [b"HTTP/1.1 200 OK", b"HTTP/1.0 429 No", b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 200 OK"]
 EVENTS = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in DOCUMENTS["chunks"]]
+KV_EVENTS = [stored([1], medium="CPU"), stored([1, 2], "laneway-3"), stored([3, 4], "laneway-9", 2)]
+KV_EVENTS += [removed([2, 3]), removed([1, 2], medium="CPU"), stored([5], parent=4), CLEARED]
 
 
 def http2_frames(*bodies):
@@ -47,6 +50,7 @@ SEEDS = {
     targets.reply_reader: [
         EVENTS[0] * 4 + e * 4 + EVENTS[-1] + b"data: [DONE]\n\n" for e in EVENTS
     ],
+    targets.kv_events: [batch(*KV_EVENTS), batch(*map(as_array, KV_EVENTS))],
     targets.json_apis: [json.dumps(body).encode() for body in DOCUMENTS["bodies"]],
     targets.grpc_api: [ParseDict(DOCUMENTS["grpc"], GenerateRequest()).SerializeToString()],
 }

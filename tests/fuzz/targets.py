@@ -19,6 +19,8 @@ from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import CODECS
 from laneway.protocols.responses.requests import ResponseRequest
+from laneway.scheduling.state.cache import CacheIndex
+from laneway.scheduling.state.cache_events import CacheEvents
 from laneway.servers.grpc import parsing, statuses
 from laneway.servers.grpc import requests as grpc_requests
 from laneway.servers.grpc.connection import GrpcConnection
@@ -29,6 +31,7 @@ from laneway_backends.groq import GroqAdapter
 from laneway_backends.llamacpp import LlamaCppAdapter
 from laneway_backends.vllm import VllmAdapter
 from laneway_backends.wire import connection, reply
+from laneway_backends.wire.kv_events import EventDecoder
 from laneway_backends.wire.sse import EventParser
 from tests.backends.calls import Kept
 
@@ -265,3 +268,18 @@ def grpc_api(data):
     assert count(message.SerializeToString()) <= counted * (3 if has_maps else 1)
     with suppress(InvalidRequest):
         send(grpc_requests.read_call(message, True, None).request)
+
+
+def kv_events(data):
+    """Whatever an engine reports, the cache index stays consistent and within its bound."""
+    events, index = [], CacheIndex()
+    with suppress(ValueError, RecursionError):
+        EventDecoder().decode(data, events)
+    corrections, blocks = CacheEvents(index), [(1, 20), (2, 20), (3, 20)]
+    corrections.expect(blocks, is_alone=True)
+    index.open(blocks)
+    index.close(blocks, len(blocks))
+    corrections.apply(events * 2, 0, max_blocks=8)
+    assert len(corrections._paired) <= 8
+    for tier in (index, index.host):
+        assert tier.idle_tokens == sum(each.tokens for each in tier.idle.values())

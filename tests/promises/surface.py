@@ -24,7 +24,7 @@ from laneway.gateway import Gateway
 from laneway.protocols.statuses import status_and_headers
 from laneway.telemetry.gauges import gauge_lines
 from laneway.tools.planning.prices import PriceList
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = "laneway.client", "laneway.adapter", "laneway.adapter.conformance"

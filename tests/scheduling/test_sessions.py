@@ -48,7 +48,7 @@ def test_the_least_recently_used_prefix_is_taken_to_be_evicted():
     for n in (1, 2, 1, 3):
         bench.turn(n, 45_000)
         bench.now += 60
-    index = bench.endpoint("gpu").cache_index
+    index = bench.endpoint("gpu").memory
     cached = [index.match(bench.next_turn(n, 45_000).prefixes).prompt_bytes // 4 for n in (1, 2, 3)]
     assert cached == pytest.approx([45_000, 10_000, 45_000], abs=1500)
 
@@ -177,7 +177,7 @@ def test_sessions_and_blocks_are_bounded_and_expire(monkeypatch):
     bench = Agents("gpu", kv_tokens=None)
     for n in range(1, 201):
         bench.turn(n, 1500)
-    index = bench.endpoint("gpu").cache_index
+    index = bench.endpoint("gpu").memory
     remembered = sum(
         bool(index.match(bench.next_turn(n, 1500).prefixes).prompt_bytes) for n in range(201)
     )

@@ -31,13 +31,6 @@ def pair(serve, fake):
     return start
 
 
-@pytest.fixture
-def quick_watchdog(monkeypatch):
-    for name, value in {"TICK_S": 0.05, "MIN_SILENCE_S": 0.2, "UNPROVEN_SILENCE_S": 0.2}.items():
-        monkeypatch.setattr(f"laneway.serving.watchdog.{name}", value)
-    monkeypatch.setattr("laneway.fleet.breaker.FIRST_PAUSE_S", 0.05)
-
-
 @pytest.mark.parametrize("end", [DROP, DONE, event(error={"message": "engine dead"})])
 async def test_a_stream_goes_on_elsewhere_with_nothing_lost_or_repeated(pair, protocol, end):
     rig, first, second = await pair()
@@ -339,7 +332,7 @@ async def test_stalls_count_against_a_backend(quick_watchdog, pair):
     rig, first, _ = await pair(failover={"stall_timeout": "100ms"})
     first.default = [*BEGUN, HANG]
     await rig.ask("grpc")
-    assert rig.gateway.fleet.backends["first"].breaker._failures.total() == 1
+    assert rig.gateway.fleet.backends["first"].breakers[0]._failures.total() == 1
 
 
 async def test_a_reply_that_has_finished_is_not_continued_when_its_usage_never_comes(

@@ -58,8 +58,8 @@ vllm:kv_cache_usage_perc{engine="0"} 0.5
 """
     backend.pages["/metrics"] = Answer([text])
     rig = await serve({"name": "a", "url": backend.url})
-    assert rig.gateway.fleet.backends["a"].status.load == Load(7, 2, 0.5)
-    assert rig.gateway.scheduler.backends["a"].endpoints[0].foreign_running == 7
+    assert rig.gateway.fleet.backends["a"].status.ranks == [Load(3, 2, 0.5), Load(4, 0)]
+    assert [e.foreign_running for e in rig.gateway.scheduler.backends["a"].endpoints] == [3, 4]
 
 
 async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backend):

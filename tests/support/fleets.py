@@ -10,7 +10,7 @@ from laneway.scheduling.state.backend import Listing
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.tools.simulation.catalog import BUILT_IN
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.gateway import Laneway
 from laneway.tools.simulation.run import Run, Scenario
 from laneway.tools.simulation.traffic import coding_agents

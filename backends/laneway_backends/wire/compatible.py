@@ -196,6 +196,9 @@ class CompatibleAdapter(Adapter):
             "encoding_format": "base64",
         }
 
+    def headers(self, request: Request) -> dict[str, str]:
+        return {"traceparent": request.traceparent} if request.traceparent else {}
+
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Rewrites messages for what the server reads, and would reject."""
         return messages
@@ -251,7 +254,7 @@ class CompatibleAdapter(Adapter):
             receiver.not_streamed()
         try:
             await self.endpoint.post(
-                self.route_of(request), _encode(body), reader, request.traceparent
+                self.route_of(request), _encode(body), reader, self.headers(request)
             )
         except (BackendError, InvalidRequest) as error:
             if not (reader.whole and isinstance(error, BackendError)):  # Or only usage was lost.
@@ -268,7 +271,9 @@ class CompatibleAdapter(Adapter):
         self, route: str, request: Request, receiver: Receiver, body: Body
     ) -> bytearray:
         reply = BufferedReply(MAX_EMBEDDINGS_BYTES)
-        await self.endpoint.post(self.base_path + route, _encode(body), reply, request.traceparent)
+        await self.endpoint.post(
+            self.base_path + route, _encode(body), reply, self.headers(request)
+        )
         if limits := read_rate_limits(reply.headers, self.limit_headers):
             receiver.rate_limits(limits)
         if reply.status != 200:

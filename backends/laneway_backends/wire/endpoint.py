@@ -75,16 +75,24 @@ class Endpoint:
         self._headers = _header_lines(headers)
         self._pool = ConnectionPool(self._connect, warm=bool(self._tls))
 
+    @property
+    def plain_host(self) -> str:
+        """The host that it dials, unless its operator has it reached only by TLS or a proxy."""
+        is_guarded = self._proxy or (self._tls and not is_loopback(self._address))
+        return "" if is_guarded else self._address
+
     async def get(self, path: str) -> BufferedReply:
         reply = BufferedReply()
         head = f"GET {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}\r\n"
         await self._send([head.encode()], reply, urgent=False)
         return reply
 
-    async def post(self, path: str, json: bytes, reader: Reader, traceparent: str = "") -> None:
-        trace = f"traceparent: {traceparent}\r\n" if traceparent else ""
+    async def post(
+        self, path: str, json: bytes, reader: Reader, headers: dict[str, str] | None = None
+    ) -> None:
+        own = _header_lines(headers) if headers else ""
         head = (
-            f"POST {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}{trace}"
+            f"POST {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}{own}"
             f"content-type: application/json\r\ncontent-length: {len(json)}\r\n\r\n"
         )
         await self._send([head.encode(), json], reader, urgent=True)

@@ -1,10 +1,10 @@
-"""What the servers that an operator runs have in common: a health check and load metrics."""
+"""What self-hosted engines have in common: a health check, ranks, load and KV events."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,16 +17,21 @@ from laneway.adapter import (
     Request,
     Status,
     Tokens,
+    Unreachable,
+    is_loopback,
 )
 from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.failures import StatusOverride, http_failure
-from laneway_backends.wire.load import LoadMetrics, read_load
+from laneway_backends.wire.load import LoadMetrics, read_loads
+from laneway_backends.wire.subscriptions import Listener, Subscriptions
 
 T = TypeVar("T")
 
 # These are within the 5 s of a health check. A scrape that gave up may still be costing the engine.
 METRICS_TIMEOUT_S, PAGE_TIMEOUT_S, SCRAPE_AGAIN_S = 2.0, 1.0, 10.0
+# What an engine says of its layout changes only when it restarts, which a failed probe often shows.
+ASK_AGAIN_S = 60.0
 #: With these a caller could aim an engine at another host, or have it load other weights.
 UNSAFE_PARAMETERS = frozenset(
     {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
@@ -35,12 +40,22 @@ UNSAFE_PARAMETERS = frozenset(
 
 _NOT_OF_A_PROMPT = frozenset(
     {"stream", "stream_options", "cache_salt", "priority", "max_tokens", "echo", "cache_prompt"}
+    | {"routed_dp_rank", "session_id"}
 )
 
 
 class _Tokenized(msgspec.Struct):
     count: int
     tokens: list[int] = []
+
+
+class Layout(NamedTuple):
+    """What an engine says of its data-parallel ranks."""
+
+    #: How many there are, if its metrics may not show them all.
+    ranks: int = 0
+    #: For each, the ZeroMQ addresses of its KV events and of their replay. Either may be empty.
+    event_sources: Sequence[tuple[str, str]] = ()
 
 
 def can_continue(model: str) -> bool:
@@ -60,9 +75,19 @@ class EngineAdapter(CompatibleAdapter):
     status_overrides: ClassVar[Sequence[StatusOverride]] = (
         StatusOverride(404, InvalidRequest, "^Not Found$"),
         StatusOverride(501, InvalidRequest),
+        # It has restarted with fewer ranks.
+        StatusOverride(400, Unreachable, r"^(data_parallel|routed_dp)_rank.\d+ (is )?out of range"),
     )
+    #: The route that `read_layout` reads, if it has one.
+    layout_route: ClassVar[str] = ""
 
-    _scrape_at = 0.0
+    def __init__(self, settings: BackendSettings, url: str) -> None:
+        super().__init__(settings, url)
+        # Events hold prompts' tokens in clear, so they may not go where requests would not.
+        host = self.endpoint.plain_host
+        self.subscriptions = Subscriptions(settings.name, host, is_loopback(host))
+        self._layout = Layout()
+        self._scrape_at = self._layout_at = 0.0
 
     @property
     def root_path(self) -> str:
@@ -70,14 +95,34 @@ class EngineAdapter(CompatibleAdapter):
 
     async def probe(self) -> Status:
         """Reads health, models and load. The model list alone answers even for a dead engine."""
-        health = await self.endpoint.get(self.root_path + self.health_path)
-        if health.status >= 500:
-            raise BackendError(f"its health check answered with status {health.status}")
-        listed = await super().probe()
-        load, warning = await self._scrape(), listed.warning
+        try:
+            health = await self.endpoint.get(self.root_path + self.health_path)
+            if health.status >= 500:
+                raise BackendError(f"its health check answered with status {health.status}")
+            listed = await super().probe()
+        except BaseException:
+            self._layout_at = 0.0
+            raise
+        by_rank, _ = await asyncio.gather(self._scrape(), self._ask_layout())
+        loads, warning = list(by_rank.values()), listed.warning
+        if count := self._layout.ranks:
+            loads = [by_rank.get(rank, Load(0, 0)) for rank in range(count)]
         if health.status != 200:
             warning = f"{self.health_path} answered with status {health.status}"
-        return Status(models=listed.models, load=load, warning=warning)
+        if len(loads) > 1:
+            return Status(models=listed.models, ranks=loads, warning=warning)
+        return Status(models=listed.models, load=next(iter(loads), None), warning=warning)
+
+    def follow_cache(self, listener: Listener) -> None:
+        self.subscriptions.listener = listener
+
+    async def close(self) -> None:
+        await super().close()
+        await self.subscriptions.close()
+
+    def read_layout(self, page: bytearray) -> Layout:
+        """Reads the answer at `layout_route`, or raises `ValueError`."""
+        raise NotImplementedError
 
     async def optional_page(self, route: str, timeout_s: float) -> BufferedReply | None:
         """Gets a page that an engine can serve without. Returns None if it is slow or breaks."""
@@ -86,13 +131,25 @@ class EngineAdapter(CompatibleAdapter):
                 return await self.endpoint.get(self.root_path + route)
         return None
 
-    async def _scrape(self) -> Load | None:
+    async def _scrape(self) -> dict[int, Load]:
         if time.monotonic() < self._scrape_at:
-            return None
+            return {}
         if metrics := await self.optional_page("/metrics", METRICS_TIMEOUT_S):
-            return read_load(bytes(metrics.content), self.load_metrics)
+            return read_loads(bytes(metrics.content), self.load_metrics)
         self._scrape_at = time.monotonic() + SCRAPE_AGAIN_S
-        return None
+        return {}
+
+    async def _ask_layout(self) -> None:
+        if not self.layout_route or time.monotonic() < self._layout_at:
+            return
+        page = await self.optional_page(self.layout_route, METRICS_TIMEOUT_S)
+        if not page or page.status >= 500:
+            self._layout_at = time.monotonic() + SCRAPE_AGAIN_S
+            return
+        self._layout, self._layout_at = Layout(), time.monotonic() + ASK_AGAIN_S
+        with contextlib.suppress(ValueError, RecursionError):
+            self._layout = self.read_layout(page.content) if page.status == 200 else Layout()
+        self.subscriptions.follow(self._layout.event_sources)
 
     def body(self, request: Request) -> dict[str, Any]:
         return super().body(request) | self.gateway_fields(request)

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from laneway.adapter import BackendError, BadReply, ContextTooLong, InvalidRequest, Overloaded
+from laneway.adapter import (
+    BackendError,
+    BadReply,
+    ContextTooLong,
+    InvalidRequest,
+    Overloaded,
+    Unreachable,
+)
 
 MAX_RETRY_AFTER_S = 3600.0
 
@@ -44,7 +51,7 @@ class StatusOverride(NamedTuple):
     """Gives a server's status another meaning than a fault, if its message has `words`."""
 
     status: int
-    means: type[Overloaded] | type[InvalidRequest]
+    means: type[Overloaded] | type[InvalidRequest] | type[Unreachable]
     #: A regular expression.
     words: str = ""
 
@@ -100,6 +107,8 @@ def _failure(
         return BackendError(f"its account needs payment (status {status})")
     if status in _OVERLOADED or means is Overloaded:
         return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
+    if means is Unreachable:
+        return Unreachable("it has no such data-parallel rank")
     if code == "rate_limit_exceeded":  # Groq's 413, which no wait will cure.
         return Overloaded("the request is larger than its limit of tokens a minute")
     if "failed_generation" in error:

@@ -1,4 +1,4 @@
-"""Reads an engine's load from its Prometheus metrics."""
+"""Reads the load of each of an engine's data-parallel ranks from its Prometheus metrics."""
 
 import math
 import re
@@ -6,10 +6,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from laneway.adapter import Load
+from laneway.adapter import Load, PromptTokens
 
-_Replica = frozenset[tuple[str, str]]
+MAX_RANKS = 1024
+# Whatever is reloaded from beyond the device counts as the host's, but not another engine's work.
+_HOST_SOURCES = frozenset({"host", "disk", "storage", "external_unspecified"})
 
 
 class LoadMetrics(NamedTuple):
@@ -18,70 +21,76 @@ class LoadMetrics(NamedTuple):
     #: The names under which its versions give the share of the KV cache in use.
     kv_usage: tuple[str, ...] = ()
     #: The metric whose labels give the size of that cache, as vLLM's do.
-    cache_config: tuple[str, ...] = ()
-    #: The metric whose value is that size, in tokens.
-    kv_tokens: tuple[str, ...] = ()
+    cache_config: str = ""
+    #: The metrics whose values are the sizes of that cache and of one in host memory, in tokens.
+    kv_tokens: str = ""
+    host_tokens: str = ""
+    #: The counters of all prompt tokens, and of cached ones by their source.
+    prompt_tokens: str = ""
+    cached_tokens: str = ""
 
 
-def read_load(exposition: bytes, names: LoadMetrics) -> Load | None:
-    """Returns an engine's load over its data-parallel ranks, or None without these metrics."""
+def read_loads(exposition: bytes, names: LoadMetrics) -> dict[int, Load]:
+    """Returns each rank's load by its number, in order. It is empty without these metrics."""
     # Parsing all of vLLM's 70 KB would hold up the event loop for milliseconds, every second.
-    every_name = (
-        names.running,
-        names.waiting,
-        *names.kv_usage,
-        *names.cache_config,
-        *names.kv_tokens,
-    )
-    wanted = "|".join(map(re.escape, every_name))
+    wanted = "|".join(map(re.escape, filter(None, (*names[:2], *names.kv_usage, *names[3:]))))
     lines = re.findall(rf"\n((?:{wanted})[{{ ][^\n]*)".encode(), b"\n" + exposition)
-    by_replica: dict[str, dict[_Replica, float]] = defaultdict(dict)
-    configs: list[dict[str, str]] = []
+    by_rank: dict[int, list[Sample]] = defaultdict(list)
     try:
         for family in text_string_to_metric_families(b"\n".join(lines).decode()):
             for sample in family.samples:
-                if sample.name in names.cache_config:
-                    configs.append(sample.labels)
-                # SGLang gives each count again for each priority.
-                elif math.isfinite(sample.value) and not sample.labels.get("priority"):
-                    values, replica = by_replica[sample.name], _replica(sample.labels)
-                    values[replica] = max(sample.value, values.get(replica, 0))
+                if math.isfinite(sample.value):
+                    labels = sample.labels
+                    by_rank[_count(labels, "dp_rank") or _count(labels, "engine")].append(sample)
     except ValueError:
-        return None
-    if not by_replica[names.running]:
-        return None
-
-    def total(*metrics: str) -> int:
-        return round(sum(sum(by_replica[name].values()) for name in metrics))
-
-    shares = [share for name in names.kv_usage for share in by_replica[name].values()]
-    usage = sum(shares) / len(shares) if shares else None
-    size = total(*names.kv_tokens) or _size(configs)
-    return Load(total(names.running), total(names.waiting), usage, size)
+        return {}
+    found = {sample.name for samples in by_rank.values() for sample in samples}
+    if not found & {names.running, names.cache_config} or len(by_rank) > MAX_RANKS:
+        return {}
+    return {rank: _load(by_rank[rank], names, len(by_rank)) for rank in sorted(by_rank)}
 
 
-def _replica(labels: dict[str, str]) -> _Replica:
-    """Names the copy of the model that a sample is from, such as a `dp_rank` or vLLM's `engine`.
+def _load(samples: list[Sample], names: LoadMetrics, ranks: int) -> Load:
+    def values(*metrics: str) -> list[float]:
+        """Ranks of any other kind share one copy of the model, and each reports the same."""
+        by_copy: dict[object, float] = {}
+        for name, labels, value, *_ in samples:
+            # SGLang gives each count again for each priority.
+            if name in metrics and not labels.get("priority"):
+                copy = frozenset(item for item in labels.items() if not item[0].endswith("_rank"))
+                by_copy[copy] = max(value, by_copy.get(copy, 0))
+        return list(by_copy.values())
 
-    Ranks of any other kind share one copy, and each reports the same requests.
-    """
-    return frozenset(
-        (name, value)
-        for name, value in labels.items()
-        if name == "dp_rank" or not name.endswith("_rank")
+    def total(metric: str) -> int:
+        return round(sum(values(metric)))
+
+    shares, counts = values(*names.kv_usage), _prompt_tokens(samples, names)
+    config = next((each.labels for each in samples if each.name == names.cache_config), {})
+    # The first allows for sliding windows. Versions without it give the sum of all ranks' blocks.
+    size = _count(config, "kv_cache_size_tokens") or (
+        _count(config, "num_gpu_blocks") * _count(config, "block_size") // ranks
+    )
+    has_host = config.get("kv_offloading_size", "None") != "None" or (counts and counts.host)
+    return Load(
+        total(names.running),
+        total(names.waiting),
+        sum(shares) / len(shares) if shares else None,
+        total(names.kv_tokens) or size or None,
+        total(names.host_tokens) or (math.inf if has_host else 0),
+        counts,
     )
 
 
-def _size(configs: list[dict[str, str]]) -> int | None:
-    """Returns the tokens that all ranks' caches hold.
-
-    `kv_cache_size_tokens` is each rank's own, and allows for models with sliding windows. Versions
-    without it give every rank the sum of their blocks.
-    """
-    if tokens := sum(_count(each, "kv_cache_size_tokens") for each in configs):
-        return tokens
-    sizes = (_count(each, "num_gpu_blocks") * _count(each, "block_size") for each in configs)
-    return max(sizes, default=0) or None
+def _prompt_tokens(samples: list[Sample], names: LoadMetrics) -> PromptTokens | None:
+    cached: dict[str, float] = defaultdict(float)
+    for name, labels, value, *_ in samples:
+        if name == names.cached_tokens:
+            cached[labels.get("source") or labels.get("cache_source", "")] += value
+    if not cached:
+        return None
+    total = sum(each.value for each in samples if each.name == names.prompt_tokens)
+    device = cached["device"] + cached["total"]  # SGLang says the latter if it has one tier.
+    return PromptTokens(round(total), round(device), round(sum(cached[k] for k in _HOST_SOURCES)))
 
 
 def _count(labels: dict[str, str], name: str) -> int:

@@ -13,10 +13,12 @@ from laneway.core.errors import (
     Unreachable,
 )
 from laneway.core.events import (
+    CacheEvent,
     Delta,
     Embeddings,
     Finish,
     Load,
+    PromptTokens,
     Ranking,
     RateLimit,
     TokenLogprob,
@@ -35,6 +37,7 @@ __all__ = [
     "BackendError",
     "BackendSettings",
     "BadReply",
+    "CacheEvent",
     "Capabilities",
     "ContextTooLong",
     "Delta",
@@ -47,6 +50,7 @@ __all__ = [
     "Message",
     "Operation",
     "Overloaded",
+    "PromptTokens",
     "Ranking",
     "RateLimit",
     "Receiver",

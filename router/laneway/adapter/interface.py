@@ -6,7 +6,16 @@ from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
-from laneway.core.events import Delta, Embeddings, Finish, Load, Ranking, RateLimit, Tokens
+from laneway.core.events import (
+    CacheEvent,
+    Delta,
+    Embeddings,
+    Finish,
+    Load,
+    Ranking,
+    RateLimit,
+    Tokens,
+)
 from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
 
@@ -55,6 +64,8 @@ class Status(Struct, frozen=True, kw_only=True):
     slots: int | None = None
     #: Its own count of its work, which reveals other clients.
     load: Load | None = None
+    #: In place of `load`, that of each data-parallel rank, if it has several.
+    ranks: Sequence[Load] = ()
     #: It has been told to stand still, as for an update of its weights, and is not failing.
     paused: bool = False
     #: What the probe could not confirm, for `laneway check --probe`.
@@ -113,6 +124,12 @@ class Adapter(ABC):
         The answer may change only with the `Status.models` that `probe` returns.
         """
         return Capabilities(only=frozenset())
+
+    def follow_cache(self, listener: Callable[[int, Sequence[CacheEvent]], None]) -> None:  # noqa: B027
+        """Takes a function for the engine's cache events, by rank, until the adapter is closed.
+
+        Call it on the event loop, and first with no events as soon as any are expected.
+        """
 
     async def start(self) -> None:  # noqa: B027
         """Loads or launches what is needed, while the gateway serves on other backends.

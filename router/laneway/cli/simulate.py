@@ -73,6 +73,8 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
             ):
                 cells[f"{name}: requests"] = f"{figures.requests:,}"
                 cells[f"{name}: prompts cached"] = f"{figures.cached:.1%}"
+            if any(c.reloaded for each in summaries.values() for c in each.classes.values()):
+                cells[f"{name}: prompts reloaded from the host"] = f"{figures.reloaded:.1%}"
             if len(figures.models) > 1:
                 cells |= {f"{name}: by {model}": f"{n:,}" for model, n in figures.models.items()}
             cells |= {f"{name}: TTFT {p}": f"{ms:,} ms" for p, ms in figures.ttft_ms.items()}

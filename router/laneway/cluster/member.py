@@ -206,30 +206,31 @@ class Member:
         self, replica_update: ReplicaUpdate, now: float, unix_now: float
     ) -> None:
         scheduler, whole = self._scheduler, replica_update.whole
-        touched, tenants = scheduler.take_touched(), self._tenant_budgets.take_touched()
-        names = touched.union(name for name, at in self._retell_at.items() if at <= now)
+        changed, tenants = scheduler.take_touched(), self._tenant_budgets.take_touched()
+        touched = {each.backend_name for each in changed} & scheduler.backends.keys()
+        names = {each.name for each in changed}
+        names.update(name for name, at in self._retell_at.items() if at <= now)
         if whole:
             self._told_turns.clear()
             scheduler.tidy_all(now)
-        for name in scheduler.backends if whole else names:
+        for name in scheduler.endpoints if whole else names:
             self._retell_at.pop(name, None)
-            if (self.peers or whole) and name in scheduler.backends:
+            if (self.peers or whole) and (endpoint := scheduler.endpoints.get(name)):
                 if with_speeds := whole or now - self._speeds_at.get(name, 0.0) > RETELL_SPEEDS_S:
                     self._speeds_at[name] = now
-                share = replica_update.shares[name] = own_share(
-                    scheduler,
-                    name,
-                    now,
-                    with_speeds,
-                    None if whole else self._told_turns.get(name, ()),
+                told = None if whole else self._told_turns.get(name, ())
+                share = own_share(scheduler, endpoint, now, with_speeds, told)
+                replica_update.shares[name], self._told_turns[name] = (
+                    share,
+                    set(share.running_turns),
                 )
-                self._told_turns[name] = set(share.running_turns)
                 if share.sequences:
                     slack_s = min((slack_s for _, slack_s, _ in share.deadlines), default=math.inf)
-                    lasts_s = slack_s / (8 if name in scheduler.demand.awaited_by_peers else 2)
+                    is_awaited = endpoint.backend_name in scheduler.demand.awaited_by_peers
+                    lasts_s = slack_s / (8 if is_awaited else 2)
                     self._retell_at[name] = now + min(MAX_RETELL_S, max(MIN_RETELL_S, lasts_s))
         if whole:
-            self._speeds_at = dict.fromkeys(scheduler.backends, now)
+            self._speeds_at = dict.fromkeys(scheduler.endpoints, now)
             touched, tenants = set(scheduler.backends), set(self._tenant_budgets.budgets)
         replica_update.budgets = self.budget_sync.updates(touched, tenants, whole, now, unix_now)
 
@@ -245,21 +246,21 @@ class Member:
     def _receive_shares(
         self, name: str, peer: _Peer, replica_update: ReplicaUpdate, now: float
     ) -> None:
-        backends = self._scheduler.backends
+        endpoints = self._scheduler.endpoints
         for gone in (
             peer.loads.keys() - replica_update.shares.keys() if replica_update.whole else ()
         ):
             peer.loads.pop(gone).update(Share(), now)
         for key, share in replica_update.shares.items():
-            backend, load = backends.get(key), peer.loads.get(key)
-            if load and load.backend is not backend:  # It has been removed here, and may be back.
+            endpoint, load = endpoints.get(key), peer.loads.get(key)
+            if load and load.endpoint is not endpoint:  # It has been removed here, and may be back.
                 peer.loads.pop(key).update(Share(), now)
-            if backend:
+            if endpoint:
                 if key not in peer.loads:
-                    peer.loads[key] = PeerLoad(name, backend, self._scheduler)
+                    peer.loads[key] = PeerLoad(name, endpoint, self._scheduler)
                 peer.loads[key].update(share, now)
-        if len(peer.loads) > len(backends):  # A pool's members come and go.
-            for gone in peer.loads.keys() - backends.keys():
+        if len(peer.loads) > len(endpoints):  # A pool's members come and go.
+            for gone in peer.loads.keys() - endpoints.keys():
                 peer.loads.pop(gone).update(Share(), now)
 
     def _receive_demand(self, peer: _Peer, replica_update: ReplicaUpdate, now: float) -> None:

@@ -100,6 +100,14 @@ class RateLimit(Struct, frozen=True):
     remaining: float
 
 
+class PromptTokens(Struct, frozen=True):
+    """The prompt tokens that an engine has been sent since it started, and those it had cached."""
+
+    total: int
+    device: int
+    host: int
+
+
 class Load(Struct, frozen=True):
     """An engine's own count of its work, for all of its clients."""
 
@@ -109,6 +117,22 @@ class Load(Struct, frozen=True):
     kv_usage: float | None = None
     #: How many tokens that cache holds.
     kv_tokens: int | None = None
+    #: How many its cache in host memory holds. Infinite if it has one, and gives no size.
+    host_tokens: float = 0
+    prompt_tokens: PromptTokens | None = None
+
+
+class CacheEvent(Struct, gc=False):
+    """A change in an engine's prefix cache, for a run of blocks that it names by its own hashes."""
+
+    kind: Literal["stored", "removed", "cleared"]
+    hashes: list[int | bytes] = []
+    on_host: bool = False
+    #: These three are for blocks that were stored on the device.
+    block_tokens: int = 0
+    begins_prompt: bool = False
+    #: The `Request.cache_tag` of the request that stored them, if the engine repeats one.
+    tag: int | None = None
 
 
 class Route(Struct, frozen=True):

@@ -122,6 +122,10 @@ class Request(Struct, frozen=True, kw_only=True):
     streaming: bool = True
     #: After the first token, this many may come together, if that saves the backend work.
     stream_interval: int = 1
+    #: The data-parallel rank that must serve it, as its place in `Status.ranks`.
+    rank: int | None = None
+    #: A hash of its prompt, for the engine to repeat in its cache events. 0 for a short prompt.
+    cache_tag: int = 0
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
     hints: Mapping[str, str] = {}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from laneway.adapter import Adapter, BackendSettings
 from laneway.config.plugins import find_adapter
@@ -106,6 +107,7 @@ class Adapters:
             backend = self._fleet.backends[name]
             if backend.status is None or backend.down_reason or not instance.start().done():
                 backend.hold_back(STARTING)
+            instance.adapter.follow_cache(partial(self._fleet.cache_changed, name))
             instance.watching = asyncio.create_task(self._watch(backend, instance))
 
     async def close(self) -> None:
@@ -133,7 +135,7 @@ class Adapters:
         while backend.is_using(instance.adapter):
             await asyncio.sleep(DRAIN_POLL_S)
         if backend.removed:
-            backend.breaker.stop()
+            backend.stop_canaries()
             log.info("backend has drained", extra={"backend": backend.name})
             if backend.settings.address() and backend.name not in self._forgetting:
                 self._forget_later(backend)

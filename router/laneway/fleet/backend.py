@@ -2,25 +2,22 @@
 
 import asyncio
 import logging
-import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 from laneway.adapter import Adapter, Receiver, Status
-from laneway.adapter.interface import corrected
 from laneway.core.errors import BackendError, GatewayError, InvalidRequest, shorten
-from laneway.core.events import Delta, Output, RateLimit, Tokens
+from laneway.core.events import Output, Tokens
 from laneway.core.request import (
     Operation,
     Request,
-    build_embedding_request,
-    build_request,
-    build_rerank_request,
 )
-from laneway.core.settings import BackendSettings, model_settings
+from laneway.core.settings import BackendSettings
 from laneway.core.tuned import is_tuned_on_engine
 from laneway.fleet.breaker import Breaker
+from laneway.fleet.canary import Discard, canary_requests
 from laneway.telemetry.logs import describe_crash
 
 PROBE_TIMEOUT_S = 5.0
@@ -30,7 +27,6 @@ HOSTED_PROBE_INTERVAL_S = 10.0  # A provider may count probes against its reques
 # One missed probe of a busy backend, or one lucky probe of a flapping one, changes nothing.
 FAILURES_TO_GO_DOWN = 3
 SUCCESSES_TO_COME_UP = 2
-CANARY_MODELS = 3
 MAX_CAUSE_BYTES = 250
 STARTING = "it is starting"
 PAUSED = "it is paused or asleep"
@@ -42,14 +38,6 @@ _STATES = {"": "up", PAUSED: "paused", LENT: "lent", DRAINED: "draining", DISABL
 _METHODS = {Operation.EMBEDDING: "embed", Operation.RERANK: "rerank"}
 
 log = logging.getLogger(__name__)
-
-
-class _Discard(Receiver):
-    def deltas(self, deltas: Sequence[Delta]) -> None:
-        pass
-
-    def rate_limits(self, limits: Sequence[RateLimit]) -> None:
-        pass
 
 
 async def probe_adapter(adapter: Adapter) -> Status | str:
@@ -71,7 +59,7 @@ def _with_detail(error: BackendError) -> str:
 
 
 class Backend:
-    """It is up while its health checks pass and its breaker is closed."""
+    """It is up while its health checks pass, and the breaker of any of its ranks is closed."""
 
     def __init__(
         self, settings: BackendSettings, adapter: Adapter, on_change: Callable[["Backend"], None]
@@ -81,9 +69,10 @@ class Backend:
         self.adapter = adapter
         self.status: Status | None = None
         self.probed = asyncio.Event()
-        self.breaker = Breaker(self._canary, self.note_change)
-        #: When it last finished a request or a canary, or was last seen to send a token.
-        self.alive_at = -math.inf
+        #: How many data-parallel ranks it had when it last said so.
+        self.ranks = 1
+        #: By rank. One that is gone keeps its breaker, since requests may still be on it.
+        self.breakers = [self._new_breaker(0)]
         self.removed = self.lent = False
         #: On the Unix clock.
         self.drained_since: float | None = None
@@ -108,7 +97,12 @@ class Backend:
     @property
     def fault(self) -> str:
         """Why it cannot serve. Empty if it is healthy, even while it is given no new requests."""
-        return self._unhealthy or self.breaker.down_reason
+        faults = self.rank_faults
+        return self._unhealthy or (faults[0] if all(faults) else "")
+
+    @property
+    def rank_faults(self) -> list[str]:
+        return [each.down_reason for each in self.breakers[: self.ranks]]
 
     @property
     def up(self) -> bool:
@@ -167,8 +161,9 @@ class Backend:
     def is_using(self, adapter: Adapter) -> bool:
         return adapter in self._answering
 
-    def note_alive(self, at: float) -> None:
-        self.alive_at = max(self.alive_at, at)
+    def stop_canaries(self) -> None:
+        for breaker in self.breakers:
+            breaker.stop()
 
     async def answer(self, request: Request, receiver: Receiver) -> Output:
         adapter = self.adapter
@@ -176,7 +171,7 @@ class Backend:
         try:
             run = getattr(adapter, _METHODS.get(request.operation, "generate"))
             output: Output = await run(request, receiver)
-            self.alive_at = time.monotonic()
+            self.breakers[request.rank or 0].alive_at = time.monotonic()
             return output
         except Exception as error:
             # A failure while cleaning up must not turn a cancellation into a retry.
@@ -210,7 +205,7 @@ class Backend:
                 self.probed.set()
                 await asyncio.sleep(self._probe_interval_s())
         finally:
-            self.breaker.stop()
+            self.stop_canaries()
 
     def _probe_interval_s(self) -> float:
         """Spreads out a large fleet's probes, but for a backend whose last one failed."""
@@ -224,7 +219,8 @@ class Backend:
     def hold_back(self, cause: str) -> None:
         """Marks it down because its adapter may not be called, until a probe passes."""
         self._unhealthy, self._streak, self.status = cause, 0, None
-        self.breaker.reset()
+        for breaker in self.breakers:
+            breaker.reset()
         self.note_change()
 
     async def probe(self) -> None:
@@ -235,6 +231,12 @@ class Backend:
 
     async def _passed(self, status: Status) -> None:
         previous, self.status = self.status, status
+        if (ranks := len(status.ranks) or int(bool(status.load)) or self.ranks) != self.ranks:
+            log.info("backend's ranks have changed", extra={"backend": self.name, "ranks": ranks})
+            self.ranks = ranks
+            self.breakers += map(self._new_breaker, range(len(self.breakers), ranks))
+            for breaker in self.breakers:
+                breaker.reset()
         self._streak = self._streak + 1 if self._unhealthy else 0
         if self._unhealthy and (previous is None or self._streak >= SUCCESSES_TO_COME_UP):
             absent = sorted(set(self.settings.models.values()) - set(status.models))
@@ -243,7 +245,7 @@ class Backend:
                 log.warning("backend does not list a configured model", extra=fields)
             self._unhealthy, self._streak = "", 0
             if "owned" in self.settings.tags:  # An engine's first request can take many seconds.
-                await self.breaker.warm_up()
+                await asyncio.gather(*[each.warm_up() for each in self.breakers[: self.ranks]])
         self.note_change()
 
     def _failed(self, cause: str) -> None:
@@ -265,19 +267,34 @@ class Backend:
                 )
         self._on_change(self)
 
-    async def _canary(self, timeout_s: float) -> str:
+    def _new_breaker(self, rank: int) -> Breaker:
+        return Breaker(partial(self._canary, rank), partial(self._rank_changed, rank))
+
+    def _rank_changed(self, rank: int) -> None:
+        if self.ranks > 1 and self.up:
+            cause, fields = self.breakers[rank].down_reason, {"backend": self.name, "rank": rank}
+            if cause:
+                log.warning("rank is down", extra=fields | {"cause": cause})
+            elif self._logged_reason == "":
+                log.info("rank is up", extra=fields)
+        self.note_change()
+
+    async def _canary(self, rank: int, timeout_s: float) -> str:
         """Sends a canary, and returns what went wrong, if anything.
 
         A refusal is an answer too. So is another request's token, if the canary must queue.
         """
         sent_at, down_reason, refused = time.monotonic(), "", False
-        if self.status and self.status.paused:
+        if (self.status and self.status.paused) or rank >= self.ranks:
             return ""
+        breaker, named_rank = self.breakers[rank], rank if self.ranks > 1 else None
         try:
             async with asyncio.timeout(timeout_s):
-                for request in self._canary_requests():
+                for request in canary_requests(
+                    self.adapter, self.settings, self.models, named_rank
+                ):
                     try:
-                        await self.answer(request, _Discard())
+                        await self.answer(request, Discard())
                     except BackendError as error:
                         # Few servers have a route for reranking.
                         if not (refused and request.operation is Operation.RERANK):
@@ -288,28 +305,14 @@ class Backend:
                         continue
                     except GatewayError:
                         pass
-                    self.alive_at = time.monotonic()
+                    breaker.alive_at = time.monotonic()
                     return ""
         except TimeoutError:
             status = await probe_adapter(self.adapter)  # It may have been paused a moment ago.
-            is_excused = self.alive_at > sent_at or (isinstance(status, Status) and status.paused)
+            is_excused = breaker.alive_at > sent_at or (
+                isinstance(status, Status) and status.paused
+            )
             return "" if is_excused else f"it hangs: no token in {timeout_s:.1f} s"
         if refused and not down_reason:
-            self.alive_at = time.monotonic()
+            breaker.alive_at = time.monotonic()
         return down_reason
-
-    def _canary_requests(self) -> list[Request]:
-        requests = []
-        for model, own_name in list(self.models.items())[:CANARY_MODELS]:
-            requests.append(
-                build_request(own_name, [{"role": "user", "content": "ping"}], None, 1, {})
-            )
-            own = corrected(
-                self.adapter.capabilities(own_name), model_settings(self.settings, model)
-            )
-            others = (
-                build_embedding_request(own_name, "ping", {}),
-                build_rerank_request(own_name, "ping", ["ping"], {}),
-            )
-            requests += [each for each in others if not own.missing(each.features)]
-        return requests

@@ -1,4 +1,4 @@
-"""A circuit breaker that asks the backend itself. It does not know what a request is.
+"""A circuit breaker that asks the backend, or one rank of it, itself. It knows nothing of requests.
 
 A failed request proves little, since its content may be to blame, and so does a silent one. Either
 only prompts a canary: a tiny request of the gateway's own. If that fails the breaker opens, and
@@ -26,6 +26,8 @@ class Breaker:
     def __init__(self, canary: Canary, on_change: Callable[[], None]) -> None:
         #: Why it is open. Empty while it is closed.
         self.down_reason = ""
+        #: When a request or a canary last finished here, or a token was last seen.
+        self.alive_at = -math.inf
         self._canary = canary
         self._on_change = on_change
         #: By tenant, its failures in a row.
@@ -52,13 +54,13 @@ class Breaker:
         if not self.down_reason and self._judged.is_set():
             self._send_canary(timeout_s)
 
-    async def warm_up(self) -> None:
-        """Holds traffic back until a canary has passed. Returns at the first verdict."""
+    def warm_up(self) -> Awaitable[None]:
+        """Holds traffic back at once, until a canary has passed. Await it for the first verdict."""
         self.down_reason = "it is warming up"
         self._failures.clear()
         self._passed_at = -math.inf
         self._send_canary(CANARY_TIMEOUT_S)
-        await self.verdict()
+        return self.verdict()
 
     async def verdict(self) -> None:
         """Waits for the canary that a failure prompted, if it is still under way."""

@@ -1,7 +1,7 @@
 """All the backends, and which deployments a given request may use. It chooses none of them."""
 
 import asyncio
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
 
@@ -14,16 +14,17 @@ from laneway.core.errors import (
     Unsupported,
     quote,
 )
-from laneway.core.events import Load
+from laneway.core.events import CacheEvent, Load
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
+from laneway.fleet.breaker import Breaker
 from laneway.policy.classify import Verdict
 from laneway.policy.tiers import find_tiers
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Deployment, Listing
 from laneway.scheduling.state.eligible import Eligible
-from laneway.scheduling.state.queued import QueuedRequest
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.telemetry.observers import observe
 
 MAX_CACHED = 1000
@@ -174,10 +175,17 @@ class Fleet:
             field=_FIELDS.get(missing[0], missing[0].removeprefix("parameter ")),
         )
 
-    def report_failure(self, backend: str, tenant: str, counts: bool) -> None:
-        """Tells a backend's breaker of an attempt that failed by that backend's fault."""
-        if self.backends[backend].breaker.failed(tenant, counts):
-            self._avoided.setdefault(tenant, {})[backend] = monotonic() + AVOID_S
+    def breaker_of(self, lease: Lease) -> Breaker:
+        return self.backends[lease.backend].breakers[lease.endpoint.rank or 0]
+
+    def report_failure(self, lease: Lease, counts: bool) -> None:
+        """Tells a breaker of an attempt that failed by its backend's fault."""
+        if self.breaker_of(lease).failed(tenant := lease.queued.tenant, counts):
+            self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
+
+    def cache_changed(self, name: str, rank: int, events: Sequence[CacheEvent]) -> None:
+        if name in self.backends:
+            self.scheduler.cache_changed(name, rank, events, monotonic())
 
     def steer_from_failures(self, queued: QueuedRequest) -> None:
         """Keeps a request off the backends that keep failing its tenant, if it has others."""
@@ -257,11 +265,12 @@ class Fleet:
         if backend.up and scheduler.backends[name].down_reason not in ("", PAUSED):
             scheduler.slow_start(name, monotonic())
         scheduler.set_paused(name, backend.down_reason == PAUSED, monotonic())
-        scheduler.set_health(name, backend.down_reason, status.slots if status else None)
-        if backend.up and status and status.load:
-            scheduler.scraped(name, status.load, monotonic())
-        elif backend.up:  # Or the last count of other clients' work would stand.
-            scheduler.scraped(name, Load(0, 0), monotonic())
+        slots = status.slots if status else None
+        scheduler.set_health(name, backend.down_reason, slots, backend.rank_faults)
+        if backend.up:  # With no load, the last count of other clients' work must not stand.
+            load = (status and status.load) or Load(0, 0)
+            for rank, each in enumerate((status and status.ranks) or [load] * backend.ranks):
+                scheduler.scraped(name, each, monotonic(), rank)
         for listener in self.listeners:
             observe(listener, backend)
 
@@ -286,7 +295,7 @@ class Fleet:
             model: Listing(contexts.get(own_name), partial(backend.adapter.capabilities, own_name))
             for model, own_name in backend.models.items()
         }
-        return source, self.scheduler.deploy(backend.name, listings)
+        return source, self.scheduler.deploy(backend.name, listings, backend.ranks)
 
 
 def down_reasons(backends: Iterable[Backend]) -> str:
@@ -294,4 +303,5 @@ def down_reasons(backends: Iterable[Backend]) -> str:
 
 
 def _source(backend: Backend) -> object:
-    return backend.settings, backend.adapter, backend.status.models if backend.status else None
+    models = backend.status.models if backend.status else None
+    return backend.settings, backend.adapter, models, backend.ranks

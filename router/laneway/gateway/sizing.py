@@ -19,7 +19,7 @@ def backend_seconds(
     deployment: Deployment, prompt_tokens: float, reply_tokens: float, tpot_s: float | None
 ) -> float:
     """Returns a request's share of a backend as full as its slots, cache and target allow."""
-    (endpoint,) = deployment.backend.endpoints
+    endpoint = deployment.legs[0].endpoint
     speed, size = endpoint.speeds[deployment.model], endpoint.memory.size
     base_s, context_tokens = speed.base_s, prompt_tokens + reply_tokens / 2
     own_s = prompt_tokens * speed.token_s
@@ -28,7 +28,7 @@ def backend_seconds(
     batch = max(1.0, min(endpoint.slots, USUAL_SLOTS, cache_tokens / max(1.0, context_tokens)))
     # To keep a pace, it must take a step, and so pay a step's base, at least that often.
     headroom = max(MIN_HEADROOM, 1 - base_s / (PACE_SHARE * tpot_s)) if tpot_s else 1
-    return max(own_s + reply_tokens * base_s / batch, own_s / headroom)
+    return max(own_s + reply_tokens * base_s / batch, own_s / headroom) / len(deployment.legs)
 
 
 class Trend:

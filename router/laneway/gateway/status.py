@@ -85,6 +85,10 @@ class StatusReader:
         endpoints = state.endpoints
         errors = [s.error for each in endpoints for s in each.speeds.values() if s.samples]
         kv_tokens = sum(each.memory.size for each in endpoints)
+        host_tokens = sum(each.memory.host.size for each in endpoints)
+        events = [each.events.count for each in endpoints if each.events]
+        counts = [each.prompt_tokens for each in endpoints if each.prompt_tokens]
+        tiers = ("device", "host") if counts else ()
         budgets = [state.budget, *(each.budget for each in deployments)]
         shares = [left for each in budgets if (left := each.least_left(now)) is not None]
         gpus = self.thermal.states.get(backend.name)
@@ -104,6 +108,12 @@ class StatusReader:
             kv_tokens=round(kv_tokens) if kv_tokens < math.inf else None,
             resident_sessions=sum(len(each.working_set) for each in endpoints),
             resident_tokens=sum(each.working_set.tokens for each in endpoints),
+            ranks=len(endpoints),
+            ranks_up=sum(not each.down_reason for each in endpoints),
+            host_tokens=round(host_tokens) if 0 < host_tokens < math.inf else None,
+            prompt_tokens=sum(each.total for each in counts) if counts else None,
+            cached_tokens={tier: sum(getattr(each, tier) for each in counts) for tier in tiers},
+            kv_events=sum(events) if events else None,
             celsius=gpus.reading.celsius if gpus and gpus.reading else None,
             heat=gpus.heat if gpus and (gpus.reading or gpus.heat) else None,
             energy_joules=gpus.energy_joules if gpus else None,

@@ -52,6 +52,7 @@ class Leases:
             started_at=now,
             prompt_tokens=tokens,
             new_tokens=tokens - prediction.cached_tokens,
+            reloaded_tokens=prediction.reloaded_tokens,
             choice_count=queued.choice_count,
             tenant="" if target.preemptible else queued.tenant,
             tokens_per_delta=deployment.tokens.per_delta,
@@ -72,7 +73,7 @@ class Leases:
         holding = self.on[lease.backend][lease] = Holding((), 0)
         if queued.prefixes:
             holding.blocks = blocks_of(queued.prefixes, queued.prompt_bytes, tokens)
-            holding.found_blocks = endpoint.memory.open(holding.blocks)
+            holding.found_blocks = endpoint.open_blocks(holding.blocks)
         if not queued.hedge and (queued.session or queued.prefixes):
             self._start_turn(lease, holding)
         return lease

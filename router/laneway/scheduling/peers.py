@@ -1,4 +1,4 @@
-"""What one replica tells the others of a backend, and how they enter it in their own state.
+"""What one replica tells the others of an endpoint, and how they enter it in their own state.
 
 A share is a replica's whole present load there, so each replaces the last. Its times are ages, so
 no two clocks need agree. Replicas of different versions exchange these: only add fields, at the end
@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.state.backend import BackendState, Leg
+from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.endpoint import UNKNOWN_SLOTS, Counts, Endpoint
 from laneway.scheduling.state.prefixes import Blocks, blocks_of
 from laneway.scheduling.state.queued import Lease
@@ -22,7 +22,7 @@ from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
 from laneway.scheduling.state.working_set import Turn
 
-# The most unanswered prompts, and idle sessions, on one backend that a share lists.
+# The most unanswered prompts, and idle sessions, on one endpoint that a share lists.
 MAX_LISTED = 128
 _LONG_AGO_S = 3600.0
 _IDLE = -1
@@ -59,12 +59,16 @@ class Share(Struct, array_like=True, gc=False):
 
 
 def own_share(
-    scheduler: Scheduler, name: str, now: float, with_speeds: bool, told: Container[int] | None
+    scheduler: Scheduler,
+    endpoint: Endpoint,
+    now: float,
+    with_speeds: bool,
+    told: Container[int] | None,
 ) -> Share:
     """Describes this replica's load. `told` has the turns that were told last time, if known."""
-    backend = scheduler.backends[name]
-    (endpoint,) = backend.endpoints
-    turns = [each.turn for each in scheduler.leases.on[name].values() if each.turn]
+    backend = scheduler.backends[endpoint.backend_name]
+    holdings = scheduler.leases.on[backend.name].items()
+    turns = [each.turn for lease, each in holdings if each.turn and lease.endpoint is endpoint]
     new_turns = [turn for turn in turns if told is None or turn.number not in told]
     if told is None:  # A newcomer must learn where the idle sessions are too.
         sessions = endpoint.working_set
@@ -93,10 +97,10 @@ def own_share(
 
 @dataclass(slots=True)
 class PeerLoad:
-    """One peer's part of one backend's load."""
+    """One peer's part of one endpoint's load."""
 
     peer: str
-    backend: BackendState
+    endpoint: Endpoint
     scheduler: Scheduler
     _share: Share | None = None
     _prompts: dict[int, Sequence] = field(default_factory=dict)
@@ -104,7 +108,7 @@ class PeerLoad:
 
     def update(self, share: Share, now: float) -> None:
         """Replaces the peer's last share. An empty one takes the peer out."""
-        (endpoint,) = self.backend.endpoints
+        endpoint = self.endpoint
         old, self._share = self._share or Share(tokens_done=share.tokens_done), share
         if share.speeds:
             _adopt(endpoint, share)
@@ -135,13 +139,16 @@ class PeerLoad:
             self._prompts[number] = prompt
 
     def _follow_turns(self, endpoint: Endpoint, share: Share, tokens_done: int, now: float) -> None:
-        sessions = self.scheduler.sessions
+        sessions, backend = (
+            self.scheduler.sessions,
+            self.scheduler.backends.get(endpoint.backend_name),
+        )
         for turn in share.new_turns:
             is_idle = turn.number == _IDLE
             is_known = sessions.find(turn.session) if is_idle else turn.number in self._turns
-            if not is_known and (deployment := self.backend.deployments.get(turn.model)):
+            if not is_known and backend and (deployment := backend.deployments.get(turn.model)):
                 blocks = blocks_of(turn.prefixes, turn.prompt_bytes, turn.prompt_tokens)
-                home, found = Leg(deployment, endpoint), endpoint.memory.open(blocks)
+                home, found = Leg(deployment, endpoint), endpoint.open_blocks(blocks)
                 self._turns[turn.number] = sessions.start(turn, home, found, now), blocks
                 if is_idle:
                     self._end_turn(endpoint, _IDLE, now)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import GatewayError, Overloaded
-from laneway.core.events import Load, RateLimit, Usage
+from laneway.core.events import CacheEvent, Load, RateLimit, Usage
 from laneway.core.settings import BackendSettings
 from laneway.scheduling import tuning
 from laneway.scheduling.leases import Leases
@@ -16,6 +16,7 @@ from laneway.scheduling.policy.choice import Choice, choose, explain, is_overdue
 from laneway.scheduling.policy.cost import Pricing
 from laneway.scheduling.policy.words import reason_for
 from laneway.scheduling.state.backend import BackendState, Deployment, Listing
+from laneway.scheduling.state.cache_events import CacheEvents
 from laneway.scheduling.state.demand import Demand
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import CLOSED, Candidate, Rejection
@@ -34,13 +35,17 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.backends: dict[str, BackendState] = {}
+        #: Those of every backend, by their own names.
+        self.endpoints: dict[str, Endpoint] = {}
         self.queue, self.demand, self.sessions = Queue(), Demand(), SessionTable()
         self.leases = Leases(self.sessions)
         #: When `decide` must be called again, even if nothing has happened.
         self.wake_at = math.inf
         self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
-        self._touched: set[str] = set()
+        self._touched: set[Endpoint] = set()
         self._decisions: list[Decision] = []
+        #: For each tier of each endpoint's cache index.
+        self._max_blocks = 0
         self._shortlist_start, self._fit_at = 0.0, -math.inf
 
     def configure(self, settings: BackendSettings) -> None:
@@ -49,12 +54,19 @@ class Scheduler:
             backend.settings = settings
             backend.budget.configure(settings.limits)
         else:
-            self.backends[settings.name] = BackendState(settings)
+            self.backends[settings.name] = backend = BackendState(settings)
+            self._add_endpoints(backend)
         self._wake()
 
-    def deploy(self, name: str, models: Mapping[str, Listing]) -> dict[str, Deployment]:
+    def deploy(
+        self, name: str, models: Mapping[str, Listing], ranks: int = 1
+    ) -> dict[str, Deployment]:
         """Gives a backend a deployment for each of these models, and for no other."""
         backend, deployments = self.backends[name], {}
+        if ranks != len(backend.endpoints):
+            self._forget_endpoints(backend)
+            backend.set_ranks(ranks)
+            self._add_endpoints(backend)
         # Two public names for one of the provider's models share its rate limits.
         providers = {each.own_name: each.budget.provider for each in backend.deployments.values()}
         for model, listing in models.items():
@@ -68,20 +80,25 @@ class Scheduler:
         return deployments
 
     def forget(self, name: str) -> None:
-        del self.backends[name]
+        self._forget_endpoints(self.backends.pop(name))
         self.leases.on.pop(name, None)
-        self._touched.discard(name)
 
-    def set_health(self, name: str, down_reason: str, slots: int | None = None) -> None:
-        """Marks a backend down for a reason, or with none, up."""
-        backend = self.backends[name]
-        for endpoint in backend.endpoints:
-            if down_reason != backend.down_reason or (slots and slots != endpoint.slots):
+    def set_health(
+        self, name: str, down_reason: str, slots: int | None = None, of_ranks: Sequence[str] = ()
+    ) -> None:
+        """Marks a backend down for a reason, or with none, up. A rank may have its own reason."""
+        backend, own = self.backends[name], dict(enumerate(of_ranks))
+        slots = slots and math.ceil(slots / len(backend.endpoints))
+        for rank, endpoint in enumerate(backend.endpoints):
+            reason = down_reason or own.get(rank, "")
+            if reason != endpoint.down_reason or (slots and slots != endpoint.slots):
                 self._wake()
-            if down_reason and not backend.down_reason:  # It may come back with an empty cache.
-                endpoint.memory.evict(0, max_blocks=0)
+            if reason and not endpoint.down_reason:  # It may come back with other memory, empty.
+                endpoint.memory.clear()
+                endpoint.memory.host.size = 0
             if slots:
                 endpoint.declare_slots(slots)
+            endpoint.down_reason = reason
         backend.down_reason = down_reason
 
     def set_paused(self, name: str, is_paused: bool, now: float) -> None:
@@ -108,10 +125,18 @@ class Scheduler:
             backend.cool_sequences = max(backend.sequences, 16)
         backend.heat = heat
 
-    def scraped(self, name: str, load: Load, now: float) -> None:
-        (endpoint,) = self.backends[name].endpoints
-        endpoint.scraped(load, now)
-        self.tidy(endpoint, now)
+    def scraped(self, name: str, load: Load, now: float, rank: int = 0) -> None:
+        for endpoint in self.backends[name].endpoints[rank : rank + 1]:
+            endpoint.scraped(load, now)
+            self.tidy(endpoint, now)
+
+    def cache_changed(self, name: str, rank: int, events: Sequence[CacheEvent], now: float) -> None:
+        """Takes an engine's own reports of its cache. An empty list says that some will come."""
+        for endpoint in self.backends[name].endpoints[rank : rank + 1]:
+            endpoint.events = endpoint.events or CacheEvents(endpoint.memory)
+            if events:
+                endpoint.events.apply(events, endpoint.used_tokens, self._max_blocks)
+                self.tidy(endpoint, now)
 
     def submit(self, queued: QueuedRequest, now: float) -> None:
         """Enters a request. It gets a lease or a refusal, unless it is withdrawn first."""
@@ -211,16 +236,17 @@ class Scheduler:
         """Drops an endpoint's idle sessions, and the prefixes that its memory cannot hold."""
         if endpoint.working_set.idle_since:
             endpoint.working_set.expire(now - self.sessions.idle_limit_s)
-        max_blocks = tuning.MAX_BLOCKS // max(20, len(self.backends))
-        endpoint.memory.evict(endpoint.used_tokens, max_blocks)
+        used_tokens, max_blocks = endpoint.used_tokens, self._max_blocks
+        endpoint.memory.evict(used_tokens, max_blocks)
+        if endpoint.memory.host.size:
+            endpoint.memory.host.evict(used_tokens, max_blocks)
 
     def tidy_all(self, now: float) -> None:
-        for backend in self.backends.values():
-            for endpoint in backend.endpoints:
-                self.tidy(endpoint, now)
+        for endpoint in self.endpoints.values():
+            self.tidy(endpoint, now)
 
-    def take_touched(self) -> set[str]:
-        """Returns the backends whose load or budget has changed since the last call."""
+    def take_touched(self) -> set[Endpoint]:
+        """Returns the endpoints whose load or budget has changed since the last call."""
         touched, self._touched = self._touched, set()
         return touched
 
@@ -229,13 +255,22 @@ class Scheduler:
         if self.queue:
             self.wake_at = min(self.wake_at, now + tuning.TICK_S / 2)
 
+    def _add_endpoints(self, backend: BackendState) -> None:
+        self.endpoints |= {each.name: each for each in backend.endpoints}
+        self._max_blocks = tuning.MAX_BLOCKS // max(20, len(self.endpoints))
+
+    def _forget_endpoints(self, backend: BackendState) -> None:
+        for endpoint in backend.endpoints:
+            del self.endpoints[endpoint.name]
+            self._touched.discard(endpoint)
+
     def _wake(self) -> None:
         """Has every queue looked at in the next decision, since room may have opened."""
         self.wake_at = -math.inf
         self.queue.end_rests()
 
     def _changed(self, lease: Lease) -> None:
-        self._touched.add(lease.backend)
+        self._touched.add(lease.endpoint)
         if self.queue or self.demand.awaited:
             self._wake()
 
@@ -326,21 +361,21 @@ class Scheduler:
         overdue = choice.is_forced
         lease = self.leases.open(queued, chosen, reason_for(queued, chosen, overdue), overdue, now)
         self.tidy(lease.endpoint, now)
-        self._touched.add(lease.backend)
+        self._touched.add(lease.endpoint)
         self.demand.served(queued, lease.prompt_tokens, now)
         self._decisions.append(lease)
 
 
 def _give_another_chance(candidate: Candidate, now: float) -> None:
-    """Forgets the speed of an endpoint that is unused because it is thought slow.
+    """Forgets the speed of a backend that is unused because it is thought slow.
 
     It would otherwise get no traffic, and so could never show that it has recovered.
     """
-    endpoint = candidate.endpoint
-    if not endpoint.sequences and now - endpoint.used_at > tuning.RECENT_S:
-        speed = candidate.speed
-        if speed.is_slower_than_prior:
-            speed.forget()
+    for endpoint in candidate.deployment.backend.endpoints:
+        if endpoint.sequences or now - endpoint.used_at <= tuning.RECENT_S:
+            return
+    if candidate.speed.is_slower_than_prior:
+        candidate.speed.forget()
 
 
 def _rest_s(queued: QueuedRequest, choice: Choice) -> float:

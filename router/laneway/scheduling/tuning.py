@@ -86,6 +86,8 @@ DRIFT = 0.02
 OUTLIERS = 3
 # Speed is measured over at least this long, so that a late read blurs only the two ends.
 WINDOW_S = 0.5
+# Ranks step together once a prefill on one is seen to hold up another by this share of its time.
+LOCKSTEP_SHARE = 0.35
 # A time is known to this share of itself, plus this much for the event loop and the network.
 NOISE_SHARE, NOISE_S = 0.1, 0.02
 

@@ -118,6 +118,8 @@ class AttemptLoop(Struct):
         return replace(
             request,
             stream_interval=lease.stream_interval,
+            rank=lease.endpoint.rank,
+            cache_tag=lease.queued.prefixes[-1][1] if lease.queued.prefixes else 0,
             model=tuned.engine_name if tuned else lease.deployment.own_name,
             traceparent=self.observers.attempt_started(self.record, lease),
         )
@@ -127,12 +129,11 @@ class AttemptLoop(Struct):
         result, tenant = lease.result, lease.queued.tenant
         assert result
         if result.outcome is AttemptOutcome.FINISHED:
-            self.fleet.backends[lease.backend].breaker.succeeded(tenant)
+            self.fleet.breaker_of(lease).succeeded(tenant)
             if self.policy.hints:
                 self.policy.hints.served(lease)
         elif isinstance(result.error, BackendError) and not isinstance(result.error, BadReply):
-            counts = not self.policy.has_failed_on(lease.deployment)
-            self.fleet.report_failure(lease.backend, tenant, counts)
+            self.fleet.report_failure(lease, counts=not self.policy.has_failed_on(lease.leg))
         self.observers.attempt_ended(self.record, lease, result)
 
     async def _recover(self, lease: Lease) -> Finish | None:
@@ -143,7 +144,7 @@ class AttemptLoop(Struct):
         if isinstance(step, Finish):
             return step
         if isinstance(step, CheckHealth):
-            await self.fleet.backends[lease.backend].breaker.verdict()
+            await self.fleet.breaker_of(lease).verdict()
             step = self.policy.after_health_check(lease, error)
         self.observers.retrying(self.record, lease, error)
         if step.after_s:

@@ -22,7 +22,7 @@ from laneway.core.errors import (
 from laneway.core.events import Finish, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.core.weights import may_be_same_weights
-from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.backend import Deployment, Leg
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.serving.agent_transcript import AgentTranscript
@@ -104,7 +104,7 @@ class RetryPolicy:
     #: Why it is not on the backend where it began, if it is not.
     reason = ""
     #: From the earliest.
-    _failed_on: tuple[Deployment, ...] = ()
+    _failed_on: tuple[Leg, ...] = ()
     #: Each with whether it said that the prompt was too long, rather than only refusing it.
     _too_small: tuple[tuple[Deployment, bool], ...] = ()
     _refused_by: tuple[str, ...] = ()
@@ -151,7 +151,7 @@ class RetryPolicy:
     def hedge_delay_s(self, lease: Lease) -> float | None:
         """Returns how long to wait for an attempt's first token before `hedge`, if at all."""
         queued = lease.queued
-        if queued.hedge or not queued.latency_class.hedge or len(queued.eligible.deployments) < 2:
+        if queued.hedge or not queued.latency_class.hedge or not queued.eligible.has_several_legs:
             return None
         self._hedges.earn()
         # Elsewhere its cached prefix is computed again, which is worth only as long a wait.
@@ -170,8 +170,8 @@ class RetryPolicy:
         if lease.queued.hedge:
             self._hedges.spend()
 
-    def has_failed_on(self, deployment: Deployment) -> bool:
-        return deployment in self._failed_on
+    def has_failed_on(self, leg: Leg) -> bool:
+        return leg in self._failed_on
 
     def after_failure(
         self, lease: Lease, error: GatewayError, now: float
@@ -194,7 +194,7 @@ class RetryPolicy:
         elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
             return Retry()  # The scheduler honours the pause.
         error.cause = f"backend {lease.backend} failed: {error.cause}"
-        self._failed_on += (lease.deployment,)
+        self._failed_on += (lease.leg,)
         self._failures += UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1
         if self._failures >= MAX_FAILURES:
             raise error
@@ -204,7 +204,7 @@ class RetryPolicy:
 
     def after_health_check(self, lease: Lease, error: GatewayError) -> Retry:
         """Decides a retry that the budget has not paid for. Leaving a dead backend is free."""
-        if lease.deployment.backend.down_reason:
+        if lease.deployment.backend.down_reason or lease.endpoint.down_reason:
             return Retry()
         if self.queued.latency_class.ttft_s is None:
             if self._retries.spend():
@@ -220,7 +220,7 @@ class RetryPolicy:
         return self.elsewhere(lease, now).eligible.any_up()
 
     def elsewhere(self, lease: Lease, now: float, hedge: bool = False) -> QueuedRequest:
-        """Returns a request for the rest of the reply, with a fresh target, on another backend."""
+        """Returns a request for the rest of the reply, with a fresh target, on another endpoint."""
         first, request, tokens = self._first, self.request, 0
         if self.transcript and (lease.arrivals or self.transcript.tokens):
             request, tokens = self.transcript.rest(), self.transcript.carried(_tokens_sent(lease))
@@ -243,7 +243,7 @@ class RetryPolicy:
             late=False,
         )
         try:
-            others = self._find_eligible().only(lambda each: each is not lease.deployment)
+            others = self._find_eligible().without([lease.leg])
             if self.transcript and lease.arrivals:
                 others = _with_weights_of(lease.deployment, others)
             queued.eligible = self._fitting(others, request)
@@ -312,10 +312,11 @@ class RetryPolicy:
         return eligible.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
-        """Leaves out those that have failed this request, or at least the last, if any is left."""
+        """Leaves out the backends that have failed this request, if any other is up. Otherwise it
+        leaves out the ranks that have, or at least the last of them."""
         if failed := self._failed_on:
-            untried = eligible.only(lambda each: each not in failed)
-            for others in (untried, eligible.only(lambda each: each is not failed[-1])):
+            their_ranks = [each for leg in failed for each in leg.deployment.legs]
+            for others in map(eligible.without, (their_ranks, failed, failed[-1:])):
                 if others.any_up():
                     return others
         return eligible

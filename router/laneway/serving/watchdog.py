@@ -1,7 +1,7 @@
-"""Notices backends that hang or crawl, and streams that stall, while health checks pass."""
+"""Notices endpoints that hang or crawl, and streams that stall, while health checks pass."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from time import monotonic
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.errors import BackendError, BadReply
 from laneway.fleet.registry import Fleet
-from laneway.scheduling.state.backend import BackendState
+from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.queued import Lease
 from laneway.serving.queueing import Queueing
 from laneway.serving.retry import RetryLimits
@@ -45,7 +45,7 @@ class Watchdog:
         self._limits = limits
         self._fleet = fleet
         self._queueing = queueing
-        self._alarms: WeakKeyDictionary[BackendState, _Alarm] = WeakKeyDictionary()
+        self._alarms: WeakKeyDictionary[Endpoint, _Alarm] = WeakKeyDictionary()
 
     async def run(self) -> None:
         for tick in count():
@@ -58,35 +58,36 @@ class Watchdog:
             open_leases = self._queueing.scheduler.leases.on
             for turn, state in enumerate(self._queueing.scheduler.backends.values(), start=tick):
                 if (leases := open_leases.get(state.name)) and not state.is_paused:
-                    alarm = self._alarms.get(state) or self._alarms.setdefault(state, _Alarm())
-                    self._check_silence(state.name, leases, alarm, now)
-                    if turn % TICKS_A_SWEEP == 0:  # Not all at once, which would be a long pause.
+                    is_sweep = turn % TICKS_A_SWEEP == 0  # Not all at once: that is a long pause.
+                    for endpoint, own in _by_endpoint(leases, state.endpoints).items():
+                        alarm = self._alarms.setdefault(endpoint, _Alarm())
+                        self._check_silence(own, alarm, now)
+                        if is_sweep:
+                            alarm.tolerance = max(1.0, alarm.tolerance * TOLERANCE_DECAY)
+                    if is_sweep:
                         self._check_streams(list(leases), now)
-                        alarm.tolerance = max(1.0, alarm.tolerance * TOLERANCE_DECAY)
 
-    def _check_silence(
-        self, name: str, leases: Collection[Lease], alarm: _Alarm, now: float
-    ) -> None:
-        backend = self._fleet.backends[name]
+    def _check_silence(self, leases: Collection[Lease], alarm: _Alarm, now: float) -> None:
+        oldest = next(iter(leases))
+        backend, breaker = self._fleet.backends[oldest.backend], self._fleet.breaker_of(oldest)
         for lease in leases:
             if lease.arrivals:
-                backend.note_alive(min(now, lease.heard_at))
-                if now - backend.alive_at < TICK_S:
+                breaker.alive_at = max(breaker.alive_at, min(now, lease.heard_at))
+                if now - breaker.alive_at < TICK_S:
                     return
-        oldest = next(iter(leases))
-        since = max(backend.alive_at, oldest.started_at, min(now, oldest.held_back_until))
+        since = max(breaker.alive_at, oldest.started_at, min(now, oldest.held_back_until))
         if now - since < MIN_SILENCE_S:
             return
-        if backend.fault:
+        if fault := backend.fault or breaker.down_reason:
             alarm.raised_at = now
             for lease in list(leases):
                 if self._queueing.submissions[lease.queued].policy.can_leave(lease, now):
-                    self._give_up(lease, BackendError(backend.fault))
+                    self._give_up(lease, BackendError(fault))
             return
         limit_s = _longest_silence_s(leases)
         if now - since > limit_s * alarm.tolerance and since > alarm.raised_at:
             alarm.raised_at, alarm.tolerance = now, min(2 * alarm.tolerance, MAX_TOLERANCE)
-            backend.breaker.check(limit_s)
+            breaker.check(limit_s)
 
     def _check_streams(self, leases: list[Lease], now: float) -> None:
         settings, moves = self._limits.settings, 0
@@ -121,6 +122,17 @@ class Watchdog:
 
     def _give_up(self, lease: Lease, error: BackendError) -> None:
         self._queueing.interrupt(lease, AttemptOutcome.TIMED_OUT, error)
+
+
+def _by_endpoint(
+    leases: Collection[Lease], endpoints: list[Endpoint]
+) -> Mapping[Endpoint, Collection[Lease]]:
+    if len(endpoints) == 1:
+        return {endpoints[0]: leases}
+    groups: dict[Endpoint, list[Lease]] = {}
+    for lease in leases:
+        groups.setdefault(lease.endpoint, []).append(lease)
+    return groups
 
 
 def _group_s(lease: Lease) -> float:

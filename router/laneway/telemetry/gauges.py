@@ -20,6 +20,11 @@ _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...]
         lambda b: b.prediction_error,
     ),
     ("backend_kv_cache_tokens", "The size of its KV memory.", lambda b: b.kv_tokens),
+    ("backend_host_cache_tokens", "The size of its cache in host memory.", lambda b: b.host_tokens),
+    ("backend_ranks", "Its data-parallel ranks.", lambda b: b.ranks),
+    ("backend_ranks_up", "Its ranks that are given requests.", lambda b: b.ranks_up),
+    ("backend_prompt_tokens_total", "Its own count, of all clients.", lambda b: b.prompt_tokens),
+    ("backend_kv_events_total", "Runs of blocks that it has reported.", lambda b: b.kv_events),
     (
         "backend_resident_sessions",
         "Those that its KV memory is kept for.",
@@ -58,6 +63,10 @@ def gauge_lines(now: Snapshot) -> Iterator[str]:
     for each in now.backends:
         labels = label_text([("backend", each.name), ("hardware", each.hardware)])
         yield f"laneway_backend_info{labels} 1.0\n"
+    yield _header(name := "laneway_backend_cached_tokens_total", "Its own count, by cache tier.")
+    for each in now.backends:
+        for tier, tokens in each.cached_tokens.items():
+            yield f"{name}{label_text([('backend', each.name), ('tier', tier)])} {float(tokens)}\n"
     energy = {each.name: each.energy_joules for each in now.backends}
     yield from _by("backend", "backend_energy_joules_total", "Used by its GPUs.", energy)
     for name, description, of_class in _OF_CLASSES:

@@ -29,6 +29,16 @@ class BackendView(Struct, kw_only=True):
     kv_tokens: int | None
     resident_sessions: int
     resident_tokens: int
+    #: Its data-parallel ranks, and those of them that are given requests.
+    ranks: int = 1
+    ranks_up: int = 1
+    #: The size of its cache in host memory, if it has one and that is known.
+    host_tokens: int | None = None
+    #: Its own counts, if it gives them: all prompt tokens, and the cached ones by tier.
+    prompt_tokens: int | None = None
+    cached_tokens: dict[str, int] = {}
+    #: The KV events that have been read, if it publishes any.
+    kv_events: int | None = None
     #: These are None without a working DCGM exporter.
     celsius: float | None
     heat: float | None

@@ -12,7 +12,7 @@ from laneway.tools.planning.report import build_report
 from laneway.tools.planning.trial import Evaluator
 from laneway.tools.planning.workload import build_workload
 from laneway.tools.simulation.catalog import BUILT_IN
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.gateway import Laneway
 from laneway.tools.simulation.routers import LeastBusy
 from laneway.tools.simulation.traffic import Arrival, steady_chat

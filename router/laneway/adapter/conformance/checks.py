@@ -33,7 +33,7 @@ async def probe(subject: Subject) -> None:
     require(not status.models or subject.model in status.models, "it does not list the model")
     sizes = [status.slots, *status.models.values()]
     require(all(n is None or n > 0 for n in sizes), "an unknown size must be None, not 0")
-    if load := status.load:
+    for load in filter(None, (status.load, *status.ranks)):
         require(min(load.running, load.waiting) >= 0, "its load is negative")
         require(0 <= (load.kv_usage or 0) <= 1, "kv_usage must be from 0 to 1")
 

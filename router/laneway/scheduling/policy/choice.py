@@ -1,9 +1,7 @@
 """Picks the cheapest of a request's candidates, of which waiting is one."""
 
 import math
-from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
-from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +10,7 @@ from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.cost import Pricing, own_miss
 from laneway.scheduling.predict.usage import too_large
-from laneway.scheduling.state.backend import Deployment, Leg
+from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 
@@ -63,7 +61,7 @@ def explain(pricing: Pricing) -> Choice:
     queued, choice = pricing.queued, choose(pricing, 0.0, 0)
     priced = {each.placement[-1] for each in choice.candidates}
     for spill, tier in queued.eligible.tiers:
-        legs = (leg for leg in _legs(tier) if leg not in priced)
+        legs = (leg for leg in tier if leg not in priced)
         choice.candidates += [pricing.candidate(leg, spill) for leg in legs]
     _price_dollars(queued, choice.candidates)
     choice.wait = _cost_of_waiting(pricing, choice.candidates, 0.0, choice.waits_for_memory)
@@ -83,10 +81,10 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
         if spill and _needs_no_spill(queued, candidates, home):
             break
         is_large = len(tier) > tuning.SHORTLIST
-        legs = _shortlist(tier, home, start) if is_large else _legs(tier)
+        legs = _shortlist(tier, home, start) if is_large else tier
         priced = list(map(pricing.candidate, legs, repeat(spill)))
         if is_large and all(each.rejection in CLOSED for each in priced):
-            up = _legs(each for each in tier if not each.backend.down_reason)
+            up = (leg for leg in tier if not leg.endpoint.down_reason)
             priced = [pricing.candidate(leg, spill) for leg in up] or priced
         candidates += priced
         if queued.eligible.has_prices:
@@ -106,17 +104,13 @@ def _needs_no_spill(queued: QueuedRequest, preferred: list[Candidate], home: Leg
     return any(each.total < tuning.SPILL_PRICE and not each.rejection for each in preferred)
 
 
-def _legs(deployments: Iterator[Deployment] | Sequence[Deployment]) -> Iterator[Leg]:
-    return chain.from_iterable(map(attrgetter("legs"), deployments))
-
-
-def _shortlist(tier: Sequence[Deployment], home: Leg | None, start: float) -> list[Leg]:
+def _shortlist(tier: list[Leg], home: Leg | None, start: float) -> list[Leg]:
     """Returns a few endpoints of a large tier: the session's, and the next that are up."""
     first = int(start * len(tier))
     rotated = map(tier.__getitem__, chain(range(first, len(tier)), range(first)))
-    up = (each for each in rotated if not each.backend.down_reason)
-    legs = list(islice(_legs(up), tuning.SHORTLIST)) or list(_legs(tier[: tuning.SHORTLIST]))
-    return [*legs, home] if home and home not in legs and home.deployment in tier else legs
+    up = (leg for leg in rotated if not leg.endpoint.down_reason)
+    legs = list(islice(up, tuning.SHORTLIST)) or tier[: tuning.SHORTLIST]
+    return [*legs, home] if home and home not in legs and home in tier else legs
 
 
 def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
@@ -176,7 +170,11 @@ def _waited_share(pricing: Pricing, stuck_s: float, longest_s: float) -> float:
 def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> GatewayError | None:
     """Returns the error for a request whose backends are all down or out of budget, or None if it
     is to wait for them."""
-    down = [each.deployment.backend for each in candidates if each.rejection is Rejection.DOWN]
+    down = {
+        each.deployment.backend: each.endpoint.down_reason
+        for each in candidates
+        if each.rejection is Rejection.DOWN
+    }
     waits = (each.clears_in_s for each in candidates if each.rejection is Rejection.BUDGET)
     error: GatewayError
     waited_s = now - queued.arrived_at
@@ -187,7 +185,7 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
         may_wait, longest_s = not queued.late, queued.latency_class.max_wait_s
         if any(each.is_paused for each in down):
             may_wait |= waited_s < (tuning.MAX_RESUME_WAIT_S if longest_s is None else longest_s)
-        cause = "; ".join(f"backend {each.name} is down ({each.down_reason})" for each in down)
+        cause = "; ".join(f"backend {each.name} is down ({why})" for each, why in down.items())
         error = Unavailable(cause, retry_after_s=2)
     else:
         may_wait, error = False, too_large(queued, "its backends'")

@@ -12,11 +12,12 @@ from laneway.scheduling.policy.tenants import (
     harm_share,
 )
 from laneway.scheduling.predict.first_token import chance_late, predict
-from laneway.scheduling.predict.others import sessions_evicted, streams_made_late
+from laneway.scheduling.predict.others import streams_made_late, time_lost_to_evictions
 from laneway.scheduling.predict.usage import estimate
 from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
+from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
@@ -58,19 +59,20 @@ class Pricing(Struct):
         )
         priority, backend = queued.latency_class.priority, deployment.backend
         headroom = self.demand.headrooms(priority, self.now).get(backend.name)
-        if backend.down_reason:
+        if endpoint.down_reason:
             candidate.rejection = Rejection.DOWN
         elif deployment.price.metered or deployment.budget.binds(self.now):
             self._price_budget(candidate, headroom)
-        if not candidate.rejection and endpoint.sequences:
-            self._price_room(candidate)
+        if not candidate.rejection and (endpoint.sequences or endpoint.siblings):
+            if endpoint.sequences:
+                self._price_room(candidate)
             self._price_others(candidate, headroom)
             # However long it has waited, one tenant's backlog is not let out on the others.
             is_harmful = queued.late and cost.harm + cost.headroom >= 1
             if is_harmful and crowds_others(queued.tenant, endpoint, self.now):
                 candidate.rejection = Rejection.FULL
         if endpoint.working_set.members and endpoint.memory.size < math.inf:
-            self._price_memory(candidate)
+            self._price_memory(candidate, headroom)
         if self.demand.is_awaited(backend.name, priority):
             cost.headroom += tuning.URGENT_WEIGHT
         if backend.heat:
@@ -124,15 +126,12 @@ class Pricing(Struct):
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         target, cost, speed = queued.latency_class, candidate.cost, candidate.speed
         if speed.shares_device and endpoint.streams:
-            slack_s = headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
-            own, urgent, clears_in_s = streams_made_late(
-                endpoint, prediction, rank_of(target.priority), slack_s, self.now
-            )
-            # Where streams fall behind whatever is held back, holding this one buys nothing.
-            own *= max(0.0, 1 - endpoint.deadlines.lost_share(self.now) / tuning.FUTILE_SHARE)
-            cost.harm = own and own * harm_share(queued.tenant, 1, endpoint.by_tenant)
-            cost.harm += urgent * tuning.URGENT_WEIGHT
-            candidate.clears_in_s = max(candidate.clears_in_s, clears_in_s)
+            self._price_streams(candidate, endpoint, headroom)
+        for sibling in endpoint.siblings if speed.in_lockstep else ():
+            if sibling.streams:
+                self._price_streams(candidate, sibling, headroom)
+        if not endpoint.sequences:
+            return
         if headroom:
             # If the engine is too slow for the target at any load, its best step sets the limit.
             slowest_s = max(headroom.tpot_s * tuning.STEP_SHARE, 1.5 * speed.base_s)
@@ -146,7 +145,22 @@ class Pricing(Struct):
                 cost.headroom += 1
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s)
 
-    def _price_memory(self, candidate: Candidate) -> None:
+    def _price_streams(
+        self, candidate: Candidate, endpoint: Endpoint, headroom: Headroom | None
+    ) -> None:
+        """Adds the streams that its prefill would make late, on an endpoint that it holds up."""
+        queued, slack_s = self.queued, headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
+        rank = rank_of(queued.latency_class.priority)
+        own, urgent, clears_in_s = streams_made_late(
+            endpoint, candidate.prediction, rank, slack_s, self.now
+        )
+        # Where streams fall behind whatever is held back, holding this one buys nothing.
+        own *= max(0.0, 1 - endpoint.deadlines.lost_share(self.now) / tuning.FUTILE_SHARE)
+        candidate.cost.harm += own and own * harm_share(queued.tenant, 1, endpoint.by_tenant)
+        candidate.cost.harm += urgent * tuning.URGENT_WEIGHT
+        candidate.clears_in_s = max(candidate.clears_in_s, clears_in_s)
+
+    def _price_memory(self, candidate: Candidate, headroom: Headroom | None) -> None:
         """Adds the sessions that it would evict. Each costs more, the busier the engine is."""
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         sessions, priority = endpoint.working_set, queued.latency_class.priority
@@ -158,13 +172,11 @@ class Pricing(Struct):
             candidate.cost.headroom += tuning.URGENT_WEIGHT * (queued.due_at == math.inf)
         if queued.retry or min(sessions.by_priority, default=priority) < priority:
             return
-        if evicted := sessions_evicted(endpoint, prediction, self.idle_before):
-            price = tuning.EVICTION_PRICE * endpoint.prefill_share.per_s(self.now)
-            price *= candidate.speed.caches(prediction.prompt_tokens)
+        ttft_s = (headroom or queued.latency_class).ttft_s or tuning.BULK_TTFT_S
+        if lost := time_lost_to_evictions(candidate, ttft_s, self.idle_before, self.now):
             part = harm_share(queued.tenant, new_tokens, sessions.by_tenant)
-            candidate.cost.eviction = (
-                evicted * price * (tuning.URGENT_WEIGHT if top > priority else part)
-            )
+            weight = tuning.URGENT_WEIGHT if top > priority else part
+            candidate.cost.eviction = tuning.EVICTION_PRICE * lost * weight
 
     def _heat(self, candidate: Candidate) -> float:
         """A hot backend gives up that share of its bulk work, and other work prefers a cool one."""
@@ -172,7 +184,7 @@ class Pricing(Struct):
         if self.queued.due_at < math.inf:
             return tuning.HEAT_PRICE * backend.heat
         load = max(
-            endpoint.sequences / backend.cool_sequences, endpoint.prefill_share.per_s(self.now)
+            backend.sequences / backend.cool_sequences, endpoint.prefill_share.per_s(self.now)
         )
         return float(load >= 1 - backend.heat)
 

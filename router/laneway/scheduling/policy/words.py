@@ -31,9 +31,7 @@ def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
 
 def why_waiting(candidate: Candidate) -> str:
     """Names what kept a candidate from taking a request. A miss is no reason to wait."""
-    if candidate.rejection is Rejection.DOWN and (
-        cause := candidate.deployment.backend.down_reason
-    ):
+    if candidate.rejection is Rejection.DOWN and (cause := candidate.endpoint.down_reason):
         return f"is down ({cause})"
     if candidate.rejection:
         return str(candidate.rejection.value)
@@ -48,9 +46,15 @@ def spell_out(cost: Cost) -> str:
 
 def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> str:
     if is_overdue:
-        return "could wait no longer"
-    if queued.due_at == math.inf:
-        return "fills spare capacity"
-    if chosen.cost.miss >= 0.5:
-        return "likely to be late, and waiting would not help"
-    return "spilled to keep its target" if chosen.spill else "expected to keep its target"
+        reason = "could wait no longer"
+    elif queued.due_at == math.inf:
+        reason = "fills spare capacity"
+    elif chosen.cost.miss >= 0.5:
+        reason = "likely to be late, and waiting would not help"
+    else:
+        reason = "spilled to keep its target" if chosen.spill else "expected to keep its target"
+    if chosen.endpoint.rank is not None:
+        reason += f", on rank {chosen.endpoint.rank}"
+    if reloaded := chosen.prediction.reloaded_tokens:
+        reason += f", reloading {reloaded} tokens from host memory"
+    return reason

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from laneway.scheduling import tuning
 from laneway.scheduling.predict.first_token import chance_late
 from laneway.scheduling.state.endpoint import Endpoint
-from laneway.scheduling.state.placement import Prediction
+from laneway.scheduling.state.placement import Candidate, Prediction
 from laneway.scheduling.state.queued import QueuedRequest
 
 
@@ -51,8 +51,25 @@ def unshared_tokens(queued: QueuedRequest, endpoint: Endpoint, prediction: Predi
     return prediction.prompt_tokens * (1 - held_share)
 
 
-def sessions_evicted(endpoint: Endpoint, prediction: Prediction, idle_before: float) -> float:
-    """Returns how much a prompt would evict of the sessions in use, counted in whole sessions."""
-    sessions, new_tokens = endpoint.working_set, prediction.prompt_tokens - prediction.cached_tokens
-    tokens = endpoint.memory.wanted_among(endpoint.used_tokens + new_tokens, idle_before)
-    return tokens / max(tuning.MIN_SESSION_TOKENS, sessions.tokens / len(sessions))
+def time_lost_to_evictions(
+    candidate: Candidate, ttft_s: float, idle_before: float, now: float
+) -> float:
+    """Returns the sessions in use that a prompt would evict, weighed by what that would cost.
+
+    One that must be prefilled again counts for the share of its time that the engine spends on
+    prefills. One that the host keeps counts for nothing, while a reload takes under half of the
+    target `ttft_s` with its wait for other reloads. A reload holds up no stream.
+    """
+    endpoint, prediction, speed = candidate.endpoint, candidate.prediction, candidate.speed
+    memory, sessions = endpoint.memory, endpoint.working_set
+    needed = endpoint.used_tokens + prediction.prompt_tokens - prediction.cached_tokens
+    off_device = lost = memory.wanted_among(needed + prediction.reloaded_tokens, idle_before)
+    if not (off_device and speed.caches(prediction.prompt_tokens)):
+        return 0.0
+    if memory.host.size > memory.size:
+        lost = min(lost, memory.host.wanted_among(needed, idle_before))
+    tokens = max(tuning.MIN_SESSION_TOKENS, sessions.tokens / len(sessions))
+    busy = endpoint.reload_share.per_s(now)
+    reload_s = speed.reload_s(tokens) / (1 - busy) if busy < 1 else math.inf
+    reloads = (off_device - lost) * busy * chance_late(ttft_s - reload_s, ttft_s / 2)
+    return (lost * endpoint.prefill_share.per_s(now) + reloads) / tokens

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
 from laneway.core.settings import BackendSettings, Limits, model_settings
+from laneway.scheduling import tuning
 from laneway.scheduling.state.budget import Budget, ProviderLimits
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.speed import Speed
@@ -37,11 +38,12 @@ class BackendState:
 
     def __init__(self, settings: BackendSettings) -> None:
         self.name, self.settings = settings.name, settings
-        self.endpoints = [Endpoint()]
         #: By the model's public name.
         self.deployments: dict[str, Deployment] = {}
         #: Empty while it is up.
         self.down_reason = "it is starting"
+        self.endpoints = [Endpoint(self.name)]
+        self.endpoints[0].down_reason = self.down_reason
         self.is_paused = False
         #: The limits on all of its models together.
         self.budget = Budget(settings.limits)
@@ -51,6 +53,15 @@ class BackendState:
     @property
     def sequences(self) -> int:
         return sum(each.sequences for each in self.endpoints)
+
+    def set_ranks(self, count: int) -> None:
+        """Starts afresh with this many endpoints. Each deployment must then be configured again."""
+        cold_since = self.endpoints[0].cold_since
+        self.endpoints = [Endpoint(self.name, rank if count > 1 else None) for rank in range(count)]
+        for rank, endpoint in enumerate(self.endpoints):
+            others = self.endpoints[rank + 1 :] + self.endpoints[:rank]
+            endpoint.siblings = others[: tuning.SHORTLIST]
+            endpoint.down_reason, endpoint.cold_since = self.down_reason, cold_since
 
 
 class Deployment:
@@ -64,12 +75,12 @@ class Deployment:
         self.tokens = TokenCounts()
         #: Whether it has refused the reasoning effort `none`, and then taken `low`.
         self.always_reasons = False
-        self.legs = [Leg(self, endpoint) for endpoint in backend.endpoints]
+        self.legs: list[Leg] = []
         self._kind: object = None
 
     def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:
         """Takes up its backend's present settings. What was spent is kept, and so is what was
-        learned, unless it is now another model or another kind of backend."""
+        learned, unless its model, its kind of backend or its ranks have changed."""
         backend = self.backend
         self._settings = own = model_settings(backend.settings, self.model)
         self.tags, self.hardware = backend.settings.tags, backend.settings.hardware
@@ -79,10 +90,13 @@ class Deployment:
         self.budget.provider = providers.setdefault(own.name, ProviderLimits())
         self._listing = listing
         self._capabilities: Capabilities | None = None
-        if self._kind != (kind := (own.name, self.hardware, "owned" in self.tags)):
+        self.legs = [Leg(self, endpoint) for endpoint in backend.endpoints]
+        if self._kind != (kind := (own.name, self.hardware, "owned" in self.tags, self.legs)):
             self._kind = kind
+            # Ranks are alike, and a chance difference in what each had learned would move sessions.
+            speed = Speed(self.hardware, "owned" in self.tags)
             for endpoint in backend.endpoints:
-                endpoint.speeds[self.model] = Speed(self.hardware, "owned" in self.tags)
+                endpoint.speeds[self.model] = speed
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:
         """Returns those of `features` that it would not honour."""

@@ -1,11 +1,11 @@
 """The deployments that are open to a request."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.backend import Deployment, Leg
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Eligible:
 
     preferred: tuple[Deployment, ...] = ()
     spill: tuple[Deployment, ...] = ()
+    #: Ranks of those deployments that are not open to it.
+    excluded: frozenset[Leg] = frozenset()
 
     def __hash__(self) -> int:
         return self._hash
@@ -32,10 +34,17 @@ class Eligible:
         return self.preferred + self.spill
 
     @cached_property
-    def tiers(self) -> list[tuple[bool, tuple[Deployment, ...]]]:
+    def tiers(self) -> list[tuple[bool, list[Leg]]]:
         """Each tier that is not empty, with whether it is only for spills. The first is not."""
         tiers = filter(None, (self.preferred, self.spill))
-        return [(number > 0, tier) for number, tier in enumerate(tiers)]
+        return [
+            (number > 0, [leg for each in tier for leg in each.legs if leg not in self.excluded])
+            for number, tier in enumerate(tiers)
+        ]
+
+    @cached_property
+    def has_several_legs(self) -> bool:
+        return sum(len(legs) for _, legs in self.tiers) > 1
 
     @cached_property
     def has_prices(self) -> bool:
@@ -51,10 +60,18 @@ class Eligible:
         return any(each.budget.is_configured for each in self.deployments)
 
     def any_up(self) -> bool:
-        return any(not each.backend.down_reason for each in self.deployments)
+        return any(not leg.endpoint.down_reason for _, legs in self.tiers for leg in legs)
 
     def only(self, keep: Callable[[Deployment], bool]) -> "Eligible":
-        return Eligible(tuple(filter(keep, self.preferred)), tuple(filter(keep, self.spill)))
+        preferred, spill = tuple(filter(keep, self.preferred)), tuple(filter(keep, self.spill))
+        return Eligible(preferred, spill, self.excluded)
+
+    def without(self, legs: Iterable[Leg]) -> "Eligible":
+        """Leaves out these endpoints, and any deployment that has no other."""
+        excluded = self.excluded.union(legs)
+        return Eligible(self.preferred, self.spill, excluded).only(
+            lambda each: not excluded.issuperset(each.legs)
+        )
 
     def supporting(self, features: frozenset[str]) -> "Eligible":
         return self.only(lambda each: not each.missing(features)) if features else self

@@ -1,4 +1,4 @@
-"""One KV cache and one queue: an engine, or a provider's API.
+"""One KV cache and one queue: an engine, one data-parallel rank of one, or a provider's API.
 
 It changes when a request is sent, not at the next scrape, so a burst never lands blind.
 """
@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from laneway.core.events import Load
+from laneway.core.events import Load, PromptTokens
 from laneway.scheduling import tuning
-from laneway.scheduling.state.cache import CacheIndex, InferredCache
+from laneway.scheduling.state.cache import CacheIndex
+from laneway.scheduling.state.cache_events import CacheEvents
 from laneway.scheduling.state.deadlines import Deadlines
+from laneway.scheduling.state.host_size import HostSize
 from laneway.scheduling.state.prefills import Prefills
+from laneway.scheduling.state.prefixes import Blocks
 from laneway.scheduling.state.regression import Rate
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.speed import Speed
@@ -43,16 +46,30 @@ class _Window(Struct):
     deltas_before: int
     sequences: int
     context_tokens: int
+    #: The time that each of its siblings had spent on prefills when it began.
+    siblings_s: list[float]
     #: The new tokens that were prefilled in it, their pairs with earlier ones, and the cached.
     prefilled: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
 
 
 class Endpoint:
-    def __init__(self) -> None:
+    def __init__(self, backend_name: str, rank: int | None = None) -> None:
+        """`rank` is None unless its backend has several."""
+        self.backend_name, self.rank = backend_name, rank
+        #: Names it to other replicas.
+        self.name = f"{backend_name}#{rank}" if rank else backend_name
+        #: A few of its backend's other ranks, which stand for them all.
+        self.siblings: list[Endpoint] = []
+        #: Its backend's reason, or its own. Empty while it is up.
+        self.down_reason = ""
         #: By the model's public name.
         self.speeds: dict[str, Speed] = {}
-        self.memory = InferredCache()
-        self.cache_index: CacheIndex = self.memory
+        self.memory = CacheIndex()
+        self._host_size = HostSize(self.memory)
+        #: Set once its engine is known to publish them.
+        self.events: CacheEvents | None = None
+        #: The engine's own counts, as of the last scrape that had them.
+        self.prompt_tokens: PromptTokens | None = None
         self.working_set, self.prefills, self.deadlines = WorkingSet(), Prefills(), Deadlines()
         #: Those of every replica.
         self.sequences = self.context_tokens = 0
@@ -67,8 +84,8 @@ class Endpoint:
         #: The sequences that cannot be preempted, and when each tenant last sent one.
         self.by_tenant: Counter[str] = Counter()
         self.tenant_seen_at: dict[str, float] = {}
-        #: The share of its time that has lately gone on prefills.
-        self.prefill_share = Rate(tuning.RECENT_S)
+        #: The shares of its time that have lately gone on prefills, and on reloads from the host.
+        self.prefill_share, self.reload_share = Rate(tuning.RECENT_S), Rate(tuning.RECENT_S)
         self.tokens_done = self.own_tokens_done = 0.0
         self.answered_at = self.used_at = self.cold_since = -math.inf
         self.slots, self.slots_are_declared = UNKNOWN_SLOTS, False
@@ -98,7 +115,16 @@ class Endpoint:
         if not speed.shares_device:
             return speed.base_s
         sequences = self.sequences + self.foreign_running + more_sequences
-        return speed.step_s(sequences, self.context_tokens + more_tokens)
+        own_s = speed.step_s(sequences, self.context_tokens + more_tokens)
+        return max(own_s, speed.step_s(*self._pace_load(speed))) if speed.in_lockstep else own_s
+
+    def _pace_load(self, speed: Speed) -> tuple[int, int]:
+        """Returns the sequences and context that set its pace: in lockstep, the busiest rank's."""
+        if not speed.in_lockstep:
+            return self.sequences + self.foreign_running, self.context_tokens
+        ranks = self, *self.siblings
+        loads = [(each.sequences + each.foreign_running, each.context_tokens) for each in ranks]
+        return max(loads, key=lambda load: speed.step_s(*load))
 
     def warm_slots(self, now: float) -> float:
         """An engine's first requests compile kernels, so its load may only double each second."""
@@ -116,6 +142,12 @@ class Endpoint:
             count(self.by_tenant, sequence.tenant, sequence.choice_count)
             self.tenant_seen_at.pop(sequence.tenant, None)
             self.tenant_seen_at[sequence.tenant] = sequence.started_at
+
+    def open_blocks(self, blocks: Blocks) -> int:
+        """Enters a prompt in the cache index, and returns how many of its blocks were there."""
+        if self.events and blocks:
+            self.events.expect(blocks, is_alone=len(self.prefills.pending) <= 1)
+        return self.memory.open(blocks)
 
     def begin_decoding(self, sequence: Sequence, now: float, is_seen: bool) -> None:
         """Notes a first token. Once its caller has seen one, a request cannot be preempted."""
@@ -171,11 +203,15 @@ class Endpoint:
         speed, new = sequence.speed, sequence.new_tokens
         work_s = speed.prefill_s(new, sequence.cached_tokens)
         self.prefill_share.add(work_s, sequence.started_at)
+        if sequence.reloaded_tokens:
+            self.reload_share.add(speed.reload_s(sequence.reloaded_tokens), sequence.started_at)
         self.prefills.add(sequence, work_s + new / speed.chunk_tokens * self.step_s(speed))
 
     def end_prefill(self, sequence: Sequence, now: float, was_answered: bool) -> None:
         if sequence in self.prefills.pending:
             self.prefills.remove(sequence, now, was_answered)
+        if was_answered and self.memory.host.size:
+            self._host_size.answered(sequence)
         if not was_answered:  # Nobody knows how much of it was done.
             self._window = None
         elif self._window:
@@ -201,18 +237,22 @@ class Endpoint:
         for sequence, counted in self.decoding.items():
             self.decoding[sequence] = tokens = round(sequence.steps * sequence.choice_count)
             self.context_tokens += tokens - counted
-        sequences = self.sequences + self.foreign_running
+        siblings_s = [each.prefills.done_s(now) for each in self.siblings] if self.siblings else []
         if window:
             steps = (len(deltas) - 1) * window.stream.tokens_per_delta / window.stream.choice_count
-            sums = sequences + window.sequences, self.context_tokens + window.context_tokens
+            sequences, context_tokens = self._pace_load(window.stream.speed)
+            sums = sequences + window.sequences, context_tokens + window.context_tokens
             work = steps, steps * sums[0] / 2, steps * sums[1] / 2, *window.prefilled
-            window.stream.speed.learn_window(work, now - window.began_at)
+            beside_s = max((0.0, *map(sub, siblings_s, window.siblings_s)))
+            window.stream.speed.learn_window((*work, beside_s), now - window.began_at)
             window.stream.speed.learn_chunk(
                 max(map(sub, deltas[1:], deltas)), *window.prefilled[:2]
             )
         stream = next((each for each in reversed(self.decoding) if each.shows_steps), None)
-        load = sequences, self.context_tokens
-        self._window = _Window(stream, now, len(stream.arrivals), *load) if stream else None
+        self._window = None
+        if stream:
+            load = self._pace_load(stream.speed)
+            self._window = _Window(stream, now, len(stream.arrivals), *load, siblings_s)
 
     def scraped(self, load: Load, now: float) -> None:
         """Takes the engine's own counts: of other clients' work, its slots, and its memory."""
@@ -227,6 +267,8 @@ class Endpoint:
             self.memory.size = load.kv_tokens
         elif load.kv_usage and load.kv_usage > 0.2 and self.used_tokens and not foreign:
             self.memory.size = self.used_tokens / load.kv_usage
+        self._host_size.scraped(load, self.used_tokens, now)
+        self.prompt_tokens = load.prompt_tokens or self.prompt_tokens
 
     def _learn_slots(self, load: Load, now: float) -> None:
         """Takes the count at which requests keep waiting for the limit, and doubts it later."""

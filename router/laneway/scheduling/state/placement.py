@@ -32,6 +32,8 @@ class Prediction(Struct, gc=False):
     #: What `Speed` needs in order to learn from the first token.
     terms: tuple[float, ...]
     known_s: float
+    #: Those of the cached tokens that would come from host memory.
+    reloaded_tokens: int
 
 
 class Cost(Struct, gc=False):

@@ -12,7 +12,8 @@ class Prefills:
     def __init__(self) -> None:
         #: From the oldest, each with the device's time that it should take.
         self.pending: dict[Sequence, float] = {}
-        self.work_s = 0.0
+        #: That of those that are pending, and of all that there have been.
+        self.work_s = self._all_work_s = 0.0
         #: When the endpoint began on the oldest.
         self.began_at = -math.inf
 
@@ -21,6 +22,7 @@ class Prefills:
             self.began_at, self.work_s = sequence.started_at, 0.0
         self.pending[sequence] = work_s
         self.work_s += work_s
+        self._all_work_s += work_s
 
     def remove(self, sequence: Sequence, now: float, was_answered: bool) -> None:
         while was_answered and self.oldest.started_at < sequence.started_at - OVERTAKEN_S:
@@ -50,6 +52,10 @@ class Prefills:
         if (overdue_s := self.overdue_s(now)) > 0:
             return self.work_s - self.pending[self.oldest] + overdue_s
         return self.planned_s(now)
+
+    def done_s(self, now: float) -> float:
+        """Returns all the time that the device should have spent on prefills by now."""
+        return self._all_work_s - self.planned_s(now)
 
     def planned_s(self, now: float) -> float:
         """Returns the work that would be left had all gone as predicted."""

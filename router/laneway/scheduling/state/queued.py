@@ -12,7 +12,7 @@ from laneway.core.errors import GatewayError
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import LatencyClass
 from laneway.scheduling import tuning
-from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.backend import Deployment, Leg
 from laneway.scheduling.state.budget import Reservation
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.endpoint import Endpoint
@@ -126,6 +126,10 @@ class Lease(Sequence, kw_only=True):
     ended_at: float = math.inf
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def leg(self) -> Leg:
+        return self.candidate.placement[-1]
 
     @property
     def step_s(self) -> float:

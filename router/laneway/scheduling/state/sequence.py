@@ -15,6 +15,8 @@ class Sequence(Struct, eq=False, kw_only=True):
     prompt_tokens: int
     #: Those that the endpoint has probably not cached.
     new_tokens: int
+    #: Those of the cached that it has only in host memory.
+    reloaded_tokens: int = 0
     choice_count: int = 1
     #: Whose share of the slots it counts against. Work that can be preempted counts against none.
     tenant: str = ""

@@ -1,4 +1,4 @@
-"""How fast one model runs on one endpoint, as learned from its traffic."""
+"""How fast one model runs on each endpoint of one backend, as learned from its traffic."""
 
 import math
 from collections.abc import Sequence
@@ -24,18 +24,23 @@ class Speed:
         self._prior = prior = tuning.PRIORS.get(hardware, tuning.PRIORS["gpu"])
         token_s = prior.prefill_s_per_token
         # Attention doubles a token's prefill behind 50,000 others. A cached token is nearly free.
-        self._device = LinearModel((*prior[2:], token_s, token_s / 50_000, token_s / 100))
+        # The last weight is the share of a sibling's prefill by which this rank is held up.
+        self._device = LinearModel((*prior[2:], token_s, token_s / 50_000, token_s / 100, 1.0))
+        # The last is for a token from host memory.
         self._first_token = LinearModel(
-            (prior.latency_s, token_s, token_s / 30, token_s)
+            (prior.latency_s, token_s, token_s / 30, token_s, token_s / 2)
             if shares_device
-            else (tuning.PRIORS["lpu"].latency_s, token_s / 2, token_s / 2, token_s / 4)
+            else (tuning.PRIORS["lpu"].latency_s, token_s / 2, token_s / 2, token_s / 4, token_s)
         )
         self.forget()
 
     def forget(self) -> None:
-        for model in (self._device, self._first_token):
-            model.start_from(model.prior)
-            model.samples = 0
+        # A prior is also how far off a weight may be. Each last weight starts well below its own:
+        # ranks as independent, and a reload as 20 times as fast as a prefill, as over PCIe.
+        *usual, reload_s = self._first_token.prior
+        self._first_token.start_from((*usual, reload_s / 10))
+        self._device.start_from((*self._device.prior[:-1], 0.0))
+        self._first_token.samples = self._device.samples = 0
         #: The most that it prefills in one step.
         self.chunk_tokens: float = tuning.CHUNK_TOKENS
         #: The mean error of predicted first tokens, and the error that few exceed, as shares.
@@ -63,13 +68,19 @@ class Speed:
         attention_s = self._attention_s * (cached + new / 2)
         return new * (self.token_s + attention_s) + cached * self._cached_s
 
+    def reload_s(self, tokens: float) -> float:
+        """Predicts how much later a first token is for these tokens being in host memory."""
+        return tokens * self._first_token.weights[-1]
+
     def caches(self, tokens: float) -> bool:
         """Whether a prompt that it has seen takes it less than half as long as a new one."""
         return 2 * self.prefill_s(0, tokens) < self.prefill_s(tokens, 0)
 
-    def first_token_terms(self, tokens: int, own_s: float, ahead_s: float) -> tuple[float, ...]:
-        """Returns a prompt's size, its prefill and those ahead of it, all counted in tokens."""
-        return 1.0, own_s / self.token_s, tokens, ahead_s / self.token_s
+    def first_token_terms(
+        self, tokens: int, own_s: float, ahead_s: float, reloaded: int = 0
+    ) -> tuple[float, ...]:
+        """Returns a prompt's size, its prefill, those ahead of it and its reload, all in tokens."""
+        return 1.0, own_s / self.token_s, tokens, ahead_s / self.token_s, reloaded
 
     def first_token_s(self, terms: Sequence[float]) -> float:
         return self._first_token.predict(terms)
@@ -89,8 +100,10 @@ class Speed:
         self.error += tuning.SMOOTHING * (min(1.0, abs(error)) - self.error)
 
     def learn_window(self, work: Sequence[float], seconds: float) -> None:
-        """Learns from steps, sequences and context times steps, new tokens, pairs and cached."""
-        work = work if self.shares_device else (work[0], 0, 0, 0, 0, 0)
+        """Learns from a stretch of time. `work` has its steps, those times its sequences and its
+        context, its new tokens, their pairs and the cached, and the time of a sibling's prefills.
+        """
+        work = work if self.shares_device else (work[0], 0, 0, 0, 0, 0, 0)
         self._device.learn(work, seconds, tuning.NOISE_SHARE * seconds / 2 + tuning.NOISE_S)
         self._name_weights()
 
@@ -119,4 +132,6 @@ class Speed:
 
     def _name_weights(self) -> None:
         self.base_s, self._sequence_s, self._context_s = self._device.weights[:3]
-        self.token_s, self._attention_s, self._cached_s = self._device.weights[3:]
+        self.token_s, self._attention_s, self._cached_s = self._device.weights[3:6]
+        #: Whether its steps wait for its siblings', as in a mixture of experts.
+        self.in_lockstep = self._device.weights[6] > tuning.LOCKSTEP_SHARE

@@ -17,7 +17,9 @@ from laneway.adapter import (
 )
 from laneway.tools.fleet_demo.prompts import TOKEN, read_prompt
 from laneway.tools.simulation.clock import Clock
-from laneway.tools.simulation.device import Device, DeviceModel, Sequence
+from laneway.tools.simulation.device import Device
+from laneway.tools.simulation.device_model import DeviceModel
+from laneway.tools.simulation.rank import Sequence
 
 TICK_S = 0.01
 # Tokens between the first and the last go out in bunches, which saves most of the demo's CPU.
@@ -69,7 +71,10 @@ class EmulatedAdapter(Adapter):
         self._ticking = asyncio.create_task(self._keep_time())
 
     async def probe(self) -> Status:
-        return Status(models={}, load=None if self._hosted else self._device.load())
+        loads = [] if self._hosted else self._device.loads()
+        if len(loads) > 1:
+            return Status(models={}, ranks=loads)
+        return Status(models={}, load=next(iter(loads), None))
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
         arrival = read_prompt(request)
@@ -80,7 +85,7 @@ class EmulatedAdapter(Adapter):
             raise Overloaded("its tokens for this minute are spent", retry_after_s=wait_s)
         stream = _Stream(receiver, asyncio.get_running_loop().create_future())
         self._streams[stream] = sequence = Sequence(arrival, stream, [])
-        self._device.start(sequence)
+        self._device.start(sequence, request.rank)
         try:
             await stream.ended
         finally:

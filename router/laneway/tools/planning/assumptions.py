@@ -6,7 +6,7 @@ from collections import Counter
 from laneway.core.settings import LatencyClass
 from laneway.tools.planning.planner import GPUS_ALONE, MIX, Plan
 from laneway.tools.planning.prices import UnitPrice
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.traffic import Arrival
 
 # With fewer misses allowed than this, luck decides which fleet passes.
@@ -128,5 +128,8 @@ def _describe_unit(kind: str, unit: UnitPrice, device: DeviceModel) -> str:
         f"One {kind.upper()} unit (up to {unit.max_units}): {' plus '.join(prices)}; "
         + (f"a quota of {quota:,} tokens a minute, empty at the start; " if quota else "")
         + f"{device.step_s * 1e3:g} ms a step, {device.prefill_tokens_per_s:,.0f} prompt tokens "
-        "a second."
+        "a second"
+        + (f"; {device.host_tokens:,} tokens of host memory" if device.host_tokens else "")
+        + (f", on each of {device.ranks} ranks" if device.ranks > 1 else "")
+        + (" that step together." if device.ranks > 1 and device.lockstep else ".")
     )

@@ -8,7 +8,7 @@ from laneway.tools.planning.prices import PriceList
 from laneway.tools.planning.search import Search, find_cheapest
 from laneway.tools.planning.trial import Evaluator, Trial
 from laneway.tools.planning.workload import Workload
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.gateway import Laneway
 from laneway.tools.simulation.routers import LeastBusy
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from laneway.tools.planning.fleet_spec import FleetSpec, configure
 from laneway.tools.planning.prices import PriceList
 from laneway.tools.planning.workload import Workload
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.routers import Router, SimRequest
 from laneway.tools.simulation.run import Run, Scenario
 from laneway.tools.simulation.summary import measured, on_target, summarize

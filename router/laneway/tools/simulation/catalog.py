@@ -9,7 +9,7 @@ from laneway.config.loading import load_file
 from laneway.config.schema import Config
 from laneway.core.section import did_you_mean, problems_at
 from laneway.core.settings import BackendSettings
-from laneway.tools.simulation.device import DeviceModel
+from laneway.tools.simulation.device_model import DeviceModel
 
 # A 70B model. Round numbers near published figures for four H100s, a v6e-8 and Groq.
 BUILT_IN: dict[str, dict[str, Any]] = {

@@ -19,7 +19,8 @@ from laneway.scheduling.state.queued import Lease, Preemption, QueuedRequest, Re
 from laneway.serving.retry import CheckHealth, RetryLimits, RetryPolicy
 from laneway.serving.watchdog import MIN_SILENCE_S
 from laneway.tools.simulation.clock import Clock
-from laneway.tools.simulation.device import Device, Sequence
+from laneway.tools.simulation.device import Device
+from laneway.tools.simulation.rank import Sequence
 from laneway.tools.simulation.routers import Router, SimRequest
 
 SCRAPE_EVERY_S = 1.0
@@ -101,7 +102,8 @@ class Laneway(Router):
 
     def _deploy(self, name: str, model: str) -> Deployment:
         models = [*self.scheduler.backends[name].deployments, model]
-        return self.scheduler.deploy(name, dict.fromkeys(models, Listing()))[model]
+        ranks = self.devices[name].model.ranks
+        return self.scheduler.deploy(name, dict.fromkeys(models, Listing()), ranks)[model]
 
     def _scrape(self) -> None:
         now = self.clock.now
@@ -119,7 +121,8 @@ class Laneway(Router):
                 self.scheduler.set_health(name, "")
                 self.decide_soon()
             elif "owned" in backend.settings.tags:
-                self.scheduler.scraped(name, device.load(), now)
+                for rank, load in enumerate(device.loads()):
+                    self.scheduler.scraped(name, load, now, rank)
         self.clock.after(SCRAPE_EVERY_S, self._scrape)
 
 
@@ -157,7 +160,7 @@ class _Attempt:
             if not lease.queued.hedge:
                 self._lead(lease)
             self._sequence = Sequence(arrival, self, lease.arrivals)
-            device.start(self._sequence)
+            device.start(self._sequence, lease.endpoint.rank)
         if (delay_s := self._policy.hedge_delay_s(lease)) is not None:
             self._clock.after(delay_s, partial(self._hedge, lease))
 
@@ -173,6 +176,7 @@ class _Attempt:
         assert self._sequence
         arrival = self._sequence.arrival
         self._request.cached_tokens = cached = self._sequence.cached_tokens
+        self._request.reloaded_tokens = self._sequence.reloaded_tokens
         usage = Usage(arrival.prompt_tokens, arrival.reply_tokens, cached_tokens=cached)
         self._end(AttemptOutcome.FINISHED, usage)
         self._request.end("finished")

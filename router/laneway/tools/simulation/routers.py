@@ -12,7 +12,8 @@ from laneway.config.schema import Config
 from laneway.core.settings import BackendSettings, model_settings
 from laneway.policy.classify import Verdict
 from laneway.tools.simulation.clock import Clock
-from laneway.tools.simulation.device import Device, Sequence
+from laneway.tools.simulation.device import Device
+from laneway.tools.simulation.rank import Sequence
 from laneway.tools.simulation.traffic import Arrival
 
 
@@ -31,6 +32,7 @@ class SimRequest:
     #: The tokens that its caller had from attempts that then failed.
     earlier_arrivals: list[float] = field(default_factory=list)
     cached_tokens: int = 0
+    reloaded_tokens: int = 0
     preemptions: int = 0
     hedges: int = 0
     failovers: int = 0
@@ -95,6 +97,7 @@ class _Proxied:
         arrival = self.request.arrival
         price = model_settings(self.backend, arrival.model).price
         self.request.cached_tokens = cached = self.sequence.cached_tokens
+        self.request.reloaded_tokens = self.sequence.reloaded_tokens
         self.router.bill(price.dollars(arrival.prompt_tokens, arrival.reply_tokens, cached))
         self._end("finished")
 

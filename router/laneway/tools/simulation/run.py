@@ -15,7 +15,8 @@ from laneway.policy.classify import Classifier
 from laneway.policy.tiers import may_fall_back
 from laneway.policy.virtual_models import VirtualModels
 from laneway.tools.simulation.clock import Clock
-from laneway.tools.simulation.device import Device, DeviceModel
+from laneway.tools.simulation.device import Device
+from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.gateway import Laneway
 from laneway.tools.simulation.routers import RoundRobin, Router, SimRequest, StaticSplit
 from laneway.tools.simulation.traffic import Arrival, bulk_work

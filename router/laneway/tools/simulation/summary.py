@@ -24,6 +24,8 @@ class ClassSummary(Struct):
     models: dict[str, int]
     #: Of the prompt tokens of those that finished.
     cached: float
+    #: The part of that share which came from host memory.
+    reloaded: float
 
 
 class Summary(Struct):
@@ -102,4 +104,5 @@ def _summarize_class(requests: list[SimRequest]) -> ClassSummary:
         backends=dict(sorted(Counter(request.backend for request in finished).items())),
         models=dict(sorted(Counter(request.arrival.model for request in finished).items())),
         cached=round(sum(each.cached_tokens for each in finished) / max(1, prompt_tokens), 4),
+        reloaded=round(sum(each.reloaded_tokens for each in finished) / max(1, prompt_tokens), 4),
     )

@@ -1,0 +1,143 @@
+"""Follows one rank's KV events over ZeroMQ, in a small share of the event loop's time."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from time import monotonic
+
+import zmq
+
+from laneway.adapter import CacheEvent
+from laneway_backends.wire.kv_events import EventDecoder
+
+# A socket is read this often, for this long at a time. All readers together get this share.
+READ_EVERY_S, SLICE_S, LOOP_SHARE = 0.2, 0.001, 0.05
+# What ZeroMQ may hold unread for one socket. It drops a connection that sends a larger message.
+MAX_UNREAD, MAX_MESSAGE_BYTES = 64, 4 << 20
+# After this long without catching up, or without a message, the connection is made afresh.
+MAX_LAG_S, MAX_SILENCE_S = 10.0, 30.0
+# An engine looks for a replay request ten times a second.
+REPLAY_SILENCE_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class _LoopShare:
+    """Makes each reader pay for its time with a rest. The rests of all readers add up."""
+
+    def __init__(self) -> None:
+        self._free_at = 0.0
+
+    def rest_s(self, began_at: float) -> float:
+        now = monotonic()
+        # A pause of the whole process is not the reader's doing.
+        self._free_at = max(self._free_at, now) + min(now - began_at, 0.05) / LOOP_SHARE
+        return self._free_at - now
+
+
+_loop_share = _LoopShare()
+
+
+class Subscriber:
+    def __init__(
+        self, backend: str, address: str, replay: str, on_events: Callable[[list[CacheEvent]], None]
+    ) -> None:
+        """`on_events` is called at once and after each read, even one that found nothing."""
+        self._address, self._replay_address = address, replay
+        self._backend, self._on_events = backend, on_events
+        self._decoder = EventDecoder()
+        self._events: list[CacheEvent] = []
+        #: The number of the next batch. None after a backlog was dropped, which is not replayed.
+        self._next: int | None = 0
+        self._has_warned = False
+        self._woke_at = monotonic()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except zmq.ZMQError as error:
+                self._warn(f"cannot subscribe: {error}")
+                await asyncio.sleep(MAX_SILENCE_S)
+                self._woke_at = monotonic()
+
+    async def _follow(self) -> None:
+        with _connect(zmq.SUB, self._address) as socket:
+            socket.subscribe(b"")
+            async with aclosing(self._read(socket, MAX_SILENCE_S)) as batches:
+                async for number, payload in batches:
+                    if self._next is not None and number < self._next:  # The engine restarted.
+                        self._decoder, self._next = EventDecoder(), 0
+                        self._events.append(CacheEvent("cleared"))
+                    if self._next is not None and number > self._next and self._replay_address:
+                        await self._replay(self._next, number)
+                    self._take(number, payload)
+
+    async def _replay(self, first: int, before: int) -> None:
+        """Asks for the batches that were missed. The engine may have only the later ones."""
+        with _connect(zmq.DEALER, self._replay_address) as socket:
+            socket.send_multipart([b"", first.to_bytes(8)], zmq.NOBLOCK)
+            async with aclosing(self._read(socket, REPLAY_SILENCE_S)) as batches:
+                async for number, payload in batches:
+                    if number >= before:  # So is the number that ends a replay.
+                        return
+                    if number >= first:
+                        self._take(number, payload)
+
+    def _take(self, number: int, payload: bytes) -> None:
+        self._next = number + 1
+        try:
+            self._decoder.decode(payload, self._events)
+        except (ValueError, RecursionError):
+            self._warn("a batch is malformed")
+
+    async def _read(
+        self, socket: "zmq.Socket[bytes]", silence_s: float
+    ) -> AsyncGenerator[tuple[int, bytes], None]:
+        """Yields each batch with its number, until the socket is silent or too far ahead."""
+        heard_at = caught_up_at = monotonic()
+        while True:
+            try:
+                frames = socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                if self._woke_at > heard_at + silence_s:
+                    return
+                await self._rest(READ_EVERY_S)
+                caught_up_at = self._woke_at
+                continue
+            # Some versions leave out the topic, so frames are counted from the end.
+            if len(frames) >= 2 and len(frames[-2]) == 8:
+                yield int.from_bytes(frames[-2]), frames[-1]
+            else:
+                self._warn("a message has no sequence number")
+            if (heard_at := monotonic()) > caught_up_at + MAX_LAG_S:
+                self._warn("they come faster than they can be read")
+                self._next = None
+                return
+            if heard_at > self._woke_at + SLICE_S:
+                await self._rest(0)
+
+    async def _rest(self, least_s: float) -> None:
+        events, self._events = self._events, []
+        self._on_events(events)
+        await asyncio.sleep(max(least_s, _loop_share.rest_s(self._woke_at)))
+        self._woke_at = monotonic()
+
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("KV events were skipped", extra={"backend": self._backend, "cause": cause})
+
+
+def _connect(kind: int, address: str) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger, socket.rcvhwm, socket.maxmsgsize = 0, MAX_UNREAD, MAX_MESSAGE_BYTES
+    socket.reconnect_ivl, socket.reconnect_ivl_max = 250, 10_000
+    socket.ipv6 = "[" in address
+    try:
+        socket.connect(address)
+    except zmq.ZMQError:
+        socket.close()
+        raise
+    return socket
