@@ -127,6 +127,13 @@ groups:
         annotations:
           summary: Backend {{ $labels.backend }} is down most of the time.
           runbook: docs/runbook.md#lanewaybackenddown
+      - alert: LanewayRankDown
+        expr: min by (job, backend) (0 < laneway_backend_ranks_up < laneway_backend_ranks)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} has only {{ $value }} of its ranks up.
+          runbook: docs/runbook.md#lanewayrankdown
       # A request must leave room for its max_tokens, so a cap stops traffic before it reaches 0.
       - alert: LanewayBackendBudgetLow
         expr: min by (job, backend) (laneway_backend_budget_left_ratio) < 0.1

@@ -27,6 +27,8 @@ _HONOURS = frozenset(
 )
 
 
+_MEDIA = frozenset({"images", "audio", "video"})
+
 _Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 
 
@@ -101,7 +103,8 @@ class SglangAdapter(EngineAdapter):
             body["continue_final_message"] = True
         if request.rank is not None:
             body["routed_dp_rank"] = request.rank
-        if self._takes_tags and self.subscriptions.running:
+        # With a session id, a conversation that gains an image would lose its cached prefix.
+        if self._takes_tags and self.subscriptions.running and not request.features & _MEDIA:
             body["session_id"] = session_id(request.cache_tag)
         return body
 

@@ -14,8 +14,7 @@ from tests.support.rig import until
 
 
 def decoded(*events):
-    EventDecoder().decode(batch(*events), into := [])
-    return into
+    return [each for piece in EventDecoder().decode(batch(*events)) for each in piece]
 
 
 @pytest.mark.parametrize("encode", [dict, as_array])
@@ -95,6 +94,34 @@ async def test_a_gap_is_replayed_in_order_and_once(follow, replays_topic):
     assert heard == list(range(8))
 
 
+async def test_of_a_long_gap_the_newest_batches_are_replayed(follow, monkeypatch):
+    monkeypatch.setattr(subscriber, "MAX_REPLAYED", 3)
+    publisher, heard = await follow()
+    for number in range(10):
+        await publisher.send(batch(stored([number])), is_lost=number < 9)
+    await until(lambda: 9 in heard)
+    assert heard == [6, 7, 8, 9]
+
+
+async def test_a_huge_batch_is_handled_in_pieces_with_rests_between(follow, monkeypatch):
+    monkeypatch.setattr(subscriber, "SLICE_S", 0)
+    publisher, heard = await follow()
+    await publisher.send(batch(*(removed([number]) for number in range(1500))))
+    await until(lambda: heard == [0, 500, 1000])
+
+
+async def test_a_reader_that_crashes_says_so_and_starts_again(follow, monkeypatch, caplog):
+    monkeypatch.setattr(subscriber, "MAX_SILENCE_S", 0.3)
+    publisher, heard = await follow(has_replay=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(EventDecoder, "decode", lambda *_: 1 / 0)
+        await publisher.send(batch())
+        await until(lambda: "KV events cannot be read" in caplog.messages)
+    await publisher.subscribed()
+    await publisher.send(batch(stored([1])))
+    await until(lambda: heard == [1])
+
+
 async def test_with_no_replay_a_gap_is_passed_over(follow):
     publisher, heard = await follow(has_replay=False)
     for number in range(3):
@@ -117,7 +144,7 @@ async def test_a_lower_number_is_a_restart_whose_first_batches_are_replayed(foll
 
 @pytest.mark.parametrize(
     "payload",
-    [b"", b"\xc1", batch(5), batch(stored(["text"])), b"\x92\x00" + b"\x91" * 100_000],
+    [b"", b"\xc1", batch(5), batch(stored([bytes(65)])), b"\x92\x00" + b"\x91" * 100_000],
     ids=range(5),
 )
 async def test_a_malformed_batch_is_skipped(follow, payload):
@@ -199,6 +226,7 @@ async def test_sglang_names_its_ranks_and_ports_in_its_server_info(
     await until(lambda: heard == [(0, "cleared")])
     await sglang.generate(chat(cache_tag=255), Kept())
     assert engine.seen[0].body.get("session_id") == (None if keeps_sessions else "laneway-ff")
+    assert "session_id" not in sglang.body(chat(cache_tag=255, features=frozenset({"images"})))
 
     ports = {"endpoint_port_base": 5557, "replay_endpoint_port_base": 6000}
     (text,) = page({"dp_size": 1, "attn_dp_size": 2, "kv_events": ports}).steps

@@ -274,12 +274,12 @@ def kv_events(data):
     """Whatever an engine reports, the cache index stays consistent and within its bound."""
     events, index = [], CacheIndex()
     with suppress(ValueError, RecursionError):
-        EventDecoder().decode(data, events)
+        events = [each for piece in EventDecoder().decode(data) for each in piece]
     corrections, blocks = CacheEvents(index), [(1, 20), (2, 20), (3, 20)]
     corrections.expect(blocks, is_alone=True)
     index.open(blocks)
     index.close(blocks, len(blocks))
-    corrections.apply(events * 2, 0, max_blocks=8)
+    corrections.apply(events * 2, 0, has_peers=False, max_blocks=8)
     assert len(corrections._paired) <= 8
     for tier in (index, index.host):
         assert tier.idle_tokens == sum(each.tokens for each in tier.idle.values())

@@ -95,8 +95,17 @@ def test_another_gateways_prompt_is_found_until_it_is_removed():
     engine.store(1, 0, 10_000)
     assert engine.found(1, 15_000)[0] >= 9
     assert engine.found(2, 15_000) == (0, 0)
-    engine.remove(1, 0, 10_000)
+    engine.remove(1, 8000, 10_000)
     assert engine.found(1, 15_000) == (0, 0)
+
+
+def test_another_gateways_prompts_take_room_and_say_nothing_of_the_hosts_size():
+    engine = Engine(kv_tokens=50_000, host_tokens=math.inf)
+    engine.turn(1, 30_000)
+    engine.store(2, 0, 40_000)
+    engine.remove(2, 0, 40_000, on_host=True)
+    assert engine.found(1, 30_000) == pytest.approx((30, 20), abs=1)
+    assert engine.memory.host.size == math.inf
 
 
 def test_inference_goes_on_when_events_stop():

@@ -94,6 +94,18 @@ async def test_a_rank_that_dies_costs_no_request_and_is_used_again_once_it_is_ba
     await rig.until_metric("backend_ranks_up", 2)
 
 
+async def test_a_rank_that_hangs_from_the_start_holds_up_neither_the_others_nor_health_checks(
+    serve, new_engine, quick_probes
+):
+    engine = await new_engine()
+    engine.faults[0] = [HANG]
+    async with asyncio.timeout(20):
+        rig = await serve({"name": "gpu", "url": engine.url}, classes=PATIENT)
+    assert (await rig.ask("http")).error == ""
+    engine.healthy = False
+    await rig.until_metric("backend_up", 0)
+
+
 async def test_a_stream_goes_on_at_another_rank(ranked):
     rig, engine = await ranked()
     engine.answer([delta(content="zero "), DROP])

@@ -129,6 +129,22 @@ tests:
         eval_time: 3m
         exp_alerts: [{exp_labels: {severity: critical}, exp_annotations: *down}]
 
+  - name: one engine loses a rank, and another is down altogether
+    interval: 1m
+    input_series:
+      - {series: 'laneway_backend_ranks{job="j", instance="a", backend="gpu"}', values: 8x20}
+      - {series: 'laneway_backend_ranks_up{job="j", instance="a", backend="gpu"}', values: 8x4 7x15}
+      - {series: 'laneway_backend_ranks{job="j", instance="a", backend="tpu"}', values: 2x20}
+      - {series: 'laneway_backend_ranks_up{job="j", instance="a", backend="tpu"}', values: 0x20}
+    alert_rule_test:
+      - alertname: LanewayRankDown
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: j, backend: gpu, severity: warning}
+            exp_annotations:
+              summary: Backend gpu has only 7 of its ranks up.
+              runbook: docs/runbook.md#lanewayrankdown
+
   - name: a backend flaps for one replica, and later all are down for both
     interval: 1m
     input_series:

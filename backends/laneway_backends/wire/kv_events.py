@@ -1,7 +1,8 @@
 """Decodes the KV events that vLLM and SGLang publish. Token ids are skipped, and never kept."""
 
 import re
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +20,10 @@ _IS_HOST = {None: False, "GPU": False, "CPU": True, "CPU_PINNED": True}
 _FULL_ATTENTION = frozenset({None, "full_attention", "mla_attention", "sink_full_attention"})
 _TAG = re.compile(r"laneway-([0-9a-f]{1,16})")
 MAX_BLOCK_TOKENS = 1 << 20
+# The events of a batch that are handled at a stretch, which takes about a millisecond.
+PIECE_EVENTS = 500
+
+_Hash = int | Annotated[bytes, msgspec.Meta(max_length=64)]
 
 
 def session_id(tag: int) -> str:
@@ -30,8 +35,8 @@ class _Event(Struct, gc=False):
     """Any event, as a map. Current versions send these."""
 
     type: str
-    block_hashes: list[int | bytes] = []
-    parent_block_hash: int | bytes | None = None
+    block_hashes: list[_Hash] = []
+    parent_block_hash: _Hash | None = None
     block_size: int = 0
     medium: str | None = None
     group_idx: int | None = None
@@ -46,8 +51,8 @@ class _Array(Struct, array_like=True, gc=False):
 
 
 class _StoredArray(_Array, tag="BlockStored"):
-    hashes: list[int | bytes]
-    parent: int | bytes | None
+    hashes: list[_Hash]
+    parent: _Hash | None
     token_ids: msgspec.Raw
     block_size: int
     lora_id: msgspec.Raw = msgspec.Raw()
@@ -63,7 +68,7 @@ class _StoredArray(_Array, tag="BlockStored"):
 
 
 class _RemovedArray(_Array, tag="BlockRemoved"):
-    hashes: list[int | bytes]
+    hashes: list[_Hash]
     medium: str | None = None
     group: int | None = None
 
@@ -76,6 +81,9 @@ class _ClearedArray(_Array, tag="AllBlocksCleared"):
         return _Event("AllBlocksCleared")
 
 
+_AnyArray = _StoredArray | _RemovedArray | _ClearedArray
+
+
 class _Maps(Struct, array_like=True):
     time: float
     events: list[_Event]
@@ -83,7 +91,7 @@ class _Maps(Struct, array_like=True):
 
 class _Arrays(Struct, array_like=True):
     time: float
-    events: list[_StoredArray | _RemovedArray | _ClearedArray]
+    events: list[_AnyArray]
 
 
 _decode_maps = msgspec.msgpack.Decoder(_Maps).decode
@@ -97,13 +105,20 @@ class EventDecoder:
         #: A hybrid model reports each block once for each group of layers. One group is followed.
         self._group: int | None = None
 
-    def decode(self, payload: bytes, into: list[CacheEvent]) -> None:
-        """Appends a batch's events. Raises `ValueError` or `RecursionError` if it is malformed."""
+    def decode(self, payload: bytes) -> Iterator[list[CacheEvent]]:
+        """Returns a batch in pieces, or raises `ValueError` or `RecursionError` at once."""
+        events: list[_Event] | list[_AnyArray]
         try:
             events = _decode_maps(payload).events
         except msgspec.ValidationError:
-            events = [each.as_map() for each in _decode_arrays(payload).events]
-        for event in events:
+            events = _decode_arrays(payload).events
+        starts = range(0, len(events), PIECE_EVENTS)
+        return (self._convert(events[start : start + PIECE_EVENTS]) for start in starts)
+
+    def _convert(self, events: Iterable[_Event | _AnyArray]) -> list[CacheEvent]:
+        into: list[CacheEvent] = []
+        for given in events:
+            event = given if isinstance(given, _Event) else given.as_map()
             kind, on_host = _KINDS.get(event.type), _IS_HOST.get(event.medium)
             if not kind or on_host is None or event.ownership or event.locality == "REMOTE":
                 continue
@@ -121,6 +136,7 @@ class EventDecoder:
                 last.hashes += event.block_hashes  # These come one for each block.
             else:
                 into.append(CacheEvent(kind, event.block_hashes, on_host))
+        return into
 
 
 def _stored(event: _Event) -> CacheEvent:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -34,20 +35,27 @@ def read_loads(exposition: bytes, names: LoadMetrics) -> dict[int, Load]:
     """Returns each rank's load by its number, in order. It is empty without these metrics."""
     # Parsing all of vLLM's 70 KB would hold up the event loop for milliseconds, every second.
     wanted = "|".join(map(re.escape, filter(None, (*names[:2], *names.kv_usage, *names[3:]))))
-    lines = re.findall(rf"\n((?:{wanted})[{{ ][^\n]*)".encode(), b"\n" + exposition)
+    pattern = rf"\n((?:{wanted})(?:\{{[^\n]{{0,8192}}\}})?) +(\S+)".encode()
     by_rank: dict[int, list[Sample]] = defaultdict(list)
     try:
-        for family in text_string_to_metric_families(b"\n".join(lines).decode()):
-            for sample in family.samples:
-                if math.isfinite(sample.value):
-                    labels = sample.labels
-                    by_rank[_count(labels, "dp_rank") or _count(labels, "engine")].append(sample)
+        for series, text in re.findall(pattern, b"\n" + exposition):
+            if math.isfinite(value := float(text)):
+                rank, name, labels = _parse_series(series)
+                by_rank[rank].append(Sample(name, labels, value))
     except ValueError:
         return {}
     found = {sample.name for samples in by_rank.values() for sample in samples}
     if not found & {names.running, names.cache_config} or len(by_rank) > MAX_RANKS:
         return {}
     return {rank: _load(by_rank[rank], names, len(by_rank)) for rank in sorted(by_rank)}
+
+
+@lru_cache(maxsize=10_000)
+def _parse_series(series: bytes) -> tuple[int, str, dict[str, str]]:
+    """Returns a rank, a name and labels. They are slow to parse, and the same in every scrape."""
+    (family,) = text_string_to_metric_families(f"{series.decode()} 0")
+    name, labels, *_ = family.samples[0]
+    return _count(labels, "dp_rank") or _count(labels, "engine"), name, labels
 
 
 def _load(samples: list[Sample], names: LoadMetrics, ranks: int) -> Load:

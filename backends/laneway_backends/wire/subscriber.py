@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from time import monotonic
+from time import monotonic, thread_time
 
 import zmq
 
@@ -19,6 +19,8 @@ MAX_UNREAD, MAX_MESSAGE_BYTES = 64, 4 << 20
 MAX_LAG_S, MAX_SILENCE_S = 10.0, 30.0
 # An engine looks for a replay request ten times a second.
 REPLAY_SILENCE_S = 1.0
+# It sends a whole replay at once, and its socket drops what is beyond 1,000 messages.
+MAX_REPLAYED = 900
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +31,9 @@ class _LoopShare:
     def __init__(self) -> None:
         self._free_at = 0.0
 
-    def rest_s(self, began_at: float) -> float:
+    def rest_s(self, spent_s: float) -> float:
         now = monotonic()
-        # A pause of the whole process is not the reader's doing.
-        self._free_at = max(self._free_at, now) + min(now - began_at, 0.05) / LOOP_SHARE
+        self._free_at = max(self._free_at, now) + spent_s / LOOP_SHARE
         return self._free_at - now
 
 
@@ -51,16 +52,20 @@ class Subscriber:
         #: The number of the next batch. None after a backlog was dropped, which is not replayed.
         self._next: int | None = 0
         self._has_warned = False
-        self._woke_at = monotonic()
+        #: The CPU time of the loop's thread when this reader last woke.
+        self._woke_at_cpu_s = thread_time()
 
     async def run(self) -> None:
         while True:
+            self._woke_at_cpu_s = thread_time()
             try:
                 await self._follow()
-            except zmq.ZMQError as error:
-                self._warn(f"cannot subscribe: {error}")
+            except Exception as error:
+                log.warning(
+                    "KV events cannot be read",
+                    extra={"backend": self._backend, "cause": repr(error)},
+                )
                 await asyncio.sleep(MAX_SILENCE_S)
-                self._woke_at = monotonic()
 
     async def _follow(self) -> None:
         with _connect(zmq.SUB, self._address) as socket:
@@ -71,8 +76,8 @@ class Subscriber:
                         self._decoder, self._next = EventDecoder(), 0
                         self._events.append(CacheEvent("cleared"))
                     if self._next is not None and number > self._next and self._replay_address:
-                        await self._replay(self._next, number)
-                    self._take(number, payload)
+                        await self._replay(max(self._next, number - MAX_REPLAYED), number)
+                    await self._take(number, payload)
 
     async def _replay(self, first: int, before: int) -> None:
         """Asks for the batches that were missed. The engine may have only the later ones."""
@@ -83,14 +88,18 @@ class Subscriber:
                     if number >= before:  # So is the number that ends a replay.
                         return
                     if number >= first:
-                        self._take(number, payload)
+                        await self._take(number, payload)
 
-    def _take(self, number: int, payload: bytes) -> None:
+    async def _take(self, number: int, payload: bytes) -> None:
         self._next = number + 1
         try:
-            self._decoder.decode(payload, self._events)
+            pieces = self._decoder.decode(payload)
         except (ValueError, RecursionError):
             self._warn("a batch is malformed")
+            return
+        for piece in pieces:
+            self._events += piece
+            await self._rest_if_due()
 
     async def _read(
         self, socket: "zmq.Socket[bytes]", silence_s: float
@@ -101,10 +110,10 @@ class Subscriber:
             try:
                 frames = socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
-                if self._woke_at > heard_at + silence_s:
+                if monotonic() > heard_at + silence_s:
                     return
                 await self._rest(READ_EVERY_S)
-                caught_up_at = self._woke_at
+                caught_up_at = monotonic()
                 continue
             # Some versions leave out the topic, so frames are counted from the end.
             if len(frames) >= 2 and len(frames[-2]) == 8:
@@ -115,14 +124,17 @@ class Subscriber:
                 self._warn("they come faster than they can be read")
                 self._next = None
                 return
-            if heard_at > self._woke_at + SLICE_S:
-                await self._rest(0)
+            await self._rest_if_due()
+
+    async def _rest_if_due(self) -> None:
+        if thread_time() > self._woke_at_cpu_s + SLICE_S:
+            await self._rest(0)
 
     async def _rest(self, least_s: float) -> None:
         events, self._events = self._events, []
         self._on_events(events)
-        await asyncio.sleep(max(least_s, _loop_share.rest_s(self._woke_at)))
-        self._woke_at = monotonic()
+        await asyncio.sleep(max(least_s, _loop_share.rest_s(thread_time() - self._woke_at_cpu_s)))
+        self._woke_at_cpu_s = thread_time()
 
     def _warn(self, cause: str) -> None:
         if not self._has_warned:

@@ -23,7 +23,7 @@ class Subscriptions:
         sources = [(self._address(events), self._address(replay)) for events, replay in advertised]
         wanted = {rank: source for rank, source in enumerate(sources) if source[0]}
         for rank, (source, task) in list(self.running.items()):
-            if wanted.get(rank) != source or task.done():
+            if wanted.get(rank) != source:
                 del self.running[rank]
                 task.cancel()
         for rank in wanted.keys() - self.running.keys() if self.listener else ():

@@ -107,7 +107,9 @@ class Adapters:
             backend = self._fleet.backends[name]
             if backend.status is None or backend.down_reason or not instance.start().done():
                 backend.hold_back(STARTING)
-            instance.adapter.follow_cache(partial(self._fleet.cache_changed, name))
+            instance.adapter.follow_cache(
+                partial(self._fleet.cache_changed, backend, instance.adapter)
+            )
             instance.watching = asyncio.create_task(self._watch(backend, instance))
 
     async def close(self) -> None:

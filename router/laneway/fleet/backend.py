@@ -245,8 +245,16 @@ class Backend:
                 log.warning("backend does not list a configured model", extra=fields)
             self._unhealthy, self._streak = "", 0
             if "owned" in self.settings.tags:  # An engine's first request can take many seconds.
-                await asyncio.gather(*[each.warm_up() for each in self.breakers[: self.ranks]])
+                await self._warm_up()
         self.note_change()
+
+    async def _warm_up(self) -> None:
+        """Returns once one rank has answered a canary, or all have failed to."""
+        verdicts = [each.warm_up() for each in self.breakers[: self.ranks]]
+        for verdict in asyncio.as_completed(verdicts):
+            await verdict
+            if not self.fault:
+                return
 
     def _failed(self, cause: str) -> None:
         self._streak = 0 if self._unhealthy else self._streak + 1

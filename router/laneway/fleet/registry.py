@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from functools import partial
 from time import monotonic
 
-from laneway.adapter import Adapter
+from laneway.adapter import Adapter, Status
 from laneway.config.schema import Config
 from laneway.core.errors import (
     Forbidden,
@@ -62,6 +62,8 @@ class Fleet:
         self._configured: list[Backend] = []
         # For each backend: all that its deployments were made from, and those.
         self._deployed: dict[Backend, tuple[object, dict[str, Deployment]]] = {}
+        #: By backend, the last status whose load the scheduler was given.
+        self._scraped: dict[str, Status | None] = {}
         self._by_model: dict[str, list[Deployment]] = {}
         self._eligible: dict[tuple[object, ...], Eligible] = {}
         #: By tenant and backend, until when.
@@ -103,6 +105,7 @@ class Fleet:
     def forget(self, name: str) -> None:
         """Drops all trace of a backend that was removed and has drained."""
         del self.backends[name]
+        self._scraped.pop(name, None)
         self.scheduler.forget(name)
 
     def set_tuned(self, models: Iterable[TunedModel]) -> None:
@@ -183,9 +186,12 @@ class Fleet:
         if self.breaker_of(lease).failed(tenant := lease.queued.tenant, counts):
             self._avoided.setdefault(tenant, {})[lease.backend] = monotonic() + AVOID_S
 
-    def cache_changed(self, name: str, rank: int, events: Sequence[CacheEvent]) -> None:
-        if name in self.backends:
-            self.scheduler.cache_changed(name, rank, events, monotonic())
+    def cache_changed(
+        self, backend: Backend, adapter: Adapter, rank: int, events: Sequence[CacheEvent]
+    ) -> None:
+        """Passes on an engine's events, unless their adapter is only draining."""
+        if backend.adapter is adapter and not backend.removed:
+            self.scheduler.cache_changed(backend.name, rank, events, monotonic())
 
     def steer_from_failures(self, queued: QueuedRequest) -> None:
         """Keeps a request off the backends that keep failing its tenant, if it has others."""
@@ -267,7 +273,9 @@ class Fleet:
         scheduler.set_paused(name, backend.down_reason == PAUSED, monotonic())
         slots = status.slots if status else None
         scheduler.set_health(name, backend.down_reason, slots, backend.rank_faults)
-        if backend.up:  # With no load, the last count of other clients' work must not stand.
+        if backend.up and status is not self._scraped.get(name):
+            self._scraped[name] = status
+            # With no load, the last count of other clients' work must not stand.
             load = (status and status.load) or Load(0, 0)
             for rank, each in enumerate((status and status.ranks) or [load] * backend.ranks):
                 scheduler.scraped(name, each, monotonic(), rank)

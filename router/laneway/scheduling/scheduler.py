@@ -135,7 +135,8 @@ class Scheduler:
         for endpoint in self.backends[name].endpoints[rank : rank + 1]:
             endpoint.events = endpoint.events or CacheEvents(endpoint.memory)
             if events:
-                endpoint.events.apply(events, endpoint.used_tokens, self._max_blocks)
+                has_peers = endpoint.peers.sequences > 0
+                endpoint.events.apply(events, endpoint.used_tokens, has_peers, self._max_blocks)
                 self.tidy(endpoint, now)
 
     def submit(self, queued: QueuedRequest, now: float) -> None:

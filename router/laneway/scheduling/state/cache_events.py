@@ -55,7 +55,9 @@ class CacheEvents:
             if len(self._awaited) > MAX_AWAITED:
                 self._awaited.popitem(last=False)
 
-    def apply(self, events: Iterable[CacheEvent], used_tokens: int, max_blocks: int) -> None:
+    def apply(
+        self, events: Iterable[CacheEvent], used_tokens: int, has_peers: bool, max_blocks: int
+    ) -> None:
         index, foreign_tokens = self._index, 0
         for event in events:
             self.count += 1
@@ -67,15 +69,19 @@ class CacheEvents:
                 self._removed(event, used_tokens)
             elif event.on_host:
                 index.host.size = index.host.size or math.inf
-            elif event.tag is None and self._repeats_tags:
+            elif event.hashes and self._stored(event, has_peers):
                 foreign_tokens += len(event.hashes) * event.block_tokens
-            elif event.hashes:
-                self._stored(event)
         index.add_idle(foreign_tokens)
         while len(self._paired) > max_blocks:
             self._paired.popitem(last=False)
 
-    def _stored(self, event: CacheEvent) -> None:
+    def _stored(self, event: CacheEvent, has_peers: bool) -> bool:
+        """Enters stored blocks, and returns whether they take room that the index has not counted.
+
+        With `has_peers`, other gateways' prompts are counted from their own updates.
+        """
+        if event.tag is None and self._repeats_tags:
+            return True
         self._repeats_tags |= event.tag is not None
         # Blocks of a reply come one at a time, and no later prompt need share them.
         is_of_prompt = len(event.hashes) > 1
@@ -83,7 +89,10 @@ class CacheEvents:
             if is_of_prompt or not (awaited.has_begun or event.tag is None):
                 self._pair(awaited, event)
         elif event.tag and is_of_prompt and not self._index.is_on_device(event.tag):
-            self._paired[event.hashes[0]] = [self._index.add_prompt_end(event.tag)], 0
+            middle = event.hashes[len(event.hashes) // 2]
+            self._paired[middle] = [self._index.add_prompt_end(event.tag)], 0
+            return not has_peers
+        return False
 
     def _pair(self, awaited: _Awaited, event: CacheEvent) -> None:
         """Pairs each block of the prompt with the engine's block in which it should begin."""
@@ -109,7 +118,9 @@ class CacheEvents:
             keys, first = self._paired[name]
             held_tokens = used_tokens + tier.idle_tokens
             was_there = tier.drop(islice(keys, first, None))
-            if event.on_host and host.size:  # It is full, which shows its size.
+            # The host is full, and holds what came after this block. For another gateway's prompt,
+            # whose key is negative, not all of that was seen.
+            if event.on_host and host.size and keys[0] >= 0:
                 grown = host.size * (1 + tuning.SMOOTHING / 50)
                 host.size = max(1.0, min(host.size, held_tokens)) if was_there else grown
             if event.on_host or not host.size:
