@@ -59,6 +59,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
     "RECENT_S": (3, "crowded"),
     "HEADROOM_KEPT_S": (0, "two gpus"),
     "KV_CEILING": (NEVER, "small cache"),
+    "KV_CEILING_WITH_HOST": (tuning.KV_CEILING, "host memory"),
     "MIN_SESSION_TOKENS": (NEVER, "crowded"),
     "TICK_S": (0.1, "two gpus"),
     "MAX_REST_S": (1, "two gpus"),
@@ -66,6 +67,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
 #: For each rule that has no constant, its function, what that returns without it, and its cases.
 RULES: dict[str, tuple[str, object, str]] = {
     "harm": ("policy.cost.streams_made_late", (0, 0, 0), "overload"),
+    "move": ("policy.choice._price_moves", None, "host memory, crowded"),
     "awaited backends": ("state.demand.Demand.is_awaited", False, "few slots"),
     "slow start": ("state.endpoint.Endpoint.warm_slots", math.inf, "one provider"),
     "learned chunk": ("state.speed.Speed.learn_chunk", None, "crowded"),

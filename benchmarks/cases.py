@@ -21,6 +21,7 @@ SLOW_API = {"latency": "50ms", "latency_spread": 0.8}
 ERRATIC = {"latency": "300ms", "latency_spread": 1.0, "jitter": 0.6}
 # About the prefill speed of a mixture of experts, for which agents' contexts are long.
 FAST = {"prefill_tokens_per_s": 40_000, "chunk_tokens": 8192}
+OFFLOADED = FAST | {"step": "15ms", "latency": "450ms", "host_tokens": 4_000_000}
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ CASES = {
     "erratic agents": Case(TWO, partial(coding_agents, 4), 0, _both(FAST | ERRATIC), AGENTS, 200),
     "crowded": Case(TWO, partial(coding_agents, 8), 0, _both(FAST), AGENTS, 200),
     "agents and bulk": Case(TWO, partial(coding_agents, 3), 200, _both(FAST), AGENTS, 120),
+    "host memory": Case(TWO, partial(coding_agents, 12), 0, _both(OFFLOADED), AGENTS, 150),
     "ranks in lockstep": Case(
         "gpu", partial(steady_chat, 2), 300, {"gpu": {"ranks": 2, "lockstep": True}}
     ),

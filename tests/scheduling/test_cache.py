@@ -159,6 +159,26 @@ def test_a_session_is_paused_only_if_those_it_would_evict_could_not_be_reloaded(
     assert [type(each) for each in decisions] == ([] if is_paused else [Lease])
 
 
+@pytest.mark.parametrize(("host_tokens", "running"), [(0, 9), (math.inf, 11)])
+def test_with_a_host_tier_a_few_prompts_may_wait_for_memory_in_the_engine(host_tokens, running):
+    engine = Engine(kv_tokens=100_000, host_tokens=host_tokens)
+    for _ in range(13):
+        for lease in engine.submit(tokens=10_000):
+            engine.answer(lease)
+    assert engine.endpoint("gpu").requests == running
+
+
+@pytest.mark.parametrize(("other_is_busy", "moves"), [(False, True), (True, False)])
+def test_a_turn_that_is_late_anyway_leaves_its_cache_only_for_an_idle_engine(other_is_busy, moves):
+    bench = Agents("gpu-a gpu-b", kv_tokens=100_000)
+    bench.turn(1, 50_000, only="gpu-a")
+    for conversation in (2, 3) * other_is_busy:
+        bench.finish(bench.answer(bench.start(conversation, 40_000, only="gpu-b", retry=True)))
+    bench.answer(bench.start(4, 45_000, only="gpu-a", retry=True))
+    bench.scheduler.submit(bench.next_turn(1, 52_000, late=True), bench.now)
+    assert [lease.backend for lease in bench.decide()] == ["gpu-b"] * moves
+
+
 def test_the_time_of_a_reload_is_learned():
     engine = Engine(kv_tokens=50_000, host_tokens=math.inf)
     for turn in range(40):

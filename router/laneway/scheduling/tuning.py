@@ -104,6 +104,9 @@ SHORTLIST = 8
 RECENT_S, HEADROOM_KEPT_S = 30.0, 300.0
 # Running requests may fill this share of an engine's memory, since their replies grow.
 KV_CEILING = 0.92
+# With a host tier, one that is pushed out is only reloaded. So a few more may wait in the engine,
+# already tokenized, for the moment when memory is free.
+KV_CEILING_WITH_HOST = 1.2
 # A prompt is followed as a session, and may wait for memory, from this size.
 MIN_SESSION_TOKENS = 1024
 # Sessions take about 400 bytes each, and cached blocks 200. No provider caches for over an hour.

@@ -89,6 +89,8 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
         candidates += priced
         if queued.eligible.has_prices:
             _price_dollars(queued, candidates)
+    if home:
+        _price_moves(candidates, home, pricing.now)
     if home and queued.is_rollout and not is_overdue(pricing, 0.0):
         _pin(candidates, home)
     if len(candidates) > 1:
@@ -121,6 +123,23 @@ def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
     for each in candidates if dearest else ():
         each.cost.dollars = price * each.dollars / dearest
         each.total = each.cost.total()
+
+
+def _price_moves(candidates: list[Candidate], home: Leg, now: float) -> None:
+    """Prices a move that would be late anyway as an eviction, since it too throws a cache away.
+
+    Its prefill would delay the turns that come next, which no running stream's deadline shows.
+    """
+    at_home = next((each for each in candidates if each.endpoint is home.endpoint), None)
+    if not at_home or at_home.rejection in CLOSED:
+        return
+    cached_share = at_home.prediction.cached_tokens / at_home.prediction.prompt_tokens
+    for each in candidates:
+        lost = cached_share - each.prediction.cached_tokens / each.prediction.prompt_tokens
+        if each.cost.miss and lost > 0 and each.speed.shares_device:
+            busy = each.endpoint.prefill_share.per_s(now)
+            each.cost.move = tuning.EVICTION_PRICE * busy * lost * each.cost.miss
+            each.total = each.cost.total()
 
 
 def _pin(candidates: list[Candidate], home: Leg) -> None:

@@ -33,7 +33,9 @@ def lack_of_room(
     endpoint, victims = candidate.endpoint, candidate.victims
     used = endpoint.used_tokens - sum(each.prompt_tokens for each in victims)
     for_others = tokens_to_leave(queued.tenant, endpoint)
-    room = endpoint.memory.size * tuning.KV_CEILING - used - for_others
+    has_host = endpoint.memory.host.size > endpoint.memory.size
+    ceiling = tuning.KV_CEILING_WITH_HOST if has_host else tuning.KV_CEILING
+    room = endpoint.memory.size * ceiling - used - for_others
     is_alone = endpoint.sequences == sum(each.choice_count for each in victims)
     may_not_fit = room < candidate.prediction.prompt_tokens and not is_alone
     if may_not_fit and room < unshared_tokens(queued, endpoint, candidate.prediction):

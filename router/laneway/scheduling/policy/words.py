@@ -11,6 +11,7 @@ _MEANINGS = {
     "harm": "would make a running stream late",
     "headroom": "is kept clear for more urgent work",
     "eviction": "would evict a session that is in use",
+    "move": "would prefill again what is cached elsewhere, and still be late",
     "memory": "has less free memory",
     "heat": "is hot",
     "rate_limit": "is saving its rate limit for a burst",

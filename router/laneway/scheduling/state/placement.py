@@ -43,6 +43,7 @@ class Cost(Struct, gc=False):
     harm: float = 0.0
     headroom: float = 0.0
     eviction: float = 0.0
+    move: float = 0.0
     memory: float = 0.0
     heat: float = 0.0
     rate_limit: float = 0.0
