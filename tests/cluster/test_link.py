@@ -98,6 +98,19 @@ async def test_without_the_store_each_goes_on_with_its_share(replica, backend, s
         await until_left(rig, 0.8)
 
 
+async def test_a_replica_stops_though_its_store_fails_at_that_moment(replica, monkeypatch):
+    async def fails_when_cancelled(*_):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise ConnectionResetError
+
+    monkeypatch.setattr("laneway.cluster.link.Link._listen", fails_when_cancelled)
+    rig = await replica()
+    stopping = asyncio.create_task(rig.stop())
+    await until(stopping.done)
+
+
 async def test_a_store_that_hangs_delays_no_request(replica, store):
     rig = await replica()
     store.process.send_signal(signal.SIGSTOP)

@@ -119,6 +119,8 @@ class Link:
             except* Exception as failures:  # No fault here is worth the gateway's life.
                 self._lost(store, failures.exceptions[0])
             self._outbox = None
+            if (task := asyncio.current_task()) and task.cancelling():
+                return  # A task group that is cancelled as it fails raises only the failure.
             self.member.cut_off(time.monotonic(), time.time())
             self._on_update()
             with contextlib.suppress(*store.errors):  # Closing TLS needs an answer.
