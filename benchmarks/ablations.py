@@ -67,7 +67,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
 #: For each rule that has no constant, its function, what that returns without it, and its cases.
 RULES: dict[str, tuple[str, object, str]] = {
     "harm": ("policy.cost.streams_made_late", (0, 0, 0), "overload"),
-    "move": ("policy.choice._price_moves", None, "host memory, crowded"),
+    "move": ("policy.choice._price_moves", None, "host memory"),
     "awaited backends": ("state.demand.Demand.is_awaited", False, "few slots"),
     "slow start": ("state.endpoint.Endpoint.warm_slots", math.inf, "one provider"),
     "learned chunk": ("state.speed.Speed.learn_chunk", None, "crowded"),

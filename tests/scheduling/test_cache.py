@@ -171,10 +171,11 @@ def test_with_a_host_tier_a_few_prompts_may_wait_for_memory_in_the_engine(host_t
 @pytest.mark.parametrize(("other_is_busy", "moves"), [(False, True), (True, False)])
 def test_a_turn_that_is_late_anyway_leaves_its_cache_only_for_an_idle_engine(other_is_busy, moves):
     bench = Agents("gpu-a gpu-b", kv_tokens=100_000)
+    bench.scheduler.scraped("gpu-a", Load(0, 0, host_tokens=1e6), bench.now)
     bench.turn(1, 50_000, only="gpu-a")
     for conversation in (2, 3) * other_is_busy:
         bench.finish(bench.answer(bench.start(conversation, 40_000, only="gpu-b", retry=True)))
-    bench.answer(bench.start(4, 45_000, only="gpu-a", retry=True))
+    bench.answer(bench.start(4, 70_000, only="gpu-a", retry=True))
     bench.scheduler.submit(bench.next_turn(1, 52_000, late=True), bench.now)
     assert [lease.backend for lease in bench.decide()] == ["gpu-b"] * moves
 

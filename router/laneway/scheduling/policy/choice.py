@@ -89,7 +89,7 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
         candidates += priced
         if queued.eligible.has_prices:
             _price_dollars(queued, candidates)
-    if home:
+    if home and home.endpoint.memory.host.size:
         _price_moves(candidates, home, pricing.now)
     if home and queued.is_rollout and not is_overdue(pricing, 0.0):
         _pin(candidates, home)
@@ -129,6 +129,7 @@ def _price_moves(candidates: list[Candidate], home: Leg, now: float) -> None:
     """Prices a move that would be late anyway as an eviction, since it too throws a cache away.
 
     Its prefill would delay the turns that come next, which no running stream's deadline shows.
+    Without a host tier, the sessions that it would evict on a busy engine deter it already.
     """
     at_home = next((each for each in candidates if each.endpoint is home.endpoint), None)
     if not at_home or at_home.rejection in CLOSED:
