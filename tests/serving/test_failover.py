@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from laneway.client import GenerateRequest
+from laneway.serving.retry import HEDGES_IN_RESERVE
 from tests.support.backend import DONE, DROP, HANG, delta, ending, event, failure, tool_piece, words
 from tests.support.rig import HI, until
 
@@ -143,10 +144,14 @@ async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol):
 
 async def test_hedges_are_capped(pair):
     rig, first, second = await pair(interactive={"hedge": True, "prefer": "owned"})
-    first.default = second.default = [1.0, *words("slow")]
-    results = await asyncio.gather(*(rig.ask("grpc") for _ in range(60)))
-    assert {result.text for result in results} == {"slow"}
-    assert 60 < len(first.seen) + len(second.seen) <= 60 + 12
+    go_on = asyncio.Event()
+    first.default = second.default = [go_on, *words("slow")]
+    calls = asyncio.gather(*(rig.ask("grpc") for _ in range(60)))
+    await until(lambda: len(first.seen) + len(second.seen) >= 60 + HEDGES_IN_RESERVE)
+    await asyncio.sleep(0.5)  # Time for more hedges, of which the cap allows hardly any.
+    go_on.set()
+    assert {result.text for result in await calls} == {"slow"}
+    assert len(first.seen) + len(second.seen) <= 60 + 12
 
 
 async def test_a_backend_that_hangs_while_healthy_loses_its_streams_until_it_recovers(
@@ -306,11 +311,13 @@ async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, p
 
 async def test_a_hedges_rate_limit_is_honoured(pair):
     rig, first, second = await pair(interactive={"hedge": True})
-    first.default, second.default = (
-        [0.5, *words("slow")],
-        failure(429, headers={"retry-after": "9"}),
-    )
-    assert [(await rig.ask("grpc")).text for _ in range(2)] == ["slow"] * 2
+    go_on = asyncio.Event()
+    first.answer([go_on, *words("slow")], [0.5, *words("slow")])
+    second.default = failure(429, headers={"retry-after": "60"})
+    call = asyncio.create_task(rig.ask("grpc"))
+    await rig.until_metric("hedges_total", 1)
+    go_on.set()
+    assert [(await call).text, (await rig.ask("grpc")).text] == ["slow"] * 2
     assert len(second.seen) == 1
 
 
