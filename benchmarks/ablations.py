@@ -28,6 +28,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
     "WAIT_OVERRUN": (1, "overload, bursty"),
     "FUTILE_SHARE": (NEVER, "overload"),
     "TIME_PRICE": (0, "overload"),
+    "CONGESTION_PRICE": (0, "prefill and decode"),
     "SPILL_PRICE": (1e-6, "steady"),
     "DOLLARS_PRICE": (0, "steady"),
     "RATE_LIMIT_PRICE": (0, "storm"),
@@ -68,6 +69,7 @@ CONSTANTS: dict[str, tuple[object, str]] = {
 RULES: dict[str, tuple[str, object, str]] = {
     "harm": ("policy.cost.streams_made_late", (0, 0, 0), "overload"),
     "move": ("policy.choice._price_moves", None, "host memory"),
+    "falling behind": ("policy.split.chance_of_falling_behind", 0, "both roles"),
     "awaited backends": ("state.demand.Demand.is_awaited", False, "few slots"),
     "slow start": ("state.endpoint.Endpoint.warm_slots", math.inf, "one provider"),
     "learned chunk": ("state.speed.Speed.learn_chunk", None, "crowded"),

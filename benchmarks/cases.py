@@ -13,7 +13,16 @@ from laneway.tools.simulation.traffic import (
     coding_agents,
     steady_chat,
 )
-from tests.support.fleets import AGENTS, TENANTS, burst_of_sessions, configure, simulation
+from tests.support.fleets import (
+    AGENTS,
+    SPLIT_CLASSES,
+    SPLIT_DEVICES,
+    SPLIT_ROLES,
+    TENANTS,
+    burst_of_sessions,
+    configure,
+    simulation,
+)
 
 SECONDS, WARM_UP_S = 90, 20
 MIXED, TWO = "gpu-a gpu-b tpu lpu", "gpu-a gpu-b"
@@ -36,6 +45,8 @@ class Case:
     seconds: float = SECONDS
     #: This backend runs at a quarter of its speed for the second quarter of the run.
     slowed: str = ""
+    #: More keys for each backend, by its name.
+    keys: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def _three_classes(seconds: float, seed: int) -> list[Arrival]:
@@ -87,6 +98,17 @@ CASES = {
     "ranks in lockstep": Case(
         "gpu", partial(steady_chat, 2), 300, {"gpu": {"ranks": 2, "lockstep": True}}
     ),
+    "prefill and decode": Case(
+        "gpu-p gpu-d", partial(steady_chat, 13), 0, SPLIT_DEVICES, SPLIT_CLASSES, keys=SPLIT_ROLES
+    ),
+    "both roles": Case(
+        "gpu-p gpu-d",
+        partial(steady_chat, 12),
+        0,
+        SPLIT_DEVICES,
+        SPLIT_CLASSES,
+        keys=SPLIT_ROLES | {"gpu-p": {"role": "both"}},
+    ),
     "tenants' slots": Case("gpu", _two_tenants, 0, {"gpu": {"slots": 24}}),
     "tenants' memory": Case(TWO, burst_of_sessions, 0, _both(FAST), AGENTS),
     "large fleet": Case(
@@ -96,7 +118,7 @@ CASES = {
 
 
 def play(case: Case, seed: int) -> Run:
-    config = configure(case.fleet, classes=dict(case.classes), tenants=TENANTS)
+    config = configure(case.fleet, case.keys, classes=dict(case.classes), tenants=TENANTS)
     trace = case.traffic(case.seconds, seed)
     run: Run = simulation(config, trace, case.bulk_calls, case.devices, warm_up_s=WARM_UP_S)
     if device := run.devices.get(case.slowed):

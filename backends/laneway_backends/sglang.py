@@ -1,12 +1,30 @@
 """An SGLang server that is already running."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
-from laneway.adapter import Capabilities, Message, Overloaded, Request
-from laneway_backends.wire.engine import EngineAdapter, Layout, PrioritySettings, can_continue
+from laneway.adapter import (
+    BackendError,
+    Capabilities,
+    HandOver,
+    Message,
+    Overloaded,
+    Request,
+    Status,
+    TransferProtocol,
+)
+from laneway_backends.wire.engine import (
+    NEVER_SPLIT,
+    EngineAdapter,
+    Layout,
+    PrioritySettings,
+    can_continue,
+)
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.history import with_reasoning_content
 from laneway_backends.wire.kv_events import session_id
@@ -28,6 +46,8 @@ _HONOURS = frozenset(
 
 
 _MEDIA = frozenset({"images", "audio", "video"})
+# The default of --disaggregation-bootstrap-port.
+BOOTSTRAP_PORT = 8998
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 
@@ -46,9 +66,29 @@ class _ServerInfo(msgspec.Struct):
     kv_events: _Publishers | None = None
     #: With this, a session id keeps blocks in the cache.
     enable_session_radix_cache: bool = False
+    #: `prefill`, `decode` or `null`.
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+    disaggregation_transfer_backend: str | None = None
+    page_size: int | None = None
+    kv_cache_dtype: str | None = None
+
+    @property
+    def role(self) -> str | None:
+        return None if self.disaggregation_mode == "null" else self.disaggregation_mode
+
+    @property
+    def cache_format(self) -> str:
+        """What a decode engine compares with its own when it first connects."""
+        backend = self.disaggregation_transfer_backend
+        return (
+            f"SGLang with {backend}, page size {self.page_size}, cache dtype {self.kv_cache_dtype}"
+        )
 
 
 class SglangSettings(PrioritySettings):
+    transfer_protocol = TransferProtocol("SGLang's bootstrap", NEVER_SPLIT, serves_whole=False)
+
     hardware: str = "gpu"
     url: EngineUrl
 
@@ -75,9 +115,36 @@ class SglangAdapter(EngineAdapter):
         super().__init__(settings, settings.url)
         self._send_priority = settings.send_priority
         self._takes_tags = False
+        self._role, self._host = (
+            settings.role,
+            settings.address() or urlsplit(settings.url).hostname,
+        )
+        self._info: _ServerInfo | None = None
+
+    async def probe(self) -> Status:
+        """An engine whose mode is not its role would refuse every request."""
+        status = await super().probe()
+        if self._info and (mode := self._info.role) != self._role:
+            self._layout_at = 0.0
+            advice = f"give it `role: {mode}`" if mode else "remove its `role`"
+            raise BackendError(f"its --disaggregation-mode is {mode or 'not set'}; {advice}")
+        return replace(status, cache_format=self._info.cache_format) if self._info else status
+
+    async def prefill(self, request: Request, hand_over: HandOver) -> None:
+        """Both engines are called at once, and find each other by a random number."""
+        transfer = {
+            "bootstrap_host": self._host,
+            "bootstrap_port": (self._info and self._info.disaggregation_bootstrap_port)
+            or BOOTSTRAP_PORT,
+            "bootstrap_room": secrets.randbits(63),
+        }
+        if request.rank is not None:
+            transfer["disagg_prefill_dp_rank"] = request.rank
+        hand_over(transfer)
+        await self.post_prefill(request, self.body(replace(request, transfer=transfer)))
 
     def read_layout(self, page: bytearray) -> Layout:
-        info = msgspec.json.decode(page, type=_ServerInfo)
+        self._info = info = msgspec.json.decode(page, type=_ServerInfo)
         ranks = max(info.dp_size, info.attn_dp_size or 1)
         self._takes_tags = not info.enable_session_radix_cache
         if not (ports := info.kv_events):

@@ -1,5 +1,7 @@
 """vLLM on GPUs or TPUs: a server that is already running, or one that Laneway launches."""
 
+import asyncio
+import contextlib
 import re
 import shutil
 import socket
@@ -15,18 +17,24 @@ from pydantic import model_validator
 from laneway.adapter import (
     BackendError,
     Capabilities,
+    HandOver,
     Operation,
     Overloaded,
     Request,
     Section,
     SetupError,
     Status,
+    TransferProtocol,
 )
 from laneway_backends.processes.supervisor import Supervisor
+from laneway_backends.wire import nixl
 from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.engine import (
     ASK_AGAIN_S,
+    METRICS_TIMEOUT_S,
+    NEVER_SPLIT,
     PAGE_TIMEOUT_S,
+    SCRAPE_AGAIN_S,
     UNSAFE_PARAMETERS,
     EngineAdapter,
     Layout,
@@ -70,6 +78,8 @@ class Launch(Section):
 
 
 class VllmSettings(PrioritySettings):
+    transfer_protocol = TransferProtocol("NIXL", NEVER_SPLIT)
+
     hardware: str = "gpu"
     url: EngineUrl | None = None
     launch: Launch | None = None
@@ -104,7 +114,8 @@ class VllmAdapter(EngineAdapter):
         self._send_priority = settings.send_priority
         self._supervisor: Supervisor | None = None
         self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)
-        self._is_paused = False
+        self._is_paused, self._has_role = False, bool(settings.role)
+        self._cache_format, self._lacks_connector, self._format_at = "", False, 0.0
         url = settings.url or ""
         if settings.launch:
             port = _free_port()
@@ -122,9 +133,24 @@ class VllmAdapter(EngineAdapter):
             status = await super().probe()
         except BackendError:
             self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)  # It may come back in another mode.
+            self._format_at = 0.0
             raise
-        self._is_paused = await self._stands_still()
-        return replace(status, paused=self._is_paused)
+        self._is_paused, _ = await asyncio.gather(self._stands_still(), self._ask_cache_format())
+        if self._lacks_connector and not status.warning:
+            status = replace(status, warning="it has a role, and its metrics show no NixlConnector")
+        return replace(status, paused=self._is_paused, cache_format=self._cache_format)
+
+    async def _ask_cache_format(self) -> None:
+        if not self._has_role or time.monotonic() < self._format_at:
+            return
+        self._format_at = time.monotonic() + SCRAPE_AGAIN_S
+        routes = "/version", "/v1/models", "/metrics"
+        pages = await asyncio.gather(*(self.optional_page(r, METRICS_TIMEOUT_S) for r in routes))
+        with contextlib.suppress(ValueError, RecursionError):
+            version, models, metrics = (e.content for e in pages if e and e.status == 200)
+            self._cache_format = nixl.cache_format(version, models, metrics)
+            self._lacks_connector = not nixl.has_connector(metrics)
+            self._format_at = time.monotonic() + ASK_AGAIN_S
 
     async def _stands_still(self) -> bool:
         """Asks whether it is paused or asleep. It cannot answer while its weights are updated."""
@@ -164,6 +190,10 @@ class VllmAdapter(EngineAdapter):
         await super().close()
         if self._supervisor:
             await self._supervisor.stop()
+
+    async def prefill(self, request: Request, hand_over: HandOver) -> None:
+        reply = await self.post_prefill(request, nixl.prefill_body(self.body(request)))
+        hand_over(nixl.read_transfer(reply))
 
     async def load_lora(self, name: str, path: str) -> None:
         await self._change_loras("load", {"lora_name": name, "lora_path": path}, "already been")

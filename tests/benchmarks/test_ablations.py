@@ -14,8 +14,8 @@ LIMITS = {
     "MAX_SESSIONS",
     "SESSION_KEPT_S",
 }
-# The simulator has no heat, and no API server to relieve.
-NOT_SIMULATED = {"HEAT_PRICE", "STREAM_INTERVAL"}
+# The simulator has no heat, no API server to relieve, and no transfers that fail.
+NOT_SIMULATED = {"HEAT_PRICE", "STREAM_INTERVAL", "FAILING_PAIR_S"}
 
 
 def test_every_constant_has_an_ablation_on_cases_that_exist():

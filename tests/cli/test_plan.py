@@ -46,3 +46,18 @@ def test_a_wrong_argument_is_a_plain_error(arguments, cause):
     result = run(*PLAN, *arguments)
     assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (1, "", False)
     assert cause in result.stderr
+
+
+def test_a_fleet_with_prefill_units_is_compared_with_whole_ones(tmp_path):
+    (prices := tmp_path / "prices.yaml").write_text(
+        "prices: {gpu: {per_hour: 8, max_units: 6}, prefill: {per_hour: 3, max_units: 2}}\n"
+        "classes: {interactive: {ttft: 2s, tpot: 25ms}}\non_target: 90%"
+    )
+    devices = tmp_path / "devices.yaml"
+    devices.write_text("gpu: {prefill_tokens_per_s: 5000}\nprefill: {prefill_tokens_per_s: 20000}")
+    flags = "--devices", devices, "--json", "--plot", tmp_path / "plan.svg"
+    plan = json.loads(run(*PLAN, prices, *flags).stdout)
+    cheapest = plan["options"]["prefill_and_decode"]["cheapest"]
+    assert cheapest["pools"] == {"all": {"gpu": 1, "prefill": 1}}
+    assert cheapest["dollars_per_hour"] == 11
+    assert plan["savings"]["prefill_and_decode"] < 0

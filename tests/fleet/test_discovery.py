@@ -110,6 +110,21 @@ async def test_chat_that_a_pool_could_not_take_still_counts_for_it(serve, fake, 
     assert 1 < wanted[0] < wanted[1]
 
 
+async def test_prompts_count_for_a_prefill_pool_and_replies_for_a_decode_pool(serve, pool):
+    entry, _, _ = pool
+    roles = [entry | {"name": role, "role": role} for role in ("prefill", "decode")]
+    rig = await serve(*roles, classes={"interactive": {"max_wait": 0, "ttft": "1ms", "tpot": "1s"}})
+
+    async def wanted_after(words, times):
+        for _ in range(times):
+            await rig.ask("http", messages=[{"role": "user", "content": "abc " * words}])
+        return [await rig.metric("backends_wanted", pool=each["name"]) for each in roles]
+
+    assert await wanted_after(1, 1) == [1, 1]
+    prefill, decode = await wanted_after(150_000, 4)
+    assert prefill > decode >= 1
+
+
 async def test_a_job_asks_for_more_backends_the_less_time_it_has(serve, pool, tmp_path):
     entry, servers, dns = pool
     dns["answer"], servers[ONE].default = {ONE}, [HANG]

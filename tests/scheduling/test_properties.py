@@ -16,17 +16,24 @@ from tests.support.fleets import configure, simulation
 SECONDS = 40
 
 
-def draw(dice):
+def draw(dice, has_roles=False):
     names = [
         f"{dice.choice(['gpu', 'gpu', 'tpu', 'lpu', 'cpu'])}-{n}" for n in range(dice.randint(1, 4))
     ]
+    roles = {}
+    if has_roles:
+        roles = {f"gpu-r{n}": dice.choice(["prefill", "decode", "both"]) for n in range(2)}
+        roles |= {"gpu-p": "prefill", "gpu-d": "decode"}
+        names = [*names[: dice.randint(0, 1)], *roles]
+    adapter = "sglang" if roles and "both" not in roles.values() else "vllm"
     caps = {
         "dollars_per_hour": dice.choice([0.02, 0.1, 50]),
         "tokens_per_day": dice.choice([6e4, 1e9]),
     }
     config = configure(
         " ".join(names),
-        {name: {"limits": caps} for name in names if name.startswith("lpu")},
+        {name: {"limits": caps} for name in names if name.startswith("lpu")}
+        | {name: {"role": role, "adapter": adapter} for name, role in roles.items()},
         classes={
             "interactive": {
                 "ttft": dice.choice(["100ms", "500ms", "2s"]),
@@ -84,9 +91,9 @@ def disturb(run, dice):
     run.clock.at(at + 5, lambda: set_health(name, ""))
 
 
-def play_and_check(seed):
+def play_and_check(seed, has_roles=False):
     dice = random.Random(seed)
-    config, devices, trace = draw(dice)
+    config, devices, trace = draw(dice, has_roles)
     run = simulation(config, trace, devices=devices)
     router, scheduler, endings = run.router, run.router.scheduler, Counter()
     ended = run._ended
@@ -125,6 +132,7 @@ def play_and_check(seed):
         tables = endpoint.preemptible, endpoint.by_tenant, endpoint.decoding, endpoint.deadlines
         held = (
             endpoint.prefills.pending,
+            endpoint.transfers.tokens,
             endpoint.memory.running.held,
             scheduler.leases.on[backend.name],
         )
@@ -135,6 +143,11 @@ def play_and_check(seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_crossed(seed):
     play_and_check(seed)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_same_holds_where_requests_are_split(seed):
+    play_and_check(seed, has_roles=True)
 
 
 @pytest.mark.parametrize(

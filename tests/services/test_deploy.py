@@ -3,12 +3,14 @@
 import json
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import kubernetes_validate
 import pytest
 import yaml
 
 from laneway.config.schema import Config
+from laneway.policy.pairs import find_pairs
 from tests.support.chart import (
     ADMIN,
     CHART,
@@ -208,6 +210,21 @@ def test_the_packaged_chart_carries_the_rules_and_the_dashboard_unchanged(tmp_pa
     (path := tmp_path / "rules.yml").write_text(yaml.safe_dump(rules))
     checked = run("check", "rules", path, program="promtool")
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_the_disaggregated_example_gives_each_pool_the_role_that_its_engines_have():
+    validate(example := by_name(Path("deploy/disaggregated/vllm.yaml").read_text()))
+    values = yaml.safe_load(Path("deploy/disaggregated/values.yaml").read_text())
+    render(IMAGE | values)
+    config = Config.model_validate(values["config"])
+    assert [each.name for each in find_pairs(config)["decode"]] == ["prefill"]
+    for pool, kv_role in zip(config.backends, ("kv_producer", "kv_consumer"), strict=True):
+        host = urlsplit(pool.url).hostname
+        pod = example["Deployment", host]["spec"]["template"]
+        assert example["Service", host]["spec"]["selector"] == pod["metadata"]["labels"]
+        model, *_, transfer = pod["spec"]["containers"][0]["args"]
+        assert [model] == list(pool.models.values())
+        assert json.loads(transfer.partition("=")[2])["kv_role"] == kv_role
 
 
 def test_the_keda_example_asks_for_the_job_and_the_pool_that_the_chart_makes():

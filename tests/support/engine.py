@@ -8,12 +8,36 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from tests.support.backend import Answer, FakeBackend
+from tests.support.backend import Answer, FakeBackend, whole
+
+TRANSFER = {
+    "do_remote_prefill": True,
+    "do_remote_decode": False,
+    "remote_block_ids": [[4, 5]],
+    "remote_engine_id": "e",
+    "remote_request_id": "r",
+    "remote_host": "127.0.0.1",
+    "remote_port": 5600,
+    "tp_size": 1,
+}
 
 
 def page(content):
     text = content if isinstance(content, str) else json.dumps(content)
     return Answer([text.encode()], headers={})
+
+
+def prefilled(**changes):
+    """What vLLM answers once it has prefilled a prompt for another engine."""
+    choice = {"message": {"content": "discarded"}, "finish_reason": "length"}
+    return whole(choices=[choice], kv_transfer_params=TRANSFER | changes)
+
+
+def vllm_pages(version):
+    metrics = (
+        'vllm:cache_config_info{cache_dtype="auto"} 1\nvllm:nixl_num_failed_transfers_total 0\n'
+    )
+    return {"/version": page({"version": version}), "/metrics": page(metrics)}
 
 
 def stored(hashes, session_id=None, parent=None, **fields):

@@ -17,6 +17,13 @@ from laneway.tools.simulation.traffic import coding_agents
 
 PRICE = {"input_per_mtok": 1, "output_per_mtok": 1}
 AGENTS = {"interactive": {"ttft": "3s", "tpot": "60ms"}}
+#: Two unlike servers for one model, and a pace that the slower can keep only with few prefills.
+SPLIT_ROLES = {"gpu-p": {"role": "prefill"}, "gpu-d": {"role": "decode"}}
+SPLIT_DEVICES = {
+    "gpu-p": {"prefill_tokens_per_s": 22_000, "step": "12ms", "chunk_tokens": 8192},
+    "gpu-d": {"prefill_tokens_per_s": 11_000, "step": "14ms", "per_1k_context": "15us"},
+}
+SPLIT_CLASSES = {"interactive": {"ttft": "2s", "tpot": "25ms"}}
 TENANTS = [{"name": name, "api_key_env": name} for name in ("quiet", "loud")]
 
 

@@ -5,6 +5,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from laneway.client import GenerateRequest
 from laneway.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.backend import failure
+from tests.support.engine import prefilled
 from tests.support.rig import free_port, until
 
 TRACE, CALLER = "ab" * 16, "cd" * 8
@@ -67,3 +68,21 @@ async def test_each_attempt_is_a_span_that_its_backend_is_told(collector, serve,
     attributes = {each.key: each.value.string_value for each in request.attributes}
     assert (attributes["gen_ai.request.model"], attributes["laneway.backend"]) == ("m", "good")
     assert "secret" not in str(spans)
+
+
+async def test_a_split_has_a_span_for_each_part_of_its_first_token(collector, serve, fake):
+    (endpoint, spans), p, d = collector, await fake(), await fake()
+    p.default = prefilled()
+    rig = await serve(
+        {"name": "p", "url": p.url, "role": "prefill", "transfer_group": "cpu"},
+        {"name": "d", "url": d.url, "role": "decode", "hardware": "cpu"},
+        classes={"interactive": {"prefer": "owned", "ttft": "60s", "hedge": False}},
+        tracing={"endpoint": endpoint},
+    )
+    await rig.ask("http", messages=[{"role": "user", "content": "word " * 1000}])
+    await until(lambda: len(spans) == 5)
+    (attempt,) = (span for span in spans if span.name == "attempt")
+    parts = [span for span in spans if span.parent_span_id == attempt.span_id]
+    assert [span.name for span in parts] == ["prefill", "transfer", "first_step"]
+    assert parts[0].end_time_unix_nano == parts[1].start_time_unix_nano
+    assert p.seen[0].headers["traceparent"] == d.seen[0].headers["traceparent"]

@@ -24,6 +24,7 @@ from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.endpoint import BufferedReply
 from laneway_backends.wire.failures import StatusOverride, http_failure
 from laneway_backends.wire.load import LoadMetrics, read_loads
+from laneway_backends.wire.quirks import unstreamed
 from laneway_backends.wire.subscriptions import Listener, Subscriptions
 
 T = TypeVar("T")
@@ -36,6 +37,13 @@ ASK_AGAIN_S = 60.0
 UNSAFE_PARAMETERS = frozenset(
     {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "extra_args"}
     | {"bootstrap_host", "lora_path"}
+)
+
+#: No engine splits a request that has no reply, has several, or has one that describes its prompt.
+#: Nor is a rollout split, since two engines may have different versions of the weights.
+NEVER_SPLIT = frozenset(
+    {"embeddings", "rerank", "n", "best_of", "prompt_list", "use_beam_search"}
+    | {"echo", "prompt_logprobs", "prompt_logprob_token_ids", "generate", "return_token_ids"}
 )
 
 _NOT_OF_A_PROMPT = frozenset(
@@ -152,13 +160,27 @@ class EngineAdapter(CompatibleAdapter):
         self.subscriptions.follow(self._layout.event_sources)
 
     def body(self, request: Request) -> dict[str, Any]:
-        return super().body(request) | self.gateway_fields(request)
+        return {**super().body(request), **self.gateway_fields(request), **(request.transfer or {})}
 
     def embedding_body(self, request: Request) -> dict[str, Any]:
         return super().embedding_body(request) | self.gateway_fields(request)
 
     def rerank_body(self, request: Request) -> dict[str, Any]:
         return super().rerank_body(request) | self.gateway_fields(request)
+
+    async def post_prefill(self, request: Request, body: dict[str, Any]) -> bytearray:
+        """Sends the prefill of a split, never as a stream, and returns the reply."""
+
+        async def send(adapted: dict[str, Any]) -> bytearray:
+            reply, headers = BufferedReply(), self.headers(request)
+            await self.endpoint.post(
+                self.route_of(request), msgspec.json.encode(adapted), reply, headers
+            )
+            if reply.status != 200:
+                raise http_failure(reply.status, {}, bytes(reply.content), self.status_overrides)
+            return reply.content
+
+        return await self._adapting(request, unstreamed(body), send)
 
     async def tokenize(self, request: Request) -> Tokens | None:
         raw = await self.ask("/tokenize", self.prompt_fields(request), dict[str, Any])

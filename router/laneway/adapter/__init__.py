@@ -1,7 +1,7 @@
 """What a backend implements. Register a subclass of `Adapter` under the entry-point group
 `laneway.adapters`; docs/adapters.md has an example."""
 
-from laneway.adapter.interface import Adapter, Capabilities, Receiver, Status
+from laneway.adapter.interface import Adapter, Capabilities, HandOver, Receiver, Status
 from laneway.core.errors import (
     BackendError,
     BadReply,
@@ -30,7 +30,7 @@ from laneway.core.extras import Extras, join_extras
 from laneway.core.hosts import is_loopback, is_private
 from laneway.core.request import Message, Operation, Request, message_text
 from laneway.core.section import Section, Tags, split_url, url_for_key
-from laneway.core.settings import BackendSettings, is_metered
+from laneway.core.settings import BackendSettings, TransferProtocol, is_metered
 
 __all__ = [
     "Adapter",
@@ -45,6 +45,7 @@ __all__ = [
     "Extras",
     "Finish",
     "GatewayError",
+    "HandOver",
     "InvalidRequest",
     "Load",
     "Message",
@@ -62,6 +63,7 @@ __all__ = [
     "TokenLogprob",
     "Tokens",
     "ToolCall",
+    "TransferProtocol",
     "Unreachable",
     "Usage",
     "is_loopback",

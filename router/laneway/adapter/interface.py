@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
 
 _OPERATIONS = frozenset({"rerank", "generate"})
+
+#: Takes what a decode engine needs in order to receive a prefill, and has that engine called.
+HandOver = Callable[[Mapping[str, Any]], None]
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -70,6 +73,8 @@ class Status(Struct, frozen=True, kw_only=True):
     paused: bool = False
     #: What the probe could not confirm, for `laneway check --probe`.
     warning: str = ""
+    #: What shapes its KV cache, such as its version. Engines that differ in this are not paired.
+    cache_format: str = ""
 
 
 class Receiver(Protocol):
@@ -149,6 +154,15 @@ class Adapter(ABC):
         (with `retry_after_s` if waiting helps), and otherwise `BackendError` or one of its kinds,
         `Unreachable` and `BadReply`. When cancelled, it stops the engine's work.
         """
+
+    async def prefill(self, request: Request, hand_over: HandOver) -> None:
+        """Computes a prompt's KV cache for another engine. It needs `Settings.transfer_protocol`.
+
+        Call `hand_over` once, as soon as the decode engine may be sent the request. That may be
+        before the prefill or after it. It returns when the prefill is done, and raises as
+        `generate` does.
+        """
+        raise NotImplementedError
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
         """Embeds each input in `request.prompt`, a list. For a backend that honours `embeddings`.

@@ -14,7 +14,7 @@ from laneway.core.request import SHAPE_FEATURES
 from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
-from laneway.scheduling.policy.words import why_lost, why_waiting
+from laneway.scheduling.policy.words import ONLY_PREFILLS, why_lost, why_waiting
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.queued import Lease, QueuedRequest
@@ -42,6 +42,10 @@ class AttemptReport(Struct, gc=False):
     cached_tokens: int
     completion_tokens: int
     dollars: float
+    prefill_backend: str = ""
+    prefill_s: float | None = None
+    transfer_s: float | None = None
+    first_step_s: float | None = None
 
 
 class BackendVerdict(Struct, gc=False):
@@ -94,7 +98,7 @@ class KeptReport(Struct, gc=False):
     def _unasked(self, fleet: Fleet) -> Iterator[BackendVerdict]:
         report = self.report
         known = {each.backend for each in report.other_backends}
-        known.update(each.backend for each in report.attempts)
+        known.update(name for e in report.attempts for name in (e.backend, e.prefill_backend))
         spill = self.eligible.spill if self.eligible and report.attempts else ()
         needed_no_spill = known.isdisjoint(each.backend.name for each in spill)
         for deployment in fleet.deployments(report.model):
@@ -102,6 +106,12 @@ class KeptReport(Struct, gc=False):
                 continue
             if needed_no_spill and deployment in spill:
                 yield BackendVerdict(name, "is only for spills, and none was needed")
+            elif (
+                self.eligible
+                and deployment in self.eligible
+                and deployment.backend.settings.role == "prefill"
+            ):
+                yield BackendVerdict(name, ONLY_PREFILLS)
             elif self.eligible and deployment in self.eligible:
                 yield BackendVerdict(name, "was not asked, or not among the cheapest")
             elif closed := fleet.why_closed(deployment, self.features, self.verdict):
@@ -161,10 +171,12 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
         lease.arrivals[0] - started_at if lease.arrivals else None,
         (lease.ended_at if result else now) - started_at,
         result.usage.prompt_tokens if result else lease.prompt_tokens,
-        lease.prompt_tokens - lease.new_tokens,
+        (lease.prefill or lease).cached_tokens,
         result.usage.cached_tokens if result else 0,
         result.usage.completion_tokens if result else len(lease.arrivals),
         result.dollars if result else 0.0,
+        lease.prefill.backend if lease.prefill else "",
+        *((lease.prefill and lease.split_times) or ()),
     )
 
 
@@ -207,6 +219,5 @@ def _summary(report: RequestReport, miss: str, leader: AttemptReport | None) -> 
         return f"a backend failed it, and it went on on {leader.backend}"
     taken_s = ttft_s - leader.start_s
     predicted = short_duration(leader.predicted_ttft_s)
-    return (
-        f"{late}: {leader.backend} took {short_duration(taken_s)}, where {predicted} was predicted"
-    )
+    engines = " and ".join(filter(None, (leader.prefill_backend, leader.backend)))
+    return f"{late}: {engines} took {short_duration(taken_s)}, where {predicted} was predicted"

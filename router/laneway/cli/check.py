@@ -21,6 +21,7 @@ from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter
 from laneway.fleet.thermal import try_reading
 from laneway.policy.overview import describe_routing
+from laneway.policy.pairs import mismatches
 from laneway.policy.tenants import Tenants
 from laneway.policy.warnings import absent_secrets, find_warnings
 
@@ -76,13 +77,15 @@ def _is_here(variable: str | None, *paths: Path | None) -> bool:
 
 
 async def _probe_all(config: Config) -> list[_Finding]:
-    probes = (probe(each) for each in config.backends for probe in (_probe, _probe_exporter))
-    each = await asyncio.gather(*probes)
-    return [finding for findings in each for finding in findings]
+    formats: dict[str, str] = {}
+    kinds = partial(_probe, formats=formats), _probe_exporter
+    each = await asyncio.gather(*(probe(b) for b in config.backends for probe in kinds))
+    findings = [finding for findings in each for finding in findings]
+    return findings + [(False, mismatch) for mismatch in mismatches(config, formats)]
 
 
-async def _probe(settings: BackendSettings) -> list[_Finding]:
-    """Nothing is generated or launched."""
+async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Finding]:
+    """Nothing is generated or launched. `formats` gains the backend's cache format."""
     name = f"backend {settings.name}"
     if not getattr(settings, "url", None):
         return [(True, f"{name} has no `url`, and is not probed")]
@@ -90,7 +93,9 @@ async def _probe(settings: BackendSettings) -> list[_Finding]:
         adapter = find_adapter(settings.adapter)(settings)
         try:
             await adapter.start()
-            return list(_judge(name, settings, await probe_adapter(adapter)))
+            if isinstance(status := await probe_adapter(adapter), Status):
+                formats[settings.name] = status.cache_format
+            return list(_judge(name, settings, status))
         finally:
             await adapter.close()
     except SetupError as error:

@@ -10,7 +10,7 @@ from rich.table import Table
 from laneway.cli.reports import as_keys, check_plot, print_json, side_by_side, writing_plot
 from laneway.cli.traffic import Traffic
 from laneway.config.loading import load_file
-from laneway.tools.planning.fleet_spec import FleetSpec, configure
+from laneway.tools.planning.fleet_spec import FleetSpec, configure, kind_of
 from laneway.tools.planning.planner import MIX, make_plan
 from laneway.tools.planning.prices import PriceList
 from laneway.tools.planning.report import Report, build_report
@@ -46,7 +46,7 @@ def run_plan(
             trials[option] += 1
             status.update(f"{option}, trial {trials[option]}: {fleet}")
 
-        by_kind = {backend.hardware: models[backend.name] for backend in one_of_each.backends}
+        by_kind = {kind_of(backend): models[backend.name] for backend in one_of_each.backends}
         plan = make_plan(price_list, by_kind, workloads, max_trials, show)
     report = build_report(plan, str(traffic))
     if as_json:

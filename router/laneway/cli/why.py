@@ -9,6 +9,8 @@ from laneway.cli.text import local_time, one_line, print_table
 from laneway.core.text import short_duration
 from laneway.v1 import admin_pb2 as pb
 
+_SPLIT_PHASES = "prefill", "transfer", "first_step"
+
 
 def show_why(address: str, request_id: str, as_json: bool) -> None:
     request = pb.GetRequestReportsRequest(request_id=request_id)
@@ -54,6 +56,12 @@ def _print(report: pb.RequestReport) -> None:
         "It reached no backend.",
         headings[1:],
     )
+    for each in report.attempts:
+        if each.HasField("prefill_time"):
+            prefill, transfer, step = (_time(each, f"{name}_time") for name in _SPLIT_PHASES)
+            line = f"{prefill} of prefill on {each.prefill_backend}, {transfer} of transfer, "
+            line += f"and about {step} for the first step on {each.backend}"
+            typer.echo(f"\n{'split':<9}{one_line(line)}")
     if others := [(o.backend, _time(o, "predicted_ttft"), o.reason) for o in report.other_backends]:
         typer.echo()
         print_table(("not on", "predicted", "because it"), others, "", ["predicted"])

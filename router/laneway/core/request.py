@@ -126,6 +126,8 @@ class Request(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     #: A hash of its prompt, for the engine to repeat in its cache events. 0 for a short prompt.
     cache_tag: int = 0
+    #: If another engine has its prefill, what that engine's `Adapter.prefill` handed over.
+    transfer: Mapping[str, Any] | None = None
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
     hints: Mapping[str, str] = {}

@@ -4,7 +4,7 @@ import math
 import re
 import ssl
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -176,8 +176,26 @@ def _pool(value: Any) -> Any:
     return ({} if value else None) if isinstance(value, bool) else value
 
 
+class TransferProtocol(NamedTuple):
+    """How an adapter's engines pass a prompt's KV cache from a prefill engine to a decode one."""
+
+    #: Engines are paired only if this is the same.
+    name: str
+    #: The `Request.features` that a request cannot have if it is split.
+    lacks: frozenset[str] = frozenset()
+    #: Whether an engine that takes transfers can also serve a request by itself.
+    serves_whole: bool = True
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 class BackendSettings(Section):
     """The keys of any entry under `backends`. An adapter subclasses this to add its own."""
+
+    #: A subclass sets this if its adapter implements `prefill`. Its backends can then have a role.
+    transfer_protocol: ClassVar[TransferProtocol | None] = None
 
     name: Word
     adapter: Tag
@@ -203,6 +221,9 @@ class BackendSettings(Section):
     tls: BackendTls | None = None
     dcgm: Annotated[Dcgm | None, BeforeValidator(as_url_section, Dcgm | str | None)] = None
     pool: Annotated[Pool | None, BeforeValidator(_pool, Pool | bool | None)] = None
+    role: Annotated[Literal["prefill", "decode", "both"] | None, BeforeValidator(_lower)] = None
+    #: Engines are paired only within a group. Left out, the group is the backend's `hardware`.
+    transfer_group: Tag | None = None
 
     # Not in the annotations, so that they still apply when a subclass gives another default.
     _check_hardware = field_validator("hardware")(lambda value: check_word(value).lower())
@@ -219,6 +240,26 @@ class BackendSettings(Section):
     @property
     def entry(self) -> str:
         return entry_of(self.name)
+
+    @property
+    def prefills_for_others(self) -> bool:
+        return self.role in ("prefill", "both")
+
+    @property
+    def takes_transfers(self) -> bool:
+        return self.role in ("decode", "both")
+
+    @property
+    def serves_whole(self) -> bool:
+        """Whether it can both read a prompt and write the reply."""
+        if not (self.role and self.transfer_protocol):
+            return True
+        return self.takes_transfers and self.transfer_protocol.serves_whole
+
+    def pairing(self, model: str) -> tuple[str, ...]:
+        """Returns all that the configuration says two engines must share to split a request."""
+        protocol = self.transfer_protocol.name if self.transfer_protocol else ""
+        return protocol, self.transfer_group or self.hardware, self.models.get(model, model)
 
     def api_key(self) -> str:
         variable = None if self.api_key_file else self.api_key_env  # An adapter may preset it.
@@ -245,6 +286,7 @@ class BackendSettings(Section):
         self._check_caps()
         if self.pool:
             self._check_pool()
+        self._check_role()
         if "hosted" in self.tags and not self.models:
             raise problems_at((("models",), "a hosted backend must list the models to use on it"))
         return self
@@ -259,6 +301,21 @@ class BackendSettings(Section):
         for model, own in self.per_model.items():
             if own.limits.caps_dollars and not model_settings(self, model).price.metered:
                 raise problems_at((("models", model, "limits"), cause))
+
+    def _check_role(self) -> None:
+        if not self.role:
+            if self.transfer_group:
+                raise problems_at((("transfer_group",), "only a backend with a `role` has a group"))
+            return
+        if not (protocol := self.transfer_protocol):
+            cause = f"the adapter {self.adapter} cannot transfer a KV cache, so it takes no role"
+        elif "hosted" in self.tags:
+            cause = "a role is for engines that you own"
+        elif self.role == "both" and not protocol.serves_whole:
+            cause = f"an engine of the adapter {self.adapter} has one role: prefill or decode"
+        else:
+            return
+        raise problems_at((("role",), cause))
 
     def _check_pool(self) -> None:
         if not (url := getattr(self, "url", None)) or "hosted" in self.tags:

@@ -1,13 +1,14 @@
 """One backend as the gateway sees it: its adapter, its models and whether it is up."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from laneway.adapter import Adapter, Receiver, Status
+from laneway.adapter import Adapter, HandOver, Receiver, Status
 from laneway.core.errors import BackendError, GatewayError, InvalidRequest, shorten
 from laneway.core.events import Output, Tokens
 from laneway.core.request import (
@@ -181,9 +182,32 @@ class Backend:
                 raise
             raise self._crashed(error) from error
         finally:
-            self._answering[adapter] -= 1
-            if not self._answering[adapter]:
-                del self._answering[adapter]
+            self._release(adapter)
+
+    async def prefill(self, request: Request, hand_over: HandOver) -> None:
+        with self.in_use() as adapter:
+            try:
+                await adapter.prefill(request, hand_over)
+            except GatewayError:
+                raise
+            except Exception as error:
+                raise self._crashed(error) from error
+        self.breakers[request.rank or 0].alive_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[Adapter]:
+        """Keeps its adapter open, even if the backend is removed meanwhile."""
+        adapter = self.adapter
+        self._answering[adapter] = self._answering.get(adapter, 0) + 1
+        try:
+            yield adapter
+        finally:
+            self._release(adapter)
+
+    def _release(self, adapter: Adapter) -> None:
+        self._answering[adapter] -= 1
+        if not self._answering[adapter]:
+            del self._answering[adapter]
 
     async def tokenize(self, request: Request) -> Tokens | None:
         try:

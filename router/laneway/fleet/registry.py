@@ -169,9 +169,8 @@ class Fleet:
             supporting = self._eligible[key] = eligible.supporting(request.features)
         if supporting:
             return supporting
-        missing = min(
-            (sorted(each.missing(request.features)) for each in eligible.deployments), key=len
-        )
+        lacking = (sorted(each.missing(request.features)) for each in eligible.deployments)
+        missing = min(filter(None, lacking), key=len)
         raise Unsupported(
             f"no backend open to class {verdict.latency_class} supports "
             f"{' with '.join(map(quote, missing))} for the model {request.model}",
@@ -258,6 +257,9 @@ class Fleet:
             return eligible
         if awaited := [each for each in unlisted if each.settings.tags >= verdict.require]:
             raise Unavailable(down_reasons(awaited), retry_after_s=2)
+        if unpaired := ", ".join(each.backend.name for each in tiers.all):
+            cause = f"no prefill engine and decode engine among {unpaired} are compatible"
+            raise Unavailable(f"{cause}; `laneway check --probe` says why", retry_after_s=2)
         required = " and ".join(sorted(verdict.require))
         raise Forbidden(f"policy requires a backend that is {required}, and none serves {model}")
 
@@ -298,10 +300,12 @@ class Fleet:
         source, old = _source(backend), self._deployed.get(backend)
         if old and old[0] == source:
             return old
-        contexts = backend.status.models if backend.status else {}
+        status, capabilities = backend.status or Status(models={}), backend.adapter.capabilities
         listings = {
-            model: Listing(contexts.get(own_name), partial(backend.adapter.capabilities, own_name))
-            for model, own_name in backend.models.items()
+            model: Listing(
+                status.models.get(name), partial(capabilities, name), status.cache_format
+            )
+            for model, name in backend.models.items()
         }
         return source, self.scheduler.deploy(backend.name, listings, backend.ranks)
 
@@ -311,5 +315,5 @@ def down_reasons(backends: Iterable[Backend]) -> str:
 
 
 def _source(backend: Backend) -> object:
-    models = backend.status.models if backend.status else None
-    return backend.settings, backend.adapter, models, backend.ranks
+    stated = backend.status and (backend.status.models, backend.status.cache_format)
+    return backend.settings, backend.adapter, stated, backend.ranks

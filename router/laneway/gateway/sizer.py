@@ -11,7 +11,7 @@ from laneway.fleet.registry import Fleet
 from laneway.gateway.sizing import Trend, backend_seconds
 from laneway.jobs.job import JobBacklog
 from laneway.policy.tiers import find_tiers
-from laneway.scheduling.state.backend import BackendState, Deployment, Listing
+from laneway.scheduling.state.backend import BackendState, Deployment, Listing, Role
 from laneway.scheduling.state.tokens import ReplyLength
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
@@ -47,24 +47,35 @@ class Sizer(Observer):
         """Counts a request for the pool that it ran on.
 
         If it spilled, was paid for by the token, or never ran, it also counts for the pool that it
-        would have preferred.
+        would have preferred. Its prompt counts for a pool of prefill engines that could have had
+        it, even if that pool was too busy.
         """
         if not (self._pools and (queued := record.queued)) or record.outcome == "invalid":
             return
-        lease, target, pools = record.lease, queued.latency_class, set()
-        if lease and (settings := lease.deployment.backend.settings).pool:
-            self._samples[settings.entry] = lease.deployment
-            pools.add(settings.entry)
+        lease, target, pools = record.lease, queued.latency_class, dict[str, Role]()
         if not lease or lease.deployment.price.metered or lease.candidate.spill:
-            preferred = (each.backend.settings for each in queued.eligible.preferred)
-            pools.add(next((each.entry for each in preferred if each.pool), ""))
-        for pool in pools.intersection(self._pools):
+            first_tier = queued.eligible.preferred or queued.eligible.spill
+            preferred = (each.backend.settings for each in first_tier)
+            first = next((each for each in preferred if each.pool and each.role != "prefill"), None)
+            pools |= {first.entry: _usual_role(first)} if first else {}
+        for each in (lease, lease.prefill) if lease else ():
+            if each and (settings := each.deployment.backend.settings).pool:
+                self._samples[settings.entry] = each.deployment
+                # A pool whose members do both may have had both legs.
+                has_both = each is not lease and settings.entry in pools
+                pools[settings.entry] = Role.WHOLE if has_both else each.leg.role
+        if not (lease and lease.prefill):
+            idle = (leg.deployment.backend.settings for leg in queued.eligible.prefill_legs)
+            pools[next((e.entry for e in idle if e.pool and e.role == "prefill"), "")] = (
+                Role.PREFILL
+            )
+        for pool in pools.keys() & self._pools.keys():
             sample, usage, seconds = self._samples[pool], record.usage, 0.0
             if target.ttft_s:  # Other work takes all that it is given, so its rate says nothing.
                 prompt = usage.prompt_tokens if usage else queued.rough_tokens
                 reply = usage.completion_tokens if usage else sample.reply_length.tokens
                 prompt -= max(0, usage.cached_tokens) if usage else 0
-                seconds = backend_seconds(sample, prompt, reply, target.tpot_s)
+                seconds = backend_seconds(sample, pools[pool], prompt, reply, target.tpot_s)
             self.on_work(pool, seconds)
 
     def add_work(self, pool: str, seconds: float) -> None:
@@ -100,17 +111,20 @@ class Sizer(Observer):
         """Returns the backends that jobs need of each pool. A job is spread over all it can use."""
         needed: dict[str, float] = defaultdict(float)
         for job in self._backlogs():
-            entries = self._entries_for(job.model)
-            for name in self._pools.keys() & entries:
+            roles = self._entries_for(job.model)
+            for name in self._pools.keys() & roles.keys():
                 pool, sample = self._pools[name], self._samples[name]
                 reply = min(job.reply_tokens or sample.reply_length.tokens, job.max_tokens)
                 horizon_s = min(pool.finish_jobs_in_s, WINDOW_SHARE * job.time_left_s)
                 per_s = job.lines / max(MIN_HORIZON_S, horizon_s - pool.cold_start_s)
-                each_s = backend_seconds(sample, job.prompt_tokens, reply, None)
-                needed[name] += min(per_s, job.max_per_s) * each_s / len(entries)
+                each_s = backend_seconds(sample, roles[name], job.prompt_tokens, reply, None)
+                sharers = sum(
+                    (r is Role.PREFILL) == (roles[name] is Role.PREFILL) for r in roles.values()
+                )
+                needed[name] += min(per_s, job.max_per_s) * each_s / sharers
         return needed
 
-    def _entries_for(self, model: str) -> set[str]:
+    def _entries_for(self, model: str) -> dict[str, Role]:
         listing = {backend.settings.entry for backend in self._fleet.serving(model)}
         unlisted = {b.settings.entry for b in self._fleet if not b.models}
 
@@ -119,4 +133,8 @@ class Sizer(Observer):
 
         batch = self._config.classes["batch"]
         tiers = find_tiers(batch, batch.require, list(filter(may_serve, self._config.backends)))
-        return {entry.name for entry in tiers.preferred or tiers.spill}
+        return {entry.name: _usual_role(entry) for entry in tiers.preferred or tiers.spill}
+
+
+def _usual_role(entry: BackendSettings) -> Role:
+    return {"prefill": Role.PREFILL, "decode": Role.DECODE}.get(entry.role or "", Role.WHOLE)

@@ -3,7 +3,7 @@
 import math
 
 from laneway.scheduling import tuning
-from laneway.scheduling.state.backend import Deployment
+from laneway.scheduling.state.backend import Deployment, Role
 
 # vLLM's usual number of sequences, and the KV cache of a 70B model on four H100s.
 USUAL_SLOTS, USUAL_CACHE_TOKENS = 256, 400_000
@@ -16,13 +16,19 @@ MAX_GROWTH = 2.0
 
 
 def backend_seconds(
-    deployment: Deployment, prompt_tokens: float, reply_tokens: float, tpot_s: float | None
+    deployment: Deployment,
+    role: Role,
+    prompt_tokens: float,
+    reply_tokens: float,
+    tpot_s: float | None,
 ) -> float:
     """Returns a request's share of a backend as full as its slots, cache and target allow."""
     endpoint = deployment.legs[0].endpoint
     speed, size = endpoint.speeds[deployment.model], endpoint.memory.size
     base_s, context_tokens = speed.base_s, prompt_tokens + reply_tokens / 2
-    own_s = prompt_tokens * speed.token_s
+    own_s = 0.0 if role is Role.DECODE else prompt_tokens * speed.token_s
+    if role is Role.PREFILL:
+        return own_s / len(deployment.legs)
     own_s += reply_tokens * (speed.step_s(1, context_tokens) - base_s)
     cache_tokens = size * tuning.KV_CEILING if size < math.inf else USUAL_CACHE_TOKENS
     batch = max(1.0, min(endpoint.slots, USUAL_SLOTS, cache_tokens / max(1.0, context_tokens)))

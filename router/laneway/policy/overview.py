@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from laneway.config.schema import Config
 from laneway.config.virtual_models import Path
 from laneway.core.settings import BackendSettings, LatencyClass, Limits, is_metered
+from laneway.policy.pairs import describe_pairs
 from laneway.policy.tiers import find_tiers, may_fall_back
 
 
@@ -21,6 +22,7 @@ def describe_routing(config: Config) -> Iterator[str]:
         for class_name, latency_class in config.classes.items():
             eligible = virtual.describe((name,), latency_class, [])
             yield f"{name}: {class_name} -> {eligible or 'nowhere'}"
+    yield from describe_pairs(config)
     for trainer in config.trainers:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
         yield f"{', '.join(trainer.models)}: fine-tuning -> {trainer.name}{leaves}"
@@ -101,6 +103,8 @@ def _describe_tiers(
 
 def _describe(backend: BackendSettings) -> str:
     notes = [f"a {backend.hardware} pool" if backend.pool else backend.hardware]
+    if backend.role:
+        notes.append(f"role {backend.role}")
     if "hosted" in backend.tags:
         notes.append("leaves the network")
     if is_metered(backend):

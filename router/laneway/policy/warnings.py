@@ -14,6 +14,7 @@ from laneway.core.settings import is_metered
 from laneway.core.weights import may_be_same_weights
 from laneway.policy.dead_rules import unreachable_rules
 from laneway.policy.overview import backends_by_model, model_groups, requirements
+from laneway.policy.pairs import unpaired
 from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 
@@ -29,6 +30,7 @@ def find_warnings(config: Config) -> Iterator[str]:
     yield from _dead_ends(config)
     yield from _paid_bulk(config)
     yield from _mixed_models(config)
+    yield from unpaired(config)
     if config.coordination and config.jobs.max_active and "://" not in config.state:
         yield "`state` is a folder, so each replica has its own jobs; PostgreSQL would share them"
     if config.coordination and config.admin and "://" not in config.state:

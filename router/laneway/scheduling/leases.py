@@ -8,10 +8,11 @@ from operator import itemgetter
 from msgspec import Struct
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
-from laneway.core.errors import GatewayError, Overloaded
+from laneway.core.errors import BackendError, GatewayError, Overloaded
 from laneway.core.events import Usage
 from laneway.scheduling import tuning
 from laneway.scheduling.predict.usage import estimate
+from laneway.scheduling.state.backend import Leg, Role
 from laneway.scheduling.state.budget import Amount
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.placement import Candidate
@@ -30,6 +31,8 @@ class Holding(Struct):
     found_blocks: int
     turn: Turn | None = None
     session: Session | None = None
+    #: For a split, the time that its endpoint had spent on prefills when its own prefill ended.
+    prefills_s: float = 0.0
 
 
 class Leases:
@@ -53,6 +56,7 @@ class Leases:
             prompt_tokens=tokens,
             new_tokens=tokens - prediction.cached_tokens,
             reloaded_tokens=prediction.reloaded_tokens,
+            is_transferred=bool(chosen.prefill),
             choice_count=queued.choice_count,
             tenant="" if target.preemptible else queued.tenant,
             tokens_per_delta=deployment.tokens.per_delta,
@@ -68,20 +72,50 @@ class Leases:
         )
         may_stop = not is_overdue and queued.preemptions < tuning.MAX_PREEMPTIONS
         endpoint.add(lease, target.priority if target.preemptible and may_stop else None)
-        if target.ttft_s:
+        replies = chosen.leg.role is not Role.PREFILL
+        if target.ttft_s and replies:
             _watch_deadline(lease, target.ttft_s)
         holding = self.on[lease.backend][lease] = Holding((), 0)
         if queued.prefixes:
             holding.blocks = blocks_of(queued.prefixes, queued.prompt_bytes, tokens)
             holding.found_blocks = endpoint.open_blocks(holding.blocks)
-        if not queued.hedge and (queued.session or queued.prefixes):
+        if replies and not queued.hedge and (queued.session or queued.prefixes):
             self._start_turn(lease, holding)
+        if chosen.prefill:
+            endpoint.transfers.add(lease, now + prediction.ttft_s + prediction.margin_s)
+            lease.prefill = self.open(queued, chosen.prefill, reason, is_overdue, now)
+            lease.prefill.decode = lease
+            if holding.session:
+                holding.session.prefilled_on = chosen.prefill.leg
         return lease
+
+    def prefilled(self, lease: Lease, now: float) -> None:
+        """Ends the lease of a split's prefill, which is done."""
+        prediction = lease.candidate.prediction
+        lease.arrivals.append(now)
+        lease.endpoint.end_prefill_for_another(lease, now)
+        if decode := lease.decode:
+            self.on[decode.backend][decode].prefills_s = decode.endpoint.prefills.done_s(now)
+        # Here it is usual for later prompts to share its step, so that is part of what is learned.
+        if lease.held_back_until < 0:
+            sample = prediction.terms, prediction.known_s, prediction.ttft_s, now - lease.started_at
+            self.samples.append((lease.speed.learn_first_token, sample))
+        self.close(lease, AttemptOutcome.FINISHED, now)
 
     def first_token(self, lease: Lease, now: float) -> None:
         endpoint, prediction = lease.endpoint, lease.candidate.prediction
         endpoint.begin_decoding(lease, now, is_seen=lease.queued.streaming)
-        if lease.streamed:
+        if prefill := lease.prefill:
+            if not prefill.result:  # Its engine's answer may come after the decode engine's.
+                self.prefilled(prefill, now)
+            lease.deployment.failed_splits.pop(prefill.backend, None)
+            if lease.streamed and lease.held_back_until < 0:
+                stalled_s = endpoint.prefills.done_s(now) - self.on[lease.backend][lease].prefills_s
+                transfer_s = now - prefill.ended_at - prediction.known_s - max(0.0, stalled_s)
+                self.samples.append(
+                    (lease.speed.learn_transfer, (prediction.terms, transfer_s, now))
+                )
+        elif lease.streamed:
             endpoint.end_prefill(lease, now, was_answered=True)
             # A prompt that came after it may have shared its step, which nobody could foresee.
             is_fair = not (endpoint.prefills.pending and lease.speed.shares_device)
@@ -105,7 +139,10 @@ class Leases:
         usage: Usage | None = None,
         error: GatewayError | None = None,
     ) -> None:
-        """Ends a lease, settles its budget, and gives it its result."""
+        """Ends a lease, settles its budget, and gives it its result.
+
+        The two leases of a split end together, unless it is the prefill that has finished.
+        """
         deployment, endpoint = lease.deployment, lease.endpoint
         holding = self.on[lease.backend].pop(lease)
         if usage:
@@ -115,9 +152,11 @@ class Leases:
         dollars = deployment.price.dollars(
             usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
         )
+        if lease.decode:  # A split is billed once, by its decode engine.
+            dollars = 0.0
         lease.result, lease.ended_at = AttemptResult(outcome, usage, dollars, error), now
         lease.reservation.settle(tokens, dollars, now)
-        if isinstance(error, Overloaded) and error.retry_after_s:
+        if isinstance(error, Overloaded) and error.retry_after_s and lease.at_fault is lease:
             deployment.budget.provider.pause(now + error.retry_after_s)
 
         endpoint.remove(lease, tokens, now)
@@ -129,6 +168,20 @@ class Leases:
             endpoint.memory.close(holding.blocks, kept, now if is_wanted else -math.inf)
         if holding.session:
             self._sessions.end(holding.session, now)
+        if lease.prefill or lease.decode:
+            self._close_other_leg(lease, outcome, now, error)
+
+    def _close_other_leg(
+        self, lease: Lease, outcome: AttemptOutcome, now: float, error: GatewayError | None
+    ) -> None:
+        decode, lease.decode = lease.decode, None
+        if decode and not decode.result and outcome is not AttemptOutcome.FINISHED:
+            self.close(decode, outcome, now, error=error)
+        if prefill := lease.prefill:
+            if not prefill.result:
+                self.close(prefill, AttemptOutcome.CANCELLED, now)
+            if isinstance(error, BackendError) and not lease.arrivals:
+                lease.deployment.note_failed_split(prefill.backend, now)
 
     def _start_turn(self, lease: Lease, holding: Holding) -> None:
         """Enters a lease as a session's turn, unless it is too short to follow."""
@@ -155,7 +208,7 @@ class Leases:
             queued.prefixes,
             queued.tenant,
         )
-        home, found = lease.candidate.placement[-1], holding.found_blocks
+        home, found = Leg(lease.deployment, lease.endpoint), holding.found_blocks
         holding.session = self._sessions.start(holding.turn, home, found, lease.started_at)
 
 
@@ -186,6 +239,8 @@ def _watch_deadline(lease: Lease, ttft_s: float) -> None:
 def _learn_usage(lease: Lease, usage: Usage) -> None:
     deployment, queued, deltas = lease.deployment, lease.queued, len(lease.arrivals)
     deployment.tokens.learn(queued.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
+    if lease.prefill:
+        lease.prefill.deployment.tokens.learn(queued.prompt_bytes, 0, usage)
     deployment.reply_length.learn(usage.completion_tokens / queued.choice_count, queued.max_tokens)
 
 

@@ -176,6 +176,13 @@ class Scheduler:
             self.leases.first_token(lease, now)
             self._changed(lease)
 
+    def prefilled(self, lease: Lease, now: float) -> None:
+        """Ends the lease that is a split's `prefill`, since its engine has answered."""
+        if not lease.result:
+            self.leases.prefilled(lease, now)
+            self.tidy(lease.endpoint, now)
+            self._changed(lease)
+
     def not_streamed(self, lease: Lease, now: float) -> None:
         """Stops expecting a first token, since the reply will come whole."""
         if not lease.result:
@@ -207,6 +214,8 @@ class Scheduler:
     ) -> None:
         """Ends a lease and gives it its result, unless it has ended already."""
         if not lease.result:
+            if lease.decode:
+                self._touched.add(lease.decode.endpoint)
             self.leases.close(lease, outcome, now, usage, error)
             self.tidy(lease.endpoint, now)
             self._changed(lease)
@@ -218,7 +227,7 @@ class Scheduler:
 
     def would_keep_target(self, queued: QueuedRequest, now: float) -> bool:
         """Whether a request with a target could start now, and would probably keep it."""
-        chosen = choose(self._pricing(queued, now), 0.0, self._shortlist_start).chosen
+        chosen = choose(self._pricing(queued, now), 0.0).chosen
         return bool(chosen and chosen.cost.miss < 0.5)
 
     def decide(self, now: float) -> list[Decision]:
@@ -272,22 +281,30 @@ class Scheduler:
 
     def _changed(self, lease: Lease) -> None:
         self._touched.add(lease.endpoint)
+        if lease.prefill:
+            self._touched.add(lease.prefill.endpoint)
         if self.queue or self.demand.awaited:
             self._wake()
 
     def _pricing(self, queued: QueuedRequest, now: float) -> Pricing:
         is_known = queued.session or queued.prefixes
         session = self.sessions.find(queued.session, queued.prefixes) if is_known else None
-        return Pricing(queued, session, self.demand, now, now - self.sessions.idle_limit_s)
+        idle_before = now - self.sessions.idle_limit_s
+        return Pricing(queued, session, self.demand, now, idle_before, self._shortlist_start)
 
     def _choose(self, queued: QueuedRequest, stuck_s: float, now: float) -> Choice:
         # Steps of the golden ratio cover a tier of any size evenly.
         self._shortlist_start = (self._shortlist_start + (5**0.5 - 1) / 2) % 1
-        choice = choose(self._pricing(queued, now), stuck_s, self._shortlist_start)
+        choice = choose(self._pricing(queued, now), stuck_s)
         queued.candidates = choice.candidates[:KEPT_CANDIDATES]
         for each in choice.candidates:
             if each is not choice.chosen and each.cost.miss > 0:
                 _give_another_chance(each, now)
+            if each.prefill:
+                _give_another_chance(each.prefill, now)
+                # A first transfer is slow, and must not keep two engines from making another.
+                if now - each.speed.transfer_seen_at > tuning.RECENT_S:
+                    each.speed.forget_transfers()
         return choice
 
     def _move_queues(self, now: float) -> None:
@@ -353,16 +370,20 @@ class Scheduler:
         self.queue.add(queued, now)
 
     def _send(self, queued: QueuedRequest, choice: Choice, chosen: Candidate, now: float) -> None:
-        for victim in chosen.victims:
+        for victim in chosen.victims + (chosen.prefill.victims if chosen.prefill else ()):
             assert isinstance(victim, Lease)
-            victim.queued.preemptions += 1
-            self.leases.close(victim, AttemptOutcome.PREEMPTED, now)
-            self._decisions.append(Preemption(victim))
+            if not victim.result:  # Both legs of one split may be among them.
+                victim.queued.preemptions += 1
+                self._decisions.append(Preemption(whole := victim.decode or victim))
+                self.leases.close(whole, AttemptOutcome.PREEMPTED, now)
+                self._touched.update(each.endpoint for each in (whole, whole.prefill) if each)
         queued.late |= chosen.cost.miss >= 1
         overdue = choice.is_forced
         lease = self.leases.open(queued, chosen, reason_for(queued, chosen, overdue), overdue, now)
         self.tidy(lease.endpoint, now)
         self._touched.add(lease.endpoint)
+        if lease.prefill:
+            self._touched.add(lease.prefill.endpoint)
         self.demand.served(queued, lease.prompt_tokens, now)
         self._decisions.append(lease)
 
@@ -388,11 +409,13 @@ def _rest_s(queued: QueuedRequest, choice: Choice) -> float:
 
 def _short_of_memory(choice: Choice) -> list[str]:
     short = (each for each in choice.candidates if each.rejection is Rejection.MEMORY)
-    return sorted(each.deployment.backend.name for each in short)
+    return sorted(each.rejecting.deployment.backend.name for each in short)
 
 
 def _awaited(queued: QueuedRequest, choice: Choice) -> list[str]:
     """Returns the backends to keep for a waiting request. For one that is late, one will do."""
-    usable = (each for each in choice.candidates if each.rejection not in CLOSED)
-    names = [each.deployment.backend.name for each in usable]
-    return [] if choice.waits_for_memory else [min(names)] if queued.late and names else names
+    usable = [each for each in choice.candidates if each.rejection not in CLOSED]
+    if queued.late and usable:
+        usable = [min(usable, key=lambda each: each.deployment.backend.name)]
+    parts = usable + [each.prefill for each in usable if each.prefill]
+    return [] if choice.waits_for_memory else [each.deployment.backend.name for each in parts]

@@ -18,6 +18,8 @@ FUTILE_SHARE = 0.5
 # For a delay as long as the class's target, whether in the gateway or on an engine.
 TIME_PRICE = 0.01
 SPILL_PRICE = 0.03
+# For the delay that a prefill passes on to later prompts, where engines can split a request.
+CONGESTION_PRICE = TIME_PRICE
 # For a backend at its highest heat. At half of that, a paid spill is cheaper.
 HEAT_PRICE = 0.1
 # For the dearest candidate. The others pay their share of this.
@@ -102,6 +104,8 @@ MAX_QUEUED, MAX_QUEUED_BYTES = 10_000, 512 << 20
 SHORTLIST = 8
 # How long a class, tenant or engine's load counts as recent, and how long room is kept for a class.
 RECENT_S, HEADROOM_KEPT_S = 30.0, 300.0
+# How long two engines are avoided as a pair, once `OUTLIERS` of their splits have failed in a row.
+FAILING_PAIR_S = 10.0
 # Running requests may fill this share of an engine's memory, since their replies grow.
 KV_CEILING = 0.92
 # With a host tier, one that is pushed out is only reloaded. So a few more may wait in the engine,

@@ -19,6 +19,7 @@ from laneway.serving.queueing import Queueing, Submission
 from laneway.serving.relay import Relay
 from laneway.serving.reply_guard import CapReached
 from laneway.serving.retry import CheckHealth, RetryPolicy
+from laneway.serving.split import Splits
 from laneway.serving.tenant_budgets import AttemptHold, TenantBudgets
 from laneway.telemetry.observers import Observers
 from laneway.telemetry.record import RequestRecord
@@ -27,6 +28,7 @@ from laneway.telemetry.record import RequestRecord
 class AttemptLoop(Struct):
     fleet: Fleet
     queueing: Queueing
+    splits: Splits
     budgets: TenantBudgets
     observers: Observers
     caller: Caller
@@ -67,7 +69,10 @@ class AttemptLoop(Struct):
                 if (delay_s := self.policy.hedge_delay_s(lease)) is not None:
                     timer = asyncio.get_running_loop().call_later(delay_s, self._start_hedge, lease)
                 try:
-                    output = await self.fleet.backends[lease.backend].answer(request, relay)
+                    if lease.prefill:
+                        output = await self.splits.answer(self.fleet, self.queueing, request, relay)
+                    else:
+                        output = await self.fleet.backends[lease.backend].answer(request, relay)
                 except CapReached:
                     relay.finish(Finish(["length"] * request.choice_count), request)
                 except GatewayError as error:
@@ -133,7 +138,9 @@ class AttemptLoop(Struct):
             if self.policy.hints:
                 self.policy.hints.served(lease)
         elif isinstance(result.error, BackendError) and not isinstance(result.error, BadReply):
-            self.fleet.report_failure(lease, counts=not self.policy.has_failed_on(lease.leg))
+            # If a split fails before its first token, either engine may be fit for other work.
+            is_excused = (lease.prefill and not lease.arrivals) or self.policy.has_failed_on(lease)
+            self.fleet.report_failure(lease.at_fault, counts=not is_excused)
         self.observers.attempt_ended(self.record, lease, result)
 
     async def _recover(self, lease: Lease) -> Finish | None:
@@ -144,9 +151,9 @@ class AttemptLoop(Struct):
         if isinstance(step, Finish):
             return step
         if isinstance(step, CheckHealth):
-            await self.fleet.breaker_of(lease).verdict()
-            step = self.policy.after_health_check(lease, error)
-        self.observers.retrying(self.record, lease, error)
+            await self.fleet.breaker_of(lease.at_fault).verdict()
+            step = self.policy.after_health_check(lease.at_fault, error)
+        self.observers.retrying(self.record, lease.at_fault, error)
         if step.after_s:
             await asyncio.sleep(step.after_s)
         return None

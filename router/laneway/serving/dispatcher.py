@@ -24,6 +24,7 @@ from laneway.serving.queueing import Queueing
 from laneway.serving.resolver import Classified, Resolver
 from laneway.serving.retry import RetryLimits, RetryPolicy
 from laneway.serving.shedding import LoadShedder
+from laneway.serving.split import Splits
 from laneway.serving.tenant_budgets import TenantBudgets, TokenHold
 from laneway.serving.tokenizing import Tokenizing
 from laneway.telemetry.record import RequestRecord
@@ -40,6 +41,7 @@ class Dispatcher:
     queueing: Queueing
     open_requests: OpenRequests
     _tokenizing: Tokenizing = field(default_factory=Tokenizing)
+    _splits: Splits = field(default_factory=Splits)
 
     async def serve(self, caller: Caller) -> Reply:
         """Answers one call, or raises a `GatewayError`. Cancelling it stops the engine."""
@@ -86,10 +88,8 @@ class Dispatcher:
         policy = RetryPolicy(
             self.retry_limits, request, queued, find_eligible, affordable, call.agent_mode
         )
-        observers = self.open_requests.observers
-        return await AttemptLoop(
-            self.fleet, self.queueing, self.budgets, observers, caller, call, record, policy
-        ).run()
+        shared = self.fleet, self.queueing, self._splits, self.budgets, self.open_requests.observers
+        return await AttemptLoop(*shared, caller, call, record, policy).run()
 
     async def explain(self, caller: Caller) -> Explanation:
         """Says what `serve` would do with a call now. Nothing is reserved or observed."""

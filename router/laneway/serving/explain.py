@@ -6,7 +6,8 @@ from laneway.core.request import Call
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
 from laneway.scheduling.policy.choice import Choice
-from laneway.scheduling.policy.words import reason_for, spell_out, why_lost
+from laneway.scheduling.policy.words import ONLY_PREFILLS, reason_for, spell_out, why_lost
+from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.queued import QueuedRequest
@@ -27,6 +28,8 @@ def explain(
             move_s = _move_s(candidate, home) if home and home is not candidate else None
             figures = prediction.ttft_s, candidate.dollars, prediction.cached_tokens, move_s
             rows.append(events.Candidate(name, hardware, _verdict(candidate, choice), *figures))
+        elif deployment in queued.eligible:
+            rows.append(events.Candidate(name, hardware, _part_of_a_split(deployment, choice)))
         elif deployment in fitting.deployments:
             reason = "costs more than the tenant's budget has left"
             rows.append(events.Candidate(name, hardware, reason))
@@ -57,6 +60,16 @@ def _verdict(candidate: Candidate, choice: Choice) -> str:
     else:
         words = "chosen"
     return words if candidate.rejection else f"{words}: {spell_out(candidate.cost)}"
+
+
+def _part_of_a_split(deployment: Deployment, choice: Choice) -> str:
+    """Describes a deployment that is open to the request, and could not write its reply."""
+    if not deployment.prefills_for_others:
+        return "has no compatible prefill engine"
+    prefill = choice.chosen and choice.chosen.prefill
+    return (
+        "chosen for the prefill" if prefill and prefill.deployment is deployment else ONLY_PREFILLS
+    )
 
 
 def _move_s(candidate: Candidate, home: Candidate) -> float:

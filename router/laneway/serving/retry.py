@@ -22,7 +22,7 @@ from laneway.core.errors import (
 from laneway.core.events import Finish, Usage
 from laneway.core.request import BYTES_A_TOKEN, Request
 from laneway.core.weights import may_be_same_weights
-from laneway.scheduling.state.backend import Deployment, Leg
+from laneway.scheduling.state.backend import Deployment, Leg, Role
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.serving.agent_transcript import AgentTranscript
@@ -111,6 +111,8 @@ class RetryPolicy:
     #: Where the text that the caller has so far was written.
     _written_by: Deployment | None = None
     _failures = 0.0
+    #: Set once a split has let it down. It is then served whole, wherever it can be.
+    _avoids_splits = False
 
     def __init__(
         self,
@@ -170,8 +172,8 @@ class RetryPolicy:
         if lease.queued.hedge:
             self._hedges.spend()
 
-    def has_failed_on(self, leg: Leg) -> bool:
-        return leg in self._failed_on
+    def has_failed_on(self, lease: Lease) -> bool:
+        return lease.leg in self._failed_on
 
     def after_failure(
         self, lease: Lease, error: GatewayError, now: float
@@ -187,14 +189,20 @@ class RetryPolicy:
             raise RunawayReply(f"backend {lease.backend} failed: {error.cause}")
         if self.hints and not lease.arrivals and self.hints.withdraw(lease, error):
             return Retry()
+        if lease.prefill and not lease.arrivals:
+            self._avoids_splits = True
         if isinstance(error, InvalidRequest):
+            if lease.at_fault is not lease and self._can_be_served_whole():
+                return Retry()
             if not (transcript and transcript.tokens):
-                return self._try_another(lease, error)
+                return self._try_another(lease.at_fault, error)
             error = BackendError("it would not continue the reply", detail=error.detail)
         elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
             return Retry()  # The scheduler honours the pause.
-        error.cause = f"backend {lease.backend} failed: {error.cause}"
-        self._failed_on += (lease.leg,)
+        error.cause = f"backend {lease.at_fault.backend} failed: {error.cause}"
+        self._failed_on += (
+            lease.leg.in_role(Role.WHOLE) if lease.arrivals else lease.at_fault.leg,
+        )
         self._failures += UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1
         if self._failures >= MAX_FAILURES:
             raise error
@@ -243,7 +251,7 @@ class RetryPolicy:
             late=False,
         )
         try:
-            others = self._find_eligible().without([lease.leg])
+            others = self._find_eligible().without([_awaited_leg(lease)])
             if self.transcript and lease.arrivals:
                 others = _with_weights_of(lease.deployment, others)
             queued.eligible = self._fitting(others, request)
@@ -273,10 +281,18 @@ class RetryPolicy:
     def _start_again(self, lease: Lease, error: GatewayError, now: float) -> Retry | CheckHealth:
         can_wait = self.queued.latency_class.ttft_s is None
         will_return = can_wait and isinstance(error, BackendError)
-        if not (will_return or self.elsewhere(lease, now).eligible.any_up()):
+        self.reason = f"retried after {lease.at_fault.backend} failed"
+        if lease.prefill and not lease.arrivals:
+            # The budget does not pay for this, or two engines that cannot pair would use it up.
+            if self._can_be_served_whole():
+                return Retry()
+            will_return |= not isinstance(error, Unreachable)  # The next transfer may work.
+        if not (will_return or self.elsewhere(lease.at_fault, now).eligible.any_up()):
             raise error
-        self.reason = f"retried after {lease.backend} failed"
         return Retry() if not can_wait and self._retries.spend() else CheckHealth()
+
+    def _can_be_served_whole(self) -> bool:
+        return self._fitting(self._find_eligible(), self.request).unsplit().any_up()
 
     def _try_another(self, lease: Lease, error: InvalidRequest) -> Retry:
         """Moves on from a deployment that rejected a request, if another may well take it."""
@@ -314,6 +330,8 @@ class RetryPolicy:
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
         """Leaves out the backends that have failed this request, if any other is up. Otherwise it
         leaves out the ranks that have, or at least the last of them."""
+        if self._avoids_splits and (unsplit := eligible.unsplit()).any_up():
+            eligible = unsplit
         if failed := self._failed_on:
             their_ranks = [each for leg in failed for each in leg.deployment.legs]
             for others in map(eligible.without, (their_ranks, failed, failed[-1:])):
@@ -327,6 +345,12 @@ class RetryPolicy:
         if not self._limits.settings.continue_replies:
             return "continuing is switched off"
         return self.transcript.obstacle()
+
+
+def _awaited_leg(lease: Lease) -> Leg:
+    """Returns the endpoint that an attempt is waiting for: as a prefill engine, or in any role."""
+    awaited = lease.prefill if lease.prefill and not lease.prefill.result else lease
+    return awaited.leg if awaited.leg.role is Role.PREFILL else awaited.leg.in_role(Role.WHOLE)
 
 
 def _with_weights_of(writer: Deployment | None, eligible: Eligible) -> Eligible:

@@ -59,7 +59,7 @@ class TenantBudgets:
         if not any(waits.values()):
             return queued.eligible
         kept = queued.eligible.only(lambda each: not waits.get(each))
-        for each in kept.deployments:
+        for each in (leg.deployment for _, legs in kept.tiers for leg in legs):
             if each.budget.wait_s(estimate(queued, each, queued.rough_tokens), now) < math.inf:
                 return kept
         raise _refusal(queued, min(filter(None, waits.values())))

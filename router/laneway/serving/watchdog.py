@@ -57,7 +57,10 @@ class Watchdog:
                 continue
             open_leases = self._queueing.scheduler.leases.on
             for turn, state in enumerate(self._queueing.scheduler.backends.values(), start=tick):
-                if (leases := open_leases.get(state.name)) and not state.is_paused:
+                leases: Collection[Lease] = open_leases.get(state.name, ())
+                if state.settings.takes_transfers:  # Some are only reserved, during their prefill.
+                    leases = [each for each in leases if not each.prefill or each.prefill.result]
+                if leases and not state.is_paused:
                     is_sweep = turn % TICKS_A_SWEEP == 0  # Not all at once: that is a long pause.
                     for endpoint, own in _by_endpoint(leases, state.endpoints).items():
                         alarm = self._alarms.setdefault(endpoint, _Alarm())

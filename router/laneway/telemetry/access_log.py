@@ -39,6 +39,7 @@ def request_fields(record: RequestRecord) -> dict[str, Any]:
         "model": record.model or None,
         "class": record.route.latency_class or None,
         "backend": record.route.backend or None,
+        "prefill_backend": lease and lease.prefill and lease.prefill.backend,
         "reason": record.route.reason or None,
         "queue_ms": round(record.queue_s * 1e3, 1),
         "ttft_ms": ttft_s and round(ttft_s * 1e3, 1),

@@ -21,7 +21,8 @@ from laneway.telemetry.series import Buckets, Counter, Family, Histogram, Labels
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")
 # An engine may list hundreds of adapters. The counters of the rest are made at their first use.
-MAX_EXPECTED_MODELS = 8
+MAX_EXPECTED_MODELS, MAX_EXPECTED_SPLITS = 8, 1000
+SPLIT_OUTCOMES = ("transferred", "failed", "cancelled")
 
 #: By family.
 Gains = dict[str, dict[Labels, Any]]
@@ -129,6 +130,11 @@ class Metrics:
             "backend",
             "kind",
         )
+        self.splits = counter(
+            "splits",
+            "Attempts whose prefill was on another backend than their reply.",
+            *("prefill_backend", "backend", "outcome"),
+        )
         self.preemptions = counter(
             "preemptions", "Attempts stopped to make room.", "class", "backend"
         )
@@ -141,6 +147,12 @@ class Metrics:
         self.loop_lag = self._histogram(
             "event_loop_lag", "How long work waits for the loop, at 20 Hz.", (), _LAG_EDGES_S
         ).labels()
+        self.split_phase = self._histogram(
+            "split_phase",
+            "The parts of a split's time to its first token: prefill, transfer and first_step.",
+            ("backend", "phase"),
+            _TTFT_EDGES_S,
+        )
         self.queue_wait = self._histogram(
             "queue_wait", "A request's time in the gateway's queue.", ("class",), _TTFT_EDGES_S
         )
@@ -170,6 +182,10 @@ class Metrics:
             self.failovers.labels(backend.name, kind)
         for backend in config.backends:
             self.moves.labels(backend.name)
+        prefillers = {each.entry for each in config.backends if each.prefills_for_others}
+        decoders = {each.entry for each in config.backends if each.takes_transfers}
+        for labels in islice(product(prefillers, decoders, SPLIT_OUTCOMES), MAX_EXPECTED_SPLITS):
+            self.splits.labels(*labels)
         for tenant in config.tenants:
             self.of_tenant(tenant.name)
         for name, models in VirtualModels(config.models).served.items():

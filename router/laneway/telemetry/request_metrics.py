@@ -2,6 +2,7 @@
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError
+from laneway.core.settings import entry_of
 from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.metrics import Metrics, RouteSeries
 from laneway.telemetry.observers import Observer
@@ -25,9 +26,12 @@ class RequestMetrics(Observer):
         series.completion_tokens.inc(usage.completion_tokens)
         if usage.cached_tokens > 0:
             series.cached_tokens.inc(usage.cached_tokens)
-        if usage.prompt_tokens and lease.new_tokens < lease.prompt_tokens:
-            share = 1 - lease.new_tokens / lease.prompt_tokens
+        prefill = lease.prefill or lease  # A decode engine reports what its prefill engine had.
+        if usage.prompt_tokens and prefill.new_tokens < prefill.prompt_tokens:
+            share = 1 - prefill.new_tokens / prefill.prompt_tokens
             series.expected_cached_tokens.inc(round(share * usage.prompt_tokens))
+        if lease.prefill:
+            self._count_split(lease, lease.prefill, result)
         if lease.moved:
             metrics.moves.labels(entry).inc()
         if result.dollars:
@@ -68,6 +72,17 @@ class RequestMetrics(Observer):
             tenant.ended[record.outcome].inc(record.count)
             tenant.prompt_tokens.inc(record.used.prompt_tokens)
             tenant.completion_tokens.inc(record.used.completion_tokens)
+
+    def _count_split(self, lease: Lease, prefill: Lease, result: AttemptResult) -> None:
+        prefiller, decoder = entry_of(prefill.backend), entry_of(lease.backend)
+        has_arrived = lease.arrivals or result.outcome is AttemptOutcome.FINISHED
+        outcome = "transferred" if has_arrived else "failed" if result.error else "cancelled"
+        self._metrics.splits.labels(prefiller, decoder, outcome).inc()
+        if times := lease.split_times:
+            for (phase, seconds), where in zip(
+                times._asdict().items(), (prefiller, decoder, decoder), strict=True
+            ):
+                self._metrics.split_phase.labels(where, phase).observe(seconds)
 
     def _series(self, record: RequestRecord) -> RouteSeries:
         route = record.route

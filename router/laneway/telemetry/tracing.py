@@ -1,6 +1,7 @@
 """OpenTelemetry spans: one for a request, and one for each of its attempts. It needs the extra."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
@@ -66,7 +67,19 @@ class Tracer(Observer):
                 "hedge": lease.queued.hedge,
                 "preempted": result.outcome is AttemptOutcome.PREEMPTED,
             }
+            if lease.prefill:
+                fields["prefill_backend"] = lease.prefill.backend
+                self._add_phases(span, lease)
             _end(span, fields, failed=bool(result.error))
+
+    def _add_phases(self, attempt: Span, lease: Lease) -> None:
+        """Gives a split's attempt a span for each part of its time to the first token."""
+        if attempt.is_recording() and (times := lease.split_times):
+            parent = set_span_in_context(attempt)
+            at_ns = time.time_ns() - round((time.monotonic() - lease.started_at) * 1e9)
+            for name, seconds in times._asdict().items():
+                span = self._tracer.start_span(name, parent, start_time=at_ns)
+                span.end(at_ns := at_ns + round(seconds * 1e9))
 
     def request_ended(self, record: RequestRecord) -> None:
         _end(self._spans.pop(record), request_fields(record), failed=record.outcome == "failed")

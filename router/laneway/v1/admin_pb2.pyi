@@ -706,6 +706,10 @@ class AttemptReport(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     COST_DOLLARS_FIELD_NUMBER: _builtins.int
+    PREFILL_BACKEND_FIELD_NUMBER: _builtins.int
+    PREFILL_TIME_FIELD_NUMBER: _builtins.int
+    TRANSFER_TIME_FIELD_NUMBER: _builtins.int
+    FIRST_STEP_TIME_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend."""
     reason: _builtins.str
@@ -722,6 +726,8 @@ class AttemptReport(_message.Message):
     """The length of its reply."""
     cost_dollars: _builtins.float
     """What it cost."""
+    prefill_backend: _builtins.str
+    """If it was split, the backend that had its prefill."""
     @_builtins.property
     def start_offset(self) -> _duration_pb2.Duration:
         """When it left the queue, from the request's arrival."""
@@ -738,6 +744,18 @@ class AttemptReport(_message.Message):
     def total_time(self) -> _duration_pb2.Duration:
         """Its end."""
 
+    @_builtins.property
+    def prefill_time(self) -> _duration_pb2.Duration:
+        """Of a split's `ttft`, the time until that backend answered."""
+
+    @_builtins.property
+    def transfer_time(self) -> _duration_pb2.Duration:
+        """The time from then until the first token, less one step."""
+
+    @_builtins.property
+    def first_step_time(self) -> _duration_pb2.Duration:
+        """That step, as estimated from the backend's recent steps."""
+
     def __init__(
         self,
         *,
@@ -753,10 +771,14 @@ class AttemptReport(_message.Message):
         cached_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         cost_dollars: _builtins.float = ...,
+        prefill_backend: _builtins.str = ...,
+        prefill_time: _duration_pb2.Duration | None = ...,
+        transfer_time: _duration_pb2.Duration | None = ...,
+        first_step_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["predicted_ttft", b"predicted_ttft", "start_offset", b"start_offset", "total_time", b"total_time", "ttft", b"ttft"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_step_time", b"first_step_time", "predicted_ttft", b"predicted_ttft", "prefill_time", b"prefill_time", "start_offset", b"start_offset", "total_time", b"total_time", "transfer_time", b"transfer_time", "ttft", b"ttft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "cost_dollars", b"cost_dollars", "expected_cached_tokens", b"expected_cached_tokens", "outcome", b"outcome", "predicted_ttft", b"predicted_ttft", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "start_offset", b"start_offset", "total_time", b"total_time", "ttft", b"ttft"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "cost_dollars", b"cost_dollars", "expected_cached_tokens", b"expected_cached_tokens", "first_step_time", b"first_step_time", "outcome", b"outcome", "predicted_ttft", b"predicted_ttft", "prefill_backend", b"prefill_backend", "prefill_time", b"prefill_time", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "start_offset", b"start_offset", "total_time", b"total_time", "transfer_time", b"transfer_time", "ttft", b"ttft"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

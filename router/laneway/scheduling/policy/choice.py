@@ -1,7 +1,7 @@
 """Picks the cheapest of a request's candidates, of which waiting is one."""
 
 import math
-from itertools import chain, islice, repeat
+from itertools import repeat
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.cost import Pricing, own_miss
+from laneway.scheduling.policy.shortlist import shortlist
 from laneway.scheduling.predict.usage import too_large
-from laneway.scheduling.state.backend import Leg
+from laneway.scheduling.state.backend import Leg, Role
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 
@@ -32,13 +33,10 @@ class Choice(Struct):
         return self.wait.wait == math.inf
 
 
-def choose(pricing: Pricing, stuck_s: float, start: float) -> Choice:
-    """Decides a request's fate.
-
-    `stuck_s` is how long its queue has not moved, and `start` how far into a large tier to begin.
-    """
+def choose(pricing: Pricing, stuck_s: float) -> Choice:
+    """Decides a request's fate. `stuck_s` is how long its queue has not moved."""
     queued, now = pricing.queued, pricing.now
-    candidates = _candidates(pricing, start)
+    candidates = _candidates(pricing)
     best = candidates[0]
     if best.total < tuning.DOLLARS_PRICE and not best.rejection:
         return Choice(candidates, Cost(), best)
@@ -58,8 +56,8 @@ def choose(pricing: Pricing, stuck_s: float, start: float) -> Choice:
 
 def explain(pricing: Pricing) -> Choice:
     """Decides as `choose` does, and also prices whatever that had no need to."""
-    queued, choice = pricing.queued, choose(pricing, 0.0, 0)
-    priced = {each.placement[-1] for each in choice.candidates}
+    queued, choice = pricing.queued, choose(pricing, 0.0)
+    priced = {each.leg for each in choice.candidates}
     for spill, tier in queued.eligible.tiers:
         legs = (leg for leg in tier if leg not in priced)
         choice.candidates += [pricing.candidate(leg, spill) for leg in legs]
@@ -73,7 +71,7 @@ def is_overdue(pricing: Pricing, stuck_s: float) -> bool:
     return _waited_share(pricing, stuck_s, pricing.queued.longest_wait_s) >= 1
 
 
-def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
+def _candidates(pricing: Pricing) -> list[Candidate]:
     queued, session = pricing.queued, pricing.session
     home = session.home if session and session.home.deployment in queued.eligible else None
     candidates: list[Candidate] = []
@@ -81,7 +79,7 @@ def _candidates(pricing: Pricing, start: float) -> list[Candidate]:
         if spill and _needs_no_spill(queued, candidates, home):
             break
         is_large = len(tier) > tuning.SHORTLIST
-        legs = _shortlist(tier, home, start) if is_large else tier
+        legs = shortlist(tier, _legs_at(home), pricing.start) if is_large else tier
         priced = list(map(pricing.candidate, legs, repeat(spill)))
         if is_large and all(each.rejection in CLOSED for each in priced):
             up = (leg for leg in tier if not leg.endpoint.down_reason)
@@ -106,13 +104,10 @@ def _needs_no_spill(queued: QueuedRequest, preferred: list[Candidate], home: Leg
     return any(each.total < tuning.SPILL_PRICE and not each.rejection for each in preferred)
 
 
-def _shortlist(tier: list[Leg], home: Leg | None, start: float) -> list[Leg]:
-    """Returns a few endpoints of a large tier: the session's, and the next that are up."""
-    first = int(start * len(tier))
-    rotated = map(tier.__getitem__, chain(range(first, len(tier)), range(first)))
-    up = (leg for leg in rotated if not leg.endpoint.down_reason)
-    legs = list(islice(up, tuning.SHORTLIST)) or tier[: tuning.SHORTLIST]
-    return [*legs, home] if home and home not in legs and home in tier else legs
+def _legs_at(home: Leg | None) -> list[Leg]:
+    if home and home.deployment.takes_transfers:
+        return [home, home.in_role(Role.DECODE)]
+    return [home] if home else []
 
 
 def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
@@ -191,7 +186,7 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
     """Returns the error for a request whose backends are all down or out of budget, or None if it
     is to wait for them."""
     down = {
-        each.deployment.backend: each.endpoint.down_reason
+        each.rejecting.deployment.backend: each.rejecting.endpoint.down_reason
         for each in candidates
         if each.rejection is Rejection.DOWN
     }

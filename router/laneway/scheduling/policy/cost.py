@@ -7,14 +7,23 @@ from msgspec import Struct
 
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.room import free_slots, lack_of_room
+from laneway.scheduling.policy.shortlist import shortlist
+from laneway.scheduling.policy.split import add_prefill, best_prefill, congestion
 from laneway.scheduling.policy.tenants import (
     crowds_others,
     harm_share,
 )
-from laneway.scheduling.predict.first_token import chance_late, predict
-from laneway.scheduling.predict.others import streams_made_late, time_lost_to_evictions
+from laneway.scheduling.predict.first_token import (
+    after_prefill,
+    chance_late,
+    predict,
+)
+from laneway.scheduling.predict.others import (
+    streams_made_late,
+    time_lost_to_evictions,
+)
 from laneway.scheduling.predict.usage import estimate
-from laneway.scheduling.state.backend import Leg
+from laneway.scheduling.state.backend import Deployment, Leg, Role
 from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
 from laneway.scheduling.state.endpoint import Endpoint
@@ -33,29 +42,52 @@ class Pricing(Struct):
     now: float
     #: A session that was last used before this is not expected back.
     idle_before: float
+    #: How far into a large tier its shortlist begins, as a share.
+    start: float = 0.0
+    #: From the cheapest, the places for a prefill that each kind of decode engine has.
+    _prefills: dict[object, list[Candidate]] = {}
 
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
         """Returns the cheapest way to run there, which may be to preempt bulk work."""
-        best = plain = self._priced(leg, spill, ())
+        prefill = self._best_prefill(leg.deployment) if leg.role is Role.DECODE else None
+        best = plain = self._priced(leg, spill, (), prefill)
         if leg.endpoint.preemptible and self.queued.has_deadline and plain.rejection not in CLOSED:
             victims: tuple[Sequence, ...] = ()
             for victim in self._preemptible(plain):
                 if not best.rejection and best.cost.miss + best.cost.harm < tuning.PREEMPTION_PRICE:
                     break
-                trial = self._priced(leg, spill, victims := (*victims, victim))
+                trial = self._priced(leg, spill, victims := (*victims, victim), prefill)
                 if not trial.rejection and (best.rejection or trial.total < best.total):
                     best = trial
         return best if best.cost.miss < 1 else plain
 
-    def _priced(self, leg: Leg, spill: bool, victims: tuple[Sequence, ...]) -> Candidate:
+    def _best_prefill(self, decoder: Deployment) -> Candidate:
+        """Returns the cheapest prefill for a decode engine. Each is priced once for all of them."""
+        if (kind := (decoder.pairing, decoder.cache_format)) not in self._prefills:
+            legs = self.queued.eligible.partners(decoder)
+            last = self.session.prefilled_on if self.session else None
+            if len(legs) > tuning.SHORTLIST:
+                legs = shortlist(legs, [last] if last else [], self.start)
+            self._prefills[kind] = [self.candidate(leg, False) for leg in legs]
+        others = [each for each in self._prefills[kind] if each.deployment is not decoder]
+        if not others:  # The shortlist had only the decode engine's own ranks.
+            legs = self.queued.eligible.partners(decoder)
+            return self.candidate(next(e for e in legs if e.deployment is not decoder), False)
+        return best_prefill(decoder, others, self.now)
+
+    def _priced(
+        self, leg: Leg, spill: bool, victims: tuple[Sequence, ...], prefill: Candidate | None
+    ) -> Candidate:
         queued, (deployment, endpoint, _) = self.queued, leg
+        speed = endpoint.speeds[deployment.model]
         prediction = predict(queued, self.session, leg, self.now, victims)
+        if prefill:
+            prediction = after_prefill(prediction, prefill.prediction, endpoint, speed)
         cost = Cost(
             spill=spill * tuning.SPILL_PRICE, preemption=len(victims) * tuning.PREEMPTION_PRICE
         )
-        speed = endpoint.speeds[deployment.model]
         candidate = Candidate(
-            (leg,), deployment, endpoint, speed, spill, prediction, cost, victims=victims
+            leg, deployment, endpoint, speed, spill, prediction, cost, victims=victims
         )
         priority, backend = queued.latency_class.priority, deployment.backend
         headroom = self.demand.headrooms(priority, self.now).get(backend.name)
@@ -77,8 +109,12 @@ class Pricing(Struct):
             cost.headroom += tuning.URGENT_WEIGHT
         if backend.heat:
             cost.heat = self._heat(candidate)
+        if prefill:
+            add_prefill(candidate, prefill, self.now)
+        if queued.eligible.prefill_legs and speed.shares_device:
+            candidate.cost.congestion += congestion(queued, candidate, headroom, self.now)
         self._price_time(candidate)
-        candidate.total = cost.total()
+        candidate.total = candidate.cost.total()
         return candidate
 
     def _price_time(self, candidate: Candidate) -> None:
@@ -125,9 +161,10 @@ class Pricing(Struct):
         """Adds the streams that it would make late, and the room that it takes from urgent work."""
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         target, cost, speed = queued.latency_class, candidate.cost, candidate.speed
-        if speed.shares_device and endpoint.streams:
+        stalls = speed.shares_device and candidate.leg.role is not Role.DECODE
+        if stalls and endpoint.streams:
             self._price_streams(candidate, endpoint, headroom)
-        for sibling in endpoint.siblings if speed.in_lockstep else ():
+        for sibling in endpoint.siblings if stalls and speed.in_lockstep else ():
             if sibling.streams:
                 self._price_streams(candidate, sibling, headroom)
         if not endpoint.sequences:
@@ -209,5 +246,7 @@ def own_miss(queued: QueuedRequest, candidate: Candidate, sent_at: float) -> flo
     prediction, tpot_s = candidate.prediction, queued.latency_class.tpot_s
     first = chance_late(queued.due_at - sent_at - prediction.ttft_s, prediction.margin_s)
     if not tpot_s or prediction.step_s < tpot_s * tuning.STEP_SHARE:
+        return first
+    if candidate.leg.role is Role.PREFILL:
         return first
     return max(first, chance_late(tpot_s - prediction.step_s, tpot_s * (1 - tuning.STEP_SHARE)))

@@ -5,6 +5,7 @@ import math
 from laneway.scheduling.state.placement import Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 
+ONLY_PREFILLS = "only prefills for other engines"
 #: What it says of an endpoint that each term is the one that decides.
 _MEANINGS = {
     "miss": "might miss the target",
@@ -15,9 +16,11 @@ _MEANINGS = {
     "memory": "has less free memory",
     "heat": "is hot",
     "rate_limit": "is saving its rate limit for a burst",
+    "transfer": "has lately failed such splits",
     "spill": "is only for spills",
     "dollars": "costs more",
     "preemption": "would need preemption",
+    "congestion": "has less time to spare for prefills",
     "time": "is slower",
 }
 
@@ -27,16 +30,27 @@ def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
     if not chosen or candidate.rejection:
         return why_waiting(candidate)
     term = max(_MEANINGS, key=lambda t: getattr(candidate.cost, t) - getattr(chosen.cost, t))
-    return _MEANINGS[term] if candidate.total > chosen.total else "is no better"
+    words = _MEANINGS[term] if candidate.total > chosen.total else "is no better"
+    return words + _as_what(candidate, chosen)
 
 
 def why_waiting(candidate: Candidate) -> str:
     """Names what kept a candidate from taking a request. A miss is no reason to wait."""
+    if (part := candidate.rejecting) is not candidate:
+        return f"needs a prefill on {part.deployment.backend.name}, which {why_waiting(part)}"
     if candidate.rejection is Rejection.DOWN and (cause := candidate.endpoint.down_reason):
         return f"is down ({cause})"
     if candidate.rejection:
         return str(candidate.rejection.value)
-    return _MEANINGS[max(list(_MEANINGS)[1:], key=lambda term: getattr(candidate.cost, term))]
+    term = max(list(_MEANINGS)[1:], key=lambda term: getattr(candidate.cost, term))
+    return _MEANINGS[term] + _as_what(candidate, None)
+
+
+def _as_what(candidate: Candidate, chosen: Candidate | None) -> str:
+    """Tells apart the two ways in which one engine could serve a request."""
+    if candidate.prefill:
+        return f", with the prefill on {candidate.prefill.deployment.backend.name}"
+    return ", with the whole request" if chosen and chosen.prefill else ""
 
 
 def spell_out(cost: Cost) -> str:
@@ -56,6 +70,9 @@ def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> st
         reason = "spilled to keep its target" if chosen.spill else "expected to keep its target"
     if chosen.endpoint.rank is not None:
         reason += f", on rank {chosen.endpoint.rank}"
+    if prefill := chosen.prefill:
+        rank = "" if prefill.endpoint.rank is None else f"rank {prefill.endpoint.rank} of "
+        reason += f", after a prefill on {rank}{prefill.deployment.backend.name}"
     if reloaded := chosen.prediction.reloaded_tokens:
         reason += f", reloading {reloaded} tokens from host memory"
     return reason

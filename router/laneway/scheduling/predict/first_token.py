@@ -2,13 +2,16 @@
 
 import math
 
+from msgspec.structs import replace
+
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Leg
 from laneway.scheduling.state.endpoint import Endpoint
-from laneway.scheduling.state.placement import Prediction
+from laneway.scheduling.state.placement import Candidate, Prediction
 from laneway.scheduling.state.queued import QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
+from laneway.scheduling.state.speed import Speed
 
 
 def predict(
@@ -52,6 +55,28 @@ def predict(
     return Prediction(tokens, cached, *times, steps, terms, known_s, reloaded)
 
 
+def after_prefill(
+    whole: Prediction, prefill: Prediction, endpoint: Endpoint, speed: Speed
+) -> Prediction:
+    """Predicts a split from its prefill, and from the whole request on its decode engine.
+
+    That engine reads the request as it would a whole one, and fetches only what it has not cached.
+    It then takes one step, after any that is under way.
+    """
+    terms = 1.0, whole.prompt_tokens - whole.cached_tokens, endpoint.transfers.tokens
+    known_s = speed.latency_s(whole.prompt_tokens) + 2 * whole.step_s
+    after_s = known_s + speed.transfer_s(terms) + max(0.0, whole.backlog_s - prefill.ttft_s)
+    return replace(
+        whole,
+        ttft_s=prefill.ttft_s + after_s,
+        margin_s=prefill.margin_s + speed.margin_s(after_s),
+        prefill_s=0.0,
+        steps=1,
+        terms=terms,
+        known_s=known_s,
+    )
+
+
 def chance_late(spare_s: float, margin_s: float) -> float:
     """Returns the chance of a miss, for something that is expected `spare_s` before its deadline.
 
@@ -61,6 +86,22 @@ def chance_late(spare_s: float, margin_s: float) -> float:
         return 0.0
     tail = max(0.0, 1 - abs(spare_s) / margin_s) ** 2 / 2
     return tail if spare_s > 0 else 1 - tail
+
+
+def chance_of_falling_behind(queued: QueuedRequest, candidate: Candidate, now: float) -> float:
+    """Returns the chance that prefills like the recent ones there would make its stream late.
+
+    It is late if its reply outlasts the time that it has in hand. Lengths are taken as exponential.
+    """
+    prediction, tpot_s = candidate.prediction, queued.latency_class.tpot_s or math.inf
+    if candidate.deployment.prefills_for_others:  # It keeps time in hand for those.
+        tpot_s *= tuning.STEP_SHARE
+    free_share = max(tuning.NOISE_SHARE, 1 - candidate.endpoint.prefill_share.per_s(now))
+    if (lost_s := prediction.step_s / free_share - tpot_s) <= 0:
+        return 0.0
+    tokens = max(0.0, queued.due_at - now - prediction.ttft_s) / lost_s
+    is_too_short = queued.max_tokens and tokens >= queued.max_tokens
+    return 0.0 if is_too_short else math.exp(-tokens / candidate.deployment.reply_length.tokens)
 
 
 def _cached_tokens(

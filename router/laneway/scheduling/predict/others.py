@@ -43,6 +43,19 @@ def streams_made_late(
     return Misses(own, urgent, clears_in_s)
 
 
+def delay_to_later_prompts(candidate: Candidate, tpot_s: float | None, now: float) -> float:
+    """Returns the time that its prefill would add, in all, to the prompts that come after it.
+
+    As in any queue, that grows without limit as the device's spare time runs out. Prefills take
+    part of that time, and so do the steps that keep streams at their pace.
+    """
+    endpoint, prediction = candidate.endpoint, candidate.prediction
+    busy = endpoint.prefill_share.per_s(now)
+    if tpot_s and endpoint.streams:
+        busy += prediction.step_s / tpot_s
+    return prediction.prefill_s * busy / max(tuning.NOISE_SHARE, 1 - busy)
+
+
 def unshared_tokens(queued: QueuedRequest, endpoint: Endpoint, prediction: Prediction) -> float:
     """Returns the prompt's tokens that no running sequence holds already."""
     if not prediction.cached_tokens:

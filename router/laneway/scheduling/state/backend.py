@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
-from laneway.core.settings import BackendSettings, Limits, model_settings
+from laneway.core.settings import BackendSettings, Limits, TransferProtocol, model_settings
 from laneway.scheduling import tuning
 from laneway.scheduling.state.budget import Budget, ProviderLimits
 from laneway.scheduling.state.endpoint import Endpoint
@@ -20,17 +20,30 @@ class Listing(NamedTuple):
     context_tokens: int | None = None
     #: It is called only when needed, since an adapter may not have started yet.
     capabilities: Callable[[], Capabilities] = lambda: Capabilities(continues=True)
+    #: Empty if it is not known.
+    cache_format: str = ""
 
 
 class Role(Enum):
-    #: It reads the prompt and writes the reply.
-    BOTH = "both"
+    """The part of one request that an endpoint does."""
+
+    WHOLE = "whole"
+    PREFILL = "prefill"
+    DECODE = "decode"
 
 
 class Leg(NamedTuple):
     deployment: "Deployment"
     endpoint: Endpoint
-    role: Role = Role.BOTH
+    role: Role = Role.WHOLE
+
+    def in_role(self, role: Role) -> "Leg":
+        return Leg(self.deployment, self.endpoint, role)
+
+
+class FailedSplits(NamedTuple):
+    in_a_row: int
+    last_at: float
 
 
 class BackendState:
@@ -75,20 +88,28 @@ class Deployment:
         self.tokens = TokenCounts()
         #: Whether it has refused the reasoning effort `none`, and then taken `low`.
         self.always_reasons = False
+        #: Each of its endpoints, in the role `WHOLE`.
         self.legs: list[Leg] = []
+        #: By the name of the backend that was to prefill, its recent splits that failed in a row.
+        self.failed_splits: dict[str, FailedSplits] = {}
         self._kind: object = None
 
     def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:
         """Takes up its backend's present settings. What was spent is kept, and so is what was
         learned, unless its model, its kind of backend or its ranks have changed."""
-        backend = self.backend
-        self._settings = own = model_settings(backend.settings, self.model)
-        self.tags, self.hardware = backend.settings.tags, backend.settings.hardware
+        backend, settings = self.backend, self.backend.settings
+        self._settings = own = model_settings(settings, self.model)
+        self.tags, self.hardware = settings.tags, settings.hardware
         self.own_name, self.price = own.name, own.price
         self.context_tokens = own.context_tokens or listing.context_tokens
         self.budget.configure(own.limits, backend.budget)
         self.budget.provider = providers.setdefault(own.name, ProviderLimits())
-        self._listing = listing
+        self._listing, self.cache_format = listing, listing.cache_format
+        self.pairing, self.serves_whole = settings.pairing(self.model), settings.serves_whole
+        self.prefills_for_others = settings.prefills_for_others
+        self.takes_transfers = settings.takes_transfers
+        #: The features that a request cannot have if this deployment is to do only a part of it.
+        self.lacks_if_split = (settings.transfer_protocol or TransferProtocol("")).lacks
         self._capabilities: Capabilities | None = None
         self.legs = [Leg(self, endpoint) for endpoint in backend.endpoints]
         if self._kind != (kind := (own.name, self.hardware, "owned" in self.tags, self.legs)):
@@ -102,7 +123,19 @@ class Deployment:
         """Returns those of `features` that it would not honour."""
         if self._capabilities is None:
             self._capabilities = corrected(self._listing.capabilities(), self._settings)
-        return self._capabilities.missing(features)
+        missing = self._capabilities.missing(features)
+        return missing if self.serves_whole else missing | (features & self.lacks_if_split)
+
+    def can_take_from(self, other: "Deployment") -> bool:
+        """Whether it could read a KV cache that another has computed."""
+        formats = {self.cache_format, other.cache_format} - {""}
+        return self.pairing == other.pairing and len(formats) < 2
+
+    def note_failed_split(self, prefiller: str, now: float) -> None:
+        recent = self.failed_splits.items()
+        self.failed_splits = {k: e for k, e in recent if now < e.last_at + tuning.HEADROOM_KEPT_S}
+        in_a_row, _ = self.failed_splits.get(prefiller, (0, now))
+        self.failed_splits[prefiller] = FailedSplits(in_a_row + 1, now)
 
     def reply_tokens(self, max_tokens: int | None) -> float:
         return min(self.reply_length.tokens, max_tokens or math.inf)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from laneway.scheduling.state.backend import Deployment, Leg
+from laneway.scheduling.state.backend import Deployment, Leg, Role
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Eligible:
 
     preferred: tuple[Deployment, ...] = ()
     spill: tuple[Deployment, ...] = ()
-    #: Ranks of those deployments that are not open to it.
+    #: Endpoints of those that are not open to it in one role, or with `Role.WHOLE`, in any.
     excluded: frozenset[Leg] = frozenset()
 
     def __hash__(self) -> int:
         return self._hash
 
     def __bool__(self) -> bool:
-        return bool(self.preferred or self.spill)
+        return bool(self.tiers)
 
     def __contains__(self, deployment: Deployment) -> bool:
         return deployment in self._members
@@ -35,12 +35,26 @@ class Eligible:
 
     @cached_property
     def tiers(self) -> list[tuple[bool, list[Leg]]]:
-        """Each tier that is not empty, with whether it is only for spills. The first is not."""
-        tiers = filter(None, (self.preferred, self.spill))
-        return [
-            (number > 0, [leg for each in tier for leg in each.legs if leg not in self.excluded])
-            for number, tier in enumerate(tiers)
-        ]
+        """The legs that could write the reply, in each tier that has any, with whether the tier is
+        only for spills. The first is not."""
+        tiers = (
+            [leg for each in tier for leg in self._replying_legs(each)]
+            for tier in (self.preferred, self.spill)
+        )
+        return [(number > 0, legs) for number, legs in enumerate(filter(None, tiers))]
+
+    @cached_property
+    def prefill_legs(self) -> list[Leg]:
+        """The legs that could prefill for another."""
+        prefillers = (each for each in self.deployments if each.prefills_for_others)
+        return [leg for each in prefillers for leg in self._open_legs(each, Role.PREFILL)]
+
+    def partners(self, decoder: Deployment) -> list[Leg]:
+        """Returns the legs whose prefill a deployment could read. Its own may be among them."""
+        if (kind := (decoder.pairing, decoder.cache_format)) not in self._partners:
+            fitting = (leg for leg in self.prefill_legs if decoder.can_take_from(leg.deployment))
+            self._partners[kind] = list(fitting)
+        return self._partners[kind]
 
     @cached_property
     def has_several_legs(self) -> bool:
@@ -60,7 +74,8 @@ class Eligible:
         return any(each.budget.is_configured for each in self.deployments)
 
     def any_up(self) -> bool:
-        return any(not leg.endpoint.down_reason for _, legs in self.tiers for leg in legs)
+        up = (leg for _, legs in self.tiers for leg in legs if not leg.endpoint.down_reason)
+        return any(leg.role is Role.WHOLE or self._has_partner_up(leg.deployment) for leg in up)
 
     def only(self, keep: Callable[[Deployment], bool]) -> "Eligible":
         preferred, spill = tuple(filter(keep, self.preferred)), tuple(filter(keep, self.spill))
@@ -73,8 +88,15 @@ class Eligible:
             lambda each: not excluded.issuperset(each.legs)
         )
 
+    def unsplit(self) -> "Eligible":
+        """Keeps only the ways of serving a request whole."""
+        return self.without(self.prefill_legs)
+
     def supporting(self, features: frozenset[str]) -> "Eligible":
-        return self.only(lambda each: not each.missing(features)) if features else self
+        if not features:
+            return self
+        unable = [leg for leg in self.prefill_legs if leg.deployment.lacks_if_split & features]
+        return (self.without(unable) if unable else self).only(lambda d: not d.missing(features))
 
     def with_context_for(self, prompt_tokens: float, reply_tokens: float) -> "Eligible":
         """Keeps those whose context should hold a prompt and its reply; failing any, the largest.
@@ -86,14 +108,34 @@ class Eligible:
             return self
         needed = min(tokens, self.largest_context)
         likely = self.only(lambda each: _context(each) >= needed)
-        if any("owned" in each.tags for each in likely.deployments):
+        if any("owned" in leg.deployment.tags for _, legs in likely.tiers for leg in legs):
             return likely
         least = min(needed, fewest_tokens(prompt_tokens) + reply_tokens)
-        return self.only(lambda each: _context(each) >= (least if "owned" in each.tags else needed))
+        possible = self.only(lambda d: _context(d) >= (least if "owned" in d.tags else needed))
+        return possible or self  # It may have left a decode engine with no prefill engine.
 
     @cached_property
     def largest_context(self) -> float:
-        return max(map(_context, self.deployments), default=0)
+        return max((_context(leg.deployment) for _, legs in self.tiers for leg in legs), default=0)
+
+    def _replying_legs(self, deployment: Deployment) -> list[Leg]:
+        legs = self._open_legs(deployment, Role.WHOLE) if deployment.serves_whole else []
+        partners = self.partners(deployment) if deployment.takes_transfers else ()
+        if any(each.deployment is not deployment for each in partners):
+            return legs + self._open_legs(deployment, Role.DECODE)
+        return legs
+
+    def _open_legs(self, deployment: Deployment, role: Role) -> list[Leg]:
+        legs = (leg.in_role(role) for leg in deployment.legs if leg not in self.excluded)
+        return [leg for leg in legs if leg not in self.excluded]
+
+    def _has_partner_up(self, decoder: Deployment) -> bool:
+        others = (each for each in self.partners(decoder) if each.deployment is not decoder)
+        return any(not each.endpoint.down_reason for each in others)
+
+    @cached_property
+    def _partners(self) -> dict[object, list[Leg]]:
+        return {}
 
     @cached_property
     def _members(self) -> frozenset[Deployment]:

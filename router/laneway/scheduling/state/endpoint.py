@@ -16,11 +16,13 @@ from laneway.scheduling.state.cache import CacheIndex
 from laneway.scheduling.state.cache_events import CacheEvents
 from laneway.scheduling.state.deadlines import Deadlines
 from laneway.scheduling.state.host_size import HostSize
+from laneway.scheduling.state.prefill_timer import PrefillTimer
 from laneway.scheduling.state.prefills import Prefills
 from laneway.scheduling.state.prefixes import Blocks
 from laneway.scheduling.state.regression import Rate
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.speed import Speed
+from laneway.scheduling.state.transfers import Transfers
 from laneway.scheduling.state.working_set import WorkingSet, count
 
 # vLLM's largest default.
@@ -77,6 +79,7 @@ class Endpoint:
         #: This replica's requests, and of those past their prefill, the tokens counted so far.
         self.requests = 0
         self.decoding: dict[Sequence, int] = {}
+        self.transfers = Transfers()
         #: How many of its requests have their tokens sent in groups.
         self.grouped = 0
         #: This replica's requests that may be preempted, from the oldest, with their priorities.
@@ -96,6 +99,7 @@ class Endpoint:
         self._peak_sequences = self._stuck_scrapes = self._last_running = 0
         self._full_at = -math.inf
         self._window: _Window | None = None
+        self._prefill_timer = PrefillTimer()
 
     @property
     def used_tokens(self) -> int:
@@ -132,7 +136,8 @@ class Endpoint:
 
     def add(self, sequence: Sequence, preemptible_priority: int | None) -> None:
         """Enters one of this replica's requests, which a higher priority may preempt, if given."""
-        self.begin_prefill(sequence)
+        if not sequence.is_transferred:
+            self.begin_prefill(sequence)
         self._count(sequence.choice_count, sequence.prompt_tokens)
         self.requests += 1
         self.grouped += sequence.stream_interval > 1
@@ -152,6 +157,8 @@ class Endpoint:
     def begin_decoding(self, sequence: Sequence, now: float, is_seen: bool) -> None:
         """Notes a first token. Once its caller has seen one, a request cannot be preempted."""
         self.decoding[sequence], self.answered_at = 0, now
+        if sequence.is_transferred:
+            self.transfers.discard(sequence)
         if is_seen:
             self.preemptible.pop(sequence, None)
         if not self.slots_are_declared:
@@ -160,6 +167,8 @@ class Endpoint:
     def remove(self, sequence: Sequence, tokens_done: int, now: float) -> None:
         if sequence in self.prefills.pending:
             self.end_prefill(sequence, now, was_answered=False)
+        elif sequence.is_transferred:
+            self.transfers.discard(sequence)
         self.measure(now)
         context_tokens = sequence.prompt_tokens + self.decoding.pop(sequence, 0)
         self._count(-sequence.choice_count, -context_tokens)
@@ -219,6 +228,14 @@ class Endpoint:
             done[:] = done[0] + new, done[1] + new * (cached + new / 2), done[2] + cached
         self.measure(now, at_first_token=was_answered)
 
+    def end_prefill_for_another(self, sequence: Sequence, now: float) -> None:
+        """Ends a prefill whose reply another engine writes. With no stream here to show the
+        device's steps, the time that such prefills take must show its speed."""
+        if sequence in self.prefills.pending and not self._all_decoding:
+            self._prefill_timer.answered(sequence, self.prefills, now)
+        self.answered_at = now
+        self.end_prefill(sequence, now, was_answered=True)
+
     def measure(self, now: float, at_first_token: bool = False) -> None:
         """Ends a window that is long enough, learns from it, and begins the next.
 
@@ -272,8 +289,10 @@ class Endpoint:
 
     def _learn_slots(self, load: Load, now: float) -> None:
         """Takes the count at which requests keep waiting for the limit, and doubts it later."""
-        is_stuck = load.waiting and load.running == self._last_running
-        self._stuck_scrapes = self._stuck_scrapes + 1 if is_stuck else int(bool(load.waiting))
+        # An engine counts a request as waiting while its KV cache is on the way.
+        has_queue = load.waiting > self.transfers.on_time(now)
+        is_stuck = has_queue and load.running == self._last_running
+        self._stuck_scrapes = self._stuck_scrapes + 1 if is_stuck else int(has_queue)
         self._last_running = load.running
         # If one of those that run is being prefilled, the others may only be waiting for that.
         if self._stuck_scrapes >= tuning.OUTLIERS and 0 < load.running <= self._all_decoding:

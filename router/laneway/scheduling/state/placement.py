@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from operator import add
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
@@ -10,9 +11,6 @@ from laneway.scheduling.state.backend import Deployment, Leg
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.speed import Speed
-
-#: The endpoints that work on one request, in order. The last one writes the reply.
-Placement = tuple[Leg, ...]
 
 
 class Prediction(Struct, gc=False):
@@ -47,15 +45,20 @@ class Cost(Struct, gc=False):
     memory: float = 0.0
     heat: float = 0.0
     rate_limit: float = 0.0
+    transfer: float = 0.0
     spill: float = 0.0
     dollars: float = 0.0
     preemption: float = 0.0
+    congestion: float = 0.0
     time: float = 0.0
     wait: float = 0.0
 
     def total(self) -> float:
         total: float = sum(astuple(self))
         return total
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*map(add, astuple(self), astuple(other)))
 
     def terms(self) -> Iterator[tuple[str, float]]:
         """Yields those that are not zero, from the largest."""
@@ -78,8 +81,8 @@ CLOSED = Rejection.DOWN, Rejection.BUDGET, Rejection.PINNED
 
 
 class Candidate(Struct, eq=False):
-    placement: Placement
-    #: Those of the last leg.
+    leg: Leg
+    #: Those of its leg.
     deployment: Deployment
     endpoint: Endpoint
     speed: Speed
@@ -93,3 +96,15 @@ class Candidate(Struct, eq=False):
     #: What would be preempted to make room.
     victims: tuple[Sequence, ...] = ()
     total: float = 0.0
+    #: For a split, where its prefill would run. The times, cost and rejection here are the whole's.
+    prefill: "Candidate | None" = None
+
+    @property
+    def rejecting(self) -> "Candidate":
+        """The part of it that has the rejection, if it has one."""
+        prefill = self.prefill
+        return (
+            prefill
+            if prefill and prefill.rejection and prefill.rejection is self.rejection
+            else self
+        )

@@ -42,7 +42,7 @@ class Prefills:
         oldest, work_s = next(iter(self.pending.items()))
         speed = oldest.speed  # It may share its last step with a chunk of the prompts behind it.
         work_s = min(self.work_s, work_s + speed.chunk_tokens * speed.token_s)
-        latency_s = speed.first_token_s(speed.first_token_terms(oldest.prompt_tokens, 0, 0))
+        latency_s = speed.latency_s(oldest.prompt_tokens)
         return now - max(self.began_at, oldest.started_at + latency_s) - work_s
 
     def backlog_s(self, now: float) -> float:

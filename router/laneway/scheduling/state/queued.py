@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import abc
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -98,6 +99,14 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
         return min(self.due_at, self.arrived_at + self.wanted_ttft_s)
 
 
+class SplitTimes(NamedTuple):
+    """The decode engine does not say when a transfer ends, so its first step is an estimate."""
+
+    prefill: float
+    transfer: float
+    first_step: float
+
+
 class Lease(Sequence, kw_only=True):
     """A request's place on an endpoint, held until it is released or preempted."""
 
@@ -124,12 +133,30 @@ class Lease(Sequence, kw_only=True):
     #: Set when it ends. From then on none of its tokens may reach the caller.
     result: AttemptResult | None = None
     ended_at: float = math.inf
+    #: For a split, its lease on the prefill engine. Until that one ends, it has this as `decode`.
+    prefill: "Lease | None" = None
+    decode: "Lease | None" = None
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
 
     @property
     def leg(self) -> Leg:
-        return self.candidate.placement[-1]
+        return self.candidate.leg
+
+    @property
+    def at_fault(self) -> "Lease":
+        """Its prefill's lease, if that is what has failed, and otherwise itself."""
+        prefill = self.prefill
+        return prefill if prefill and prefill.result and prefill.result.error else self
+
+    @property
+    def split_times(self) -> "SplitTimes | None":
+        """The parts of a split's time to its first token, once that has come."""
+        if not (self.prefill and self.arrivals and self.streamed):
+            return None
+        after_s = max(0.0, self.arrivals[0] - self.prefill.ended_at)
+        step_s = min(after_s, self.candidate.prediction.step_s)
+        return SplitTimes(self.arrivals[0] - self.started_at - after_s, after_s - step_s, step_s)
 
     @property
     def step_s(self) -> float:

@@ -17,6 +17,8 @@ class Sequence(Struct, eq=False, kw_only=True):
     new_tokens: int
     #: Those of the cached that it has only in host memory.
     reloaded_tokens: int = 0
+    #: Whether those that are not cached come from another engine, and so need no prefill here.
+    is_transferred: bool = False
     choice_count: int = 1
     #: Whose share of the slots it counts against. Work that can be preempted counts against none.
     tenant: str = ""

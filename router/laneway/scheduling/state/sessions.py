@@ -21,6 +21,8 @@ class Session:
     shared_blocks: int = 0
     running: int = 0
     used_at: float = 0.0
+    #: Where its last turn that was split had its prefill.
+    prefilled_on: Leg | None = None
     #: The prefixes by which its next turn is recognised, if it has no name.
     anchors: tuple[int, ...] = ()
 

@@ -32,6 +32,8 @@ class Speed:
             if shares_device
             else (tuning.PRIORS["lpu"].latency_s, token_s / 2, token_s / 2, token_s / 4, token_s)
         )
+        # A fixed time, one for each token that is fetched, and one for each that is ahead of it.
+        self._transfer = LinearModel((3 * prior.latency_s, token_s / 10, token_s / 100))
         self.forget()
 
     def forget(self) -> None:
@@ -41,15 +43,20 @@ class Speed:
         self._first_token.start_from((*usual, reload_s / 10))
         self._device.start_from((*self._device.prior[:-1], 0.0))
         self._first_token.samples = self._device.samples = 0
+        self.forget_transfers()
         #: The most that it prefills in one step.
         self.chunk_tokens: float = tuning.CHUNK_TOKENS
         #: The mean error of predicted first tokens, and the error that few exceed, as shares.
         self.error, self._margin = tuning.NOISE_SHARE, 3 * tuning.NOISE_SHARE
         self._name_weights()
 
+    def forget_transfers(self) -> None:
+        self._transfer.start_from(self._transfer.prior)
+        self._transfer.samples, self.transfer_seen_at = 0, math.inf
+
     @property
     def samples(self) -> int:
-        return self._first_token.samples
+        return self._first_token.samples + self._transfer.samples
 
     @property
     def is_slower_than_prior(self) -> bool:
@@ -85,6 +92,13 @@ class Speed:
     def first_token_s(self, terms: Sequence[float]) -> float:
         return self._first_token.predict(terms)
 
+    def latency_s(self, tokens: int) -> float:
+        """Predicts the part of a first token's time that is not spent on the device."""
+        return self.first_token_s(self.first_token_terms(tokens, 0, 0))
+
+    def transfer_s(self, terms: Sequence[float]) -> float:
+        return self._transfer.predict(terms)
+
     def margin_s(self, ttft_s: float) -> float:
         """Returns by how much a first token may well be later than predicted."""
         return self._margin * (ttft_s + tuning.NOISE_S / tuning.NOISE_SHARE)
@@ -98,6 +112,11 @@ class Speed:
         error = (observed_s - predicted_s) / (predicted_s + tuning.NOISE_S / tuning.NOISE_SHARE)
         self._margin = max(tuning.NOISE_SHARE, toward_quantile(self._margin, error))
         self.error += tuning.SMOOTHING * (min(1.0, abs(error)) - self.error)
+
+    def learn_transfer(self, terms: Sequence[float], observed_s: float, now: float) -> None:
+        self.transfer_seen_at = now
+        noise_s = 3 * tuning.NOISE_SHARE * self.transfer_s(terms) + tuning.NOISE_S
+        self._transfer.learn(terms, max(0.0, observed_s), noise_s)
 
     def learn_window(self, work: Sequence[float], seconds: float) -> None:
         """Learns from a stretch of time. `work` has its steps, those times its sequences and its

@@ -26,6 +26,9 @@ _ADMIN = "(admin)"
 _MAX_SECONDS = 100 * 365 * 86_400
 _TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d"}
 _DURATIONS = {
+    "prefill_s": "prefill_time",
+    "transfer_s": "transfer_time",
+    "first_step_s": "first_step_time",
     "target_ttft_s": "ttft_target",
     "predicted_ttft_s": "predicted_ttft",
     "ttft_s": "ttft",

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 
 from laneway.core.settings import LatencyClass
-from laneway.tools.planning.planner import GPUS_ALONE, MIX, Plan
+from laneway.tools.planning.fleet_spec import unit_name
+from laneway.tools.planning.planner import DISAGGREGATED, GPUS_ALONE, MIX, Plan
 from laneway.tools.planning.prices import UnitPrice
 from laneway.tools.simulation.device_model import DeviceModel
 from laneway.tools.simulation.traffic import Arrival
@@ -36,6 +37,11 @@ def state_assumptions(plan: Plan, source: str) -> list[str]:
         "kinds never do better. A fleet that was not tried may be cheaper.",
         "Nothing is set aside for failures, growth or the gateway itself.",
     ]
+    if DISAGGREGATED in plan.options:
+        lines.append(
+            "With prefill units, Laneway splits the requests for which that pays. A GPU unit "
+            f"fetches {plan.devices['gpu'].transfer_tokens_per_s:,.0f} tokens a second from them."
+        )
     if workload.left_out:
         lines.append(
             f"The trace's {workload.left_out:,} requests with no target were left out; "
@@ -125,7 +131,7 @@ def _describe_unit(kind: str, unit: UnitPrice, device: DeviceModel) -> str:
         )
     quota = device.tokens_per_minute
     return (
-        f"One {kind.upper()} unit (up to {unit.max_units}): {' plus '.join(prices)}; "
+        f"One {unit_name(kind)} unit (up to {unit.max_units}): {' plus '.join(prices)}; "
         + (f"a quota of {quota:,} tokens a minute, empty at the start; " if quota else "")
         + f"{device.step_s * 1e3:g} ms a step, {device.prefill_tokens_per_s:,.0f} prompt tokens "
         "a second"

@@ -13,6 +13,7 @@ from laneway.tools.simulation.gateway import Laneway
 from laneway.tools.simulation.routers import LeastBusy
 
 MIX, GPUS_ALONE, STATIC_SPLIT = "laneway", "gpus alone", "static split"
+DISAGGREGATED = "prefill and decode"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def make_plan(
     max_trials: int,
     on_trial: Callable[[str, FleetSpec], None],
 ) -> Plan:
-    largest = largest_fleet(price_list)
+    allowed = largest_fleet(price_list)
+    largest = allowed._replace(prefill=0)
 
     def search(
         option: str, evaluator: Evaluator, most: FleetSpec, known: Sequence[Trial] = ()
@@ -57,6 +59,9 @@ def make_plan(
     options = {MIX: {"all": mix}, GPUS_ALONE: {"all": gpus}, STATIC_SPLIT: pools}
     if not largest.gpu:
         del options[GPUS_ALONE]
+    if allowed.prefill:
+        most = FleetSpec(gpu=allowed.gpu, prefill=allowed.prefill)
+        options[DISAGGREGATED] = {"all": search(DISAGGREGATED, scheduled, most)}
     largest_trial = None
     if not mix.best:
         on_trial(MIX, largest)

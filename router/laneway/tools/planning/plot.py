@@ -9,16 +9,22 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
-from laneway.tools.planning.planner import GPUS_ALONE, MIX, STATIC_SPLIT
+from laneway.tools.planning.planner import DISAGGREGATED, GPUS_ALONE, MIX, STATIC_SPLIT
 from laneway.tools.planning.report import Report
 
 _ITEMS = {
     "gpu": ("GPUs", "#1b6ca8"),
+    "prefill": ("GPUs that prefill", "#6aa5d1"),
     "tpu": ("TPUs", "#2a8f7f"),
     "lpu": ("LPU quota", "#8a4b12"),
     "tokens": ("paid by the token", "#d17a0f"),
 }
-_TITLES = {MIX: "Laneway", GPUS_ALONE: "GPUs alone", STATIC_SPLIT: "Static split"}
+_TITLES = {
+    MIX: "Laneway",
+    GPUS_ALONE: "GPUs alone",
+    STATIC_SPLIT: "Static split",
+    DISAGGREGATED: "Prefill and decode",
+}
 _GREY, _RED = "#5b616b", "#c0392b"
 _NOTE_COLUMNS, _NOTE_LINE_INCHES = 172, 0.175
 

@@ -8,7 +8,9 @@ from laneway.config.schema import Config
 from laneway.core.section import Section, Tag, did_you_mean, plain_keys, problems_at
 from laneway.core.settings import LatencyClass, Price
 
-KINDS = ("gpu", "tpu", "lpu")
+#: A unit of the last is a GPU server that only prefills, for those of the kind `gpu`.
+KINDS = ("gpu", "tpu", "lpu", "prefill")
+PREFILL = "prefill"
 #: The one kind that is bought as a provider's quota.
 HOSTED = "lpu"
 # A key with all of its entries commented out is read by YAML as null.
@@ -52,6 +54,10 @@ class PriceList(Section):
         for kind in prices:
             if kind not in KINDS:
                 raise problems_at(((kind,), f"unknown hardware; {did_you_mean(kind, KINDS)}"))
+        if PREFILL in prices and "gpu" not in prices:
+            raise problems_at(((PREFILL,), "prefill units need `gpu` units to write the replies"))
+        if PREFILL in prices and prices[PREFILL].metered:
+            raise problems_at(((PREFILL,), "a prefill unit is paid for only by the hour"))
         return {kind: prices[kind] for kind in KINDS if kind in prices}
 
     @model_validator(mode="after")
@@ -59,7 +65,7 @@ class PriceList(Section):
         if self.bulk_tokens_per_s and self.classes["batch"].ttft_s:
             cause = "bulk work is sent as this class, so it can have no target"
             raise problems_at((("classes", "batch", "ttft"), cause))
-        words = (*KINDS, "owned", "hosted")
+        words = sorted({*KINDS, "owned", "hosted"} - {PREFILL})
         for name, latency_class in self.classes.items():
             for key in ("prefer", "spill", "require"):
                 for word in getattr(latency_class, key):

@@ -35,7 +35,9 @@ def find_cheapest(
     `evaluator` gets a fleet and the cost to beat. `known` trials are free.
     """
     every = itertools.starmap(FleetSpec, itertools.product(*(range(most + 1) for most in largest)))
-    rents = {fleet: round(rent(fleet), 2) for fleet in every if any(fleet)}
+    # Prefill units are there only in a search that is for them, and never alone.
+    wanted = (each for each in every if (each.gpu and each.prefill) or not largest.prefill)
+    rents = {fleet: round(rent(fleet), 2) for fleet in wanted if any(fleet)}
     candidates = sorted(rents, key=lambda fleet: (rents[fleet], sum(fleet)))
     trials, latest = list(known), known
     while True:
@@ -65,7 +67,7 @@ def _settles(trial: Trial, fleet: FleetSpec) -> bool:
 
 
 def _adds_only_quota(fleet: FleetSpec, base: FleetSpec) -> bool:
-    return (fleet.gpu, fleet.tpu) == (base.gpu, base.tpu) and base.is_within(fleet)
+    return fleet._replace(lpu=base.lpu) == base and base.is_within(fleet)
 
 
 def _most_informative(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from laneway.tools.planning.fleet_spec import FleetSpec, configure
+from laneway.tools.planning.fleet_spec import FleetSpec, configure, kind_of
 from laneway.tools.planning.prices import PriceList
 from laneway.tools.planning.workload import Workload
 from laneway.tools.simulation.device_model import DeviceModel
@@ -59,7 +59,7 @@ class Evaluator:
         wanted, config = self.price_list, configure(fleet, self.price_list)
         scenario = Scenario(
             config,
-            {backend.name: self.devices[backend.hardware] for backend in config.backends},
+            {backend.name: self.devices[kind_of(backend)] for backend in config.backends},
             sorted([*workload.live, *workload.bulk], key=lambda arrival: arrival.at),
             warm_up_s=workload.warm_up_s,
             seed=workload.seed,

@@ -51,12 +51,12 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 
 
 def device_models(config: Config, path: Path | None = None) -> dict[str, DeviceModel]:
-    """The file maps a kind of hardware or a backend's name to the keys that differ."""
+    """The file maps a kind of hardware, a role or a backend's name to the keys that differ."""
 
     def build(given: Any) -> dict[str, DeviceModel]:
         if not isinstance(given, dict) or not all(isinstance(v, dict) for v in given.values()):
             raise problems_at(((), "expected a backend or a kind of hardware, then its keys"))
-        names = {*BUILT_IN, *(word for b in config.backends for word in (b.name, b.hardware))}
+        names = {*BUILT_IN, *(word for b in config.backends for word in _names(b))}
         for name in given.keys() - names:
             raise problems_at(((str(name),), f"no such backend; {did_you_mean(str(name), names)}"))
         return {backend.name: _model(backend, given) for backend in config.backends}
@@ -64,11 +64,16 @@ def device_models(config: Config, path: Path | None = None) -> dict[str, DeviceM
     return load_file(path, build) if path else build({})
 
 
+def _names(backend: BackendSettings) -> list[str]:
+    """Returns the names under which the file may describe a backend, from the most general."""
+    return [name for name in (backend.hardware, backend.role, backend.name) if name]
+
+
 def _model(backend: BackendSettings, given: dict[str, dict[str, Any]]) -> DeviceModel:
     keys = BUILT_IN.get(backend.hardware, BUILT_IN["gpu"])
     if backend.limits.tokens_per_minute:
         keys = keys | {"tokens_per_minute": int(backend.limits.tokens_per_minute)}
-    for name in (backend.hardware, backend.name):
+    for name in _names(backend):
         keys = keys | given.get(name, {})
         model = TypeAdapter(dict[str, DeviceModel]).validate_python({name: keys})[name]
     return model

@@ -33,6 +33,8 @@ class DeviceModel(Section):
     #: Host memory that keeps a copy of each cached prompt, and how fast one comes back from there.
     host_tokens: int = Field(0, ge=0)
     reload_tokens_per_s: float = Field(300_000, gt=0)
+    #: How fast it fetches a prompt's KV cache from a prefill engine.
+    transfer_tokens_per_s: float = Field(100_000, gt=0)
     #: Data-parallel ranks, each as all the other keys describe, and whether they step together.
     ranks: int = Field(1, ge=1, le=64)
     lockstep: bool = False

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
@@ -22,6 +22,7 @@ from laneway.tools.simulation.clock import Clock
 from laneway.tools.simulation.device import Device
 from laneway.tools.simulation.rank import Sequence
 from laneway.tools.simulation.routers import Router, SimRequest
+from laneway.tools.simulation.traffic import Arrival
 
 SCRAPE_EVERY_S = 1.0
 # The watchdog waits out a silence, and then as long again for its canary.
@@ -135,6 +136,7 @@ class _Attempt:
         self._gateway, self._scheduler, self._clock = gateway, gateway.scheduler, gateway.clock
         self._request, self._policy, self._queued = request, policy, queued
         self._sequence: Sequence | None = None
+        self._prefill: _Prefill | None = None
         self._lease: Lease | None = None
         #: The hedge beside it, or the attempt that it is the hedge of.
         self._rival: _Attempt | None = None
@@ -159,8 +161,12 @@ class _Attempt:
         if not wait_s:
             if not lease.queued.hedge:
                 self._lead(lease)
-            self._sequence = Sequence(arrival, self, lease.arrivals)
-            device.start(self._sequence, lease.endpoint.rank)
+            self._sequence = Sequence(arrival, self, lease.arrivals, bool(lease.prefill))
+            start = partial(device.start, self._sequence, lease.endpoint.rank)
+            if lease.prefill:
+                self._prefill = _Prefill(self._gateway, self, lease.prefill, arrival, start)
+            else:
+                start()
         if (delay_s := self._policy.hedge_delay_s(lease)) is not None:
             self._clock.after(delay_s, partial(self._hedge, lease))
 
@@ -175,16 +181,19 @@ class _Attempt:
     def finished(self) -> None:
         assert self._sequence
         arrival = self._sequence.arrival
-        self._request.cached_tokens = cached = self._sequence.cached_tokens
-        self._request.reloaded_tokens = self._sequence.reloaded_tokens
+        prefilled = self._prefill.sequence if self._prefill else self._sequence
+        self._request.cached_tokens = cached = prefilled.cached_tokens
+        self._request.reloaded_tokens = prefilled.reloaded_tokens
         usage = Usage(arrival.prompt_tokens, arrival.reply_tokens, cached_tokens=cached)
         self._end(AttemptOutcome.FINISHED, usage)
         self._request.end("finished")
 
-    def failed(self) -> None:
-        assert self._lease
-        self._gateway.mark_down(self._lease.backend)
-        self._fail(self._lease, AttemptOutcome.FAILED, BackendError("the connection broke"))
+    def failed(self, lease: Lease | None = None) -> None:
+        """Fails by the fault of its own lease's device, or of its prefill's, if that is given."""
+        lease = lease or self._lease
+        assert lease
+        self._gateway.mark_down(lease.backend)
+        self._fail(lease, AttemptOutcome.FAILED, BackendError("the connection broke"))
 
     def leave_if_possible(self, lease: Lease) -> None:
         if self._policy.can_leave(lease, self._clock.now):
@@ -220,10 +229,11 @@ class _Attempt:
             self._gateway.decide()
 
     def _fail(self, lease: Lease, outcome: AttemptOutcome, error: GatewayError) -> None:
-        if self._end(outcome, error=error):
+        self._scheduler.release(lease, outcome, self._clock.now, error=error)
+        if self._end(outcome):
             return
         try:
-            step = self._policy.after_failure(lease, error, self._clock.now)
+            step = self._policy.after_failure(self._lease or lease, error, self._clock.now)
             if isinstance(step, CheckHealth):
                 step = self._policy.after_health_check(lease, error)
         except GatewayError:
@@ -242,15 +252,15 @@ class _Attempt:
         self._request.requeued()
         _Attempt(self._gateway, self._request, self._policy, self._policy.next_queued())
 
-    def _end(
-        self, outcome: AttemptOutcome, usage: Usage | None = None, error: GatewayError | None = None
-    ) -> "_Attempt | None":
+    def _end(self, outcome: AttemptOutcome, usage: Usage | None = None) -> "_Attempt | None":
         """Ends the attempt, and returns its rival if the request goes on in that."""
         del self._gateway.attempts[self._queued]
         if self._sequence:
             self._sequence.stopped = True
+        if self._prefill:
+            self._prefill.sequence.stopped = True
         if lease := self._lease:
-            self._scheduler.release(lease, outcome, self._clock.now, usage, error)
+            self._scheduler.release(lease, outcome, self._clock.now, usage)
             self._gateway.bill(lease.result.dollars if lease.result else 0.0)
         else:
             self._scheduler.withdraw(self._queued)
@@ -258,3 +268,30 @@ class _Attempt:
         if rival := self._rival:
             self._rival = rival._rival = None
         return rival
+
+
+class _Prefill:
+    """The first leg of a split. The decode device is called once it has finished, as on vLLM."""
+
+    def __init__(
+        self,
+        gateway: Laneway,
+        attempt: _Attempt,
+        lease: Lease,
+        arrival: Arrival,
+        decode: Callable[[], None],
+    ) -> None:
+        self._gateway, self._attempt, self._lease, self._decode = gateway, attempt, lease, decode
+        self.sequence = Sequence(replace(arrival, reply_tokens=1), self, [])
+        gateway.devices[lease.backend].start(self.sequence, lease.endpoint.rank)
+
+    def first_token(self) -> None:
+        pass
+
+    def finished(self) -> None:
+        self._gateway.scheduler.prefilled(self._lease, self._gateway.clock.now)
+        self._gateway.decide_soon()
+        self._decode()
+
+    def failed(self) -> None:
+        self._attempt.failed(self._lease)

@@ -30,6 +30,8 @@ class Sequence:
     arrival: Arrival
     listener: Listener
     arrivals: MutableSequence[float]
+    #: Whether another device has prefilled it.
+    is_transferred: bool = False
     cached_tokens: int = 0
     #: Those of the cached that came from host memory.
     reloaded_tokens: int = 0
@@ -75,7 +77,7 @@ class Rank:
         self._decoding = self._sweep(self._decoding)
         room = model.chunk_tokens - sum(sequence.to_prefill for sequence in self._prefilling)
         while room > 0 and (sequence := self._next_to_start()):
-            if sequence.reloaded_tokens:
+            if sequence.reloaded_tokens or sequence.is_transferred:
                 self._reload(sequence)
             else:
                 self._prefilling.append(sequence)
@@ -129,9 +131,12 @@ class Rank:
         self._memory.clear()
 
     def _reload(self, sequence: Sequence) -> None:
-        """Copies a prefix back from the host, after those that are being copied already."""
+        """Copies a prefix from the host or a prefill device, after those already being copied."""
         self._reloading.append(sequence)
         seconds = sequence.reloaded_tokens / self.model.reload_tokens_per_s
+        if sequence.is_transferred:  # Only its last token is computed again.
+            seconds += sequence.to_prefill / self.model.transfer_tokens_per_s
+            sequence.to_prefill = 1
         self._reloads_end_at = max(self._reloads_end_at, self._clock.now) + seconds
         self._clock.at(self._reloads_end_at, partial(self._reloaded, sequence))
 

@@ -1,0 +1,108 @@
+"""Runs an attempt that is split: its prefill on one engine, and its reply on another."""
+
+import asyncio
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from laneway.core.attempt import AttemptOutcome
+from laneway.core.errors import BackendError, GatewayError
+from laneway.core.events import Output
+from laneway.core.request import Request
+from laneway.fleet.registry import Fleet
+from laneway.serving.queueing import Queueing
+from laneway.serving.relay import Relay
+
+# A prefill that is predicted to end within this may have ended already, with its answer on the way.
+NEARLY_DONE_S = 0.5
+# How long a split that was given up may go on, and how many may do so at once.
+MAX_WINDING_DOWN_S, MAX_WINDING_DOWN = 10.0, 256
+
+
+class Splits:
+    """Runs each split in a task of its own, which can outlast its attempt.
+
+    A prefill engine keeps a finished prompt's memory until a decode engine has taken it, and has
+    no call by which a gateway could free it. So a split that is given up at that stage goes on
+    until its first token, which the relay then refuses.
+    """
+
+    def __init__(self) -> None:
+        self._winding_down: dict[asyncio.Task[Output], asyncio.TimerHandle] = {}
+
+    async def answer(
+        self, fleet: Fleet, queueing: Queueing, request: Request, relay: Relay
+    ) -> Output:
+        split = _Split(fleet, queueing, request, relay)
+        try:
+            return await asyncio.shield(split.task)
+        except asyncio.CancelledError:
+            has_room = len(self._winding_down) < MAX_WINDING_DOWN
+            delay_s = split.time_to_wind_down_s() if has_room else 0.0
+            timer = asyncio.get_running_loop().call_later(delay_s, split.task.cancel)
+            self._winding_down[split.task] = timer
+            split.task.add_done_callback(self._wound_down)
+            raise
+
+    def _wound_down(self, task: asyncio.Task[Output]) -> None:
+        self._winding_down.pop(task).cancel()
+        if not task.cancelled():
+            task.exception()  # Nobody is left to be told of it.
+
+
+class _Split:
+    def __init__(self, fleet: Fleet, queueing: Queueing, request: Request, relay: Relay) -> None:
+        assert relay.lease.prefill
+        self._lease, self._prefill_lease = relay.lease, relay.lease.prefill
+        self._decoder = fleet.backends[self._lease.backend]
+        self._prefiller = fleet.backends[self._prefill_lease.backend]
+        self._queueing, self._request, self._relay = queueing, request, relay
+        self._transfer: asyncio.Future[Mapping[str, Any]] = asyncio.Future()
+        self._prefill_has_failed = False
+        self.task = asyncio.create_task(self._run())
+
+    def time_to_wind_down_s(self) -> float:
+        """Returns how long it should go on, now that its attempt has been given up."""
+        prefill = self._prefill_lease
+        if self._lease.arrivals or self._prefill_has_failed:
+            return 0.0
+        left_s = prefill.started_at + prefill.predicted_ttft_s - monotonic()
+        if prefill.arrivals or left_s < NEARLY_DONE_S:
+            return MAX_WINDING_DOWN_S
+        # If both engines were called at once, each must hear from the other before it can let go.
+        return NEARLY_DONE_S if self._transfer.done() else 0.0
+
+    async def _run(self) -> Output:
+        prefilling = asyncio.create_task(self._prefill())
+        try:
+            with self._decoder.in_use():
+                request = replace(self._request, transfer=await self._transfer)
+                if self._lease.result:
+                    request = replace(request, max_tokens=1)
+                return await self._decoder.answer(request, self._relay)
+        finally:
+            prefilling.cancel()
+
+    async def _prefill(self) -> None:
+        lease, queueing = self._prefill_lease, self._queueing
+        lease.sent = True
+        try:
+            request = replace(self._request, rank=lease.endpoint.rank, stream_interval=1)
+            await self._prefiller.prefill(request, self._hand_over)
+            if not self._transfer.done():
+                raise BackendError("its adapter handed nothing over to the decode engine")
+        except GatewayError as error:
+            self._prefill_has_failed = True
+            if not lease.result:
+                queueing.interrupt(lease, AttemptOutcome.FAILED, error)
+            elif not lease.arrivals:  # It is only winding down.
+                self.task.cancel()
+        else:
+            queueing.scheduler.prefilled(lease, monotonic())
+            queueing.decide_soon()
+
+    def _hand_over(self, transfer: Mapping[str, Any]) -> None:
+        if not self._transfer.done():
+            self._transfer.set_result(transfer)
