@@ -78,7 +78,7 @@ class Launch(Section):
 
 
 class VllmSettings(PrioritySettings):
-    transfer_protocol = TransferProtocol("NIXL", NEVER_SPLIT)
+    transfer_protocol = TransferProtocol("NIXL", NEVER_SPLIT, expires_in_s=nixl.EXPIRES_IN_S)
 
     hardware: str = "gpu"
     url: EngineUrl | None = None
@@ -225,6 +225,9 @@ class VllmAdapter(EngineAdapter):
         if request.stream_interval > 1 and body.get("stream") and "tools" not in body:
             body.setdefault("stream_interval", request.stream_interval)
         return body
+
+    def for_another_try(self, body: dict[str, Any]) -> dict[str, Any]:
+        return nixl.without_transfer(body)
 
     def gateway_fields(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"cache_salt": request.cache_salt} if request.cache_salt else {}

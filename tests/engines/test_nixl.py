@@ -68,7 +68,7 @@ async def rig(serve, engines, monkeypatch):
 def counted(url, name, **labels):
     return sum(
         sample.value
-        for family in text_string_to_metric_families(get(f"{url}/metrics").decode())
+        for family in text_string_to_metric_families(get(f"{url}/metrics"))
         for sample in family.samples
         if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
     )

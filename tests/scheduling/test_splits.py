@@ -5,6 +5,7 @@ import pytest
 from laneway.core.errors import BackendError
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Role
+from laneway.scheduling.state.prefixes import hash_prefixes
 from laneway.scheduling.state.queued import Preemption
 from laneway.tools.simulation.summary import summarize
 from laneway.tools.simulation.traffic import coding_agents, steady_chat
@@ -89,6 +90,20 @@ def bench():
     return Bench("gpu-p cpu-d", UNLIKE, classes=PATIENT)
 
 
+def test_a_short_prompt_and_a_turn_that_is_cached_stay_on_a_busy_decode_engine():
+    bench = Bench(PAIR, SPLIT_ROLES, classes=SPLIT_CLASSES)
+    for _ in range(20):
+        bench.answer(bench.lease(tokens=20, only="gpu-d"), tokens=100)
+
+    def is_split(tokens, session):
+        text = bytes([session]) * 4 * tokens
+        lease = bench.lease(tokens=tokens, session=session, prefixes=hash_prefixes(text, ("", "m")))
+        bench.finish(bench.answer(lease))
+        return bool(lease.prefill)
+
+    assert [is_split(8000, 1), is_split(8050, 1), is_split(50, 2)] == [True, False, False]
+
+
 def test_no_prefill_starts_without_a_decode_slot(bench):
     bench.scheduler.set_health("cpu-d", "", slots=1)
     first = bench.lease(tokens=2000)
@@ -124,8 +139,8 @@ def test_one_slow_spell_of_transfers_does_not_end_splitting_for_good(bench):
 
 
 def test_an_urgent_prompt_stops_both_legs_of_a_long_bulk_prefill():
-    classes = PATIENT | {"interactive": {"ttft": "1s", "prefer": "owned"}}
-    bench = Bench("gpu-p cpu-d", UNLIKE, classes=classes)
+    roles = {name: keys | {"adapter": "sglang"} for name, keys in SPLIT_ROLES.items()}
+    bench = Bench(PAIR, roles, classes={"interactive": {"ttft": "1s"}})
     bulk = bench.lease("batch", tokens=100_000)
     stopped, urgent = bench.submit(tokens=2000)
     assert (stopped, urgent.prefill.backend) == (Preemption(bulk), "gpu-p")
@@ -142,3 +157,10 @@ def test_engines_that_differ_are_not_paired(keys):
 
 def test_a_prefill_engine_must_be_open_to_the_request_too(bench):
     assert bench.lease(tokens=2000, only="cpu-d").prefill is None
+
+
+def test_a_prefill_that_is_nearly_done_is_not_preempted(bench):
+    bench.scheduler.set_health("gpu-p", "", slots=1)
+    bulk = bench.lease("batch", tokens=2000)
+    bench.submit(tokens=20_000)
+    assert not bulk.result

@@ -6,6 +6,8 @@ import random
 import pytest
 
 from laneway.client import GenerateRequest
+from laneway.serving.retry import RetryPolicy
+from laneway_backends.vllm import VllmSettings
 from tests.support.admin import ADMIN, TENANTS, Commands
 from tests.support.backend import DROP, HANG, Answer, delta, ending, event, failure, whole, words
 from tests.support.engine import TRANSFER, page, prefilled, rank_of, vllm_pages
@@ -70,18 +72,6 @@ async def test_vllm_is_asked_for_one_token_and_its_answer_goes_to_the_decode_eng
     assert second["kv_transfer_params"] == TRANSFER
     assert first["messages"] == second["messages"] == prompt()
     await rig.until_idle()
-
-
-async def test_a_short_prompt_and_a_turn_that_is_cached_stay_on_the_decode_engine(vllms):
-    rig, p, d = await vllms()
-    await rig.ask("http")
-    assert not p.seen
-    rig, p, d = await vllms()
-    d.default = [delta(content="a"), *ending(prompt=8000)]
-    await rig.ask("http", messages=prompt(tokens=8000), session_id="s")
-    turn = [*prompt(tokens=8000), {"role": "user", "content": "Go on."}]
-    await rig.ask("http", messages=turn, session_id="s")
-    assert ["kv_transfer_params" in each.body for each in d.seen] == [True, False]
 
 
 @pytest.mark.parametrize("role", ["prefill", "both"])
@@ -329,3 +319,67 @@ async def test_an_sglang_whose_mode_is_not_its_role_is_down_with_advice(serve, n
     engine.pages["/server_info"] = page({"dp_size": 1, "disaggregation_mode": "decode"})
     rig = await serve({"name": "s", "adapter": "sglang", "url": engine.url})
     assert "give it `role: decode`" in rig.gateway.fleet.backends["s"].down_reason
+
+
+async def test_a_decode_engine_is_never_sent_the_same_transfer_twice(vllms):
+    rig, _, d = await vllms()
+    d.answer(failure(400, "Unknown field stream_options"))
+    assert (await rig.ask("http", messages=prompt())).text == "one two three"
+    assert ["kv_transfer_params" in each.body for each in d.seen] == [True, False]
+
+
+async def test_a_transfer_that_may_have_expired_is_not_believed(vllms, monkeypatch):
+    brief = VllmSettings.transfer_protocol._replace(expires_in_s=0.05)
+    monkeypatch.setattr(VllmSettings, "transfer_protocol", brief)
+    rig, _, d = await vllms()
+    d.answer([stalled := asyncio.Event(), *words("stale")], [stalled, *words("right")])
+    call = asyncio.create_task(rig.ask("http", messages=prompt()))
+    await until(lambda: len(d.seen) == 2)
+    stalled.set()
+    assert (await call).text == "right"
+
+
+async def test_a_prefill_that_times_out_is_not_billed(vllms, quick_watchdog):
+    rig, p, _ = await vllms(d={"price": {"input_per_mtok": 1e6, "output_per_mtok": 1e6}})
+    p.default = p.canary = [HANG]
+    await rig.ask("http", messages=prompt())
+    assert await rig.metric("spend_dollars_total") == 7 + 3
+
+
+async def test_a_failed_transfer_is_no_reason_to_leave_the_network(vllms, backend):
+    paid = {"name": "paid", "url": backend.url, "labels": "hosted", "models": "m"}
+    rig, _, d = await vllms(paid, classes={"interactive": TARGET | {"spill": "paid"}})
+    d.answer(failure(500))
+    assert (await rig.ask("http", messages=prompt())).backend == "d"
+
+
+@pytest.mark.parametrize("prefer", ["gpu", "cpu"])
+async def test_a_class_need_not_name_both_kinds_of_hardware(vllms, prefer):
+    rig, p, _ = await vllms(classes={"batch": {"prefer": prefer}})
+    assert (await rig.ask("http", messages=prompt(), latency_class="batch")).backend == "d"
+    assert p.seen
+
+
+async def test_a_refusal_by_the_prefill_engine_is_retried_only_once(sglangs, monkeypatch):
+    # As when the only other backend is one that the tenant cannot afford.
+    monkeypatch.setattr(RetryPolicy, "_can_be_served_whole", lambda _: True)
+    rig, p, d = await sglangs()
+    p.default, d.default = failure(400), [HANG]
+    assert ((await rig.ask("http")).error, len(p.seen)) == ("invalid_request", 2)
+
+
+async def test_an_sglang_decode_engine_that_hangs_loses_its_requests(sglangs, quick_watchdog):
+    rig, p, *decoders = await sglangs(roles=("prefill", "decode", "decode"))
+    p.answer([HANG])  # It waits for its decode engine.
+    p.default = whole(choices=[])
+
+    def hang_first(engine):
+        if sum(len(each.seen) for each in decoders) == 1:
+            engine.canary = [HANG]
+            return [HANG]
+        return words("a")
+
+    for each in decoders:
+        each.default = lambda _, each=each: hang_first(each)
+    assert (await rig.ask("http")).text == "a"
+    assert [len(each.seen) for each in decoders] == [1, 1]

@@ -207,6 +207,10 @@ class CompatibleAdapter(Adapter):
         """Returns fields that change no answer. Each is sent unless the server refuses it."""
         return {}
 
+    def for_another_try(self, body: Body) -> Body:
+        """Takes from a body that was refused whatever may be sent only once."""
+        return body
+
     async def _adapting(
         self, request: Request, body: Body, send: Callable[[Body], Awaitable[T]]
     ) -> T:
@@ -226,7 +230,7 @@ class CompatibleAdapter(Adapter):
                 untried = (q for q in self._cures(request, body, refusal) if q not in tried)
                 if not (quirk := next(untried, None)):
                     raise
-                body = quirk.adapt(body)
+                body = self.for_another_try(quirk.adapt(body))
                 tried.append(quirk)
             else:
                 if tried:

@@ -7,6 +7,9 @@ import msgspec
 
 from laneway.adapter import BackendError
 
+# A prefill engine keeps a cache for 30 s by default. A decode engine that comes later still reads
+# the memory, and nothing tells it that the contents have changed.
+EXPIRES_IN_S = 25.0
 # Without one of these, the decode engine would wait for a transfer that it never starts.
 _NEEDED = (
     "remote_block_ids",
@@ -51,6 +54,15 @@ def read_transfer(reply: bytearray) -> dict[str, Any]:
     if not given.get("do_remote_prefill") or any(given.get(name) is None for name in _NEEDED):
         raise BackendError("it offered no KV transfer; start it with the connector NixlConnector")
     return {"kv_transfer_params": given}
+
+
+def without_transfer(body: dict[str, Any]) -> dict[str, Any]:
+    """A decode engine that refuses a request has the prefill's memory freed. Sent the same field
+    again, it would read whatever had been put there since."""
+    transfer = body.get("kv_transfer_params")
+    if not (isinstance(transfer, dict) and transfer.get("do_remote_prefill")):
+        return body
+    return {name: value for name, value in body.items() if name != "kv_transfer_params"}
 
 
 def cache_format(version: bytearray, models: bytearray, metrics: bytearray) -> str:

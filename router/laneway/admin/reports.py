@@ -106,11 +106,7 @@ class KeptReport(Struct, gc=False):
                 continue
             if needed_no_spill and deployment in spill:
                 yield BackendVerdict(name, "is only for spills, and none was needed")
-            elif (
-                self.eligible
-                and deployment in self.eligible
-                and deployment.backend.settings.role == "prefill"
-            ):
+            elif self.eligible and deployment in self.eligible and deployment.role == "prefill":
                 yield BackendVerdict(name, ONLY_PREFILLS)
             elif self.eligible and deployment in self.eligible:
                 yield BackendVerdict(name, "was not asked, or not among the cheapest")

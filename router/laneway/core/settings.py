@@ -185,6 +185,8 @@ class TransferProtocol(NamedTuple):
     lacks: frozenset[str] = frozenset()
     #: Whether an engine that takes transfers can also serve a request by itself.
     serves_whole: bool = True
+    #: If the first token has not come this long after the hand-over, the split is given up.
+    expires_in_s: float | None = None
 
 
 def _lower(value: Any) -> Any:

@@ -15,6 +15,9 @@ class Tagged(Protocol):
     @property
     def hardware(self) -> str: ...
 
+    @property
+    def role(self) -> str | None: ...
+
 
 T = TypeVar("T", bound=Tagged)
 
@@ -41,10 +44,21 @@ def find_tiers(
     A class whose lists match none of a model's backends uses them all, or if it has no target, all
     the owned ones. Unlisted backends count, or a GPU that is down at start-up would send bulk work
     to a paid API.
+
+    The lists are of where a reply may be written. An engine that only prefills goes with the first
+    tier that has a decode engine.
     """
     allowed = [b for b in serving if b.tags.issuperset(require)]
+    prefillers = tuple(b for b in allowed if b.role == "prefill")
+    awaited = [b for b in unlisted if b.tags.issuperset(require) and b.role != "prefill"]
+    preferred, spill = _sort(latency_class, [b for b in allowed if b.role != "prefill"], awaited)
+    if any(b.role for b in preferred) or len(prefillers) == len(allowed):
+        return Tiers(preferred + prefillers, spill)
+    return Tiers(preferred, spill + prefillers if any(b.role for b in spill) else spill)
+
+
+def _sort(latency_class: LatencyClass, allowed: list[T], awaited: Sequence[Tagged]) -> Tiers[T]:
     wanted = latency_class.prefer + latency_class.spill
-    awaited = [b for b in unlisted if b.tags.issuperset(require)]
     candidates: list[Tagged] = [*allowed, *awaited]
     owned = [b for b in candidates if "owned" in b.tags]
     if latency_class.ttft_s is None and owned:

@@ -246,7 +246,8 @@ def _learn_usage(lease: Lease, usage: Usage) -> None:
 
 def _estimated_usage(lease: Lease, outcome: AttemptOutcome) -> Usage:
     deployment, queued = lease.deployment, lease.queued
-    if lease.arrivals or (lease.sent and outcome is not AttemptOutcome.FAILED):
+    was_left = outcome is AttemptOutcome.CANCELLED and lease.prefill and lease.prefill.sent
+    if lease.arrivals or was_left or (lease.sent and outcome is not AttemptOutcome.FAILED):
         # A reply that is not streamed is written to its end, whether or not it is awaited.
         unseen = 0 if lease.streamed else round(deployment.reply_tokens(queued.max_tokens))
         return Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))

@@ -126,8 +126,9 @@ class Scheduler:
         backend.heat = heat
 
     def scraped(self, name: str, load: Load, now: float, rank: int = 0) -> None:
-        for endpoint in self.backends[name].endpoints[rank : rank + 1]:
-            endpoint.scraped(load, now)
+        backend = self.backends[name]
+        for endpoint in backend.endpoints[rank : rank + 1]:
+            endpoint.scraped(load, now, backend.settings.takes_transfers)
             self.tidy(endpoint, now)
 
     def cache_changed(self, name: str, rank: int, events: Sequence[CacheEvent], now: float) -> None:

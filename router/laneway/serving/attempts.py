@@ -116,8 +116,9 @@ class AttemptLoop(Struct):
         return Relay(lease, route, self.caller, transcript, self.queueing, hold, self._take_lead)
 
     def _request(self, lease: Lease) -> Request:
-        """Fits the request to its deployment, to which it counts as sent from now on."""
-        request, tuned, lease.sent = self.policy.request, self.call.tuned, True
+        """Fits the request to its deployment. From now on it counts as sent to its first engine."""
+        request, tuned = self.policy.request, self.call.tuned
+        (lease.prefill or lease).sent = True
         if hints := self.policy.hints:
             request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
         return replace(

@@ -189,11 +189,17 @@ class RetryPolicy:
             raise RunawayReply(f"backend {lease.backend} failed: {error.cause}")
         if self.hints and not lease.arrivals and self.hints.withdraw(lease, error):
             return Retry()
-        if lease.prefill and not lease.arrivals:
-            self._avoids_splits = True
+        is_first_failed_split = bool(lease.prefill and not (lease.arrivals or self._avoids_splits))
+        self._avoids_splits |= is_first_failed_split
         if isinstance(error, InvalidRequest):
-            if lease.at_fault is not lease and self._can_be_served_whole():
-                return Retry()
+            if (
+                is_first_failed_split
+                and lease.at_fault is not lease
+                and self._can_be_served_whole()
+            ):
+                return (
+                    Retry()
+                )  # What the prefill engine refused was not quite the caller's request.
             if not (transcript and transcript.tokens):
                 return self._try_another(lease.at_fault, error)
             error = BackendError("it would not continue the reply", detail=error.detail)
@@ -251,7 +257,7 @@ class RetryPolicy:
             late=False,
         )
         try:
-            others = self._find_eligible().without([_awaited_leg(lease)])
+            others = self._find_eligible().without([_leg_to_leave(lease, hedge)])
             if self.transcript and lease.arrivals:
                 others = _with_weights_of(lease.deployment, others)
             queued.eligible = self._fitting(others, request)
@@ -329,11 +335,12 @@ class RetryPolicy:
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
         """Leaves out the backends that have failed this request, if any other is up. Otherwise it
-        leaves out the ranks that have, or at least the last of them."""
+        leaves out the ranks that have, or at least the last of them. A backend that failed in one
+        part of a split is left out only for that part."""
         if self._avoids_splits and (unsplit := eligible.unsplit()).any_up():
             eligible = unsplit
         if failed := self._failed_on:
-            their_ranks = [each for leg in failed for each in leg.deployment.legs]
+            their_ranks = [each.in_role(leg.role) for leg in failed for each in leg.deployment.legs]
             for others in map(eligible.without, (their_ranks, failed, failed[-1:])):
                 if others.any_up():
                     return others
@@ -347,10 +354,12 @@ class RetryPolicy:
         return self.transcript.obstacle()
 
 
-def _awaited_leg(lease: Lease) -> Leg:
-    """Returns the endpoint that an attempt is waiting for: as a prefill engine, or in any role."""
-    awaited = lease.prefill if lease.prefill and not lease.prefill.result else lease
-    return awaited.leg if awaited.leg.role is Role.PREFILL else awaited.leg.in_role(Role.WHOLE)
+def _leg_to_leave(lease: Lease, hedge: bool) -> Leg:
+    """Returns a lease's endpoint, in every role unless it is a prefill's. A hedge leaves whichever
+    engine of a split is being waited for."""
+    if hedge and lease.prefill and not lease.prefill.result:
+        return lease.prefill.leg
+    return lease.leg if lease.leg.role is Role.PREFILL else lease.leg.in_role(Role.WHOLE)
 
 
 def _with_weights_of(writer: Deployment | None, eligible: Eligible) -> Eligible:

@@ -12,11 +12,10 @@ from laneway.core.errors import BackendError, GatewayError
 from laneway.core.events import Output
 from laneway.core.request import Request
 from laneway.fleet.registry import Fleet
+from laneway.scheduling.state.queued import NEARLY_DONE_S
 from laneway.serving.queueing import Queueing
 from laneway.serving.relay import Relay
 
-# A prefill that is predicted to end within this may have ended already, with its answer on the way.
-NEARLY_DONE_S = 0.5
 # How long a split that was given up may go on, and how many may do so at once.
 MAX_WINDING_DOWN_S, MAX_WINDING_DOWN = 10.0, 256
 
@@ -68,26 +67,38 @@ class _Split:
         prefill = self._prefill_lease
         if self._lease.arrivals or self._prefill_has_failed:
             return 0.0
-        left_s = prefill.started_at + prefill.predicted_ttft_s - monotonic()
-        if prefill.arrivals or left_s < NEARLY_DONE_S:
+        if prefill.arrivals or prefill.may_be_prefilled(monotonic()):
             return MAX_WINDING_DOWN_S
         # If both engines were called at once, each must hear from the other before it can let go.
         return NEARLY_DONE_S if self._transfer.done() else 0.0
 
     async def _run(self) -> Output:
-        prefilling = asyncio.create_task(self._prefill())
+        prefilling, expiry = asyncio.create_task(self._prefill()), None
         try:
             with self._decoder.in_use():
                 request = replace(self._request, transfer=await self._transfer)
+                self._lease.sent = True
                 if self._lease.result:
                     request = replace(request, max_tokens=1)
+                elif (
+                    protocol := self._prefiller.settings.transfer_protocol
+                ) and protocol.expires_in_s:
+                    expiry = asyncio.get_running_loop().call_later(
+                        protocol.expires_in_s, self._expire
+                    )
                 return await self._decoder.answer(request, self._relay)
         finally:
             prefilling.cancel()
+            if expiry:
+                expiry.cancel()
+
+    def _expire(self) -> None:
+        if self._lease.streamed and not self._lease.arrivals:
+            error = BackendError("it did not take the prefill's KV cache before that could expire")
+            self._queueing.interrupt(self._lease, AttemptOutcome.FAILED, error)
 
     async def _prefill(self) -> None:
         lease, queueing = self._prefill_lease, self._queueing
-        lease.sent = True
         try:
             request = replace(self._request, rank=lease.endpoint.rank, stream_interval=1)
             await self._prefiller.prefill(request, self._hand_over)

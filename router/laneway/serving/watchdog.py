@@ -59,7 +59,7 @@ class Watchdog:
             for turn, state in enumerate(self._queueing.scheduler.backends.values(), start=tick):
                 leases: Collection[Lease] = open_leases.get(state.name, ())
                 if state.settings.takes_transfers:  # Some are only reserved, during their prefill.
-                    leases = [each for each in leases if not each.prefill or each.prefill.result]
+                    leases = [each for each in leases if each.sent]
                 if leases and not state.is_paused:
                     is_sweep = turn % TICKS_A_SWEEP == 0  # Not all at once: that is a long pause.
                     for endpoint, own in _by_endpoint(leases, state.endpoints).items():

@@ -28,7 +28,7 @@ from laneway.scheduling.state.deadlines import rank_of
 from laneway.scheduling.state.demand import Demand, Headroom
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
-from laneway.scheduling.state.queued import QueuedRequest
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.scheduling.state.sequence import Sequence
 from laneway.scheduling.state.sessions import Session
 
@@ -234,6 +234,8 @@ class Pricing(Struct):
         is_crowded = candidate.rejection or candidate.cost.miss >= 0.5
         pending, victims = endpoint.prefills.pending, []
         for sequence, priority in islice(reversed(endpoint.preemptible.items()), tuning.LOOKAHEAD):
+            if isinstance(sequence, Lease) and sequence.may_be_prefilled(self.now):
+                continue
             if (is_crowded or sequence in pending) and priority < target.priority:
                 victims.append(sequence)
         return victims

@@ -99,7 +99,7 @@ class Deployment:
         learned, unless its model, its kind of backend or its ranks have changed."""
         backend, settings = self.backend, self.backend.settings
         self._settings = own = model_settings(settings, self.model)
-        self.tags, self.hardware = settings.tags, settings.hardware
+        self.tags, self.hardware, self.role = settings.tags, settings.hardware, settings.role
         self.own_name, self.price = own.name, own.price
         self.context_tokens = own.context_tokens or listing.context_tokens
         self.budget.configure(own.limits, backend.budget)

@@ -271,7 +271,7 @@ class Endpoint:
             load = self._pace_load(stream.speed)
             self._window = _Window(stream, now, len(stream.arrivals), *load, siblings_s)
 
-    def scraped(self, load: Load, now: float) -> None:
+    def scraped(self, load: Load, now: float, takes_transfers: bool = False) -> None:
         """Takes the engine's own counts: of other clients' work, its slots, and its memory."""
         self.measure(now)
         foreign = max(0, load.running + load.waiting - self._peak_sequences)
@@ -279,7 +279,7 @@ class Endpoint:
         self.foreign_waiting = min(foreign, load.waiting)
         self.foreign_running = foreign - self.foreign_waiting
         if not self.slots_are_declared:
-            self._learn_slots(load, now)
+            self._learn_slots(load, now, takes_transfers)
         if load.kv_tokens:
             self.memory.size = load.kv_tokens
         elif load.kv_usage and load.kv_usage > 0.2 and self.used_tokens and not foreign:
@@ -287,10 +287,11 @@ class Endpoint:
         self._host_size.scraped(load, self.used_tokens, now)
         self.prompt_tokens = load.prompt_tokens or self.prompt_tokens
 
-    def _learn_slots(self, load: Load, now: float) -> None:
+    def _learn_slots(self, load: Load, now: float, takes_transfers: bool) -> None:
         """Takes the count at which requests keep waiting for the limit, and doubts it later."""
         # An engine counts a request as waiting while its KV cache is on the way.
-        has_queue = load.waiting > self.transfers.on_time(now)
+        of_peers = (self.peers.sequences - self.peers.decoding) * takes_transfers
+        has_queue = load.waiting > self.transfers.on_time(now) + of_peers
         is_stuck = has_queue and load.running == self._last_running
         self._stuck_scrapes = self._stuck_scrapes + 1 if is_stuck else int(has_queue)
         self._last_running = load.running

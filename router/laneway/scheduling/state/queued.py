@@ -13,13 +13,16 @@ from laneway.core.errors import GatewayError
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.core.settings import LatencyClass
 from laneway.scheduling import tuning
-from laneway.scheduling.state.backend import Deployment, Leg
+from laneway.scheduling.state.backend import Deployment, Leg, Role
 from laneway.scheduling.state.budget import Reservation
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.endpoint import Endpoint
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.prefixes import Prefixes
 from laneway.scheduling.state.sequence import Sequence
+
+# A prefill that is predicted to end within this may have ended already, with its answer on the way.
+NEARLY_DONE_S = 0.5
 
 
 class QueuedRequest(Struct, eq=False, kw_only=True):
@@ -157,6 +160,11 @@ class Lease(Sequence, kw_only=True):
         after_s = max(0.0, self.arrivals[0] - self.prefill.ended_at)
         step_s = min(after_s, self.candidate.prediction.step_s)
         return SplitTimes(self.arrivals[0] - self.started_at - after_s, after_s - step_s, step_s)
+
+    def may_be_prefilled(self, now: float) -> bool:
+        """Whether it is the prefill of a split, and too near its end to be stopped safely."""
+        is_near = self.started_at + self.predicted_ttft_s - now < NEARLY_DONE_S
+        return is_near and self.leg.role is Role.PREFILL
 
     @property
     def step_s(self) -> float:
