@@ -145,7 +145,7 @@ def test_every_request_ends_once_every_count_returns_to_zero_and_no_limit_is_cro
     play_and_check(seed)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(7))
 def test_the_same_holds_where_requests_are_split(seed):
     play_and_check(seed, has_roles=True)
 

@@ -20,10 +20,10 @@ def market(seed):
     speeds, needed = [dice.uniform(0.5, 2) for _ in rents], dice.uniform(1, 14)
 
     def rent(fleet):
-        return sum(units * price for units, price in zip(fleet, rents, strict=True))
+        return sum(units * price for units, price in zip(fleet[:3], rents, strict=True))
 
     def evaluator(fleet, to_beat=0):
-        speed = sum(units * each for units, each in zip(fleet, speeds, strict=True))
+        speed = sum(units * each for units, each in zip(fleet[:3], speeds, strict=True))
         tokens = 30 * fleet.lpu / (1 + fleet.gpu + fleet.tpu)
         return Trial(fleet, () if speed >= needed else ("slow",), rent(fleet) + tokens)
 
