@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from laneway.config.schema import Config
-from laneway.core.settings import BackendSettings, Pool
+from laneway.core.settings import BackendSettings, Pool, entry_of
 from laneway.fleet.registry import Fleet
 from laneway.gateway.sizing import Trend, backend_seconds
 from laneway.jobs.job import JobBacklog
 from laneway.policy.tiers import find_tiers
 from laneway.scheduling.state.backend import BackendState, Deployment, Listing, Role
+from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.scheduling.state.tokens import ReplyLength
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
@@ -44,31 +45,13 @@ class Sizer(Observer):
                 self._samples[entry.name].configure(Listing(), {})
 
     def request_ended(self, record: RequestRecord) -> None:
-        """Counts a request for the pool that it ran on.
-
-        If it spilled, was paid for by the token, or never ran, it also counts for the pool that it
-        would have preferred. Its prompt counts for a pool of prefill engines that could have had
-        it, even if that pool was too busy.
-        """
         if not (self._pools and (queued := record.queued)) or record.outcome == "invalid":
             return
-        lease, target, pools = record.lease, queued.latency_class, dict[str, Role]()
-        if not lease or lease.deployment.price.metered or lease.candidate.spill:
-            first_tier = queued.eligible.preferred or queued.eligible.spill
-            preferred = (each.backend.settings for each in first_tier)
-            first = next((each for each in preferred if each.pool and each.role != "prefill"), None)
-            pools |= {first.entry: _usual_role(first)} if first else {}
-        for each in (lease, lease.prefill) if lease else ():
-            if each and (settings := each.deployment.backend.settings).pool:
+        lease, target = record.lease, queued.latency_class
+        for each in filter(None, (lease, lease and lease.prefill)):
+            if (settings := each.deployment.backend.settings).pool:
                 self._samples[settings.entry] = each.deployment
-                # A pool whose members do both may have had both legs.
-                has_both = each is not lease and settings.entry in pools
-                pools[settings.entry] = Role.WHOLE if has_both else each.leg.role
-        if not (lease and lease.prefill):
-            idle = (leg.deployment.backend.settings for leg in queued.eligible.prefill_legs)
-            pools[next((e.entry for e in idle if e.pool and e.role == "prefill"), "")] = (
-                Role.PREFILL
-            )
+        pools = _parts_by_pool(queued, lease)
         for pool in pools.keys() & self._pools.keys():
             sample, usage, seconds = self._samples[pool], record.usage, 0.0
             if target.ttft_s:  # Other work takes all that it is given, so its rate says nothing.
@@ -134,6 +117,32 @@ class Sizer(Observer):
         batch = self._config.classes["batch"]
         tiers = find_tiers(batch, batch.require, list(filter(may_serve, self._config.backends)))
         return {entry.name: _usual_role(entry) for entry in tiers.preferred or tiers.spill}
+
+
+def _parts_by_pool(queued: QueuedRequest, lease: Lease | None) -> dict[str, Role]:
+    """Returns the part of a request that counts for each entry in the file that it ran on.
+
+    If it spilled, was paid for by the token, or never ran, it also counts for the pool that it
+    would have preferred. A prompt that was not split counts for a pool of prefill engines too,
+    since that may have been too busy for it.
+    """
+    parts: dict[str, Role] = {}
+    if not lease or lease.deployment.price.metered or lease.candidate.spill:
+        first_tier = (
+            e.backend.settings for e in queued.eligible.preferred or queued.eligible.spill
+        )
+        if first := next((e for e in first_tier if e.pool and e.role != "prefill"), None):
+            parts[first.entry] = _usual_role(first)
+    if lease:
+        parts[entry_of(lease.backend)] = lease.leg.role
+    if lease and lease.prefill:
+        entry = entry_of(lease.prefill.backend)
+        parts[entry] = Role.WHOLE if entry in parts else Role.PREFILL
+    else:
+        prefillers = (leg.deployment.backend.settings for leg in queued.eligible.prefill_legs)
+        if first := next((e for e in prefillers if e.pool and e.role == "prefill"), None):
+            parts[first.entry] = Role.PREFILL
+    return parts
 
 
 def _usual_role(entry: BackendSettings) -> Role:

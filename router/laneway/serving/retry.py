@@ -192,23 +192,18 @@ class RetryPolicy:
         is_first_failed_split = bool(lease.prefill and not (lease.arrivals or self._avoids_splits))
         self._avoids_splits |= is_first_failed_split
         if isinstance(error, InvalidRequest):
-            if (
-                is_first_failed_split
-                and lease.at_fault is not lease
-                and self._can_be_served_whole()
-            ):
-                return (
-                    Retry()
-                )  # What the prefill engine refused was not quite the caller's request.
+            # What a prefill engine refuses is not quite the request that the caller sent.
+            may_be_valid = is_first_failed_split and lease.at_fault is not lease
+            if may_be_valid and self._can_be_served_whole():
+                return Retry()
             if not (transcript and transcript.tokens):
                 return self._try_another(lease.at_fault, error)
             error = BackendError("it would not continue the reply", detail=error.detail)
         elif isinstance(error, Overloaded) and error.retry_after_s and not lease.arrivals:
             return Retry()  # The scheduler honours the pause.
         error.cause = f"backend {lease.at_fault.backend} failed: {error.cause}"
-        self._failed_on += (
-            lease.leg.in_role(Role.WHOLE) if lease.arrivals else lease.at_fault.leg,
-        )
+        leg = lease.leg.in_role(Role.WHOLE) if lease.arrivals else lease.at_fault.leg
+        self._failed_on += (leg,)
         self._failures += UNREACHABLE_WEIGHT if isinstance(error, Unreachable) else 1
         if self._failures >= MAX_FAILURES:
             raise error

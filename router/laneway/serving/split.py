@@ -73,6 +73,7 @@ class _Split:
         return NEARLY_DONE_S if self._transfer.done() else 0.0
 
     async def _run(self) -> Output:
+        protocol = self._prefiller.settings.transfer_protocol
         prefilling, expiry = asyncio.create_task(self._prefill()), None
         try:
             with self._decoder.in_use():
@@ -80,12 +81,8 @@ class _Split:
                 self._lease.sent = True
                 if self._lease.result:
                     request = replace(request, max_tokens=1)
-                elif (
-                    protocol := self._prefiller.settings.transfer_protocol
-                ) and protocol.expires_in_s:
-                    expiry = asyncio.get_running_loop().call_later(
-                        protocol.expires_in_s, self._expire
-                    )
+                elif protocol and (delay_s := protocol.expires_in_s):
+                    expiry = asyncio.get_running_loop().call_later(delay_s, self._expire)
                 return await self._decoder.answer(request, self._relay)
         finally:
             prefilling.cancel()

@@ -13,15 +13,8 @@ from laneway.scheduling.policy.tenants import (
     crowds_others,
     harm_share,
 )
-from laneway.scheduling.predict.first_token import (
-    after_prefill,
-    chance_late,
-    predict,
-)
-from laneway.scheduling.predict.others import (
-    streams_made_late,
-    time_lost_to_evictions,
-)
+from laneway.scheduling.predict.first_token import after_prefill, chance_late, predict
+from laneway.scheduling.predict.others import streams_made_late, time_lost_to_evictions
 from laneway.scheduling.predict.usage import estimate
 from laneway.scheduling.state.backend import Deployment, Leg, Role
 from laneway.scheduling.state.deadlines import rank_of
@@ -44,7 +37,7 @@ class Pricing(Struct):
     idle_before: float
     #: How far into a large tier its shortlist begins, as a share.
     start: float = 0.0
-    #: From the cheapest, the places for a prefill that each kind of decode engine has.
+    #: The places for a prefill that each kind of decode engine has.
     _prefills: dict[object, list[Candidate]] = {}
 
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
