@@ -108,7 +108,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[local,otel,plot,postgres,dev]'
+	$(INSTALL) -e '.[azure,bedrock,local,otel,plot,postgres,vertex,dev]'
 	@touch $@ .venv/local
 
 .venv-clients/ready: tests/clients/requirements.txt tests/clients/package.json

@@ -28,7 +28,8 @@ from laneway.cluster.member import Member
 from laneway.cluster.update import ReplicaUpdate
 from laneway.config.classes import DEFAULT_CLASSES
 from laneway.core.attempt import AttemptOutcome
-from laneway.core.settings import BackendSettings, LatencyClass
+from laneway.core.latency_class import LatencyClass
+from laneway.core.settings import BackendSettings
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.backend import Listing
 from laneway.scheduling.state.eligible import Eligible

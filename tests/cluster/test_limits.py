@@ -7,7 +7,7 @@ import pytest
 from laneway.cluster.member import EXPIRY_S, MISSED_S, SETTLE_S, Member
 from laneway.cluster.queries import Queries
 from laneway.cluster.update import ReplicaUpdate
-from laneway.config.sections import Tenant
+from laneway.config.tenants import Tenant
 from laneway.core.errors import OverBudget
 from laneway.core.events import Usage
 from laneway.scheduling.state.queued import Lease

@@ -10,7 +10,7 @@ from laneway.cluster.member import EXPIRY_S, SETTLE_S, Member
 from laneway.cluster.update import ReplicaUpdate
 from laneway.core.errors import Overloaded
 from laneway.core.events import RateLimit, Usage
-from laneway.core.settings import Limits
+from laneway.core.limits import Limits
 from laneway.scheduling.state.backend import Listing
 from laneway.scheduling.state.prefixes import hash_prefixes
 from laneway.scheduling.state.queued import Lease, Refusal

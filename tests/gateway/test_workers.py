@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from laneway.client import GenerateRequest
-from laneway.config.sections import Listen
+from laneway.config.servers import Listen
 from laneway.core.errors import SetupError
 from laneway.gateway.listening import reserve_ports
 from tests.support.admin import ADMIN, Commands

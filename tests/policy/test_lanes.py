@@ -1,7 +1,8 @@
 import pytest
 
 from laneway.config.classes import DEFAULT_CLASSES
-from laneway.core.settings import BackendSettings, LatencyClass
+from laneway.core.latency_class import LatencyClass
+from laneway.core.settings import BackendSettings
 from laneway.policy.tiers import find_tiers
 
 

@@ -12,7 +12,7 @@ import pytest
 from openai.types.responses import ResponseItemList
 from sqlalchemy import event, func, select, update
 
-from laneway.config.sections import ResponseSettings
+from laneway.config.storage import ResponseSettings
 from laneway.state import clock, conversations
 from laneway.state.conversations import StoredResponse
 from laneway.state.database import Database

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from laneway.cluster.queries import Queries
-from laneway.config.sections import Admin
+from laneway.config.tenants import Admin
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import InvalidRequest, Unauthenticated, quote
+from laneway.core.pools import entry_of
 from laneway.core.section import did_you_mean
-from laneway.core.settings import entry_of
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.state.queued import Lease
 from laneway.state import usage

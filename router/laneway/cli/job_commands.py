@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from laneway.cli.options import DEFAULT_ADDRESS, Address, MaxTokens, Model, as_text, plain_errors
+from laneway.core.durations import parse_duration
 from laneway.core.errors import SetupError
-from laneway.core.settings import parse_duration
 
 if TYPE_CHECKING:
     from laneway.client import Client, JobSpec

@@ -6,8 +6,8 @@ from google.protobuf.duration_pb2 import Duration
 from laneway.cli.connect import call_admin
 from laneway.cli.reports import print_json
 from laneway.cli.text import local_time, print_table
+from laneway.core.durations import parse_duration
 from laneway.core.errors import SetupError
-from laneway.core.settings import parse_duration
 from laneway.v1 import admin_pb2 as pb
 
 _LONGEST_S = 100 * 365 * 86_400

@@ -8,8 +8,8 @@ from laneway.cli.connect import call_admin
 from laneway.cli.reports import print_json
 from laneway.cli.table_file import row_writer
 from laneway.cli.text import print_table
+from laneway.core.durations import parse_duration
 from laneway.core.errors import SetupError
-from laneway.core.settings import parse_duration
 from laneway.v1.admin_pb2 import GetUsageRequest
 
 _COUNTS = ("requests", "errors", "prompt_tokens", "cached_tokens", "completion_tokens")

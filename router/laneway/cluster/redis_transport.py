@@ -14,7 +14,7 @@ from redis.exceptions import RedisError
 from laneway.cluster.budget_sync import BudgetSync, cap_key
 from laneway.cluster.link import Transport
 from laneway.cluster.update import ReplicaUpdate, encode
-from laneway.config.sections import Coordination
+from laneway.config.storage import Coordination
 from laneway.core.errors import SetupError
 from laneway.core.files import read_keys
 

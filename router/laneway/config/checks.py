@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from laneway.config.sections import Sections, Tenant
+from laneway.config.sections import Sections
+from laneway.config.tenants import Tenant
 from laneway.config.virtual_models import paths_from, unsound_names
+from laneway.core.prices import PRICE_ADVICE
 from laneway.core.section import did_you_mean
-from laneway.core.settings import PRICE_ADVICE, unpriced_models
+from laneway.core.settings import unpriced_models
 
 _Keys = tuple[str | int, ...]
 _Problem = tuple[_Keys, str]

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from laneway.core.latency_class import LatencyClass
 from laneway.core.section import Tag, plain_keys, problems_at
-from laneway.core.settings import LatencyClass
 
 DEFAULT_CLASSES: dict[str, dict[str, Any]] = {
     "interactive": {

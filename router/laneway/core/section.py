@@ -57,6 +57,10 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def as_lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def as_url_section(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
@@ -115,6 +119,7 @@ def url_for_key(text: str, has_key: bool) -> str:
 Word = Annotated[str, AfterValidator(check_word)]
 Tag = Annotated[Word, AfterValidator(str.lower)]
 Tags = Annotated[tuple[Tag, ...], BeforeValidator(as_list)]
+AnyOf = Annotated[frozenset[str], BeforeValidator(as_list)]
 Variable = Annotated[str, AfterValidator(check_variable)]
 File = Annotated[Path, AfterValidator(Path.expanduser)]
 ModelNames = Annotated[

@@ -1,7 +1,5 @@
-"""The settings that adapters and the scheduler read: backends, classes, and durations."""
+"""The settings of a backend and of its models, which adapters and the scheduler read."""
 
-import math
-import re
 import ssl
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -11,21 +9,26 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    WithJsonSchema,
     field_validator,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from laneway.core.durations import (
+    PositiveDuration,
+)
 from laneway.core.files import read_keys, tls_context
+from laneway.core.limits import Limits
+from laneway.core.pools import Pool, as_pool, entry_of
+from laneway.core.prices import PRICE_ADVICE, Price, TokenPrice
 from laneway.core.section import (
-    Amount,
     File,
     Section,
     Tag,
     Tags,
     Word,
     as_list,
+    as_lower_case,
     as_name_map,
     as_url_section,
     check_variable,
@@ -34,73 +37,6 @@ from laneway.core.section import (
     plain_url,
     problems_at,
 )
-
-# With no `max_wait`, a request that will be late anyway is held this long past its target.
-DEFAULT_OVERTIME_S = 8.0
-
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
-
-
-def parse_duration(value: Any) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)", str(value).strip().lower())
-    if match and match[2] in _SECONDS:
-        return float(match[1]) * _SECONDS[match[2]]
-    if value == 0:
-        return 0.0
-    raise ValueError(f"{value!r} is not a duration; give a unit, as in 500ms, 5s or 2m")
-
-
-_DURATION_PATTERN = rf"^(\d+\.?\d*|\.\d+) *({'|'.join(_SECONDS)})$"
-_DURATION_SCHEMA = {"anyOf": [{"type": "string", "pattern": _DURATION_PATTERN}, {"const": 0}]}
-
-Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
-PositiveDuration = Annotated[Duration, Field(gt=0)]
-
-
-PRICE_ADVICE = "add `price: {input_per_mtok: X, output_per_mtok: Y}`, with 0 for what is free"
-
-
-class TokenPrice(Section):
-    """In dollars a million tokens."""
-
-    input_per_mtok: Amount = 0
-    #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest.
-    cached_input_per_mtok: Amount | None = None
-    output_per_mtok: Amount = 0
-
-    @cached_property
-    def metered(self) -> bool:
-        return bool(self.input_per_mtok or self.cached_input_per_mtok or self.output_per_mtok)
-
-    def dollars(
-        self, prompt_tokens: float, completion_tokens: float, cached_tokens: float = 0
-    ) -> float:
-        """Prices an attempt. `cached_tokens` are among `prompt_tokens`."""
-        total = prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
-        if cached_tokens > 0 and self.cached_input_per_mtok is not None:
-            discount = self.input_per_mtok - self.cached_input_per_mtok
-            total -= min(cached_tokens, prompt_tokens) * discount
-        return total / 1e6
-
-
-class Price(TokenPrice):
-    """In dollars. A backend is paid for by the hour, by the million tokens, or not at all."""
-
-    per_hour: Amount = 0
-
-
-class Limits(Section):
-    """Caps on a tenant's or a backend's use, and a provider's limits that no header reports."""
-
-    dollars_per_hour: Amount | None = None
-    dollars_per_day: Amount | None = None
-    tokens_per_day: Amount | None = None
-    tokens_per_minute: Annotated[Amount, Field(ge=1)] | None = None
-    requests_per_minute: Annotated[Amount, Field(ge=1)] | None = None
-
-    @property
-    def caps_dollars(self) -> bool:
-        return self.dollars_per_hour is not None or self.dollars_per_day is not None
 
 
 class ModelSettings(Section):
@@ -159,23 +95,6 @@ class Dcgm(Section):
     max_celsius: float = Field(85, ge=40, le=120)
 
 
-class Pool(Section):
-    """Each address of the host in `url` is a backend. These keys say how many are wanted."""
-
-    cold_start_s: Duration = Field(180.0, alias="cold_start")
-    utilization: float = Field(0.7, ge=0.05, le=1)
-    finish_jobs_in_s: PositiveDuration = Field(3600.0, alias="finish_jobs_in")
-
-
-def entry_of(backend: str) -> str:
-    """A backend's name in the file. A member of a pool is named `ENTRY@ADDRESS`."""
-    return backend.partition("@")[0]
-
-
-def _pool(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
-
-
 class TransferProtocol(NamedTuple):
     """How an adapter's engines pass a prompt's KV cache from a prefill engine to a decode one."""
 
@@ -187,10 +106,6 @@ class TransferProtocol(NamedTuple):
     serves_whole: bool = True
     #: If the first token has not come this long after the hand-over, the split is given up.
     expires_in_s: float | None = None
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 class BackendSettings(Section):
@@ -221,9 +136,13 @@ class BackendSettings(Section):
     api_key_env: str | None = None
     api_key_file: File | None = None
     tls: BackendTls | None = None
+    #: The longest that it may be silent in a reply. It replaces both timeouts under `failover`.
+    timeout_s: PositiveDuration | None = Field(None, alias="timeout")
     dcgm: Annotated[Dcgm | None, BeforeValidator(as_url_section, Dcgm | str | None)] = None
-    pool: Annotated[Pool | None, BeforeValidator(_pool, Pool | bool | None)] = None
-    role: Annotated[Literal["prefill", "decode", "both"] | None, BeforeValidator(_lower)] = None
+    pool: Annotated[Pool | None, BeforeValidator(as_pool, Pool | bool | None)] = None
+    role: Annotated[Literal["prefill", "decode", "both"] | None, BeforeValidator(as_lower_case)] = (
+        None
+    )
     #: Engines are paired only within a group. Left out, the group is the backend's `hardware`.
     transfer_group: Tag | None = None
 
@@ -359,46 +278,3 @@ def unpriced_models(backend: BackendSettings) -> list[str]:
         return bool(stated)
 
     return [model for model in backend.models if not is_priced(model)]
-
-
-class LatencyClass(Section):
-    """A latency target, and the backends on which to keep it."""
-
-    priority: int = 50
-    ttft_s: PositiveDuration | None = Field(None, alias="ttft")
-    tpot_s: PositiveDuration | None = Field(None, alias="tpot")
-    prefer: Tags = ()
-    spill: Tags = ()
-    require: Tags = ()
-    pick: Annotated[Literal["cheapest", "fastest"], BeforeValidator(lambda v: str(v).lower())] = (
-        "cheapest"
-    )
-    preemptible: bool = False
-    hedge: bool = False
-    ttft_s_per_1k_tokens: Duration = Field(0.0, alias="ttft_per_1k_tokens")
-    max_wait_s: Duration | None = Field(None, alias="max_wait")
-    min_share: float = Field(0.0, ge=0, le=1)
-
-    def changed(self, **changes: Any) -> "LatencyClass":
-        """Returns a copy with other values. Unlike `model_copy`, it drops what is cached."""
-        values = {name: getattr(self, name) for name in LatencyClass.model_fields}
-        return LatencyClass.model_construct(**values | changes)
-
-    def with_targets(self, ttft_s: float | None, tpot_s: float | None) -> "LatencyClass":
-        return self.changed(ttft_s=ttft_s or self.ttft_s, tpot_s=tpot_s or self.tpot_s)
-
-    def ttft_for(self, prompt_tokens: float) -> float:
-        """Returns the TTFT target for a prompt of this size. Infinite if there is none."""
-        return (self.ttft_s or math.inf) + self.ttft_s_per_1k_tokens * prompt_tokens / 1000
-
-    @cached_property
-    def longest_wait_s(self) -> float:
-        if self.max_wait_s is not None:
-            return self.max_wait_s
-        return (self.ttft_s or math.inf) + DEFAULT_OVERTIME_S
-
-    @model_validator(mode="after")
-    def _has_a_whole_target(self) -> Self:
-        if self.tpot_s and not self.ttft_s:
-            raise ValueError("`tpot` needs `ttft`, from which its deadlines are counted")
-        return self

@@ -24,7 +24,7 @@ DRAIN_POLL_S = 0.2
 FORGET_AFTER_S = 900.0
 
 # The gateway alone reads these, so a change in them needs no new adapter.
-_GATEWAYS_OWN = {"enabled", "price", "limits", "labels", "supports", "lacks", "dcgm"}
+_GATEWAYS_OWN = {"enabled", "price", "limits", "labels", "supports", "lacks", "dcgm", "timeout_s"}
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from laneway.cluster.link import Link
 from laneway.cluster.member import Member
 from laneway.cluster.queries import Queries
 from laneway.config.schema import Config
-from laneway.config.sections import Address, Tracing
+from laneway.config.sections import Tracing
+from laneway.config.servers import Address
 from laneway.core.errors import SetupError
 from laneway.core.supervise import supervise
 from laneway.fleet.adapters import MakeAdapter, installed_adapter

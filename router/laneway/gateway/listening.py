@@ -11,7 +11,7 @@ from time import monotonic
 from typing import cast
 
 from laneway.config.schema import Config
-from laneway.config.sections import Address, Listen
+from laneway.config.servers import Address, Listen
 from laneway.core.errors import SetupError
 from laneway.servers.admin import AdminHandler
 from laneway.servers.api.handler import ApiHandler

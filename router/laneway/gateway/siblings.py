@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laneway.config.sections import Listen
+from laneway.config.servers import Listen
 from laneway.gateway.spending import Entries
 from laneway.state.controls import Stored
 

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from laneway.config.schema import Config
-from laneway.core.settings import BackendSettings, Pool, entry_of
+from laneway.core.pools import Pool, entry_of
+from laneway.core.settings import BackendSettings
 from laneway.fleet.registry import Fleet
 from laneway.gateway.sizing import Trend, backend_seconds
 from laneway.jobs.job import JobBacklog

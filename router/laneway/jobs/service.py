@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from laneway.config.sections import JobSettings
+from laneway.config.storage import JobSettings
 from laneway.core.errors import (
     Conflict,
     Forbidden,

@@ -7,11 +7,12 @@ from itertools import accumulate
 from msgspec import Struct
 
 from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
+from laneway.config.rules import Rule
 from laneway.config.schema import Config
-from laneway.config.sections import Rule, Tenant
+from laneway.config.tenants import Tenant
 from laneway.core.errors import InvalidRequest, quote
+from laneway.core.latency_class import LatencyClass
 from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, message_text, prompt_bytes
-from laneway.core.settings import LatencyClass
 from laneway.policy.floods import Floods
 from laneway.policy.rules import RuleIndex
 

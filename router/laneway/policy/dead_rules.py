@@ -5,8 +5,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from laneway.config.rules import Condition, Rule
 from laneway.config.schema import Config
-from laneway.config.sections import Condition, Rule, Tenant
+from laneway.config.tenants import Tenant
 from laneway.core.request import Call, Request
 from laneway.policy.rules import RuleIndex
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from laneway.config.sections import FloodSettings
+from laneway.config.rules import FloodSettings
 
 MAX_REMEMBERED = 10_000
 

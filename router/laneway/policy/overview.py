@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from laneway.config.schema import Config
 from laneway.config.virtual_models import Path
-from laneway.core.settings import BackendSettings, LatencyClass, Limits, is_metered
+from laneway.core.latency_class import LatencyClass
+from laneway.core.limits import Limits
+from laneway.core.settings import BackendSettings, is_metered
 from laneway.policy.pairs import describe_pairs
 from laneway.policy.tiers import find_tiers, may_fall_back
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from laneway.config.sections import Condition, Rule, Tenant
+from laneway.config.rules import Condition, Rule
+from laneway.config.tenants import Tenant
 from laneway.core.request import Call
 
 _ANY = ("any", "")

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from laneway.config.sections import Admin, Tenant
+from laneway.config.tenants import Admin, Tenant
 from laneway.core.errors import SetupError, Unauthenticated, Unavailable
 from laneway.core.files import read_keys
 

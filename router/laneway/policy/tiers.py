@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from laneway.core.settings import LatencyClass
+from laneway.core.latency_class import LatencyClass
 
 
 class Tagged(Protocol):

@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
+from laneway.core.durations import parse_duration
 from laneway.core.errors import InvalidRequest
 from laneway.core.request import Call, Request
 from laneway.core.session_headers import session_in
-from laneway.core.settings import parse_duration
 
 MAX_ECHOED_CHARS = 512
 _HINTS = ("user", "safety_identifier", "prompt_cache_key", "service_tier")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from laneway.config.sections import ServerTls
+from laneway.config.servers import ServerTls
 from laneway.core.files import tls_context
 from laneway.policy.tenants import certificate_tenant_name
 

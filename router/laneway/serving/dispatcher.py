@@ -7,7 +7,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from laneway.config.sections import Tenant
+from laneway.config.tenants import Tenant
 from laneway.core.errors import GatewayError, InvalidRequest, Unavailable
 from laneway.core.events import Explanation, Reply, Tokens
 from laneway.core.request import Call, Request

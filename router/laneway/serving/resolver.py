@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from laneway.config.schema import Config
-from laneway.config.sections import Tenant
+from laneway.config.tenants import Tenant
 from laneway.config.virtual_models import Path
 from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest, Unavailable
 from laneway.core.request import (

@@ -10,9 +10,9 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from laneway.config.sections import Tenant
+from laneway.config.tenants import Tenant
 from laneway.core.errors import GatewayError, OverBudget
-from laneway.core.settings import Limits
+from laneway.core.limits import Limits
 from laneway.scheduling import tuning
 from laneway.scheduling.predict.usage import estimate, too_large
 from laneway.scheduling.state.backend import Deployment

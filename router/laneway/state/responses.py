@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection
 
-from laneway.config.sections import ResponseSettings
+from laneway.config.storage import ResponseSettings
 from laneway.core.errors import GatewayError, OverQuota, StorageError
 from laneway.state import conversations
 from laneway.state.clock import purge_time

@@ -10,9 +10,11 @@ from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any
 
+from laneway.config.rules import Rule
 from laneway.config.schema import Config
-from laneway.config.sections import Rule
-from laneway.core.settings import BackendSettings, LatencyClass, entry_of
+from laneway.core.latency_class import LatencyClass
+from laneway.core.pools import entry_of
+from laneway.core.settings import BackendSettings
 from laneway.core.slices import gather_in_slices
 from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels

@@ -2,7 +2,7 @@
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError
-from laneway.core.settings import entry_of
+from laneway.core.pools import entry_of
 from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.metrics import Metrics, RouteSeries
 from laneway.telemetry.observers import Observer

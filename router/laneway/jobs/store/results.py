@@ -14,6 +14,7 @@ from laneway.state.tables import lines, results
 PAGE_ROWS = 500
 
 _RESULT = [results.c[name] for name in Result._fields]
+_TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
 _ENDS = {
     State.RUNNING: State.COMPLETED,
     State.CANCELLING: State.CANCELLED,
@@ -67,7 +68,7 @@ def save(
         error_bytes=job.error_bytes + sum(bad),
         **{
             name: getattr(job, name) + sum(getattr(usage, name) for usage in usages)
-            for name in Usage.__struct_fields__
+            for name in _TOKEN_COUNTS
         },
     )
     if job.answered == job.total:

@@ -6,7 +6,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
-from laneway.core.settings import BackendSettings, Limits, TransferProtocol, model_settings
+from laneway.core.limits import Limits
+from laneway.core.settings import BackendSettings, TransferProtocol, model_settings
 from laneway.scheduling import tuning
 from laneway.scheduling.state.budget import Budget, ProviderLimits
 from laneway.scheduling.state.endpoint import Endpoint

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from laneway.core.events import RateLimit
-from laneway.core.settings import Limits
+from laneway.core.limits import Limits
 from laneway.scheduling.state.meters import Bucket, Cap, Charge
 
 MINUTE_S, HOUR_S, DAY_S = 60.0, 3600, 86_400

@@ -10,8 +10,8 @@ from msgspec import Struct, field
 
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
+from laneway.core.latency_class import LatencyClass
 from laneway.core.request import BYTES_A_TOKEN
-from laneway.core.settings import LatencyClass
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Deployment, Leg, Role
 from laneway.scheduling.state.budget import Reservation

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
+from laneway.core.durations import parse_duration
 from laneway.core.errors import InvalidRequest, NotFound, quote
 from laneway.core.parameters import checked
-from laneway.core.settings import parse_duration
 from laneway.jobs.job import BATCH_PREFIX, CHAT, Job, State
 from laneway.jobs.order import batch_spec, build_order
 from laneway.jobs.service import Account

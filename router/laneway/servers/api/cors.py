@@ -2,7 +2,7 @@
 
 import re
 
-from laneway.config.sections import Cors
+from laneway.config.servers import Cors
 from laneway.servers.http.exchange import Exchange
 
 _EXPOSED = (

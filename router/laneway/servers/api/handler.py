@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from urllib.parse import unquote
 
-from laneway.config.sections import Cors
+from laneway.config.servers import Cors
 from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.jobs.service import Jobs

@@ -6,7 +6,7 @@ from statistics import median
 
 from rich.table import Table
 
-from laneway.core.settings import LatencyClass
+from laneway.core.latency_class import LatencyClass
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from laneway.core.settings import LatencyClass
+from laneway.core.latency_class import LatencyClass
 from laneway.tools.planning.fleet_spec import unit_name
 from laneway.tools.planning.planner import DISAGGREGATED, GPUS_ALONE, MIX, Plan
 from laneway.tools.planning.prices import UnitPrice

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from laneway.config.schema import Config
+from laneway.core.latency_class import LatencyClass
+from laneway.core.prices import Price
 from laneway.core.section import Section, Tag, did_you_mean, plain_keys, problems_at
-from laneway.core.settings import LatencyClass, Price
 
 #: A unit of the last is a GPU server that only prefills, for those of the kind `gpu`.
 KINDS = ("gpu", "tpu", "lpu", "prefill")

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from laneway.core.durations import Duration
 from laneway.core.section import Section
-from laneway.core.settings import Duration
 
 
 class Fault(Section):
