@@ -142,6 +142,20 @@ groups:
         annotations:
           summary: Backend {{ $labels.backend }} has under a tenth of a rate limit or cap left.
           runbook: docs/runbook.md#lanewaybackendbudgetlow
+      - alert: LanewayTenantBudgetLow
+        expr: min by (job, tenant, limit) (laneway_tenant_cap_left_ratio{limit!="dollars_per_hour"}) < 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has under a fifth of its {{ $labels.limit }} left.
+          runbook: docs/runbook.md#lanewaytenantbudgetlow
+      - alert: LanewayIssuerDown
+        expr: min by (job) (laneway_issuer_up) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The signing keys of callers' tokens cannot be fetched.
+          runbook: docs/runbook.md#lanewayissuerdown
       - alert: LanewayBackendHot
         expr: max by (job, backend) (laneway_backend_heat_ratio) > 0.5
         for: 15m

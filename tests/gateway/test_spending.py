@@ -78,7 +78,7 @@ async def test_all_that_can_be_billed_is_reserved(serve, backend, capped, fields
     entry = {"name": "only", "adapter": "openai", "url": backend.url}
     rig = await serve(entry, tenants=capped(tokens_per_day=8000))
     async with rig.post(headers={"x-api-key": "k"}, max_tokens=100, **fields) as reply:
-        assert "limits allow" in (await reply.json())["error"]["message"]
+        assert "than the tenant's tokens_per_day allows" in (await reply.json())["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [True, False])

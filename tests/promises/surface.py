@@ -23,6 +23,7 @@ from laneway.core import errors
 from laneway.gateway import Gateway
 from laneway.protocols.statuses import status_and_headers
 from laneway.telemetry.gauges import gauge_lines
+from laneway.telemetry.snapshot import CapView
 from laneway.tools.planning.prices import PriceList
 from laneway.tools.simulation.device_model import DeviceModel
 
@@ -127,6 +128,7 @@ def metric_facts(gateway):
     ones = {name: 1 for name, value in asdict(now.backends[0]).items() if value is None}
     now.backends = [replace(now.backends[0], **ones)]
     now.tenant_budgets = now.backends_wanted = {"a": 1}
+    now.tenant_caps = [CapView(tenant="a", limit="a", size=1, left=1)]
     own = {each.name: each.label_names for each in gateway.metrics.families.values()}
     text = b"".join(asyncio.run(gateway.metrics.render(gauge_lines(now)))).decode()
     for family in text_string_to_metric_families(text):

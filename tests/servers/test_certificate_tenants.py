@@ -77,6 +77,29 @@ async def test_each_identity_has_its_own_data_and_cache(
     assert (line == own, own == others) == (True, is_same)
 
 
+async def test_a_certificate_can_name_a_configured_tenant(serve, backend, authority, monkeypatch):
+    monkeypatch.setenv("b", "key of b")
+    tenants = [
+        {"name": "a", "certificate": ["a.test", "old.test"], "models": "m"},
+        {"name": "b", "api_key_env": "b", "models": "other"},
+    ]
+    backend.models.append("other")
+    rig = await serve({"name": "a", "url": backend.url}, tls=authority.tls, tenants=tenants)
+    for name, subject, key, models in [
+        ("a.test", {}, "", ["m"]),
+        ("old.test", {}, "an SDK's placeholder", ["m"]),
+        ("a.test", {}, "key of b", ["other"]),
+        ("a.test", {}, "lw-revoked", None),
+        ("c.test", {"common_name": "a.test"}, "", None),
+    ]:
+        holder = Holder(rig, authority, name, key=key, **subject)
+        async with holder.grpc:
+            listed = await holder.http("/v1/models")
+            assert (listed and [each["id"] for each in listed["data"]]) == models
+            if models:
+                await holder.grpc.generate_unary(GenerateRequest(model=models[0], messages=HI))
+
+
 def test_with_no_alternative_name_the_whole_subject_is_the_identity():
     def tenant_of(subject):
         name, key = x509.Name.from_rfc4514_string(subject), Ed25519PrivateKey.generate()

@@ -179,7 +179,25 @@ tests:
       - {series: 'laneway_backend_heat_ratio{job="j", instance="b", backend="warm"}', values: 0.3x40}
       - {series: 'laneway_jobs_at_risk{job="j", instance="a"}', values: 1x40}
       - {series: 'laneway_jobs_at_risk{job="j", instance="b"}', values: 1x40}
+      - {series: 'laneway_tenant_cap_left_ratio{job="j", tenant="low", limit="dollars_per_month"}', values: 0.19x40}
+      - {series: 'laneway_tenant_cap_left_ratio{job="j", tenant="low", limit="dollars_per_hour"}', values: 0x40}
+      - {series: 'laneway_tenant_cap_left_ratio{job="j", tenant="fine", limit="dollars_per_month"}', values: 0.21x40}
+      - {series: 'laneway_issuer_up{job="j", instance="a"}', values: 0x40}
     alert_rule_test:
+      - alertname: LanewayTenantBudgetLow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, tenant: low, limit: dollars_per_month, severity: warning}
+            exp_annotations:
+              summary: Tenant low has under a fifth of its dollars_per_month left.
+              runbook: docs/runbook.md#lanewaytenantbudgetlow
+      - alertname: LanewayIssuerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, severity: warning}
+            exp_annotations:
+              summary: The signing keys of callers' tokens cannot be fetched.
+              runbook: docs/runbook.md#lanewayissuerdown
       - alertname: LanewayBackendBudgetLow
         eval_time: 20m
         exp_alerts:

@@ -5,16 +5,22 @@ import logging
 import math
 import secrets
 import time
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
+
+from pydantic import ValidationError
 
 from laneway.admin.roster import Roster
 from laneway.cluster.queries import Queries
 from laneway.core.errors import Conflict, InvalidRequest, NotFound, quote
+from laneway.core.limits import Limits
 from laneway.core.section import did_you_mean
 from laneway.fleet.backend import Backend
 from laneway.fleet.registry import Fleet
 from laneway.policy.tenants import ISSUED_PREFIX, IssuedKey, IssuedKeys, stored_hash
 from laneway.serving.permits import Permits
+from laneway.serving.tenant_budgets import TenantBudgets, key_account
 from laneway.state import controls
 from laneway.state.controls import KeyRow
 from laneway.state.database import Database
@@ -47,13 +53,14 @@ class Controls:
         database: Database,
         issued: IssuedKeys,
         permits: Permits,
+        budgets: TenantBudgets,
         fleet: Fleet,
         queries: Queries,
     ) -> None:
         self.health = StorageHealth("keys and drains")
         self._database, self._issued, self._permits, self._fleet = database, issued, permits, fleet
         self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.refresh()
-        self._stored, self._roster = _NOTHING, Roster()
+        self._stored, self._roster, self._budgets = _NOTHING, Roster(), budgets
         #: What the keys and drains in effect were last worked out from.
         self._in_effect: object = None
         self._reading = asyncio.Lock()
@@ -87,7 +94,12 @@ class Controls:
             await self._settle()
 
     async def create_key(
-        self, tenant: str, name: str, lifetime_s: float | None, peer: str
+        self,
+        tenant: str,
+        name: str,
+        lifetime_s: float | None,
+        limits: Mapping[str, float],
+        peer: str,
     ) -> tuple[KeyRow, str]:
         """Returns a new key and its secret."""
         self._check_tenant(tenant)
@@ -96,14 +108,14 @@ class Controls:
             raise InvalidRequest(cause, field="name")
         if lifetime_s is not None and lifetime_s <= 0:
             raise InvalidRequest("a key's lifetime must be above 0", field="lifetime")
+        own_limits = _checked(limits).model_dump_json(exclude_none=True) if limits else None
         if (await self._read()).tenants.get(tenant, TenantRow(tenant)).removed:
             self._roster.add_anew(tenant)
         await self._settle()  # Adding a tenant anew revokes all of its keys.
         secret, now = ISSUED_PREFIX + secrets.token_hex(24), time.time()
         ends_at = None if lifetime_s is None else now + lifetime_s
-        key = KeyRow(
-            f"key-{secrets.token_hex(6)}", tenant, name, stored_hash(secret), now, False, ends_at
-        )
+        key_id = f"key-{secrets.token_hex(6)}"
+        key = KeyRow(key_id, tenant, name, stored_hash(secret), now, False, ends_at, own_limits)
         await self._database.write(controls.add_key, key)
         await self._changed("key created", peer, key=key.id, tenant=tenant, lifetime_s=lifetime_s)
         return key, secret
@@ -116,7 +128,10 @@ class Controls:
 
     async def revoke_key(self, key_id: str, delay_s: float, peer: str) -> KeyRow:
         if any(each.key_id == key_id for each in self._permits.tenants.configured_keys()):
-            raise Conflict("that key is in a file or a variable; remove it there", field="id")
+            raise Conflict(
+                "that one is in the configuration, a file or a variable; remove it there",
+                field="id",
+            )
         if key_id.startswith(ISSUED_PREFIX) or not key_id.isprintable():
             raise InvalidRequest("give the key's id, as listed, and not the key", field="id")
         key = await self._database.write(controls.end_key, key_id, time.time(), max(0, delay_s))
@@ -194,8 +209,16 @@ class Controls:
         self._in_effect = inputs
         if not has_admin:  # Nobody could undo what is stored.
             stored = _NOTHING
+        # A key that has ended keeps its budget, since its jobs go on.
+        limited = {key_account(k.tenant, k.id): k.limits for k in stored.keys if k.limits}
+        self._budgets.limit_keys({name: _limits(text) for name, text in limited.items()})
         self._issued.by_hash = {
-            key.hash: IssuedKey(key.id, key.tenant, key.ends_at or math.inf)
+            key.hash: IssuedKey(
+                key.id,
+                key.tenant,
+                key.ends_at or math.inf,
+                key_account(key.tenant, key.id) if key.limits else "",
+            )
             for key in stored.keys
             if not (key.revoked or key.tenant in former)
         }
@@ -234,6 +257,18 @@ class Controls:
         for name in empty - self._empty:
             audit.info("a drained backend is empty", extra={"backend": name})
         self._empty = empty
+
+
+_limits = lru_cache(1024)(Limits.model_validate_json)
+
+
+def _checked(limits: Mapping[str, float]) -> Limits:
+    try:
+        return Limits.model_validate(dict(limits))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"the limit {quote(str(fault['loc'][0]))}: {fault['msg']}"
+        raise InvalidRequest(cause, field="limits") from None
 
 
 def _log_changes(changes: list[Change]) -> None:

@@ -6,7 +6,6 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from laneway.cluster.queries import Queries
 from laneway.config.tenants import Admin
@@ -25,6 +24,8 @@ from laneway.telemetry.record import RequestRecord
 
 WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
 MAX_WAITING_ROWS, ROWS_A_BATCH = 50_000, 2000
+#: For each tenant in each hour. The usage of any further user is counted as that of none.
+MAX_USERS = 10_000
 DEFAULT_PERIOD_S = 30 * 86_400
 
 _TOPIC = "write usage"
@@ -48,6 +49,9 @@ class Ledger(Observer):
         self._database, self._fleet, self._on_drop = database, fleet, on_drop
         self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.write()
         self._rows: dict[usage.Group, usage.Amounts] = {}
+        #: By tenant, the hashes of the end users that have been counted in the present hour.
+        self._users: defaultdict[str, set[int]] = defaultdict(set)
+        self._hour = 0
         #: The last one that was made. It is written again until that is known to have worked.
         self._batch = usage.Batch(secrets.token_hex(8), 0, {}, {}, 0.0, time.time())
         self._is_written = True
@@ -92,7 +96,7 @@ class Ledger(Observer):
 
     async def report(
         self, since: float | None, until: float | None, by: Sequence[str], tenant: str | None
-    ) -> dict[tuple[Any, ...], usage.Amounts]:
+    ) -> dict[tuple[str, ...], usage.Amounts]:
         for name in by:
             if name not in usage.GROUPS or by.count(name) > 1:
                 hint = (
@@ -112,7 +116,8 @@ class Ledger(Observer):
 
     def _row(self, record: RequestRecord, backend: str, model: str) -> usage.Amounts:
         hour, latency_class = int(time.time() // usage.HOUR_S), record.route.latency_class
-        group = hour, entry_of(backend), record.tenant, record.key_id, model, latency_class
+        user = record.user and self._counted_user(record.tenant, record.user, hour)
+        group = hour, entry_of(backend), record.tenant, record.key_id, model, latency_class, user
         if (row := self._rows.get(group)) is None:
             row = [0] * (_SECONDS + 1)
             if len(self._rows) < MAX_WAITING_ROWS:
@@ -120,6 +125,16 @@ class Ledger(Observer):
             else:
                 self._on_drop()
         return row
+
+    def _counted_user(self, tenant: str, user: str, hour: int) -> str:
+        """Callers choose these names, so they must not crowd out the rest of the ledger."""
+        if hour != self._hour:
+            self._hour = hour
+            self._users.clear()
+        known = self._users[tenant]
+        if len(known) < MAX_USERS:
+            known.add(hash(user))
+        return user if hash(user) in known and len(self._rows) < MAX_WAITING_ROWS // 2 else ""
 
     def _make_batch(self) -> None:
         prices: defaultdict[str, float] = defaultdict(float)

@@ -18,7 +18,7 @@ def usage(
         list[str] | None,
         typer.Option(
             metavar="NAMES",
-            help="Some of tenant (the default), key, model, backend, class, hour and day.",
+            help="Of tenant (the default), key, user, model, backend, class, hour, day, month.",
         ),
     ] = None,
     since: Annotated[str, typer.Option(help=f"{_MOMENT} By default, 30 days.")] = "",
@@ -54,6 +54,10 @@ def create_key(
     tenant: Annotated[str, typer.Option(metavar="NAME", callback=as_text)],
     name: Annotated[str, typer.Option(callback=as_text, help="A note of what it is for.")] = "",
     expires_in: Annotated[str, typer.Option(metavar="DURATION", help="Such as 90d.")] = "",
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=AMOUNT", help="For this key, such as dollars_per_month=50."),
+    ] = None,
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
@@ -61,7 +65,7 @@ def create_key(
     from laneway.cli import keys
 
     with plain_errors():
-        keys.create(address, tenant, name, expires_in, as_json)
+        keys.create(address, tenant, name, expires_in, list(map(as_text, limit or ())), as_json)
 
 
 @keys.command("list")

@@ -17,8 +17,9 @@ from laneway.cli.connect import connected
 from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
 from laneway.cli.result_file import result_writer
-from laneway.cli.text import duration, one_line
+from laneway.cli.text import one_line
 from laneway.client import Client, JobSpec, LanewayError
+from laneway.core.durations import rough_duration
 from laneway.core.errors import SetupError
 from laneway.v1.jobs_pb2 import JOB_STATE_COMPLETED, JOB_STATE_FAILED, Job
 
@@ -70,7 +71,7 @@ def follow_batch(
     on_end()
     batch, seconds = job.batch, job.end_time.seconds - job.create_time.seconds
     terminal.print(
-        f"{state_of(job).capitalize()} in {duration(seconds)}: {batch.succeeded:,} answered, "
+        f"{state_of(job).capitalize()} in {rough_duration(seconds)}: {batch.succeeded:,} answered, "
         f"{batch.failed:,} failed, {batch.usage.prompt_tokens + batch.usage.completion_tokens:,} "
         f"tokens, ${batch.cost_dollars:,.2f}. Results are in {out}"
     )
@@ -129,7 +130,7 @@ def _watch(client: Client, job_id: str) -> Job:
             bar.move(state_of(job), done, batch.total)
             figures = [f"{batch.failed:,} failed"] if batch.failed else []
             if bar.per_second and bar.left_s is not None:
-                figures += [f"{bar.per_second:,.1f}/s", f"{duration(bar.left_s)} left"]
+                figures += [f"{bar.per_second:,.1f}/s", f"{rough_duration(bar.left_s)} left"]
             figures.append(f"${batch.cost_dollars:,.2f}")
             bar.show(f"{state_of(job)}: {done:,} of {batch.total:,}", figures)
     return job

@@ -13,8 +13,12 @@ from laneway.v1 import admin_pb2 as pb
 _LONGEST_S = 100 * 365 * 86_400
 
 
-def create(address: str, tenant: str, name: str, expires_in: str, as_json: bool) -> None:
-    request = pb.CreateKeyRequest(tenant=tenant, name=name, lifetime=_duration(expires_in))
+def create(
+    address: str, tenant: str, name: str, expires_in: str, limits: list[str], as_json: bool
+) -> None:
+    request = pb.CreateKeyRequest(
+        tenant=tenant, name=name, lifetime=_duration(expires_in), limits=dict(map(_limit, limits))
+    )
     made = call_admin(address, "CreateKey", request)
     if as_json:
         print_json(_fields(made.key) | {"key": made.secret})
@@ -28,13 +32,8 @@ def show(address: str, tenant: str, as_json: bool) -> None:
     if as_json:
         print_json(list(map(_fields, keys)))
     else:
-        rows = [
-            (k.id, k.tenant, k.state, local_time(k.create_time), local_time(k.end_time), k.name)
-            for k in keys
-        ]
-        print_table(
-            ("id", "tenant", "state", "created", "ends", "name"), rows, "There are no keys."
-        )
+        headings = "id", "tenant", "state", "created", "ends", "limits", "name"
+        print_table(headings, list(map(_row, keys)), "There are no keys.")
 
 
 def revoke(address: str, key_id: str, after: str) -> None:
@@ -45,15 +44,30 @@ def revoke(address: str, key_id: str, after: str) -> None:
     typer.echo(f"The key {key.id} of {key.tenant} {fate}.")
 
 
-def _fields(key: pb.Key) -> dict[str, str | None]:
+def _row(key: pb.Key) -> list[str]:
+    times = map(local_time, (key.create_time, key.end_time))
+    limits = " ".join(f"{name}={amount:.10g}" for name, amount in sorted(key.limits.items()))
+    return [key.id, key.tenant, key.state, *times, limits, key.name]
+
+
+def _fields(key: pb.Key) -> dict[str, object]:
     times = {"create_time": key.create_time, "end_time": key.end_time}
-    named: dict[str, str | None] = {
+    return {
         "id": key.id,
         "tenant": key.tenant,
         "name": key.name,
         "state": key.state,
+        **{name: at.ToJsonString() if at.seconds else None for name, at in times.items()},
+        "limits": dict(key.limits),
     }
-    return named | {name: at.ToJsonString() if at.seconds else None for name, at in times.items()}
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, amount = text.partition("=")
+    try:
+        return name, float(amount)
+    except ValueError:
+        raise SetupError(f"{text!r} is not a limit; write it as dollars_per_month=50") from None
 
 
 def _duration(text: str) -> Duration | None:

@@ -20,13 +20,6 @@ def one_line(text: str) -> str:
     return " ".join(strip_controls(text).split())
 
 
-def duration(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{minutes:.0f} min" if minutes < 100 else f"{hours:.1f} h"
-
-
 def local_time(stamp: Timestamp) -> str:
     return (
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(stamp.seconds)) if stamp.seconds else ""

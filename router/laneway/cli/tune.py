@@ -9,8 +9,9 @@ from laneway.cli.batch import seekable
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
-from laneway.cli.text import duration, one_line
+from laneway.cli.text import one_line
 from laneway.client import Client, JobSpec
+from laneway.core.durations import rough_duration
 from laneway.core.errors import SetupError
 from laneway.v1.jobs_pb2 import JOB_STATE_COMPLETED, Job, TuningProgress
 
@@ -37,7 +38,7 @@ def follow_tuning(client: Client, job_id: str) -> None:
         cause = one_line(job.error.message) or f"the job is {state_of(job)}"
         raise SetupError(f"{one_line(job.file_name)}: {cause}")
     seconds = job.end_time.seconds - job.create_time.seconds
-    terminal.print(f"Completed in {duration(seconds)}. Loss {describe_loss(job.tuning)}.")
+    terminal.print(f"Completed in {rough_duration(seconds)}. Loss {describe_loss(job.tuning)}.")
     if cut := job.tuning.truncated_examples:
         terminal.print(
             f"{cut:,} of {job.tuning.examples:,} examples were too long, and their ends were not "
@@ -74,7 +75,7 @@ def _watch(client: Client, job_id: str) -> Job:
             doing = one_line(tuning.activity) or state_of(job)
             bar.move(doing, tuning.step, tuning.total_steps)
             figures = [f"loss {tuning.loss:.3f}"] if tuning.HasField("loss") else []
-            figures += [f"{duration(bar.left_s)} left"] if bar.left_s else []
+            figures += [f"{rough_duration(bar.left_s)} left"] if bar.left_s else []
             steps = (
                 f", step {tuning.step:,} of {tuning.total_steps:,}" if tuning.total_steps else ""
             )

@@ -7,11 +7,13 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from laneway.cluster.update import BucketUpdate, BudgetUpdate, CapUpdate
 from laneway.scheduling.scheduler import Scheduler
-from laneway.scheduling.state.budget import Budget, MeterKey
+from laneway.scheduling.state.budget import MONTH_S, Budget, MeterKey
 from laneway.scheduling.state.meters import CAP_SLICES, Bucket, Cap, Meter
 from laneway.serving.tenant_budgets import TenantBudgets
 
@@ -27,8 +29,18 @@ class _CapLedger:
     compared_at: float = -math.inf
 
 
+class Entry(NamedTuple):
+    """What one process has spent of a cap in one slice of time. Its times are Unix times."""
+
+    name: str
+    amount: float
+    expires_at: float
+    #: When its slice ends, after which its amount stays as it is.
+    final_at: float
+
+
 def cap_key(owner: str, unit: str, window_s: float) -> str:
-    return f"{owner}:{unit}:{window_s:g}"
+    return f"{owner}:{unit}:{window_s:.0f}"
 
 
 class BudgetSync:
@@ -90,6 +102,7 @@ class BudgetSync:
     def merge(self, cap: Cap, spent: Mapping[str, float], now: float, unix_now: float) -> float:
         """Counts entries of spending against a cap, and returns how much of that was new."""
         ledger, added = self._ledger(cap), 0.0
+        follow_calendar(cap, now, unix_now)
         for name, amount in spent.items():
             more = amount - ledger.spent.get(name, 0.0)
             if more > 0 and (lasts_s := _expiry(name, cap) - unix_now) > 0:
@@ -124,15 +137,14 @@ class BudgetSync:
             for kind, cap in budget.caps.items()
         }
 
-    def entries(
-        self, cap: Cap, unix_now: float, only_own: bool = False
-    ) -> list[tuple[str, float, float]]:
-        """Returns the spending that still counts against a cap: name, amount and expiry."""
+    def entries(self, cap: Cap, unix_now: float, only_own: bool = False) -> list[Entry]:
+        """Returns the spending that still counts against a cap."""
         self._enter_own(cap, unix_now)
         ledger = self._ledger(cap)
         ledger.spent = {k: v for k, v in ledger.spent.items() if _expiry(k, cap) > unix_now}
+        lasts_s = 0.0 if cap.window_s == MONTH_S else cap.window_s
         return [
-            (name, amount, _expiry(name, cap))
+            Entry(name, amount, _expiry(name, cap), _expiry(name, cap) - lasts_s)
             for name, amount in ledger.spent.items()
             if not only_own or name.startswith(ledger.author)
         ]
@@ -197,7 +209,7 @@ class BudgetSync:
     def _enter_own(self, cap: Cap, unix_now: float) -> dict[str, float]:
         """Returns its entry for the present slice, if it has one."""
         ledger = self._ledger(cap)
-        name = f"{ledger.author}:{math.ceil(unix_now * CAP_SLICES / cap.window_s)}"
+        name = f"{ledger.author}:{_slice_number(cap, unix_now)}"
         if more := cap.own_spent - ledger.entered:
             ledger.spent[name], ledger.entered = ledger.spent.get(name, 0.0) + more, cap.own_spent
         return {name: ledger.spent[name]} if name in ledger.spent else {}
@@ -218,8 +230,30 @@ def _bucket_update(key: MeterKey, bucket: Bucket, reported: bool, now: float) ->
     )
 
 
+def follow_calendar(cap: Cap, now: float, unix_now: float) -> None:
+    """Tells a monthly cap when its month ends, since the scheduler's clock has no dates."""
+    if cap.window_s == MONTH_S:
+        cap.end_at(now + (_month_end(_slice_number(cap, unix_now)) - unix_now))
+
+
+def _slice_number(cap: Cap, unix_now: float) -> int:
+    """A monthly cap has one slice for each month, which is counted from the year 0."""
+    if cap.window_s != MONTH_S:
+        return math.ceil(unix_now * CAP_SLICES / cap.window_s)
+    date = datetime.fromtimestamp(unix_now, UTC)
+    return 12 * date.year + date.month - 1
+
+
+def _month_end(number: int) -> float:
+    year, month = divmod(number + 1, 12)
+    return datetime(year, month + 1, 1, tzinfo=UTC).timestamp()
+
+
 def _expiry(name: str, cap: Cap) -> float:
     try:
-        return (int(name.rpartition(":")[2]) / CAP_SLICES + 1) * cap.window_s
+        number = int(name.rpartition(":")[2])
+        if cap.window_s == MONTH_S:
+            return _month_end(number)
+        return (number / CAP_SLICES + 1) * cap.window_s
     except (ValueError, OverflowError):  # No replica wrote it.
         return -math.inf

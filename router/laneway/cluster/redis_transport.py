@@ -20,6 +20,8 @@ from laneway.core.files import read_keys
 
 TIMEOUT_S = 1.5
 CAPS_A_TRIP = 50
+# After its last change, a cap's spending is kept for longer than the longest window.
+KEPT_S = 32 * 86_400
 
 
 class RedisTransport(Transport):
@@ -72,7 +74,7 @@ class RedisTransport(Transport):
     def _store_spent(self, pipeline: Any, key: str, spent: dict[str, float]) -> None:
         if spent:
             pipeline.zadd(f"{self._prefix}:{key}", spent, gt=True)
-            pipeline.expire(f"{self._prefix}:{key}", 2 * 86_400)
+            pipeline.expire(f"{self._prefix}:{key}", KEPT_S)
 
 
 def _client(settings: Coordination) -> Redis:

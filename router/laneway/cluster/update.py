@@ -58,7 +58,7 @@ class ReplicaUpdate(Struct, omit_defaults=True, gc=False):
     asks: bool = False
     leaving: bool = False
     shares: dict[str, Share] = {}
-    #: By `tenant:NAME`, `backend:NAME`, or `model:BACKEND MODEL`.
+    #: By `tenant:NAME`, `tenant:NAME KEY`, `backend:NAME`, or `model:BACKEND MODEL`.
     budgets: dict[str, BudgetUpdate] = {}
     wants: list[WantUpdate] | None = None
     awaited: dict[str, int] | None = None

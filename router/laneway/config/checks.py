@@ -18,6 +18,7 @@ def find_problems(config: Sections) -> Iterator[_Problem]:
     yield from _repeats(config)
     yield from (unknown := list(_unknown_names(config)))
     yield from _rules_without_target(config)
+    yield from _credentials(config)
     yield from _access(config)
     if not unknown:
         yield from _uncounted_spending(config)
@@ -75,11 +76,26 @@ def _rules_without_target(config: Sections) -> Iterator[_Problem]:
             yield ("rules", number, "class"), cause
 
 
-def _access(config: Sections) -> Iterator[_Problem]:
+def _credentials(config: Sections) -> Iterator[_Problem]:
+    holders: dict[str, str] = {}
     for number, tenant in enumerate(config.tenants):
-        if not (tenant.api_key_env or tenant.api_key_file or config.admin):
-            cause = "a tenant needs `api_key_env` or `api_key_file`, or `admin` to issue keys"
-            yield ("tenants", number), cause
+        at = "tenants", number
+        own = tenant.api_key_env, tenant.api_key_file, tenant.claims, tenant.certificate
+        if not (any(own) or config.admin):
+            needed = "`api_key_env`, `api_key_file`, `claims` or `certificate`"
+            yield at, f"a tenant needs {needed}, or `admin` to issue keys"
+        if tenant.claims and not config.jwt:
+            yield (*at, "claims"), "add `jwt`, with the `issuer` and `audience` of the tokens"
+        if tenant.certificate and not (config.tls and config.tls.client_ca):
+            yield (*at, "certificate"), "add `tls.client_ca`, so that callers show certificates"
+        for name in sorted(tenant.certificate):
+            if (holder := holders.setdefault(name, tenant.name)) != tenant.name:
+                yield (*at, "certificate"), f"tenant {holder} already has the name {name!r}"
+    if config.jwt and not config.tenants:  # Nobody would be asked for a token.
+        yield ("jwt",), "add a tenant with `claims`, which say whose tokens are accepted"
+
+
+def _access(config: Sections) -> Iterator[_Problem]:
     if config.tenants and config.allow_anonymous:
         cause = "with tenants every call needs a key; remove one or the other"
         yield ("allow_anonymous",), cause

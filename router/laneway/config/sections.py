@@ -11,7 +11,7 @@ from laneway.config.plugins import find_adapter
 from laneway.config.rules import FloodSettings, Rule
 from laneway.config.servers import Cors, Listen, ServerTls
 from laneway.config.storage import Coordination, JobSettings, ResponseSettings, check_state
-from laneway.config.tenants import Admin, Tenant
+from laneway.config.tenants import Admin, Jwt, Tenant
 from laneway.config.trainers import Trainer
 from laneway.config.virtual_models import VirtualModelMap
 from laneway.core.durations import Duration, PositiveDuration
@@ -81,6 +81,7 @@ class Sections(Section):
     cors: Cors = Cors()
     media: Media = Media()
     admin: Admin | None = None
+    jwt: Jwt | None = None
     models: VirtualModelMap = {}
     backends: list[Annotated[BackendSettings, PlainValidator(_backend)]] = Field(min_length=1)
     classes: ClassMap = Field({}, validate_default=True)
@@ -122,6 +123,7 @@ class Sections(Section):
         named = [tenant.api_key_file for tenant in self.tenants]
         named += [path for backend in self.backends for path in files_of(backend)]
         named.append(self.admin.api_key_file if self.admin else None)
+        named.append(self.jwt.jwks_file if self.jwt else None)
         if self.tls:
             named += self.tls.cert, self.tls.key, self.tls.client_ca
         return sorted({path for path in named if path})

@@ -1,5 +1,6 @@
 """Durations as the configuration and the commands take them, such as `500ms` or `7d`."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -15,6 +16,16 @@ def parse_duration(value: Any) -> float:
     if value == 0:
         return 0.0
     raise ValueError(f"{value!r} is not a duration; give a unit, as in 500ms, 5s or 2m")
+
+
+def rough_duration(seconds: float) -> str:
+    """Writes a duration for a person to read, as in `3 min`."""
+    minutes, hours = seconds / 60, seconds / 3600
+    if seconds < 100:
+        return f"{math.ceil(seconds)} s"
+    if minutes < 100:
+        return f"{minutes:.0f} min"
+    return f"{hours:.1f} h" if hours < 48 else f"{hours / 24:.0f} days"
 
 
 _DURATION_PATTERN = rf"^(\d+\.?\d*|\.\d+) *({'|'.join(_SECONDS)})$"

@@ -148,6 +148,8 @@ class Route(Struct, frozen=True):
     #: An estimate of the prompt's tokens there, and the model's context if that is known.
     prompt_tokens: int = 0
     context_tokens: int | None = None
+    #: As in `Reply`, but before this request.
+    dollars_left: float | None = None
 
 
 class Reply(Struct, frozen=True):
@@ -165,6 +167,8 @@ class Reply(Struct, frozen=True):
     vectors: Sequence[bytes] = ()
     #: For a request to rerank.
     scores: Sequence[float] = ()
+    #: Of the emptiest cap in dollars on its tenant or its key, if there is one.
+    dollars_left: float | None = None
 
 
 class Candidate(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Makes one blocking HTTP call inside the network, such as to a trainer or an exporter."""
+"""Makes one blocking HTTP call, such as to a trainer, an exporter or an issuer of tokens."""
 
 from typing import NamedTuple
 from urllib.error import HTTPError
@@ -27,15 +27,18 @@ def fetch(
     max_bytes: int = 4 << 20,
     key: str | None = None,
     json: bytes | None = None,
+    is_external: bool = False,
 ) -> Response:
     """Sends a GET, or a POST of `json`, and reads at most `max_bytes` of the reply.
 
-    It uses no proxy. It follows a redirect only for a GET with no bearer `key`.
+    Only an external call goes through the environment's proxy. Only an internal GET with no bearer
+    `key` follows a redirect.
     """
     headers = {"authorization": f"Bearer {key}"} if key else {}
     if json is not None:
         headers["content-type"] = "application/json"
-    opener = build_opener(ProxyHandler({}), _NoRedirects if headers else HTTPRedirectHandler)
+    redirects = _NoRedirects if headers or is_external else HTTPRedirectHandler
+    opener = build_opener(ProxyHandler(None if is_external else {}), redirects)
     try:
         reply = opener.open(Request(url, json, headers), timeout=timeout_s)
     except HTTPError as refusal:

@@ -267,14 +267,14 @@ def is_metered(backend: BackendSettings) -> bool:
     return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
 
 
+def is_priced(backend: BackendSettings, model: str) -> bool:
+    """Whether a model has a stated price, which covers all of its tokens if it covers any."""
+    own = backend.per_model.get(model) or ModelSettings()
+    stated = backend.price.model_fields_set | own.price.model_fields_set
+    if backend.price.metered or own.price.metered:
+        return {"input_per_mtok", "output_per_mtok"} <= stated
+    return bool(stated)
+
+
 def unpriced_models(backend: BackendSettings) -> list[str]:
-    """Returns the models with no stated price, or with one for only some of their tokens."""
-
-    def is_priced(model: str) -> bool:
-        own = backend.per_model.get(model) or ModelSettings()
-        stated = backend.price.model_fields_set | own.price.model_fields_set
-        if backend.price.metered or own.price.metered:
-            return {"input_per_mtok", "output_per_mtok"} <= stated
-        return bool(stated)
-
-    return [model for model in backend.models if not is_priced(model)]
+    return [model for model in backend.models if not is_priced(backend, model)]

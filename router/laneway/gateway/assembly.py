@@ -35,7 +35,9 @@ from laneway.gateway.sizer import Sizer
 from laneway.gateway.spending import SpendingKeeper
 from laneway.gateway.status import StatusReader
 from laneway.jobs.service import Jobs
+from laneway.policy.signing_keys import IssuerKeys
 from laneway.policy.tenants import IssuedKeys, Tenants
+from laneway.policy.tokens import TokenVerifier
 from laneway.scheduling.scheduler import Scheduler
 from laneway.servers.admin import AdminHandler
 from laneway.servers.api.handler import ApiHandler
@@ -88,7 +90,8 @@ class Gateway:
         queueing, budgets = Queueing(self.scheduler), TenantBudgets()
         self._siblings, self._issued_keys, queries = siblings, IssuedKeys(), Queries()
         memory_bytes = memory_limit_bytes() // (siblings.count if siblings else 1)
-        tenants = Tenants(config.tenants, config.admin, self._issued_keys)
+        self._issuer_keys = IssuerKeys()
+        tenants = self._read_tenants(config)
         self.permits = Permits(tenants, budgets, memory_bytes, open_file_limit())
         self.shedder = LoadShedder(self.permits)
         self.fleet = Fleet(self.scheduler, queueing.requeue)
@@ -113,7 +116,9 @@ class Gateway:
         self._database = Database(config.state)
         self.jobs = Jobs(config.jobs, self._database, dispatcher, self.metrics)
         self._responses = ResponseStore(config.responses, self._database)
-        self.api = ApiHandler(self._admission, dispatcher, self.jobs, self._responses)
+        self.api = ApiHandler(
+            self._admission, dispatcher, self.jobs, self._responses, self.why_unready
+        )
         self._certificates = CertificateStore(config.tls) if config.tls else None
         self._thermal = ThermalMonitor(self.fleet, self.scheduler)
         self._sizer = Sizer(self.fleet, self.jobs.worker.backlogs)
@@ -127,7 +132,7 @@ class Gateway:
             self.metrics.usage_dropped.inc,
         )
         self._controls = Controls(
-            self._database, self._issued_keys, self.permits, self.fleet, queries
+            self._database, self._issued_keys, self.permits, budgets, self.fleet, queries
         )
         self._log_file: RequestLogFile | None = None
         self._tracer = _tracer(config.tracing) if config.tracing else None
@@ -148,6 +153,7 @@ class Gateway:
             self.permits,
             self._spending.health,
             (self._ledger.health, self._controls.health),
+            self._issuer_keys,
         )
         self._draining = False
         self._warm = False
@@ -172,7 +178,7 @@ class Gateway:
                 stack.push_async_callback(self._reconciler.close)
                 stack.push_async_callback(self._database.close)
                 stack.push_async_callback(self._responses.flush)
-                await asyncio.gather(self._spending.sync(), self._controls.refresh())
+                await self._read_state()
                 stack.push_async_callback(self._controls.refresh)
                 stack.push_async_callback(self._ledger.write)
                 stack.push_async_callback(self._spending.sync)
@@ -197,16 +203,16 @@ class Gateway:
     async def reload(self, config: Config) -> None:
         """Applies all of it between two passes of the event loop, or raises and applies none."""
         check_reloadable(self.config, config)
-        tenants = await asyncio.to_thread(Tenants, config.tenants, config.admin, self._issued_keys)
+        tenants = await asyncio.to_thread(self._read_tenants, config)
         tls = config.tls
         certificates = await asyncio.to_thread(Certificates.read, tls) if tls else None
         await self._reconciler.change(config, lambda: self._apply(config, tenants, certificates))
-        await asyncio.gather(self._spending.sync(), self._controls.refresh())
+        await self._read_state()
 
     async def reload_keys(self) -> None:
         """Reads the key files again, even if the rest of the configuration no longer loads."""
         config = self.config
-        tenants = await asyncio.to_thread(Tenants, config.tenants, config.admin, self._issued_keys)
+        tenants = await asyncio.to_thread(self._read_tenants, config)
         if config is self.config:
             self.permits.configure(tenants)
 
@@ -276,6 +282,14 @@ class Gateway:
         )
         await self._reconciler.start()
 
+    def _read_tenants(self, config: Config) -> Tenants:
+        tokens = TokenVerifier(config.jwt, self._issuer_keys) if config.jwt else None
+        return Tenants(config.tenants, config.admin, self._issued_keys, tokens)
+
+    async def _read_state(self) -> None:
+        await self._controls.refresh()  # First, since a key may have caps.
+        await self._spending.sync()
+
     async def _catch_up(self) -> None:
         """Waits until it knows what has been spent, drained and revoked before it started."""
         while not await self._learn_from_sibling() and (cause := self._why_behind()):
@@ -285,7 +299,7 @@ class Gateway:
                 if self._siblings:
                     self._siblings.report_waiting(cause)
             await asyncio.sleep(CATCH_UP_EVERY_S)
-            await asyncio.gather(self._spending.sync(), self._controls.refresh())
+            await self._read_state()
         self._waiting_cause = ""
 
     async def _learn_from_sibling(self) -> bool:
@@ -293,9 +307,9 @@ class Gateway:
             self._siblings and self._link and (told := await self._siblings.ask_for_handover())
         ):
             return False
-        self._spending.adopt(told.spending)
         if told.controls:
             self._controls.adopt(told.controls)
+        self._spending.adopt(told.spending)
         self._link.member.sharers = max(self._link.member.sharers, told.sharers)
         return True
 
@@ -338,6 +352,7 @@ class Gateway:
             "spending": self._spending.run,
             "usage": self._ledger.run,
             "keys and drains": self._controls.run,
+            "signing keys": self._issuer_keys.run,
             "response retention": self._responses.keep_purging,
         }
 
@@ -350,6 +365,8 @@ class Gateway:
         self.api.cors, self._ledger.settings = config.cors, config.admin
         self.jobs.worker.tuner.trainers.configure(config.trainers)
         self.permits.configure(tenants)
+        jwt = config.jwt
+        self._issuer_keys.follow(jwt.issuer if jwt and not jwt.jwks_file else "")
         dispatcher.resolver.configure(config)
         dispatcher.budgets.configure(config.tenants)
         dispatcher.retry_limits.configure(config.failover)

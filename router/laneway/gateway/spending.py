@@ -4,7 +4,7 @@ import asyncio
 import time
 from weakref import WeakKeyDictionary, WeakSet
 
-from laneway.cluster.budget_sync import BudgetSync
+from laneway.cluster.budget_sync import BudgetSync, follow_calendar
 from laneway.scheduling.state.meters import Cap
 from laneway.state import spending
 from laneway.state.database import Database
@@ -36,8 +36,11 @@ class SpendingKeeper:
 
     async def sync(self) -> None:
         """Stores what this process has spent, and takes up what others, or earlier ones, have."""
+        caps = self._budgets.caps()
+        for cap in caps.values():
+            follow_calendar(cap, time.monotonic(), time.time())
         async with self.health.trying():
-            if caps := self._budgets.caps():
+            if caps:
                 await self._load(caps)
                 await self._save(caps)
 
@@ -47,7 +50,7 @@ class SpendingKeeper:
     def known(self) -> Entries:
         """Returns all the spending that this process knows of."""
         return {
-            key: {name: amount for name, amount, _ in self._budgets.entries(cap, time.time())}
+            key: {each.name: each.amount for each in self._budgets.entries(cap, time.time())}
             for key, cap in self._budgets.caps().items()
         }
 
@@ -75,8 +78,8 @@ class SpendingKeeper:
         rows = [
             spending.Spent(key, name, amount, expiry)
             for key, cap in caps.items()
-            for name, amount, expiry in self._budgets.entries(cap, now)
-            if expiry - cap.window_s >= since and amount > stored.get(key, {}).get(name, 0.0)
+            for name, amount, expiry, final_at in self._budgets.entries(cap, now)
+            if final_at >= since and amount > stored.get(key, {}).get(name, 0.0)
         ]
         if rows:
             await self._database.write(spending.save, sorted(rows), now)
@@ -86,11 +89,11 @@ class SpendingKeeper:
         changed = {k: cap for k, cap in caps.items() if cap.own_spent != self._saved.get(cap, 0)}
         totals = {cap: cap.own_spent for cap in changed.values()}
         rows = [
-            spending.Spent(key, *entry)
+            spending.Spent(key, entry.name, entry.amount, entry.expires_at)
             for key, cap in changed.items()
             for entry in self._budgets.entries(cap, now, only_own=True)
             # Those whose slice had ended by the last save have not changed.
-            if entry[2] - cap.window_s >= self._saved_at.get(cap, 0) - OVERLAP_S
+            if entry.final_at >= self._saved_at.get(cap, 0) - OVERLAP_S
         ]
         if rows:
             await self._database.write(spending.save, sorted(rows), now)

@@ -16,11 +16,13 @@ from laneway.fleet.registry import Fleet
 from laneway.fleet.thermal import ThermalMonitor
 from laneway.gateway.sizer import Sizer
 from laneway.jobs.worker import Worker
+from laneway.policy.signing_keys import IssuerKeys
 from laneway.scheduling import tuning
+from laneway.scheduling.state.budget import LIMIT_NAMES
 from laneway.serving.permits import Permits
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.state.health import StorageHealth
-from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
+from laneway.telemetry.snapshot import BackendView, CapView, ClassView, Snapshot
 
 MODELS_SHOWN = 3
 
@@ -38,6 +40,7 @@ class StatusReader:
     permits: Permits
     spending: StorageHealth
     admin: tuple[StorageHealth, ...]
+    issuer_keys: IssuerKeys
 
     async def snapshot(self, config: Config, config_is_current: bool) -> Snapshot:
         scheduler, link, now = self.fleet.scheduler, self.link, time.monotonic()
@@ -63,8 +66,14 @@ class StatusReader:
             jobs=self.worker.view(),
             tenant_budgets={
                 name: budget.least_left(now) or 0.0
-                for name, budget in self.tenant_budgets.budgets.items()
+                for name, budget in self.tenant_budgets.of_tenants.items()
             },
+            tenant_caps=[
+                CapView(tenant=name, limit=LIMIT_NAMES[key], size=cap.size, left=cap.unspent(now))
+                for name, budget in self.tenant_budgets.of_tenants.items()
+                for key, cap in budget.caps.items()
+            ],
+            issuer_up=not self.issuer_keys.problem if self.issuer_keys.issuer else None,
             config_is_current=config_is_current,
             memory_share=self.permits.memory.used / self.permits.memory.size,
             spending_is_stored=self.spending.is_up,

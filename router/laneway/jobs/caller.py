@@ -31,14 +31,16 @@ class LineCaller(Caller):
         self.request_id = f"{job.id}-{line.number}"
         self.arrived_at = monotonic()
         self._body = with_parameters(line.body, job.batch)
-        self._tenant = job.tenant
+        self._tenant, self._account = job.tenant, job.batch.account
         self._line = line
         self._on_start, self._on_bill = on_start, on_bill
         self._backend = ""
 
     async def send(self, dispatcher: Dispatcher) -> Reply:
         permits, body = dispatcher.permits, self._body
-        credential = Credential(permits.tenants.named(self._tenant), JOB_KEY_ID)
+        tenant, account = permits.tenants.named(self._tenant), self._account
+        is_limited = account in dispatcher.budgets.budgets  # Its key may have been forgotten.
+        credential = Credential(tenant, JOB_KEY_ID, account=account if is_limited else "")
         with permits.enter(credential, len(body), True) as self.permit:
             if len(body) > SMALL_BODY_BYTES:
                 await self.permit.before_parsing(body, count_values)

@@ -36,6 +36,8 @@ class BatchSpec(Struct, frozen=True, kw_only=True, tag="batch"):
     prompt_column: str = ""
     id_column: str = ""
     requests_per_second: float | None = None
+    #: Set by the gateway: the budget of the key that made the job, if that key has limits.
+    account: str = ""
 
 
 class TuningSpec(Struct, frozen=True, kw_only=True, tag="tuning"):

@@ -164,11 +164,13 @@ class Account:
         if isinstance(spec, TuningSpec):
             prefix, name = TUNING_PREFIX, spec.name or unique[:8]
             tuned_model = f"{PUBLIC_PREFIX}{spec.model}:{name}"
+        else:
+            spec = replace(spec, account=self._permit.credential.account)
         job = Job(
             id=prefix + unique,
             tuned_model=tuned_model,
             tenant=self._tenant,
-            spec=order.spec,
+            spec=spec,
             metadata=order.metadata,
             idempotency_key=order.idempotency_key or None,
             file_id=file.id,

@@ -1,10 +1,12 @@
 """Decides how urgent a call is, and says why. It does not know the backends."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
 from laneway.config.rules import Rule
@@ -12,6 +14,7 @@ from laneway.config.schema import Config
 from laneway.config.tenants import Tenant
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.latency_class import LatencyClass
+from laneway.core.objectives import Objective
 from laneway.core.request import BYTES_A_TOKEN, FASTEST_TIER, Call, message_text, prompt_bytes
 from laneway.policy.floods import Floods
 from laneway.policy.rules import RuleIndex
@@ -94,6 +97,19 @@ class Classifier:
         if call.service_tier == FASTEST_TIER and name == "interactive":
             target, reason = _fastest(target), f"{reason}, on the fastest backend"
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
+
+    def with_objective(self, call: Call, objective: Objective) -> Call:
+        """Has a call declare the class that its objective names, or that its times need."""
+        name, standard = objective.name, self._classes["standard"]
+        if name not in self._classes:
+            pairs = (objective.ttft_s, standard.ttft_s), (objective.tpot_s, standard.tpot_s)
+            fits = [wanted >= (given or math.inf) for wanted, given in pairs if wanted]
+            name = "" if not fits else "standard" if all(fits) else "interactive"
+        return replace(
+            call,
+            declared_class=call.declared_class or name,
+            wanted_ttft_s=call.wanted_ttft_s or objective.ttft_s,
+        )
 
     def guess(self, declared_class: str, service_tier: str, is_urgent: bool) -> str:
         """Returns the class that a call is likely to get, or nothing if a rule may decide it."""

@@ -1,4 +1,4 @@
-"""Turns an API key or a client certificate into a tenant, or finds that a key is the admin's."""
+"""Turns a key, a token or a client certificate into a tenant, and knows the admin's key."""
 
 import hashlib
 import hmac
@@ -6,18 +6,24 @@ import math
 import os
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from laneway.config.tenants import Admin, Tenant
-from laneway.core.errors import SetupError, Unauthenticated, Unavailable
+from laneway.core.errors import Forbidden, SetupError, Unauthenticated, Unavailable
 from laneway.core.files import read_keys
+from laneway.policy.signing_keys import SigningKeys
+from laneway.policy.tokens import TokenVerifier, has_claims
 
 ISSUED_PREFIX = "lw-"
 #: Stands for a key in the usage of jobs, which outlive the key that made them.
 JOB_KEY_ID = "jobs"
+MAX_VERIFIED_TOKENS = 20_000
 _SECRET = os.urandom(32)
 _CERTIFICATE_NAME = re.compile(r"cert:.*:[\da-f]{24}")
 
@@ -27,13 +33,35 @@ class Credential(Struct, frozen=True):
 
     tenant: Tenant | None = None
     key_id: str = ""
+    #: The end user that a token names.
+    user: str = ""
+    #: The name of its key's own budget, if the key has limits.
+    account: str = ""
+    #: Whether a browser could send it for any page, as it does a certificate.
+    is_ambient: bool = False
 
     @property
     def name(self) -> str:
         return self.tenant.name if self.tenant else ""
 
 
-NOBODY = Credential()
+NOBODY = Credential(is_ambient=True)
+
+
+class Certificate(NamedTuple):
+    """What a client certificate says of its holder."""
+
+    #: The holder's name as a tenant, where none is configured.
+    holder: str
+    #: Its subject alternative names, or if it has none, its common name.
+    names: tuple[str, ...] = ()
+
+
+class _VerifiedToken(NamedTuple):
+    credential: Credential
+    expires_at: float
+    #: The keys that the issuer had then. If those change, the token is verified again.
+    keys: SigningKeys
 
 
 class IssuedKey(Struct, frozen=True):
@@ -41,6 +69,7 @@ class IssuedKey(Struct, frozen=True):
     tenant: str
     #: On the Unix clock.
     ends_at: float = math.inf
+    account: str = ""
 
 
 class IssuedKeys:
@@ -65,16 +94,20 @@ class Tenants:
         tenants: Sequence[Tenant],
         admin: Admin | None = None,
         issued: IssuedKeys | None = None,
+        tokens: TokenVerifier | None = None,
     ) -> None:
         """Reads the keys. It raises only for a variable, which cannot change while a gateway runs.
 
         A fault in a key file stops that file's keys and no others, and is listed in `problems`.
         """
-        self.problems: list[str] = []
+        self.problems: list[str] = [tokens.problem] if tokens and tokens.problem else []
         self.has_admin = admin is not None
         self._by_name = {tenant.name: tenant for tenant in tenants}
         self._by_digest: dict[bytes, Credential] = {}
-        self._issued = issued
+        self._issued, self._tokens = issued, tokens
+        self._by_claims: list[Credential] = []
+        self._by_certificate: dict[str, Credential] = {}
+        self._verified: OrderedDict[bytes, _VerifiedToken] = OrderedDict()
         self._salts = {"": ""}
         # By digest: a key's first owner, and whether that has it from a variable.
         self._owners: dict[bytes, tuple[str, bool]] = {}
@@ -90,6 +123,12 @@ class Tenants:
             for key in keys:
                 key_id = f"config-{_keyed(key.encode(), tenant.name)[:8]}"
                 self._by_digest[_digest(key)] = Credential(tenant, key_id)
+            if tenant.claims and tokens:
+                own = _keyed(tokens.settings.issuer.encode(), f"{tenant.name} {tenant.claims}")
+                self._by_claims.append(Credential(tenant, f"jwt-{own[:8]}"))
+            for name in sorted(tenant.certificate):
+                key_id = f"cert-{_keyed(name.encode(), tenant.name)[:8]}"
+                self._by_certificate[name] = Credential(tenant, key_id, is_ambient=True)
         self._admin_digests = set(map(_digest, admin_keys)) - self._shared
         for digest in self._shared:
             del self._by_digest[digest]
@@ -114,50 +153,87 @@ class Tenants:
                 self._shared.add(_digest(key))
         return keys
 
-    def authenticate(self, authorization: str, identity: str = "") -> Credential:
-        """Returns who is behind an `authorization` header and a certificate's identity, or raises.
+    def authenticate(
+        self, authorization: str, certificate: Certificate | None = None
+    ) -> Credential:
+        """Returns who is behind an `authorization` header and a client certificate, or raises.
 
         With no tenants, the admin key reaches what was stored without a certificate.
         """
         if not self._by_name:
-            is_own = identity and not self.is_admin(authorization)
-            return Credential(_certificate_tenant(identity)) if is_own else NOBODY
-        if not (key := _bearer(authorization)):
-            raise Unauthenticated(
-                "an API key is required; send `authorization: Bearer KEY` or `x-api-key`"
-            )
-        if credential := self._by_digest.get(_digest(key)):
-            former_ids = self._issued.former_tenants.get(credential.name) if self._issued else None
-            if former_ids is not None and credential.key_id not in former_ids:
-                raise Unavailable("the tenant is being added", retry_after_s=2)
-            return credential
-        if self._issued and key.startswith(ISSUED_PREFIX):
-            if self._issued.by_hash is None:
-                raise Unavailable("the issued keys have not been read yet", retry_after_s=2)
-            issued = self._issued.by_hash.get(stored_hash(key))
-            if issued and issued.ends_at > time.time() and issued.tenant in self._by_name:
-                return Credential(self._by_name[issued.tenant], issued.id)
+            if certificate and not self.is_admin(authorization):
+                return Credential(_certificate_tenant(certificate.holder), is_ambient=True)
+            return NOBODY
+        key = _bearer(authorization)
+        if not (credential := self._by_digest.get(digest := _digest(key))):
+            if self._issued and key.startswith(ISSUED_PREFIX):
+                return self._by_issued_key(self._issued, key)
+            if self._tokens and key.count(".") == 2:
+                credential = self._by_token(self._tokens, key, digest)
+            else:  # SDKs insist on some key, so one that means nothing does not hide a certificate.
+                credential = self._by_names(certificate.names if certificate else (), key)
+        former_ids = self._issued.former_tenants.get(credential.name) if self._issued else None
+        if former_ids is not None and credential.key_id not in former_ids:
+            raise Unavailable("the tenant is being added", retry_after_s=2)
+        return credential
+
+    def _by_issued_key(self, keys: IssuedKeys, key: str) -> Credential:
+        if keys.by_hash is None:
+            raise Unavailable("the issued keys have not been read yet", retry_after_s=2)
+        issued = keys.by_hash.get(stored_hash(key))
+        if not (issued and issued.ends_at > time.time() and issued.tenant in self._by_name):
+            raise self._refusal(key)
+        return Credential(self._by_name[issued.tenant], issued.id, account=issued.account)
+
+    def _by_token(self, tokens: TokenVerifier, token: str, digest: bytes) -> Credential:
+        """The first tenant whose claims a token has is its tenant."""
+        known = self._verified.get(digest)
+        if known and known.keys is tokens.keys and time.time() < known.expires_at:
+            return known.credential
+        claims = tokens.verify(token)
+        for credential in self._by_claims:
+            if credential.tenant and has_claims(claims, credential.tenant.claims or {}):
+                break
+        else:
+            raise Forbidden("the token is valid, but its claims match no tenant")
+        credential = replace(credential, user=str(claims.get(tokens.settings.user_claim) or ""))
+        if len(self._verified) >= MAX_VERIFIED_TOKENS:
+            self._verified.popitem(last=False)
+        self._verified[digest] = _VerifiedToken(credential, float(claims["exp"]), tokens.keys)
+        return credential
+
+    def _by_names(self, names: Sequence[str], key: str) -> Credential:
+        for name in names:
+            if credential := self._by_certificate.get(name):
+                return credential
+        raise self._refusal(key)
+
+    def _refusal(self, key: str) -> Unauthenticated:
+        if not key:
+            wanted = "an API key or a token" if self._tokens else "an API key"
+            how = "send `authorization: Bearer KEY` or `x-api-key`"
+            return Unauthenticated(f"{wanted} is required; {how}")
         if _digest(key) in self._admin_digests:
-            raise Unauthenticated("this needs a tenant's key, and that is the admin's")
-        raise Unauthenticated("the API key is not valid")
+            return Unauthenticated("this needs a tenant's key, and that is the admin's")
+        return Unauthenticated("the API key is not valid")
 
     def is_admin(self, authorization: str) -> bool:
         return _digest(_bearer(authorization)) in self._admin_digests
 
     def configured_keys(self) -> list[Credential]:
-        return list(self._by_digest.values())
+        """Returns each way in that the configuration names: keys, claims and certificates."""
+        return [*self._by_digest.values(), *self._by_claims, *self._by_certificate.values()]
 
     def cache_salt(self, name: str, callers_salt: str = "") -> str:
         """Returns what keeps a tenant from sharing, and so from probing, others' cached prompts.
 
         It comes from the tenant's first key, or else the admin's, so that every replica has the
-        same, also after a restart. With neither, it is this process's own. A caller's salt divides
-        its tenant's cache further, as a trainer's does for each version of the weights.
+        same, also after a restart. With neither, it comes from the name, which is enough because no
+        caller can choose its tenant's salt. A caller's salt divides its tenant's cache further, as
+        a trainer's does for each version of the weights.
         """
         if (salt := self._salts.get(name)) is None:
-            # No caller can choose its salt, so a certificate's need not be secret.
-            is_shared = is_certificate_name(name)
-            salt = _keyed((self._admin_secret or b"certificate") if is_shared else _SECRET, name)
+            salt = _keyed(self._admin_secret or b"certificate", name)
         return _keyed(salt.encode(), callers_salt) if callers_salt else salt
 
     @property
@@ -202,8 +278,8 @@ def _certificate_tenant(name: str) -> Tenant:
 
 
 def authorization_in(headers: Mapping[str, str]) -> str:
-    """Returns the `authorization` of lower-case headers or metadata, or what `x-api-key` means."""
-    key = headers.get("x-api-key")
+    """Returns the `authorization` of lower-case headers or metadata, or its like for a key."""
+    key = headers.get("x-api-key") or headers.get("api-key")
     return headers.get("authorization") or (f"Bearer {key}" if key else "")
 
 

@@ -10,6 +10,8 @@ from laneway.core.request import MAX_VALUES
 from laneway.core.text import utf8_or_text, without_half_characters
 
 MAX_GLANCED_BYTES = 1 << 20
+#: Among a request's headers, the model that its path names. No real header can have this name.
+MODEL_IN_PATH = ":model"
 
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
 
@@ -70,4 +72,6 @@ def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
         raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep") from None
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
+    if MODEL_IN_PATH in headers:
+        fields["model"] = headers[MODEL_IN_PATH]
     return fields

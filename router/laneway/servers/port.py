@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from laneway.policy.tenants import Certificate
 from laneway.servers.tls import identity_of
 
 # Headers that are still arriving, over all connections. Small ones are taken even past this.
@@ -30,7 +31,7 @@ class Peer(NamedTuple):
     server_port: int
     has_tls: bool = False
     #: That of its certificate, if it showed one.
-    identity: str = ""
+    identity: Certificate | None = None
 
 
 class OpenConnection(Protocol):

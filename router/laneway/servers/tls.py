@@ -12,7 +12,7 @@ import msgspec
 
 from laneway.config.servers import ServerTls
 from laneway.core.files import tls_context
-from laneway.policy.tenants import certificate_tenant_name
+from laneway.policy.tenants import Certificate, certificate_tenant_name
 
 
 class Certificates(NamedTuple):
@@ -57,14 +57,14 @@ class CertificateStore:
         return context
 
 
-def identity_of(connection: ssl.SSLObject) -> str:
+def identity_of(connection: ssl.SSLObject) -> Certificate | None:
     der = connection.getpeercert(binary_form=True)
-    return _identity(ssl.DER_cert_to_PEM_cert(der).encode()) if der else ""
+    return _identity(ssl.DER_cert_to_PEM_cert(der).encode()) if der else None
 
 
 @lru_cache(1024)
-def _identity(pem: bytes) -> str:
-    """Returns a name for a certificate's holder, which stays the same when it is renewed."""
+def _identity(pem: bytes) -> Certificate:
+    """Returns the names of a certificate's holder, which stay the same when it is renewed."""
     from cryptography import x509  # A gateway that asks for no certificate does not load it.
 
     try:
@@ -77,7 +77,7 @@ def _identity(pem: bytes) -> str:
         x509.UnsupportedGeneralNameType,
     ):
         # OpenSSL, which is less strict, accepted it. Its holder is known by this certificate alone.
-        return certificate_tenant_name("", b"".join(pem.split()))
+        return Certificate(certificate_tenant_name("", b"".join(pem.split())))
     names = sorted(
         str(name.value)
         for extension in extensions
@@ -89,4 +89,5 @@ def _identity(pem: bytes) -> str:
         subject = [each for each in subject if each.oid in lasting]
     common_names = [str(each.value) for each in subject if each.oid == x509.NameOID.COMMON_NAME]
     whole = msgspec.json.encode([names, sorted(each.rfc4514_string() for each in subject)])
-    return certificate_tenant_name([*common_names, *names, ""][0], whole)
+    holder = certificate_tenant_name([*common_names, *names, ""][0], whole)
+    return Certificate(holder, tuple(names or common_names))

@@ -107,6 +107,7 @@ class AttemptLoop(Struct):
             tuned.name if tuned else queued.model,
             lease.prompt_tokens,
             lease.deployment.context_tokens,
+            self.budgets.dollars_left(queued.account) if hold else None,
         )
         if not queued.hedge:
             self.record.started(route, lease)
@@ -183,6 +184,7 @@ class AttemptLoop(Struct):
             record.dollars,
             output.vectors if isinstance(output, Embeddings) else (),
             output.scores if isinstance(output, Ranking) else (),
+            self.budgets.dollars_left(record.account) if self.budgets.budgets else None,
         )
 
     def _take_lead(self, winner: Relay) -> None:

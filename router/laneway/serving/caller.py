@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 
 from laneway.core.errors import SlowReader
@@ -32,6 +32,8 @@ class Caller(ABC):
     arrived_at: float
     #: Its tenant, and what it holds of the gateway.
     permit: Permit
+    #: Its HTTP headers or gRPC metadata, by lower-case name.
+    headers: Mapping[str, str] = {}
     #: From `trace_context`.
     traceparent = ""
     #: False for a line of a job, whose stored result says all that a log line would.
@@ -48,10 +50,11 @@ class Caller(ABC):
             self.request_id,
             self.arrived_at,
             permit.name,
-            permit.key_id,
+            permit.credential.key_id,
             self.traceparent,
             self.logs_success,
         )
+        self.record.account = permit.credential.account or permit.name
         return self.record
 
     async def fetch(self) -> None:

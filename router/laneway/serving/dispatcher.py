@@ -54,7 +54,7 @@ class Dispatcher:
             if verdict.watched_user:
                 request.hold(self.resolver.classifier.counting(verdict, monotonic))
             tokens = None
-            if record.tenant in self.budgets.budgets:
+            if record.account in self.budgets.budgets:
                 tokens = request.hold(TokenHold(self.budgets, record))
             if len(models) == 1:
                 return await self._serve_model(caller, record, tokens, models[0], None)

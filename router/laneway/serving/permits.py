@@ -25,6 +25,10 @@ BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
 SMALL_BODY_BYTES = 4 << 10
 # A tenant counts as active for this long after a call.
 ACTIVE_S = 10.0
+# Of the memory for calls, the part for those whose tokens wait for the issuer's keys.
+UNVERIFIED_SHARE = 1 / 16
+# No tenant can have this name.
+_UNVERIFIED = "(unverified)"
 
 
 class Permits:
@@ -60,8 +64,8 @@ class Permits:
         if name != self._latest:
             self._latest, self._other_at = name, self._latest_at
         self._latest_at = now
-        if generates and name in self._budgets.budgets:
-            self._budgets.check_not_spent(name)
+        if generates and (account := credential.account or name) in self._budgets.budgets:
+            self._budgets.check_not_spent(account)
         if BODY_COPIES * body_bytes > FREE_PARSED_BYTES and self.has_company(name):
             self.parsing.wait_s(name, now)
         if not self.slots.take(name, 1):
@@ -74,6 +78,15 @@ class Permits:
         except GatewayError:
             permit.close()
             raise
+        return permit
+
+    def enter_unverified(self, refusal: GatewayError, body_bytes: int) -> "Permit":
+        """Lets a call wait until its token can be verified, or with no room, raises `refusal`."""
+        size_bytes = CALL_BYTES + body_bytes
+        held_bytes = self.memory.by_tenant.get(_UNVERIFIED, 0)
+        if held_bytes + size_bytes > UNVERIFIED_SHARE * self.memory.size:
+            raise refusal
+        (permit := self.hold_for(_UNVERIFIED)).hold("call", size_bytes)
         return permit
 
     def hold_for(self, tenant: str) -> "Permit":
@@ -94,10 +107,10 @@ class Permits:
 class Permit:
     """One call's slot and memory. Whoever made it closes it, which a `with` does."""
 
-    __slots__ = ("_parts", "_permits", "_slots", "held_bytes", "key_id", "name", "tenant")
+    __slots__ = ("_parts", "_permits", "_slots", "credential", "held_bytes", "name", "tenant")
 
     def __init__(self, permits: Permits, credential: Credential, name: str, slots: int = 1) -> None:
-        self.tenant, self.key_id = credential.tenant, credential.key_id
+        self.credential, self.tenant = credential, credential.tenant
         self.name, self._slots = name, slots
         self.held_bytes = 0
         self._permits: Permits | None = permits

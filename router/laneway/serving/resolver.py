@@ -11,6 +11,7 @@ from laneway.config.schema import Config
 from laneway.config.tenants import Tenant
 from laneway.config.virtual_models import Path
 from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest, Unavailable
+from laneway.core.objectives import OBJECTIVE_HEADERS, objective_in
 from laneway.core.request import (
     BYTES_A_TOKEN,
     MEDIA_FEATURES,
@@ -41,6 +42,7 @@ from laneway.telemetry.record import RequestRecord
 VECTOR_BYTES = 32 << 10
 # A request that takes this much is checked on a thread, from which the loop can take its turns.
 THREAD_BYTES = 32 << 20
+MAX_USER_CHARS = 256
 
 _NOWHERE = Eligible()
 
@@ -87,6 +89,9 @@ class Resolver:
         is_large = caller.permit.held_bytes > THREAD_BYTES
         call = await asyncio.to_thread(caller.read) if is_large else caller.read()
         caller.accepted(call)
+        record.user = (call.user or caller.permit.credential.user)[:MAX_USER_CHARS]
+        if not caller.headers.keys().isdisjoint(OBJECTIVE_HEADERS):
+            call = self.classifier.with_objective(call, objective_in(caller.headers))
         if call.request.model == ONLY_MODEL:
             if len(names := list(self._fleet.models(tenant.models if tenant else None))) != 1:
                 raise InvalidRequest("model is required, unless there is only one", field="model")
@@ -141,6 +146,7 @@ class Resolver:
             arrived_at=record.arrived_at,
             prompt_bytes=size,
             tenant=record.tenant,
+            account=record.account,
             model=request.model,
             max_tokens=max_tokens,
             choice_count=_choices_billed(request) if request.features else request.choice_count,

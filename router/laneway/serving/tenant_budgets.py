@@ -1,24 +1,26 @@
-"""Tenants' limits. A request reserves its tokens, and each of its attempts reserves its dollars.
+"""The limits of tenants, and of keys that have their own. Each budget is kept under an account.
 
+A request reserves its tokens, and each of its attempts reserves its dollars.
 Its estimates use nothing that was learned, since other tenants could sway that.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic
 from typing import Self
 
 from msgspec.structs import replace
 
 from laneway.config.tenants import Tenant
-from laneway.core.errors import GatewayError, OverBudget
+from laneway.core.durations import rough_duration
+from laneway.core.errors import Forbidden, GatewayError, OverBudget
 from laneway.core.limits import Limits
 from laneway.scheduling import tuning
 from laneway.scheduling.predict.usage import estimate, too_large
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.budget import Amount, Budget, Reservation
 from laneway.scheduling.state.eligible import Eligible
-from laneway.scheduling.state.meters import Charge
+from laneway.scheduling.state.meters import Cap, Charge
 from laneway.scheduling.state.queued import Lease, QueuedRequest
 from laneway.telemetry.record import RequestRecord
 
@@ -26,60 +28,83 @@ _NO_LIMITS = Limits()
 _LEAST = Amount(requests=1, declared_tokens=1, most_tokens=1)
 
 
+def key_account(tenant: str, key_id: str) -> str:
+    """Names a key's budget. A tenant's account is its name, which cannot hold a space."""
+    return f"{tenant} {key_id}"
+
+
 class TenantBudgets:
     def __init__(self) -> None:
+        #: By account. A key's budget includes its tenant's meters.
         self.budgets: dict[str, Budget] = {}
+        #: The tenants' own, without those of keys.
+        self.of_tenants: dict[str, Budget] = {}
         #: If there are peers: waits until it is known whether charges fit beside theirs.
         self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
+        self._key_limits: Mapping[str, Limits] = {}
         self._touched: set[str] = set()
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
-        kept, self.budgets = self.budgets, {}
+        kept, self.of_tenants = self.of_tenants, {}
         for tenant in tenants:
             if tenant.limits != _NO_LIMITS:
-                self.budgets[tenant.name] = budget = kept.get(tenant.name) or Budget(tenant.limits)
+                budget = kept.get(tenant.name) or Budget(tenant.limits, "tenant")
+                self.of_tenants[tenant.name] = budget
                 if budget.limits != tenant.limits:
                     budget.configure(tenant.limits)
+        self.limit_keys(self._key_limits)
+
+    def limit_keys(self, limits: Mapping[str, Limits]) -> None:
+        """Sets the limits of issued keys, by account."""
+        kept, self.budgets, self._key_limits = self.budgets, dict(self.of_tenants), limits
+        for account, own in limits.items():
+            self.budgets[account] = budget = kept.get(account) or Budget(own, "key")
+            budget.configure(own, self.of_tenants.get(_tenant_of(account)), overrides=False)
 
     def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
         """Returns the eligible deployments that a request's tenant can pay for now, or raises.
 
         What `leaving`, a running attempt of the same request, would give back counts as free.
         """
-        if not (budget := self.budgets.get(queued.tenant)):
+        if not (budget := self.budgets.get(queued.account)):
             return queued.eligible
         now, freed = monotonic(), _unspent(leaving) if leaving else 0.0
-        waits = {
-            each: budget.wait_s(
-                Amount(most_dollars=max(0, _most_dollars(queued, each) - freed)), now
-            )
-            for each in queued.eligible.deployments
-            if each.price.metered
-        }
-        if not any(waits.values()):
+        refusals: dict[Deployment, GatewayError] = {}
+        for each in queued.eligible.deployments:
+            # The configuration's check of prices cannot know of keys.
+            if each.is_unpriced and budget.limits.caps_dollars:
+                cause = f"{queued.model} has no price, so the key's cap in dollars cannot count it"
+                refusals[each] = Forbidden(cause)
+            elif each.price.metered:
+                amount = Amount(most_dollars=max(0, _most_dollars(queued, each) - freed))
+                if refusal := _refusal(budget, amount, now, queued):
+                    refusals[each] = refusal
+        if not refusals:
             return queued.eligible
-        kept = queued.eligible.only(lambda each: not waits.get(each))
+        kept = queued.eligible.only(lambda each: each not in refusals)
         for each in (leg.deployment for _, legs in kept.tiers for leg in legs):
             if each.budget.wait_s(estimate(queued, each, queued.rough_tokens), now) < math.inf:
                 return kept
-        raise _refusal(queued, min(filter(None, waits.values())))
+        raise min(refusals.values(), key=lambda error: error.retry_after_s or math.inf)
 
     def check_tokens(self, queued: QueuedRequest) -> None:
-        """Raises if the tenant's limits on requests and tokens do not let a request in now."""
-        budget = self.budgets.get(queued.tenant)
-        if budget and (wait_s := budget.wait_s(_tokens(queued), monotonic())):
-            raise _refusal(queued, wait_s)
+        """Raises if the limits on requests and tokens do not let a request in now."""
+        budget = self.budgets.get(queued.account)
+        if budget and (refusal := _refusal(budget, _tokens(queued), monotonic(), queued)):
+            raise refusal
 
-    def check_not_spent(self, tenant: str) -> None:
-        """Raises if a tenant's limits would not let in even the smallest request now."""
-        if (budget := self.budgets.get(tenant)) and 0 < (
-            wait_s := budget.wait_s(_LEAST, monotonic())
-        ) < math.inf:
-            raise OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
+    def check_not_spent(self, account: str) -> None:
+        """Raises if an account's limits would not let in even the smallest request now."""
+        if refusal := _refusal(self.budgets[account], _LEAST, monotonic()):
+            raise refusal
+
+    def dollars_left(self, account: str) -> float | None:
+        budget = self.budgets.get(account)
+        return budget.dollars_left(monotonic()) if budget else None
 
     def spare_tokens(self, lease: Lease) -> float:
         """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
-        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.tenant)
+        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.account)
         dollars_a_token = deployment.price.dollars(0, 1)
         return (
             min(
@@ -93,15 +118,15 @@ class TenantBudgets:
     def hold(self, queued: QueuedRequest) -> "AttemptHold | None":
         """Reserves the most that an attempt can cost. Returns None if no limit could apply."""
         has_limits = (
-            queued.tenant in self.budgets or (queued.fallback or queued.eligible).has_limits
+            queued.account in self.budgets or (queued.fallback or queued.eligible).has_limits
         )
         return AttemptHold(self, queued) if has_limits else None
 
-    def touch(self, tenant: str) -> None:
-        self._touched.add(tenant)
+    def touch(self, account: str) -> None:
+        self._touched.update((account, _tenant_of(account)))
 
     def take_touched(self) -> set[str]:
-        """Returns the tenants whose budgets have changed since the last call."""
+        """Returns the accounts whose budgets have changed since the last call."""
         touched, self._touched = self._touched, set()
         return touched
 
@@ -121,23 +146,23 @@ class TokenHold:
     async def take(self, queued: QueuedRequest) -> None:
         """Reserves them, or raises. A request that goes on to another model has them already."""
         budgets = self._budgets
-        while not self._reservation and (budget := budgets.budgets.get(queued.tenant)):
+        while not self._reservation and (budget := budgets.budgets.get(queued.account)):
             self.was_refused = True
             budgets.check_tokens(queued)
             self.was_refused = False
             self._reservation = reservation = budget.reserve(_tokens(queued), monotonic())
-            budgets.touch(queued.tenant)
+            budgets.touch(queued.account)
             charges = reservation.charges() if budgets.confirm else ()
             if budgets.confirm and charges and not await budgets.confirm(charges):
                 self._reservation = None
                 reservation.refund_request(monotonic())
                 reservation.settle(0, 0.0, monotonic())
-                budgets.touch(queued.tenant)
+                budgets.touch(queued.account)
 
     def __exit__(self, *_: object) -> None:
         if self._reservation:
             self._reservation.settle(self._record.tokens, 0.0, monotonic())
-            self._budgets.touch(self._record.tenant)
+            self._budgets.touch(self._record.account)
 
 
 class AttemptHold:
@@ -181,7 +206,7 @@ class AttemptHold:
             now, price = monotonic(), lease.deployment.price.dollars(0, 1)
             budgets = [
                 *filter(
-                    None, (lease.deployment.budget, self._budgets.budgets.get(self._queued.tenant))
+                    None, (lease.deployment.budget, self._budgets.budgets.get(self._queued.account))
                 )
             ]
             if (free := min(each.tokens_within_caps(price, now) for each in budgets)) == math.inf:
@@ -190,7 +215,7 @@ class AttemptHold:
                 amount = Amount(most_tokens=more, most_dollars=more * price)
                 self._extensions += [each.reserve(amount, now) for each in budgets]
                 self._covered += more
-                self._budgets.touch(self._queued.tenant)
+                self._budgets.touch(self._queued.account)
         return self._covered - tokens
 
     def settle(self) -> None:
@@ -200,17 +225,17 @@ class AttemptHold:
 
     def _hold(self, deployments: Sequence[Deployment]) -> None:
         queued = self._queued
-        if budget := self._budgets.budgets.get(queued.tenant):
+        if budget := self._budgets.budgets.get(queued.account):
             metered = (each for each in deployments if each.price.metered)
             dearest = max((_most_dollars(queued, each) for each in metered), default=0.0)
             self._reservation = budget.reserve(Amount(most_dollars=dearest), monotonic())
-            self._budgets.touch(queued.tenant)
+            self._budgets.touch(queued.account)
 
     def _settle(self, dollars: float) -> None:
         if reservation := self._reservation:
             self._reservation = None
             reservation.settle(0, dollars, monotonic())
-            self._budgets.touch(self._queued.tenant)
+            self._budgets.touch(self._queued.account)
 
 
 def _tokens(queued: QueuedRequest) -> Amount:
@@ -228,7 +253,26 @@ def _unspent(lease: Lease) -> float:
     return _most_dollars(lease.queued, lease.deployment) - spent
 
 
-def _refusal(queued: QueuedRequest, wait_s: float) -> GatewayError:
+def _tenant_of(account: str) -> str:
+    return account.partition(" ")[0]
+
+
+def _refusal(
+    budget: Budget, amount: Amount, now: float, queued: QueuedRequest | None = None
+) -> GatewayError | None:
+    """Says which limit has no room for an amount, and when it will. Returns None if all have."""
+    wait_s, meter = budget.longest_wait(amount, now)
+    if not meter:
+        return None
     if wait_s == math.inf:
-        return too_large(queued, "the tenant's")
-    return OverBudget("the tenant's budget is spent for now", retry_after_s=wait_s)
+        return too_large(queued, f"{meter.name} allows") if queued else None
+    cause = f"{meter.name} of {meter.size:,.10g} is used up"
+    if queued and isinstance(meter, Cap) and (left := meter.unspent(now)) > 0:
+        wanted = amount.most_dollars or amount.most_tokens
+        reply = queued.max_tokens or tuning.ASSUMED_MAX_TOKENS
+        cause = (
+            f"{meter.name} has {round(left, 6):,.10g} left, too little to reserve "
+            f"{round(wanted, 6):,.10g} for this request with a reply of {reply:,} tokens"
+            f"{' beside those that are open' if wanted <= left else ''}; lower max_tokens, or wait"
+        )
+    return OverBudget(f"{cause}; there is room in {rough_duration(wait_s)}", retry_after_s=wait_s)

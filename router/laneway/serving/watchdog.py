@@ -95,24 +95,19 @@ class Watchdog:
     def _check_streams(self, leases: list[Lease], now: float) -> None:
         settings, moves = self._limits.settings, 0
         for lease in leases:
+            own_s = lease.deployment.backend.settings.timeout_s
+            first_s = own_s or settings.first_token_timeout_s
+            stall_s = own_s or settings.stall_timeout_s
             if not lease.arrivals:
-                limit_s = settings.first_token_timeout_s + _unseen_reply_s(lease)
+                limit_s = own_s or first_s + _unseen_reply_s(lease)
                 if now - max(lease.started_at, lease.held_back_until) > limit_s:
-                    cause = f"no first token in {limit_s:g} s"
-                    self._give_up(lease, BackendError(cause))
-            elif now - self._last_sign_at(lease) > settings.stall_timeout_s + _group_s(lease):
-                cause = f"no further token in {settings.stall_timeout_s:g} s"
-                self._give_up(lease, BackendError(cause))
+                    self._give_up(lease, BackendError(f"no first token in {limit_s:g} s"))
+            elif now - _last_sign_at(lease, first_s - stall_s) > stall_s + _group_s(lease):
+                self._give_up(lease, BackendError(f"no further token in {stall_s:g} s"))
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
                 moves += 1
                 if self._would_be_on_target_elsewhere(lease, now):
                     self._give_up(lease, BadReply("it crawls"))
-
-    def _last_sign_at(self, lease: Lease) -> float:
-        """Pings show that a stream lives, as while a tool call is held back, but not for ever."""
-        settings = self._limits.settings
-        excused_s = max(0.0, settings.first_token_timeout_s - settings.stall_timeout_s)
-        return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
         policy, scheduler = (
@@ -136,6 +131,11 @@ def _by_endpoint(
     for lease in leases:
         groups.setdefault(lease.endpoint, []).append(lease)
     return groups
+
+
+def _last_sign_at(lease: Lease, excused_s: float) -> float:
+    """Pings show that a stream lives, as while a tool call is held back, but only for a while."""
+    return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
 
 def _group_s(lease: Lease) -> float:

@@ -24,6 +24,8 @@ class KeyRow(NamedTuple):
     created_at: float
     revoked: bool
     ends_at: float | None
+    #: A JSON object with the keys of `Limits`, if it has any of its own.
+    limits: str | None = None
 
 
 class Stored(NamedTuple):

@@ -119,16 +119,23 @@ spending = Table(
     Index("spending_by_expiry", "expires_at"),
 )
 
-# `hour` counts from 1970. Everything is there twice: in rows of 1 `hours`, and of 24.
-usage = Table(
-    "usage",
-    schema,
-    *_key(Integer, "hours hour"),
-    *_key(Text, "backend tenant key_id model latency_class"),
-    *_required(BigInteger, "requests errors prompt_tokens cached_tokens completion_tokens"),
-    *_required(Double, "dollars seconds"),
-    sqlite_with_rowid=False,
-)
+
+def _usage(name: str, groups: str) -> Table:
+    """`hour` counts from 1970. Everything is there twice: in rows of 1 `hours`, and of 24."""
+    return Table(
+        name,
+        schema,
+        *_key(Integer, "hours hour"),
+        *_key(Text, groups),
+        *_required(BigInteger, "requests errors prompt_tokens cached_tokens completion_tokens"),
+        *_required(Double, "dollars seconds"),
+        sqlite_with_rowid=False,
+    )
+
+
+usage = _usage("usage", "backend tenant key_id model latency_class")
+# The part of `usage` that named an end user. It is kept apart, since it can be far larger.
+usage_by_user = _usage("usage_by_user", "backend tenant key_id model latency_class end_user")
 
 # A row is for the day that begins at its `hour`.
 hardware_costs = Table(
@@ -148,6 +155,7 @@ api_keys = Table(
     *_required(Double, "created_at"),
     *_required(Boolean, "revoked"),
     Column("ends_at", Double),
+    Column("limits", Text),
 )
 
 # Each tenant that has been configured, so that one that is removed and added again is noticed.

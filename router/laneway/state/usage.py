@@ -3,25 +3,38 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Subquery, and_, case, delete, func, select, union_all
+from sqlalchemy import (
+    Connection,
+    Select,
+    Subquery,
+    Table,
+    and_,
+    case,
+    delete,
+    func,
+    literal,
+    select,
+    union_all,
+)
 
 from laneway.core.errors import InvalidRequest
-from laneway.state.tables import counters, hardware_costs, upsert, usage
+from laneway.state.tables import counters, hardware_costs, upsert, usage, usage_by_user
 
 MAX_ROWS = 100_000
 HOUR_S, DAY_HOURS = 3600, 24
-GROUPS = ("tenant", "key", "model", "backend", "class", "hour", "day")
+GROUPS = ("tenant", "key", "user", "model", "backend", "class", "hour", "day", "month")
 SUMS = ("requests", "errors", "prompt_tokens", "cached_tokens", "completion_tokens", "dollars")
 
-#: An hour, a backend, a tenant, a key's id, a model and a class.
-Group = tuple[int, str, str, str, str, str]
+#: An hour, a backend, a tenant, a key's id, a model, a class and an end user or "".
+Group = tuple[int, str, str, str, str, str, str]
 #: `SUMS`, and then the seconds that its attempts took, or in a report, its hardware's dollars.
 Amounts = list[float]
 
-_KEY = [column.name for column in usage.primary_key]
 _AMOUNTS = (*SUMS, "seconds")
+_TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _WRITER = "usage writer "
 _MAX_NAME_CHARS = 256
 
@@ -49,28 +62,15 @@ def add(db: Connection, batch: Batch) -> None:
     )
     if not db.execute(newer.returning(counters.c.value)).first():
         return
-    rows = [
-        dict(
-            zip(
-                (*_KEY, *_AMOUNTS),
-                (hours, hour - hour % hours, *map(_storable, names), *amounts),
-                strict=True,
-            )
-        )
-        for hours in (1, DAY_HOURS)
-        for (hour, *names), amounts in batch.rows.items()
-    ]
-    if rows:
-        rows.sort(key=lambda row: [row[name] for name in _KEY])  # Or two writers could deadlock.
-        more = upsert(db, usage)
-        sums = {name: usage.c[name] + more.excluded[name] for name in _AMOUNTS}
-        db.execute(more.on_conflict_do_update(index_elements=_KEY, set_=sums), rows)
+    _add_rows(db, usage, [(group[:-1], amounts) for group, amounts in batch.rows.items()])
+    _add_rows(db, usage_by_user, [row for row in batch.rows.items() if row[0][-1]])
     _add_costs(db, batch)
 
 
 def purge(db: Connection, before: float) -> None:
     hour = int(before // HOUR_S // DAY_HOURS * DAY_HOURS)
-    db.execute(delete(usage).where(usage.c.hours.in_((1, DAY_HOURS)), usage.c.hour < hour))
+    for table in (usage, usage_by_user):
+        db.execute(delete(table).where(table.c.hours.in_((1, DAY_HOURS)), table.c.hour < hour))
     db.execute(delete(hardware_costs).where(hardware_costs.c.hour < hour))
     db.execute(
         delete(counters).where(counters.c.name.startswith(_WRITER), counters.c.updated_at < before)
@@ -79,12 +79,13 @@ def purge(db: Connection, before: float) -> None:
 
 def report(
     db: Connection, since: float, until: float, by: Sequence[str], tenant: str | None
-) -> dict[tuple[Any, ...], Amounts]:
-    """Returns the sums for each group, of one tenant or of all. An hour or a day is a number."""
+) -> dict[tuple[str, ...], Amounts]:
+    """Returns the sums for each group, of one tenant or of all. Times are in ISO 8601."""
     first, end = int(since // HOUR_S), math.ceil(until / HOUR_S)
-    rows, days = _rows(first, end, "hour" in by, tenant), _days(first, end)
+    rows, days = _rows(first, end, by, tenant), _days(first, end)
     day = rows.c.hour - rows.c.hour % DAY_HOURS
-    named = {"key": rows.c.key_id, "class": rows.c.latency_class, "day": day}
+    # Days are added up to months here, since each database has its own functions for dates.
+    named = {"key": rows.c.key_id, "class": rows.c.latency_class, "day": day, "month": day}
     groups = [(named[name] if name in named else rows.c[name]).label(f"by_{name}") for name in by]
     hardware = func.sum(rows.c.seconds * days.c.dollars / func.nullif(days.c.seconds, 0))
     query = (
@@ -94,14 +95,38 @@ def report(
         )
         .group_by(*groups)
     )
-    sums: dict[tuple[Any, ...], Amounts] = defaultdict(lambda: [0.0] * len(_AMOUNTS))
-    for row in db.execute(query.limit(MAX_ROWS + 1)):
-        sums[tuple(row[: len(by)])] = [float(amount or 0) for amount in row[len(by) :]]
-    if len(sums) > MAX_ROWS:
-        raise InvalidRequest(f"that is over {MAX_ROWS:,} rows; ask for less", field="group_by")
+    sums: dict[tuple[str, ...], Amounts] = defaultdict(lambda: [0.0] * len(_AMOUNTS))
+    for row in db.execute(query, execution_options={"yield_per": 1000}):
+        amounts = [round(float(amount or 0), 12) for amount in row[len(by) :]]
+        if any(amounts) or "user" not in by:  # Users' rows may have cancelled out the rest.
+            total = sums[tuple(map(_label, by, row))]
+            total[:] = map(sum, zip(total, amounts, strict=True))
+        if len(sums) > MAX_ROWS:
+            raise InvalidRequest(f"that is over {MAX_ROWS:,} rows; ask for less", field="group_by")
     for group, dollars in _unused(db, days, first, end) if tenant is None else ():
-        sums[tuple(group.get(name, "") for name in by)][-1] += dollars
+        sums[tuple(_label(name, group.get(name, "")) for name in by)][-1] += dollars
     return dict(sorted(sums.items()))
+
+
+def _label(name: str, value: Any) -> str:
+    form = _TIME_FORMATS.get(name)
+    return f"{datetime.fromtimestamp(value * HOUR_S, UTC):{form}}" if form else value
+
+
+def _add_rows(db: Connection, table: Table, gains: Sequence[tuple[Any, Amounts]]) -> None:
+    key = [column.name for column in table.primary_key]
+    rows = sorted(  # Or two writers could deadlock.
+        (hours, hour - hour % hours, *map(_storable, names), *amounts)
+        for hours in (1, DAY_HOURS)
+        for (hour, *names), amounts in gains
+    )
+    if rows:
+        more = upsert(db, table)
+        sums = {name: table.c[name] + more.excluded[name] for name in _AMOUNTS}
+        db.execute(
+            more.on_conflict_do_update(index_elements=key, set_=sums),
+            [dict(zip((*key, *_AMOUNTS), row, strict=True)) for row in rows],
+        )
 
 
 def _add_costs(db: Connection, batch: Batch) -> None:
@@ -135,19 +160,25 @@ def _add_costs(db: Connection, batch: Batch) -> None:
         )
 
 
-def _rows(first: int, end: int, is_hourly: bool, tenant: str | None) -> Subquery:
+def _rows(first: int, end: int, by: Sequence[str], tenant: str | None) -> Subquery:
     """Takes whole days from their own rows, which are far fewer."""
     first_day, end_day = first + -first % DAY_HOURS, end - end % DAY_HOURS
     spans = [(1, first, end)]
-    if first_day < end_day and not is_hourly:
+    if first_day < end_day and "hour" not in by:
         spans = [(1, first, first_day), (DAY_HOURS, first_day, end_day), (1, end_day, end)]
-    own = select(usage) if tenant is None else select(usage).where(usage.c.tenant == tenant)
-    return union_all(
-        *(
-            own.where(usage.c.hours == hours, usage.c.hour >= a, usage.c.hour < b)
-            for hours, a, b in spans
-        )
-    ).subquery()
+    sources: list[tuple[Table, Any, int]] = [(usage, literal(""), 1)]
+    if "user" in by:  # What has no user is the whole, less what has one.
+        sources += (usage_by_user, usage_by_user.c.end_user, 1), (usage_by_user, literal(""), -1)
+
+    def part(table: Table, user: Any, sign: int, hours: int, start: int, stop: int) -> Select[Any]:
+        columns = table.c
+        groups = (columns[column.name] for column in usage.primary_key)
+        amounts = ((sign * columns[name]).label(name) for name in _AMOUNTS)
+        query = select(*groups, user.label("user"), *amounts)
+        query = query.where(columns.hours == hours, columns.hour >= start, columns.hour < stop)
+        return query if tenant is None else query.where(columns.tenant == tenant)
+
+    return union_all(*(part(*source, *span) for source in sources for span in spans)).subquery()
 
 
 def _days(first: int, end: int) -> Subquery:
@@ -172,10 +203,10 @@ def _unused(
     for row in db.execute(select(days).where(func.coalesce(days.c.seconds, 0) == 0)):
         day_end = max(row.hour + 1, math.ceil(row.counted_until / HOUR_S))
         for hour in range(max(first, row.hour), min(end, day_end)):
-            group = {"backend": row.backend, "day": row.hour, "hour": hour}
+            group = {"backend": row.backend, "day": row.hour, "month": row.hour, "hour": hour}
             yield group, row.dollars / (day_end - row.hour)
 
 
 def _storable(name: object) -> str:
-    """A backend may list a model under any name."""
-    return str(name)[:_MAX_NAME_CHARS].replace("\0", "")
+    """A backend may list a model under any name, and a caller may name any user."""
+    return str(name)[:_MAX_NAME_CHARS].encode(errors="replace").decode().replace("\0", "")

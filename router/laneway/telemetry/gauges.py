@@ -75,6 +75,11 @@ def gauge_lines(now: Snapshot) -> Iterator[str]:
     yield from _by(
         "tenant", "tenant_budget_left_ratio", "Of its emptiest limit.", now.tenant_budgets
     )
+    yield _header(name := "laneway_tenant_cap_left_ratio", "The unspent share of one of its caps.")
+    for cap in now.tenant_caps:
+        if cap.size:  # A cap of 0 is a ban, and not a budget that is running out.
+            labels = label_text([("tenant", cap.tenant), ("limit", cap.limit)])
+            yield f"{name}{labels} {cap.left / cap.size}\n"
     yield from _by(
         "state", "active_jobs", "Jobs that have not ended, over all replicas.", jobs.by_state
     )
@@ -85,6 +90,7 @@ def gauge_lines(now: Snapshot) -> Iterator[str]:
         ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
         ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
         ("admin_storage_up", "0 while usage or keys cannot reach the state.", now.admin_storage_up),
+        ("issuer_up", "0 while the signing keys of tokens cannot be fetched.", now.issuer_up),
         ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
         ("config_current", "0 while the file has a rejected change.", now.config_is_current),
         ("coordination_up", "0 without the store.", replicas and min(1, replicas)),

@@ -21,6 +21,10 @@ class RequestRecord:
     #: How many requests it stands for. Those that are shed together share one record.
     count = 1
     model = class_reason = ""
+    #: The name of the budget that it draws on, which is its tenant's unless its key has limits.
+    account = ""
+    #: The end user that it or its token names. It is for the usage ledger, and for no log.
+    user = ""
     #: The virtual model that was asked for, and each model that it fell back from.
     requested_model = ""
     fallbacks: Sequence[tuple[str, GatewayError]] = ()

@@ -56,6 +56,14 @@ class ClassView(Struct, kw_only=True):
     waiting_sessions: int
 
 
+class CapView(Struct, kw_only=True):
+    tenant: str
+    #: The name of its setting, such as `dollars_per_month`.
+    limit: str
+    size: float
+    left: float
+
+
 class JobsView(Struct, kw_only=True):
     #: Jobs that have not ended, by state, over all replicas.
     by_state: dict[str, int]
@@ -70,6 +78,9 @@ class Snapshot(Struct, kw_only=True):
     jobs: JobsView
     #: For each tenant that has limits, the share left of the emptiest.
     tenant_budgets: dict[str, float]
+    tenant_caps: list[CapView] = []
+    #: Whether the issuer of tokens gave its keys when it was last asked, if there is one to ask.
+    issuer_up: bool | None = None
     #: False while the file on disk is not the one in use.
     config_is_current: bool
     #: Of the memory that calls may take.
@@ -117,6 +128,7 @@ def merged(snapshots: Sequence[Snapshot], spent_cpu_s: float) -> Snapshot:
         memory_share=max(each.memory_share for each in snapshots),
         spending_is_stored=all(each.spending_is_stored for each in snapshots),
         admin_storage_up=all(each.admin_storage_up for each in snapshots),
+        issuer_up=first.issuer_up and all(each.issuer_up for each in snapshots),
         backends_wanted={
             pool: max(each.backends_wanted.get(pool, 0) for each in snapshots)
             for pool in first.backends_wanted

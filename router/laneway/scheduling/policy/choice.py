@@ -203,5 +203,5 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
         cause = "; ".join(f"backend {each.name} is down ({why})" for each, why in down.items())
         error = Unavailable(cause, retry_after_s=2)
     else:
-        may_wait, error = False, too_large(queued, "its backends'")
+        may_wait, error = False, too_large(queued, "its backends' limits allow")
     return None if may_wait and not (queued.fallback or queued.has_next_model) else error

@@ -23,7 +23,7 @@ def estimate(
     )
 
 
-def too_large(queued: QueuedRequest, whose: str) -> TooLarge:
+def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
     """Returns the refusal of a request that no wait would let in."""
     if queued.max_tokens:
         subject = "with its max_tokens, the request is"
@@ -31,4 +31,4 @@ def too_large(queued: QueuedRequest, whose: str) -> TooLarge:
         subject = (
             f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
         )
-    return TooLarge(f"{subject} larger than {whose} limits allow", field="max_tokens")
+    return TooLarge(f"{subject} larger than {limit}", field="max_tokens")

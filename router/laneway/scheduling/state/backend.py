@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
 from laneway.core.limits import Limits
-from laneway.core.settings import BackendSettings, TransferProtocol, model_settings
+from laneway.core.settings import BackendSettings, TransferProtocol, is_priced, model_settings
 from laneway.scheduling import tuning
 from laneway.scheduling.state.budget import Budget, ProviderLimits
 from laneway.scheduling.state.endpoint import Endpoint
@@ -102,6 +102,7 @@ class Deployment:
         self._settings = own = model_settings(settings, self.model)
         self.tags, self.hardware, self.role = settings.tags, settings.hardware, settings.role
         self.own_name, self.price = own.name, own.price
+        self.is_unpriced = "hosted" in self.tags and not is_priced(settings, self.model)
         self.context_tokens = own.context_tokens or listing.context_tokens
         self.budget.configure(own.limits, backend.budget)
         self.budget.provider = providers.setdefault(own.name, ProviderLimits())

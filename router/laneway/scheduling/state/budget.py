@@ -9,9 +9,11 @@ from msgspec import Struct
 
 from laneway.core.events import RateLimit
 from laneway.core.limits import Limits
-from laneway.scheduling.state.meters import Bucket, Cap, Charge
+from laneway.scheduling.state.meters import Bucket, Cap, Charge, Meter
 
 MINUTE_S, HOUR_S, DAY_S = 60.0, 3600, 86_400
+#: The window of a cap that goes by the calendar month, which is at most this long.
+MONTH_S = 31 * DAY_S
 
 
 class Amount(Struct, frozen=True, gc=False):
@@ -29,6 +31,17 @@ class Amount(Struct, frozen=True, gc=False):
 class MeterKey(NamedTuple):
     unit: str
     window_s: float
+
+
+#: The setting in `Limits` that sizes each meter.
+LIMIT_NAMES = {
+    MeterKey("tokens", MINUTE_S): "tokens_per_minute",
+    MeterKey("requests", MINUTE_S): "requests_per_minute",
+    MeterKey("dollars", HOUR_S): "dollars_per_hour",
+    MeterKey("dollars", DAY_S): "dollars_per_day",
+    MeterKey("dollars", MONTH_S): "dollars_per_month",
+    MeterKey("tokens", DAY_S): "tokens_per_day",
+}
 
 
 class ProviderLimits:
@@ -50,7 +63,8 @@ class ProviderLimits:
 
 
 class Budget:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, owner: str = "backend") -> None:
+        self._owner = owner
         #: These hold beside the operator's limits, and never replace a lower one.
         self.provider = ProviderLimits()
         #: Its own meters, without those that it shares.
@@ -58,35 +72,34 @@ class Budget:
         self.caps: dict[MeterKey, Cap] = {}
         self.configure(limits)
 
-    def configure(self, limits: Limits, shared: "Budget | None" = None) -> None:
+    def configure(
+        self, limits: Limits, shared: "Budget | None" = None, overrides: bool = True
+    ) -> None:
         """Sets its limits. What has been used of one still counts against its new size.
 
-        The limits of `shared` hold too, except those in tokens or requests that it sets itself.
+        The limits of `shared` hold too. With `overrides`, its own limit in tokens or requests
+        takes the place of a shared one of the same kind.
         """
         self.limits = limits
-        for key, size in (
-            (MeterKey("tokens", MINUTE_S), limits.tokens_per_minute),
-            (MeterKey("requests", MINUTE_S), limits.requests_per_minute),
-        ):
-            if size is None:
+        for key, name in LIMIT_NAMES.items():
+            if (size := getattr(limits, name)) is None:
                 self.buckets.pop(key, None)
+                self.caps.pop(key, None)
+                continue
+            meter: Bucket | Cap
+            if key.window_s == MINUTE_S:
+                meter = self.buckets.setdefault(key, Bucket(size, key.window_s))
             else:
-                self.buckets.setdefault(key, Bucket(size, key.window_s)).resize(size)
-        for kind, size in (
-            (MeterKey("dollars", HOUR_S), limits.dollars_per_hour),
-            (MeterKey("dollars", DAY_S), limits.dollars_per_day),
-            (MeterKey("tokens", DAY_S), limits.tokens_per_day),
-        ):
-            if size is None:
-                self.caps.pop(kind, None)
-            else:
-                self.caps.setdefault(kind, Cap(size, kind.window_s)).resize(size)
-        self._configured = (shared.buckets if shared else {}) | self.buckets
-        self._all_caps = [
-            (kind.unit, cap)
-            for kind, cap in chain(self.caps.items(), shared.caps.items() if shared else ())
-            if kind.unit == "dollars" or self.caps.get(kind, cap) is cap
-        ]
+                meter = self.caps.setdefault(key, Cap(size, key.window_s))
+            meter.resize(size)
+            meter.name = f"the {self._owner}'s {name}"
+        own = [*self.buckets, *self.caps] if overrides else []
+        replaced = {key for key in own if key.unit != "dollars"}
+        buckets, caps = (shared.buckets, shared.caps) if shared else ({}, {})
+        self._configured = [*self.buckets.items()]
+        self._configured += (each for each in buckets.items() if each[0] not in replaced)
+        self._all_caps = [(key.unit, cap) for key, cap in self.caps.items()]
+        self._all_caps += ((key.unit, cap) for key, cap in caps.items() if key not in replaced)
 
     @property
     def is_configured(self) -> bool:
@@ -102,23 +115,36 @@ class Budget:
         `leave` is the share of each per-minute limit that it must leave to others. A request too
         large for that needs the limit to be nearly unused.
         """
-        wait_s = max(0.0, self.provider.paused_until - now)
+        return max(self.provider.paused_until - now, self.longest_wait(amount, now, leave)[0])
+
+    def longest_wait(
+        self, amount: Amount, now: float, leave: float = 0.0
+    ) -> tuple[float, Meter | None]:
+        """Returns how long a request must wait for its meters, and for which it waits longest."""
+        longest: tuple[float, Meter | None] = 0.0, None
         leave_longer = leave / 4  # Of a limit an hour or a day, since a burst is short.
         for (unit, window_s), bucket in self._all_buckets():
             if wanted := amount.declared_tokens if unit == "tokens" else amount.requests:
                 if wanted > bucket.size:
-                    return math.inf
+                    return math.inf, bucket
                 kept = bucket.size * (leave if window_s <= MINUTE_S else leave_longer)
                 wanted = bucket.needed_for(wanted)
                 needed = max(wanted, min(wanted + kept, 0.98 * bucket.size))
-                wait_s = max(wait_s, (needed - bucket.level(now)) / bucket.per_s)
+                if (wait_s := (needed - bucket.level(now)) / bucket.per_s) > longest[0]:
+                    longest = wait_s, bucket
         for unit, cap in self._all_caps:
             # What costs nothing fits even a cap that has been passed.
             if wanted := amount.most_tokens if unit == "tokens" else amount.most_dollars:
                 wanted = cap.needed_for(wanted)
                 needed = max(wanted, min(wanted + leave_longer * cap.size, cap.size))
-                wait_s = max(wait_s, cap.wait_s(needed, now))
-        return wait_s
+                if (wait_s := cap.wait_s(needed, now)) > longest[0]:
+                    longest = wait_s, cap
+        return longest
+
+    def dollars_left(self, now: float) -> float | None:
+        """Returns what is unspent of its emptiest cap in dollars, if it has one."""
+        left = [cap.unspent(now) for unit, cap in self._all_caps if unit == "dollars"]
+        return min(left, default=None)
 
     def rate_limit_left(self, now: float) -> float:
         """Returns the share that is left of its emptiest rate limit."""
@@ -149,7 +175,7 @@ class Budget:
             most = amount.most_tokens if unit == "tokens" else amount.most_dollars
             cap.reserve(most)
             charges.append((unit, Charge(cap, most, most)))
-        for (unit, _), bucket in self._configured.items():
+        for (unit, _), bucket in self._configured:
             needed = amount.declared_tokens if unit == "tokens" else amount.requests
             taken = max(needed, amount.likely_tokens) if unit == "tokens" else needed
             bucket.take(taken, now)
@@ -164,7 +190,7 @@ class Budget:
             cap.spend(tokens if unit == "tokens" else dollars, now)
 
     def _all_buckets(self) -> Iterator[tuple[MeterKey, Bucket]]:
-        return chain(self._configured.items(), self.provider.buckets.items())
+        return chain(self._configured, self.provider.buckets.items())
 
 
 class Reservation(Struct):

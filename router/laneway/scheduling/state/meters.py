@@ -1,4 +1,4 @@
-"""The two ways in which use is limited: a bucket that refills, and a cap over a rolling window."""
+"""The two ways in which use is limited: a bucket that refills, and a cap over a window of time."""
 
 import itertools
 import math
@@ -22,6 +22,8 @@ class Meter(ABC):
 
     def __init__(self, size: float) -> None:
         self.size = size
+        #: What a refusal calls it, such as "the tenant's dollars_per_day".
+        self.name = ""
         #: Use counts this many times over. It is above 1 while some replicas cannot be heard.
         self.sharers = 1.0
         #: What this replica has taken that a peer may not have heard of yet.
@@ -92,7 +94,10 @@ class Bucket(Meter):
 
 
 class Cap(Meter):
-    """At most `size` in any `window_s`. What is spent counts until its whole slice has passed."""
+    """At most `size` in any `window_s`. What is spent counts until its whole slice has passed.
+
+    A cap that goes by the calendar is told with `end_at` when its present period ends.
+    """
 
     def __init__(self, size: float, window_s: float) -> None:
         super().__init__(size)
@@ -105,10 +110,18 @@ class Cap(Meter):
         # By when each stops counting; and the part that peers are only assumed to have spent.
         self._slices: dict[float, float] = {}
         self._assumed: dict[float, float] = {}
-        self._next_expiry = math.inf
+        self._next_expiry, self._ends_at = math.inf, -math.inf
 
     def resize(self, size: float) -> None:
         self.size = size
+
+    def end_at(self, moment: float) -> None:
+        """Has all that is spent until a moment stop counting then."""
+        self._ends_at = ends_at = math.ceil(moment)
+        for amounts in (self._slices, self._assumed):
+            for later in [expiry for expiry in amounts if expiry > ends_at]:
+                amounts[ends_at] = amounts.get(ends_at, 0.0) + amounts.pop(later)
+        self._next_expiry = min(self._slices, default=math.inf)
 
     def reserve(self, amount: float) -> None:
         """Sets an amount aside, or gives a negative one back."""
@@ -116,19 +129,19 @@ class Cap(Meter):
 
     def spend(self, amount: float, now: float) -> None:
         self.own_spent += amount
-        self.add(amount, now + self.window_s)
+        self.add(amount, self._counted_until(now))
         self.assume(amount, now)
 
     def assume(self, amount: float, now: float) -> None:
         """Takes the replicas that cannot be heard to have spent as much as those that can."""
         if more := amount * (self.sharers - 1):
-            expiry = self.add(more, now + self.window_s)
+            expiry = self.add(more, self._counted_until(now))
             self._assumed[expiry] = self._assumed.get(expiry, 0.0) + more
 
     def add(self, amount: float, until: float) -> float:
         """Counts an amount for a while, and returns when it will stop counting."""
         slice_s = self.window_s / CAP_SLICES
-        expiry = math.ceil(until / slice_s) * slice_s
+        expiry = self._ends_at if until <= self._ends_at else math.ceil(until / slice_s) * slice_s
         self._slices[expiry] = self._slices.get(expiry, 0.0) + amount
         self._spent += amount
         self._next_expiry = min(self._next_expiry, expiry)
@@ -159,10 +172,16 @@ class Cap(Meter):
                 return expiry - now
         return math.inf
 
-    def share_left(self, now: float) -> float:
+    def unspent(self, now: float) -> float:
         if self._next_expiry <= now:
             self._expire(now)
-        return max(0.0, 1 - self._spent / self.size) if self.size else 0.0
+        return max(0.0, self.size - self._spent)
+
+    def share_left(self, now: float) -> float:
+        return self.unspent(now) / self.size if self.size else 0.0
+
+    def _counted_until(self, now: float) -> float:
+        return self._ends_at if now < self._ends_at else now + self.window_s
 
     @property
     def _all_reserved(self) -> float:

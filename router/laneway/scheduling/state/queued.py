@@ -37,6 +37,8 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     arrived_at: float
     prompt_bytes: int
     tenant: str = ""
+    #: The name of the budget that it draws on. The scheduler does not read it.
+    account: str = ""
     model: str = ""
     max_tokens: int | None = None
     choice_count: int = 1

@@ -107,7 +107,7 @@ class AdminHandler(Handler):
 
     async def _snapshot(self, access: Access) -> Snapshot | None:
         now = await self._gateway.snapshot()
-        return replace(now, tenant_budgets={}) if now and access != "full" else now
+        return replace(now, tenant_budgets={}, tenant_caps=[]) if now and access != "full" else now
 
     async def _status(self, now: Snapshot | None, access: Access) -> bytes:
         """Encodes the status page's data, whose shape may change in any release."""

@@ -20,6 +20,7 @@ from laneway.servers.http.exchange import Exchange
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
 
+_BUDGET_LEFT = "x-laneway-budget-left"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -86,9 +87,14 @@ class HttpCaller(Responder, Caller):
         if self._streaming:
             if reply.route is not self._route:
                 self.route(reply.route)
-            self.exchange.end(self._writer.last_events(reply.finish))
+            events = self._writer.last_events(reply.finish)
+            if reply.cost_dollars or reply.dollars_left is not None:  # Clients skip a comment.
+                lines = (f": {name}: {value}\n\n" for name, value in _cost_headers(reply).items())
+                events = "".join(lines).encode() + events
+            self.exchange.end(events)
         else:
-            self.respond(200, _route_headers(reply.route), self._writer.whole(reply))
+            headers = _route_headers(reply.route) | _cost_headers(reply)
+            self.respond(200, headers, self._writer.whole(reply))
 
     def _note_omitted(self, read: AgentCall) -> Call:
         if names := ", ".join(dict.fromkeys(read.omitted_tools)):
@@ -138,4 +144,17 @@ def _route_headers(route: Route) -> dict[str, str]:
     }
     if route.model:
         headers["x-laneway-model"] = _header_value(route.model)
+    if route.dollars_left is not None:
+        headers[_BUDGET_LEFT] = _dollars(route.dollars_left)
     return headers
+
+
+def _cost_headers(reply: Reply) -> dict[str, str]:
+    headers = {"x-laneway-cost": _dollars(reply.cost_dollars)}
+    if reply.dollars_left is not None:
+        headers[_BUDGET_LEFT] = _dollars(reply.dollars_left)
+    return headers
+
+
+def _dollars(amount: float) -> str:
+    return f"{amount:.9f}".rstrip("0").rstrip(".")

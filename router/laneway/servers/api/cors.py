@@ -7,7 +7,8 @@ from laneway.servers.http.exchange import Exchange
 
 _EXPOSED = (
     "x-request-id, request-id, retry-after, x-should-retry, x-laneway-backend, x-laneway-model, "
-    "x-laneway-class, x-laneway-reason, x-laneway-omitted-tools"
+    "x-laneway-class, x-laneway-reason, x-laneway-omitted-tools, x-laneway-cost, "
+    "x-laneway-budget-left"
 )
 _PREFLIGHT = {"access-control-allow-methods": "GET, POST, DELETE", "access-control-max-age": "600"}
 _HEADER_NAMES = re.compile(r"[\w\-., ]{1,4096}", re.ASCII)

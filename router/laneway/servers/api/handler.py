@@ -6,13 +6,15 @@ from functools import partial
 from urllib.parse import unquote
 
 from laneway.config.servers import Cors
-from laneway.core.errors import GatewayError, UnknownRoute, Unsupported, quote
+from laneway.core.errors import GatewayError, Unavailable, UnknownRoute, Unsupported, quote
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.jobs.service import Jobs
+from laneway.policy.signing_keys import KeysPending
 from laneway.policy.tenants import authorization_in
 from laneway.protocols.body import count_values, glance_at
 from laneway.protocols.codecs import CODECS
 from laneway.servers.api import batches, counting, files, models, responses
+from laneway.servers.api.aliases import PREFIXES, follow_alias
 from laneway.servers.api.callers import CodecCaller, HttpCaller, MessageCaller
 from laneway.servers.api.cors import allow_origin, answer_preflight
 from laneway.servers.api.responder import Responder
@@ -34,6 +36,8 @@ _JOB_ROUTES: dict[str, dict[str, _Handler]] = {
     "/v1/batches/([^/]+)": {"GET": batches.retrieve},
     "/v1/batches/([^/]+)/cancel": {"POST": batches.cancel},
 }
+# They ask for no key. The names after the first are LiteLLM's and vllm-router's.
+_HEALTH = "(?:/health)?/(health|readiness|liveness|liveliness)"
 # Routes that official SDKs call beside those that are served, each with what to do instead.
 _UNSERVED_POSTS = {
     "/v1/responses/compact": "compaction is not served; ask the model for a summary instead",
@@ -46,16 +50,21 @@ _UNSERVED_POSTS = {
 
 
 class ApiHandler:
-    upload_routes: Collection[tuple[str, str]] = {("POST", "/v1/files")}
+    upload_routes: Collection[tuple[str, str]] = {("POST", f"{at}/files") for at in PREFIXES}
     max_body_bytes = MAX_REQUEST_BYTES
 
     def __init__(
-        self, admission: AdmissionControl, dispatcher: Dispatcher, jobs: Jobs, store: ResponseStore
+        self,
+        admission: AdmissionControl,
+        dispatcher: Dispatcher,
+        jobs: Jobs,
+        store: ResponseStore,
+        why_unready: Callable[[], Awaitable[str]],
     ) -> None:
         self.cors = Cors()
         self._generating: dict[str, _NewCaller] = {
             **{path: partial(CodecCaller, codec) for path, codec in CODECS.items()},
-            **dict.fromkeys(("/v2/rerank", "/rerank"), partial(CodecCaller, CODECS["/v1/rerank"])),
+            "/v2/rerank": partial(CodecCaller, CODECS["/v1/rerank"]),
             "/v1/responses": partial(responses.ResponseCaller, store),
             "/v1/messages": MessageCaller,
         }
@@ -77,16 +86,29 @@ class ApiHandler:
             },
             "/v1/responses/([^/]+)/input_items": {"GET": partial(responses.input_items, store)},
         }
+        self.routes[_HEALTH] = dict.fromkeys(("GET", "HEAD"), partial(_tell_health, why_unready))
         for pattern, methods in _JOB_ROUTES.items():
             self.routes[pattern] = {m: partial(_with_account, jobs, h) for m, h in methods.items()}
         self._admission, self._dispatcher = admission, dispatcher
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
-        permits, authorization = self._admission.permits, authorization_in(exchange.headers)
+        permits, headers = self._admission.permits, exchange.headers
+        if not exchange.path.startswith("/v1/"):
+            follow_alias(exchange)
+            has_body = body_bytes or "transfer-encoding" in headers
+            if re.fullmatch(_HEALTH, exchange.path.rstrip("/")) and not has_body:
+                return
         try:
-            credential = permits.tenants.authenticate(authorization, exchange.peer.identity)
+            try:
+                authorization = authorization_in(headers)
+                credential = permits.tenants.authenticate(authorization, exchange.peer.identity)
+            except KeysPending as pending:
+                most_bytes = self.max_body_bytes if "transfer-encoding" in headers else body_bytes
+                exchange.permit = permits.enter_unverified(pending, most_bytes)
+                exchange.awaits = pending.fetched
+                return
             exchange.credential = credential
-            if not credential.key_id:  # Any web page could have sent it.
+            if credential.is_ambient:  # Any web page could have sent it.
                 refuse_other_sites(exchange, self.cors.origins)
             exchange.permit = permits.enter(credential, body_bytes, self._generates(exchange))
         except GatewayError as error:
@@ -105,6 +127,11 @@ class ApiHandler:
         return responder.shed
 
     async def handle(self, exchange: Exchange) -> None:
+        while exchange.awaits and exchange.permit and not exchange.refusal:
+            await exchange.awaits.wait()
+            exchange.permit.close()
+            exchange.permit = exchange.awaits = None
+            self.screen(exchange, len(exchange.body))
         if self.cors.origins and allow_origin(exchange, self.cors) and exchange.method == "OPTIONS":
             return answer_preflight(exchange)
         path, is_read = exchange.path.rstrip("/"), False
@@ -160,3 +187,13 @@ class ApiHandler:
 
 async def _with_account(jobs: Jobs, handler: _Handler, responder: Responder, *names: str) -> None:
     await handler(jobs.of(responder.permit), responder, *names)
+
+
+async def _tell_health(
+    why_unready: Callable[[], Awaitable[str]], responder: Responder, kind: str
+) -> None:
+    """The cause is left to the admin port, since it names backends."""
+    if not kind.startswith("live") and await why_unready():
+        responder.fail(Unavailable("the gateway is not ready"))
+    else:
+        responder.ok({"status": "ok"})

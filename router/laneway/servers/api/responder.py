@@ -1,5 +1,7 @@
 """What every route of the HTTP server has: a request id, a key, and JSON replies and errors."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from laneway.core.errors import GatewayError, Saturated
@@ -16,9 +18,11 @@ _SHED_BODIES = error_body(Saturated()), anthropic.error_body(Saturated(), _SHED_
 
 class Responder:
     permit: Permit
+    headers: Mapping[str, str]
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, self.arrived_at, headers = exchange, exchange.arrived_at, exchange.headers
+        self.headers = headers
         self.request_id = request_id(headers.get("x-request-id", ""))
         if exchange.permit:
             self.permit = exchange.permit

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -15,16 +15,16 @@ from laneway.admin.ledger import Ledger
 from laneway.admin.recent import RecentRequests
 from laneway.admin.reports import RequestReport
 from laneway.core.errors import Forbidden, Unauthenticated
+from laneway.policy.tenants import Certificate
 from laneway.servers.grpc.rpc import Rpc
 from laneway.serving.permits import Permit, Permits
 from laneway.state.controls import KeyRow
-from laneway.state.usage import HOUR_S, SUMS, Amounts
+from laneway.state.usage import SUMS, Amounts
 from laneway.v1 import admin_pb2 as pb
 
 # No tenant can have this name.
 _ADMIN = "(admin)"
 _MAX_SECONDS = 100 * 365 * 86_400
-_TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d"}
 _DURATIONS = {
     "prefill_s": "prefill_time",
     "transfer_s": "transfer_time",
@@ -45,14 +45,14 @@ class AdminService:
     controls: Controls
     recent: RecentRequests
 
-    def let_in(self, authorization: str, method: str) -> Permit:
+    def let_in(self, authorization: str, certificate: Certificate | None, method: str) -> Permit:
         """Checks a call's key. The admin's call takes no slot, so it works in a flood."""
         tenants = self.permits.tenants
         if not tenants.has_admin:
             raise Forbidden("this gateway has no `admin` in its configuration")
         if tenants.is_admin(authorization):
             return self.permits.hold_for(_ADMIN)
-        if not (credential := tenants.authenticate(authorization)).tenant:
+        if not (tenants.names and (credential := tenants.authenticate(authorization, certificate))):
             raise Unauthenticated("the admin key is not valid")
         if method != "GetUsage":
             raise Forbidden("this needs the admin key, and that is a tenant's")
@@ -65,8 +65,9 @@ class AdminService:
         return await asyncio.to_thread(_usage_response, by, sums)
 
     async def CreateKey(self, request: pb.CreateKeyRequest, rpc: Rpc) -> pb.CreateKeyResponse:
-        lifetime_s, peer = _seconds(request, "lifetime"), rpc.peer
-        key, secret = await self.controls.create_key(request.tenant, request.name, lifetime_s, peer)
+        key, secret = await self.controls.create_key(
+            request.tenant, request.name, _seconds(request, "lifetime"), request.limits, rpc.peer
+        )
         return pb.CreateKeyResponse(key=_key(key), secret=secret)
 
     async def ListKeys(self, request: pb.ListKeysRequest, _: Rpc) -> pb.ListKeysResponse:
@@ -121,18 +122,14 @@ def _timestamp(unix_time: float | None) -> Timestamp | None:
 
 
 def _usage_response(
-    by: Sequence[str], sums: Mapping[tuple[Any, ...], Amounts]
+    by: Sequence[str], sums: Mapping[tuple[str, ...], Amounts]
 ) -> pb.GetUsageResponse:
     response = pb.GetUsageResponse()
     for values, (*counts, dollars, hardware_dollars) in sums.items():
         row = response.rows.add(dollars=dollars, hardware_dollars=hardware_dollars)
         for name, count in zip(SUMS, counts, strict=False):
             setattr(row, name, int(count))
-        for name, value in zip(by, values, strict=True):
-            form = _TIME_FORMATS.get(name)
-            row.group[name] = (
-                f"{datetime.fromtimestamp(value * HOUR_S, UTC):{form}}" if form else value
-            )
+        row.group.update(zip(by, values, strict=True))
     return response
 
 
@@ -145,6 +142,7 @@ def _key(key: KeyRow) -> pb.Key:
         state="revoked" if key.revoked else "expired" if has_expired else "active",
         create_time=_timestamp(key.created_at),
         end_time=_timestamp(key.ends_at),
+        limits=msgspec.json.decode(key.limits or "{}"),
     )
 
 

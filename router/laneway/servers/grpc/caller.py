@@ -26,7 +26,8 @@ class GrpcCaller(Caller):
         rpc: Rpc,
         streaming: bool,
     ) -> None:
-        self._stream, metadata = rpc.stream, rpc.stream.metadata
+        self._stream = rpc.stream
+        self.headers = metadata = rpc.stream.metadata
         self.request_id, self.permit, self.timeout_s = rpc.request_id, rpc.permit, rpc.timeout_s
         self.arrived_at, self._request, self._streaming = rpc.stream.arrived_at, request, streaming
         if "traceparent" in metadata:

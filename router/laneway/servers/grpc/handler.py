@@ -25,7 +25,8 @@ from laneway.core.errors import (
 )
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.policy.classify import SHORT_DEADLINE_S
-from laneway.policy.tenants import NOBODY, Credential, authorization_in
+from laneway.policy.signing_keys import KeysPending
+from laneway.policy.tenants import NOBODY, Certificate, Credential, authorization_in
 from laneway.servers.grpc.parsing import UNWEIGHED_BYTES
 from laneway.servers.grpc.rpc import Rpc
 from laneway.servers.grpc.statuses import DEADLINE_EXCEEDED, OK, SATURATED, trailers_for
@@ -39,8 +40,8 @@ MAX_METADATA_BYTES, FIELD_OVERHEAD_BYTES = 16 << 10, 32
 # For each method of health and reflection, which ask for no key. Reflection may hold more input.
 MAX_KEYLESS_CALLS, MAX_KEYLESS_STREAMS = 1000, 100
 
-#: Takes a call's `authorization` and its method's name, and raises if it may not come in.
-LetIn = Callable[[str, str], Permit]
+#: Takes a call's `authorization`, certificate and method's name, and raises if it may not come in.
+LetIn = Callable[[str, Certificate | None, str], Permit]
 
 # No tenant can have this name.
 _KEYLESS = "(no key)"
@@ -133,6 +134,15 @@ class GrpcHandler:
         authorization, identity = authorization_in(stream.metadata), stream.connection.peer.identity
         return self._admission.permits.tenants.authenticate(authorization, identity)
 
+    async def _authenticate_after(self, pending: KeysPending, stream: Stream) -> Credential:
+        with self._admission.permits.enter_unverified(pending, 0):
+            while True:
+                await pending.fetched.wait()
+                try:
+                    return self._authenticate(stream)
+                except KeysPending as again:  # The last fetch had begun before this call came.
+                    pending = again
+
     async def _answer(self, stream: Stream, method: _Method | None, name: str) -> None:
         credential, timer, is_read = NOBODY, None, False
         try:
@@ -146,7 +156,10 @@ class GrpcHandler:
                     loop = asyncio.get_running_loop()
                     timer = loop.call_later(left_s, stream.interrupt, DEADLINE_EXCEEDED)
                 if method.keyless is None and not method.let_in:
-                    credential = self._authenticate(stream)
+                    try:
+                        credential = self._authenticate(stream)
+                    except KeysPending as pending:
+                        credential = await self._authenticate_after(pending, stream)
                 with self._let_in(stream, method, credential) as permit:
                     most = MAX_REQUEST_BYTES if method.keyless is None else UNWEIGHED_BYTES
                     rpc = Rpc(stream, name, permit, method.kind, most, timeout_s)
@@ -192,7 +205,8 @@ class GrpcHandler:
             keyless[stream] = False
             return permits.hold_for(_KEYLESS)
         if method.let_in:
-            permit = method.let_in(authorization_in(stream.metadata), method.name)
+            certificate = stream.connection.peer.identity
+            permit = method.let_in(authorization_in(stream.metadata), certificate, method.name)
         else:
             permit = permits.enter(credential, 0, method.generates)
         stream.connection.mark_busy(permit.name)

@@ -38,6 +38,8 @@ class Exchange:
     permit: Permit | None = None
     refusal: GatewayError | None = None
     refusal_status = 0
+    #: Set while its token cannot be verified yet: what to wait for before it is screened again.
+    awaits: asyncio.Event | None = None
     #: A handler calls it before it delays a refusal. The connection may then be taken away.
     on_refused: Callable[[], None]
     arrived_at = 0.0
