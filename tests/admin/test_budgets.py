@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -169,8 +170,9 @@ async def test_a_faulty_limit_issues_no_key(start, limit, cause):
 
 async def test_usage_by_user_and_month_adds_up_to_the_whole(start, state, monkeypatch):
     monkeypatch.setattr("laneway.admin.ledger.MAX_USERS", 2)
-    real, offset = time.time, [unix("2026-01-30T12:00") - time.time()]
-    monkeypatch.setattr(time, "time", lambda: real() + offset[0])
+    offset = [unix("2126-01-30T12:00") - time.time()]
+    clock = SimpleNamespace(time=lambda: time.time() + offset[0], monotonic=time.monotonic)
+    monkeypatch.setattr("laneway.admin.ledger.time", clock)
     rig = await start(state=state)
     run = Commands(rig.address)
     for users in (["ann", "ann", "b'\0o", "one too many", ""], ["ann"], ["ann"]):
@@ -180,9 +182,9 @@ async def test_usage_by_user_and_month_adds_up_to_the_whole(start, state, monkey
         offset[0] += 86_400
     rows = await run.json("usage", "--by", "month,user")
     assert [(row["month"], row["user"], row["requests"], row["dollars"]) for row in rows] == [
-        ("2026-01", "", 2, 2),
-        ("2026-01", "ann", 3, 3),
-        ("2026-01", "b'o", 1, 1),
-        ("2026-02", "ann", 1, 1),
+        ("2126-01", "", 2, 2),
+        ("2126-01", "ann", 3, 3),
+        ("2126-01", "b'o", 1, 1),
+        ("2126-02", "ann", 1, 1),
     ]
     assert [row["requests"] for row in await run.json("usage", "--by", "month")] == [6, 1]

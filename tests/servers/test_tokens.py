@@ -140,7 +140,7 @@ async def test_known_keys_work_while_the_issuer_is_down(quick_fetches, start, is
     rig = await start()
     await until(lambda: issuer.fetches > 1)
     issuer.is_up = False
-    await until(lambda: "status 503" in caplog.text)
+    await until(lambda: any("status 503" in getattr(r, "cause", "") for r in caplog.records))
     assert not (await rig.ask("http", key=issuer.token())).error
     assert (await rig.ask("http", key=issuer.token(kid="new"))).error == "unavailable"
     assert "laneway_issuer_up 0" in await rig.scrape()

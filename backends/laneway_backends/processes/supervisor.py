@@ -36,7 +36,8 @@ class Supervisor:
                     f"{self._task.result()} while starting; its own output is above"
                 )
             with contextlib.suppress(BackendError, TimeoutError):
-                await asyncio.wait_for(probe(), PROBE_TIMEOUT_S)
+                async with asyncio.timeout(PROBE_TIMEOUT_S):
+                    await probe()
                 self._has_served = True
 
     async def stop(self) -> None:

@@ -328,7 +328,8 @@ class Gateway:
     async def _warm_up(self) -> None:
         """Waits a while for each backend's first check. Until then, calls for it are refused."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.probed(), WARM_UP_S)
+            async with asyncio.timeout(WARM_UP_S):
+                await self.probed()
         self._warm = True
 
     def _request_log(self) -> RequestLog | None:

@@ -72,7 +72,8 @@ class Reloader:
         seen = self._tried = await self._look() | self._tried
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), POLL_S)
+                async with asyncio.timeout(POLL_S):
+                    await self._asked.wait()
             before, seen = seen, await self._look()
             # A file that is being written is not the same on two looks.
             if self._asked.is_set() or before == seen != self._tried:

@@ -90,8 +90,8 @@ class IssuerKeys:
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                pause_s = RETRY_AFTER_S if self.problem else REFRESH_EVERY_S
-                await asyncio.wait_for(self._wanted.wait(), pause_s)
+                async with asyncio.timeout(RETRY_AFTER_S if self.problem else REFRESH_EVERY_S):
+                    await self._wanted.wait()
             self._wanted.set()
             if issuer := self.issuer:
                 await self._refresh(issuer)
@@ -105,7 +105,8 @@ class IssuerKeys:
     async def _refresh(self, issuer: str) -> None:
         keys, problem = self.keys, ""
         try:
-            keys = await asyncio.wait_for(asyncio.to_thread(discover_keys, issuer), 2 * TIMEOUT_S)
+            async with asyncio.timeout(2 * TIMEOUT_S):
+                keys = await asyncio.to_thread(discover_keys, issuer)
         except (SetupError, TimeoutError) as error:
             problem = str(error) or "jwt: the issuer is too slow to answer"
         if issuer == self.issuer:

@@ -81,7 +81,8 @@ def find_changes(rows: Mapping[str, TenantRow], view: ReplicaView, now: float) -
             yield Change(row := view.dropped.get(name, added))
         if (dropped := view.dropped.get(name)) and not row.removed:
             if dropped.generation == row.generation:
-                row = row._replace(removed=True, missing_since=None)
+                key_ids = _with_ids(row.key_ids, dropped.key_ids.split())
+                row = row._replace(key_ids=key_ids, removed=True, missing_since=None)
                 yield Change(row, "removed")
             else:  # Another replica has removed it already, and added it anew.
                 yield Change(row := row._replace(missing_since=row.missing_since or now))
