@@ -127,7 +127,7 @@ class AttemptLoop(Struct):
             rank=lease.endpoint.rank,
             cache_tag=lease.queued.prefixes[-1][1] if lease.queued.prefixes else 0,
             model=tuned.engine_name if tuned else lease.deployment.own_name,
-            traceparent=self.observers.attempt_started(self.record, lease),
+            traceparent=self.observers.attempt_started(self.record, lease, self.call, request),
         )
 
     def _report(self, lease: Lease) -> None:

@@ -136,6 +136,7 @@ class Relay:
             has_reply = request.max_tokens != 0  # With 0, any text is the echo of the prompt.
             if "tool_calls" in output.reasons:
                 output = with_true_reasons(output, request.max_tokens, self.route.context_tokens)
+            lease.finish_reasons = output.reasons
         if (usage := usage_to_charge(output.usage, lease, has_reply)) is not output.usage:
             output = replace(output, usage=usage)
         self.output = output

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import GatewayError, Saturated
+from laneway.core.request import Call, Request
 from laneway.policy.classify import Verdict
 from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.record import RequestRecord
@@ -28,8 +29,13 @@ class Observer:
     def request_started(self, record: RequestRecord) -> None:
         pass
 
-    def attempt_started(self, record: RequestRecord, lease: Lease) -> str | None:
-        """Only for an immediate observer, which may return a trace context for the backend."""
+    def attempt_started(
+        self, record: RequestRecord, lease: Lease, call: Call, request: Request
+    ) -> str | None:
+        """Only for an immediate observer, which may return a trace context for the backend.
+
+        `request` is the call's, as it was fitted to this attempt.
+        """
         return None
 
     def first_token(self, record: RequestRecord) -> None:
@@ -72,10 +78,12 @@ class Observers(Observer):
     def request_started(self, record: RequestRecord) -> None:
         self._notify("request_started", record)
 
-    def attempt_started(self, record: RequestRecord, lease: Lease) -> str:
+    def attempt_started(
+        self, record: RequestRecord, lease: Lease, call: Call, request: Request
+    ) -> str:
         traceparent = record.traceparent
         for handler in self._immediate["attempt_started"]:
-            traceparent = observe(handler, record, lease) or traceparent
+            traceparent = observe(handler, record, lease, call, request) or traceparent
         return traceparent
 
     def first_token(self, record: RequestRecord) -> None:

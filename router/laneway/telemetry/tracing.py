@@ -16,18 +16,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from laneway.config.sections import Tracing
 from laneway.core.attempt import AttemptOutcome, AttemptResult
+from laneway.core.request import Call, Request
 from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.access_log import request_fields
+from laneway.telemetry.gen_ai import Sent, request_attributes, response_attributes
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 
-# The log's fields, by their names in the GenAI conventions. The rest are under `laneway.`.
-_NAMES = {
-    "model": "gen_ai.request.model",
-    "prompt_tokens": "gen_ai.usage.input_tokens",
-    "completion_tokens": "gen_ai.usage.output_tokens",
-    "error": "error.type",
-}
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
@@ -45,22 +40,32 @@ class Tracer(Observer):
             shutdown_on_exit=False,
         )
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=3)))
-        self._tracer = self._provider.get_tracer("laneway")
-        self._spans: dict[RequestRecord | Lease, Span] = {}
+        self._tracer = self._provider.get_tracer("laneway", version("laneway"))
+        self._requests: dict[RequestRecord, Span] = {}
+        self._attempts: dict[Lease, tuple[Span, Sent]] = {}
 
     def request_started(self, record: RequestRecord) -> None:
         parent = _PROPAGATOR.extract({"traceparent": record.traceparent})
-        self._spans[record] = self._tracer.start_span("request", parent, SpanKind.SERVER)
+        self._requests[record] = self._tracer.start_span("request", parent, SpanKind.SERVER)
 
-    def attempt_started(self, record: RequestRecord, lease: Lease) -> str | None:
-        parent = set_span_in_context(self._spans[record])
-        self._spans[lease] = span = self._tracer.start_span("attempt", parent, SpanKind.CLIENT)
+    def attempt_started(
+        self, record: RequestRecord, lease: Lease, call: Call, request: Request
+    ) -> str | None:
+        model = call.tuned.engine_name if call.tuned else lease.deployment.own_name
+        sent, parent = Sent(request.operation, model), set_span_in_context(self._requests[record])
+        span = self._tracer.start_span(f"{sent.operation_name} {model}", parent, SpanKind.CLIENT)
+        self._attempts[lease] = span, sent
+        if span.is_recording():
+            span.set_attributes(request_attributes(lease, sent, request, call.session))
         headers: dict[str, str] = {}
         _PROPAGATOR.inject(headers, set_span_in_context(span))
         return headers.get("traceparent")
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
-        if span := self._spans.pop(lease, None):
+        if lease not in self._attempts:  # It was never sent.
+            return
+        span, sent = self._attempts.pop(lease)
+        if span.is_recording():
             fields = {
                 "backend": lease.backend,
                 "reason": record.route.reason if lease is record.lease else lease.reason,
@@ -70,11 +75,14 @@ class Tracer(Observer):
             if lease.prefill:
                 fields["prefill_backend"] = lease.prefill.backend
                 self._add_phases(span, lease)
-            _end(span, fields, failed=bool(result.error))
+            span.set_attributes(_as_own(fields) | response_attributes(lease, result, sent))
+            if result.error:
+                span.set_status(StatusCode.ERROR)
+        span.end()
 
     def _add_phases(self, attempt: Span, lease: Lease) -> None:
         """Gives a split's attempt a span for each part of its time to the first token."""
-        if attempt.is_recording() and (times := lease.split_times):
+        if times := lease.split_times:
             parent = set_span_in_context(attempt)
             at_ns = time.time_ns() - round((time.monotonic() - lease.started_at) * 1e9)
             for name, seconds in times._asdict().items():
@@ -82,15 +90,22 @@ class Tracer(Observer):
                 span.end(at_ns := at_ns + round(seconds * 1e9))
 
     def request_ended(self, record: RequestRecord) -> None:
-        _end(self._spans.pop(record), request_fields(record), failed=record.outcome == "failed")
+        """Its tokens are under `laneway.`, or a sum over the trace would count them twice."""
+        if (span := self._requests.pop(record)).is_recording():
+            fields = request_fields(record)
+            named = {
+                "gen_ai.request.model": record.requested_model or record.model,
+                "gen_ai.response.model": record.outcome in ("on_target", "late") and record.model,
+                "error.type": fields.pop("error", None),
+            }
+            span.set_attributes(_as_own(fields) | {k: v for k, v in named.items() if v})
+            if record.outcome == "failed":
+                span.set_status(StatusCode.ERROR)
+        span.end()
 
     async def close(self) -> None:
         await asyncio.to_thread(self._provider.shutdown)
 
 
-def _end(span: Span, fields: Mapping[str, Any], failed: bool) -> None:
-    if span.is_recording():
-        span.set_attributes({_NAMES.get(k) or f"laneway.{k}": v for k, v in fields.items()})
-        if failed:
-            span.set_status(StatusCode.ERROR)
-    span.end()
+def _as_own(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"laneway.{name}": value for name, value in fields.items()}

@@ -136,6 +136,8 @@ class Lease(Sequence, kw_only=True):
     #: Set when it ends. From then on none of its tokens may reach the caller.
     result: AttemptResult | None = None
     ended_at: float = math.inf
+    #: Its holder sets these, one for each choice, when its reply has finished.
+    finish_reasons: abc.Sequence[str] = ()
     #: For a split, its lease on the prefill engine. Until that one ends, it has this as `decode`.
     prefill: "Lease | None" = None
     decode: "Lease | None" = None
