@@ -33,9 +33,12 @@ test: .venv/dev
 test-services: .venv/dev
 	$(BIN)/pytest -m services
 
-# Needs micromamba, PostgreSQL and Redis. It installs Kubernetes' control plane in .venv-cluster.
+# Needs micromamba, iproute2, PostgreSQL and Redis. Kubernetes' control plane goes in .venv-cluster.
+POOL_TESTS := tests/kubernetes/test_pools.py
 test-cluster: .venv/dev .venv-cluster/env/bin/kube-apiserver
-	PATH="$(CURDIR)/.venv-cluster/env/bin:$$PATH" $(BIN)/pytest -m cluster
+	PATH="$(CURDIR)/.venv-cluster/env/bin:$$PATH" $(BIN)/pytest -m cluster --ignore $(POOL_TESTS)
+	PATH="$(CURDIR)/.venv-cluster/env/bin:$$PATH" tests/kubernetes/with-pod-network \
+		$(BIN)/pytest -m cluster $(POOL_TESTS)
 
 .venv-cluster/env/bin/kube-apiserver:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-cluster/env --channel conda-forge \
@@ -108,7 +111,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[azure,bedrock,local,otel,plot,postgres,vertex,dev]'
+	$(INSTALL) -e '.[azure,bedrock,kubernetes,local,otel,plot,postgres,vertex,dev]'
 	@touch $@ .venv/local
 
 .venv-clients/ready: tests/clients/requirements.txt tests/clients/package.json

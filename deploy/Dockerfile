@@ -5,7 +5,8 @@ ARG BASE=python:3.11.14-slim
 FROM ${BASE} AS build
 COPY . /src
 RUN python -m venv /opt/laneway \
- && /opt/laneway/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[postgres,otel]'
+ && /opt/laneway/bin/pip install --no-cache-dir -c /src/constraints.txt \
+    '/src[azure,bedrock,kubernetes,otel,postgres,vertex]'
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/lib/laneway laneway \

@@ -48,6 +48,13 @@ service:
   type: ClusterIP
   annotations: {}
 
+# The chart makes one if a backend has `pool: kubernetes`, or if there are annotations.
+serviceAccount:
+  existingName: "" # One of your own, to use instead.
+  annotations: {} # Such as those that tie it to a cloud's identity.
+rbac:
+  create: true # A Role and a RoleBinding in each namespace that a Kubernetes pool names.
+
 # The two lists hold a NetworkPolicy's peers.
 networkPolicy:
   enabled: true

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from laneway.config.schema import Config
-from laneway.fleet.discovery import resolve
+from laneway.fleet.dns import resolve
 from tests.support.backend import HANG, delta, ending
 from tests.support.jobs import numbered, submit
 from tests.support.rig import until
@@ -25,8 +25,8 @@ async def pool(fake, monkeypatch):
             raise dns["answer"]
         return dns["answer"]
 
-    monkeypatch.setattr("laneway.fleet.discovery.resolve", look_up)
-    monkeypatch.setattr("laneway.fleet.reconciler.LOOK_EVERY_S", 0.02)
+    monkeypatch.setattr("laneway.fleet.dns.resolve", look_up)
+    monkeypatch.setattr("laneway.fleet.dns.LOOK_EVERY_S", 0.02)
     # Nothing listens at the name itself.
     entry = {"name": "p", "url": f"127.0.0.3:{first.port}", "models": "m", "pool": True}
     return entry, servers, dns
@@ -82,7 +82,7 @@ async def test_a_name_servers_failure_removes_nobody(serve, pool, caplog):
     dns["answer"] = {ONE, TWO}
     rig = await serve(entry)
     dns["answer"] = socket.gaierror(socket.EAI_AGAIN, "try again")
-    await until(lambda: "does not resolve" in caplog.text)
+    await until(lambda: "cannot be found" in caplog.text)
     await asyncio.sleep(0.2)
     await rig.reload(entry | {"labels": "eu"})
     assert len(members(rig)) == 2

@@ -35,7 +35,16 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 
 MONITORING_KINDS = "ServiceMonitor", "PrometheusRule"
 KINDS = ",".join(
-    ("all", "configmaps", "pvc", "poddisruptionbudgets", "networkpolicies", *MONITORING_KINDS)
+    (
+        "all",
+        "configmaps",
+        "pvc",
+        "poddisruptionbudgets",
+        "networkpolicies",
+        *MONITORING_KINDS,
+        "roles",
+        "rolebindings",
+    )
 )
 QUICK_DRAIN = {"delaySeconds": 0, "connectionAgeSeconds": 1, "graceSeconds": 20}
 _numbers = itertools.count()
@@ -146,14 +155,17 @@ def test_each_option_is_installed_turned_off_and_on_and_removed(namespace, name)
 
 
 @pytest.mark.parametrize("name", RELEASED_VALUE_SETS)
-def test_an_upgrade_from_the_last_release_keeps_its_pods(namespace, released_chart, name):
-    values = RELEASED_VALUE_SETS[name]
-    deploy(namespace, values, chart=released_chart)
-    wait_for(lambda: len(namespace.new_pods("laneway")) == values.get("replicas", 1))
-    before = uids(namespace.new_pods("laneway"))
-    assert uids(deploy(namespace, {}, "--reuse-values")) == before
-    kept = {"persistence": {"enabled": False}} | values  # Moving to a claim replaces the pod.
-    assert uids(deploy(namespace, kept)) == before
+def test_an_upgrade_from_the_last_release_changes_only_the_grace_period(
+    namespace, released_chart, name
+):
+    def spec(values, *flags, chart=CHART):
+        found = deploy(namespace, values, *flags, chart=chart)[0]["spec"]
+        return found | {"terminationGracePeriodSeconds": None}
+
+    before = spec(values := RELEASED_VALUE_SETS[name], chart=released_chart)
+    assert spec({}, "--reuse-values") == before
+    kept = {"persistence": {"enabled": False}} | values  # The default is now a claim.
+    assert spec(kept) == before
 
 
 @pytest.mark.parametrize("server_side", ["true", "false"])

@@ -17,6 +17,7 @@ from tests.support.chart import (
     FLEET,
     GPU,
     IMAGE,
+    PODS,
     POSTGRES,
     REDIS,
     SCRAPE,
@@ -115,6 +116,7 @@ def test_the_chart_renders_valid_manifests_and_a_sound_configuration(name, tmp_p
         (least({"admin": {"api_key_env": "KEY"}}), "set admin.existingSecret"),
         (least({"admin": {"api_key": "word"}}), "put it in a Secret"),
         (least({"admin": {"API-key-env": "KEY"}}, admin=ADMIN, persistence=VOLUME), "take it out"),
+        (least({"backends": [PODS | {"url": "http://a.b.com"}]}), "SERVICE.NAMESPACE"),
         (least(replicaCount=2), "replicaCount"),
     ],
 )
@@ -181,6 +183,45 @@ def test_only_the_listed_pods_reach_the_admin_port(policy, admitted):
     assert [rule["ports"] for rule in admin] == [[{"port": 9464}]] * len(admitted)
     selectors = [peer["podSelector"]["matchLabels"] for rule in admin for peer in rule["from"]]
     assert [name for each in selectors for name in each.values()] == admitted
+
+
+def test_each_namespace_that_a_pool_names_gets_a_role_with_the_least_rights():
+    backends = [
+        PODS,
+        GPU | {"name": "dns", "url": "http://other.elsewhere.svc", "pool": True},
+        PODS | {"name": "a", "url": "http://A.serving:8000/v1"},
+        {"Name": "b", "URL": "b.serving.svc.cluster.local.", "Pool": {"Discovery": "Kubernetes"}},
+    ]
+    result = helm("template", "laneway", CHART, values=least({"backends": backends}))
+    made = [*filter(None, yaml.safe_load_all(result.stdout))]
+    roles = {d["metadata"]["namespace"]: d["rules"] for d in made if d["kind"] == "Role"}
+    slices = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"]}
+    services = {"apiGroups": [""], "resources": ["services"], "verbs": ["get"]}
+    assert roles == {
+        namespace: [slices | {"verbs": ["list", "watch"]}, services | {"resourceNames": names}]
+        for namespace, names in {"laneway": ["vllm"], "serving": ["a", "b"]}.items()
+    }
+    bound = {d["metadata"]["namespace"]: d["subjects"] for d in made if d["kind"] == "RoleBinding"}
+    account = {"kind": "ServiceAccount", "name": "laneway", "namespace": "laneway"}
+    assert bound == {namespace: [account] for namespace in roles}
+
+
+@pytest.mark.parametrize(
+    ("backend", "values", "account", "kinds"),
+    [
+        (GPU, {}, None, set()),
+        (GPU, {"serviceAccount": {"annotations": {"a": "b"}}}, "laneway", {"ServiceAccount"}),
+        (PODS, {}, "laneway", {"ServiceAccount", "Role"}),
+        (PODS, {"serviceAccount": {"existingName": "mine"}}, "mine", {"Role"}),
+        (PODS, {"rbac": {"create": False}}, "laneway", {"ServiceAccount"}),
+    ],
+)
+def test_a_pod_has_a_token_only_for_a_kubernetes_pool(backend, values, account, kinds):
+    validate(manifests := render(least({"backends": [backend]}, **values)))
+    spec = pod(manifests)["spec"]
+    assert spec.get("serviceAccountName") == account
+    assert spec["automountServiceAccountToken"] == (backend is PODS)
+    assert {kind for kind, _ in manifests} & {"ServiceAccount", "Role"} == kinds
 
 
 def test_pods_roll_for_a_change_of_workers():

@@ -6,6 +6,7 @@ import yaml
 
 CHART = "deploy/chart"
 GPU = {"name": "gpu", "adapter": "vllm", "url": "http://vllm:8000", "models": ["m"]}
+PODS = GPU | {"pool": "kubernetes"}
 TLS = {"cert": "/etc/laneway-secrets/tls/tls.crt", "key": "/etc/laneway-secrets/tls/tls.key"}
 REDIS, POSTGRES = "redis://store:6379", "postgresql://laneway@db/laneway"
 IMAGE = {"image": "laneway:0.1.0"}
@@ -45,6 +46,7 @@ RELEASED_VALUE_SETS = {
     ),
 }
 VALUE_SETS = RELEASED_VALUE_SETS | {
+    "pods": least({"backends": [PODS]}),
     "workers": least(workers=4, resources={"requests": {"cpu": 4, "memory": "2Gi"}}),
     "auto workers": least(workers="auto", resources={"limits": {"cpu": "2500m"}}),
     "admin": least({"admin": {"usage_retention": "30d"}}, admin=ADMIN, persistence=VOLUME),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+from functools import partial
 
 import trustme
 
@@ -15,7 +16,7 @@ class Namespace:
     """Runs kubectl and Helm in one namespace, with none of the user's own settings."""
 
     def __init__(self, folder, name):
-        self.name = name
+        self.folder, self.name = folder, name
         self._env = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder),
@@ -72,9 +73,24 @@ def _revision(resource):
     return resource["metadata"].get("annotations", {}).get("deployment.kubernetes.io/revision")
 
 
+class ApiServer:
+    """It can be stopped and started again, over the same etcd."""
+
+    def __init__(self, launch, default):
+        self._launch, self._default = launch, default
+
+    def start(self):
+        self._process, ask = self._launch(), self._default.attempt
+        wait_for(lambda: ask("kubectl", "get", "--raw=/readyz").stdout == "ok", 90)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+
 @contextlib.contextmanager
 def running_cluster(folder):
-    """Yields the namespace `default`. Each server's log is in `folder`."""
+    """Yields the namespace `default`, with its `api_server`. Each server's log is in `folder`."""
     etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port, token, authority = free_port(), secrets.token_hex(), trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -97,9 +113,10 @@ def running_cluster(folder):
     with contextlib.ExitStack() as stack:
 
         def start(program, *flags):
-            log = stack.enter_context((folder / f"{program}.log").open("w"))
+            log = stack.enter_context((folder / f"{program}.log").open("a"))
             process = stack.enter_context(started(program, *flags, cwd=folder, stderr=log))
             stack.callback(process.kill)  # Nothing of theirs is kept, and a clean stop is slow.
+            return process
 
         start(
             "etcd",
@@ -108,14 +125,15 @@ def running_cluster(folder):
             f"--listen-peer-urls={peer}",
             "--unsafe-no-fsync",
         )
-        start(
+        launch = partial(
+            start,
             "kube-apiserver",
             f"--etcd-servers={etcd}",
             f"--secure-port={port}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",  # It would refuse a loopback address.
-            "--service-cluster-ip-range=10.0.0.0/24",
+            "--service-cluster-ip-range=10.0.0.0/24,fd00:1::/112",
             "--tls-cert-file=server.pem",
             "--tls-private-key-file=server.pem",
             "--token-auth-file=tokens.csv",
@@ -124,12 +142,14 @@ def running_cluster(folder):
             "--service-account-key-file=accounts.pem",
             "--service-account-signing-key-file=accounts.pem",
         )
-        wait_for(lambda: default.attempt("kubectl", "get", "--raw=/readyz").stdout == "ok", 90)
+        default.api_server = ApiServer(launch, default)
+        default.api_server.start()
         start(
             "kube-controller-manager",
             "--kubeconfig=kubeconfig",
             "--secure-port=0",
             "--leader-elect=false",
             "--controllers=deployment,replicaset,serviceaccount,garbagecollector,disruption",
+            "--controllers=endpointslice",
         )
         yield default

@@ -54,7 +54,7 @@ def started(*command, **options):
 
 
 @contextlib.contextmanager
-def serving(folder, *backends, program=LANEWAY, ready_s=30, **keys):
+def serving(folder, *backends, program=LANEWAY, ready="readyz", ready_s=30, **keys):
     """Yields the process and its addresses once it is ready. Its log is `folder/log`."""
     path, listen = write_config(folder, *backends, **keys)
     with (
@@ -62,7 +62,7 @@ def serving(folder, *backends, program=LANEWAY, ready_s=30, **keys):
         started(program, "serve", "--config", path, stderr=log, cwd=folder) as process,
     ):
         wait_for(
-            lambda: process.poll() is not None or get(f"http://{listen['admin']}/readyz"), ready_s
+            lambda: process.poll() is not None or get(f"http://{listen['admin']}/{ready}"), ready_s
         )
         assert process.poll() is None, (folder / "log").read_text()
         yield process, listen

@@ -38,6 +38,8 @@ def _base_url(text: str, info: ValidationInfo) -> str:
 
 def _has_known_owner(url: str, info: ValidationInfo) -> str:
     """Anyone can run an engine, so a public address does not show whose it is."""
+    if (pool := info.data.get("pool")) and pool.is_kubernetes:  # Its host names a Service.
+        return url
     if not has_private_host(url) and {"owned", "hosted"}.isdisjoint(info.data.get("labels", ())):
         raise ValueError(
             "this host is not plainly private; add `labels: [owned]` if the server is yours, "

@@ -31,7 +31,12 @@ spec:
         {{- end }}
     spec:
       terminationGracePeriodSeconds: {{ include "laneway.stopSeconds" . }}
-      automountServiceAccountToken: false
+      {{- with include "laneway.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      # Kubernetes would fill in this older name itself, and keep it when the one above is removed.
+      serviceAccount: {{ quote . }}
+      {{- end }}
+      automountServiceAccountToken: {{ include "laneway.watchedServices" . | fromJson | empty | not }}
       enableServiceLinks: false
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}

@@ -11,7 +11,7 @@ spec:
   podSelector:
     matchLabels:
       {{- include "laneway.selector" . | nindent 6 }}
-  policyTypes: [Ingress]
+  policyTypes: [Ingress] # So it leaves the way open to backends, stores and the API server.
   ingress:
     - ports: [{port: 50051}, {port: 8080}]
       {{- with .Values.networkPolicy.callersFrom }}

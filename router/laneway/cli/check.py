@@ -5,6 +5,7 @@ import os
 import ssl
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -19,6 +20,7 @@ from laneway.config.sections import files_of
 from laneway.core.errors import SetupError
 from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter
+from laneway.fleet.discovery import sample_pods
 from laneway.fleet.thermal import try_reading
 from laneway.policy.overview import describe_routing
 from laneway.policy.pairs import mismatches
@@ -79,8 +81,11 @@ def _is_here(variable: str | None, *paths: Path | None) -> bool:
 async def _probe_all(config: Config) -> list[_Finding]:
     formats: dict[str, str] = {}
     kinds = partial(_probe, formats=formats), _probe_exporter
-    each = await asyncio.gather(*(probe(b) for b in config.backends for probe in kinds))
-    findings = [finding for findings in each for finding in findings]
+    backends, of_pools = await sample_pods(config)
+    each = await asyncio.gather(*(probe(b) for b in backends for probe in kinds))
+    findings = of_pools + [finding for findings in each for finding in findings]
+    if config.tracing and not find_spec("opentelemetry"):
+        findings.append((False, "tracing: it needs Laneway's `otel` extra"))
     return findings + [(False, mismatch) for mismatch in mismatches(config, formats)]
 
 
@@ -94,7 +99,7 @@ async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Fi
         try:
             await adapter.start()
             if isinstance(status := await probe_adapter(adapter), Status):
-                formats[settings.name] = status.cache_format
+                formats[settings.entry] = status.cache_format
             return list(_judge(name, settings, status))
         finally:
             await adapter.close()

@@ -19,7 +19,7 @@ from laneway.core.durations import (
 )
 from laneway.core.files import read_keys, tls_context
 from laneway.core.limits import Limits
-from laneway.core.pools import Pool, as_pool, entry_of
+from laneway.core.pools import DiscoveryKind, Pool, address_in, as_pool, entry_of, service_in
 from laneway.core.prices import PRICE_ADVICE, Price, TokenPrice
 from laneway.core.section import (
     File,
@@ -139,7 +139,9 @@ class BackendSettings(Section):
     #: The longest that it may be silent in a reply. It replaces both timeouts under `failover`.
     timeout_s: PositiveDuration | None = Field(None, alias="timeout")
     dcgm: Annotated[Dcgm | None, BeforeValidator(as_url_section, Dcgm | str | None)] = None
-    pool: Annotated[Pool | None, BeforeValidator(as_pool, Pool | bool | None)] = None
+    pool: Annotated[Pool | None, BeforeValidator(as_pool, Pool | DiscoveryKind | bool | None)] = (
+        None
+    )
     role: Annotated[Literal["prefill", "decode", "both"] | None, BeforeValidator(as_lower_case)] = (
         None
     )
@@ -156,7 +158,7 @@ class BackendSettings(Section):
 
     def address(self) -> str:
         """For a member of a pool, the IP address to connect to in place of its URL's host."""
-        return self.name.partition("@")[2]
+        return address_in(self.name)
 
     @property
     def entry(self) -> str:
@@ -197,7 +199,8 @@ class BackendSettings(Section):
     def tags(self) -> frozenset[str]:
         """The words by which `prefer`, `spill` and `require` can name this backend."""
         tags = {self.entry.lower(), self.hardware, *self.labels} - {"owned", "hosted"}
-        hosted = "hosted" in self.labels or (self.is_hosted() and "owned" not in self.labels)
+        owned = "owned" in self.labels or (self.pool and self.pool.is_kubernetes)
+        hosted = "hosted" in self.labels or (self.is_hosted() and not owned)
         return frozenset(tags | {"hosted" if hosted else "owned"})
 
     @model_validator(mode="after")
@@ -243,6 +246,8 @@ class BackendSettings(Section):
             raise problems_at((("pool",), "a pool needs the `url` of servers that you own"))
         if {self.limits, *(own.limits for own in self.per_model.values())} != {Limits()}:
             raise problems_at((("limits",), "a pool takes no limits"))
+        if self.pool and self.pool.is_kubernetes and not service_in(url):
+            raise problems_at((("url",), "in a Kubernetes pool, the host is SERVICE.NAMESPACE"))
         if self.dcgm and urlsplit(self.dcgm.url).hostname != urlsplit(url).hostname:
             cause = "in a pool, each member's exporter is at its own address: use the host of `url`"
             raise problems_at((("dcgm",), cause))

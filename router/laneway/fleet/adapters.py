@@ -13,7 +13,7 @@ from laneway.config.sections import files_of
 from laneway.core.errors import SetupError
 from laneway.core.files import MAX_SECRET_BYTES, read_bounded
 from laneway.core.supervise import supervise
-from laneway.fleet.backend import STARTING, Backend
+from laneway.fleet.backend import STARTING, Backend, is_placeholder
 from laneway.fleet.registry import Fleet
 from laneway.telemetry.logs import describe_crash
 
@@ -36,6 +36,7 @@ class Instance:
     adapter: Adapter
     #: All that it was made from.
     inputs: object
+    is_placeholder: bool
     started: asyncio.Task[None] | None = None
     watching: asyncio.Task[None] | None = None
 
@@ -75,13 +76,14 @@ class Adapters:
         for settings in config.backends:
             inputs, current = _inputs(settings), self._current.get(settings.name)
             if not current or current.inputs != inputs:
-                new[settings.name] = Instance(self._make_adapter(settings), inputs)
+                adapter = self._make_adapter(settings)
+                new[settings.name] = Instance(adapter, inputs, is_placeholder(settings))
         return new
 
     async def try_starting(self, new: Mapping[str, Instance]) -> None:
         """Starts them. If one fails at once, it closes them all and raises that failure."""
         try:
-            if starts := [instance.start() for instance in new.values()]:
+            if starts := [each.start() for each in new.values() if not each.is_placeholder]:
                 for start in (await asyncio.wait(starts, timeout=QUICK_START_S))[0]:
                     start.result()
         except BaseException:
@@ -104,6 +106,8 @@ class Adapters:
 
     def watch(self, new: Mapping[str, Instance]) -> None:
         for name, instance in new.items():
+            if instance.is_placeholder:
+                continue
             backend = self._fleet.backends[name]
             if backend.status is None or backend.down_reason or not instance.start().done():
                 backend.hold_back(STARTING)

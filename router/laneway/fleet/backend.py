@@ -54,6 +54,15 @@ async def probe_adapter(adapter: Adapter) -> Status | str:
         return f"its adapter raised {error!r}"
 
 
+def is_placeholder(settings: BackendSettings) -> bool:
+    """Whether a backend stands for a Kubernetes pool that has no member.
+
+    It is never started or called, since the Service's name could lead to a terminating pod, or
+    outside the cluster, to a stranger's domain.
+    """
+    return bool(settings.pool and settings.pool.is_kubernetes and not settings.address())
+
+
 def _with_detail(error: BackendError) -> str:
     """Says why a canary failed, in the backend's words too, since no caller's can be in them."""
     return shorten(str(error), MAX_CAUSE_BYTES) if error.detail else error.cause
@@ -140,6 +149,7 @@ class Backend:
 
     def remove(self) -> None:
         self.removed, self.status = True, None
+        self.probed.set()  # No check will come, so nothing may wait for one.
 
     def lend(self, lent: bool) -> None:
         if lent != self.lent:

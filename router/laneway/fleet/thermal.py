@@ -11,6 +11,7 @@ from functools import partial
 from laneway.core.fetch import fetch
 from laneway.core.settings import Dcgm
 from laneway.core.supervise import supervise
+from laneway.fleet.backend import is_placeholder
 from laneway.fleet.registry import Fleet
 from laneway.scheduling.scheduler import Scheduler
 from laneway.telemetry.dcgm import Reading, read_exporter
@@ -86,7 +87,11 @@ class ThermalMonitor:
                 await asyncio.sleep(POLL_S)
 
     def _follow_fleet(self, group: asyncio.TaskGroup) -> None:
-        wanted = {b.name: b.settings.dcgm for b in self._fleet if b.settings.dcgm}
+        wanted = {
+            b.name: b.settings.dcgm
+            for b in self._fleet
+            if b.settings.dcgm and not is_placeholder(b.settings)
+        }
         for name, state in list(self.states.items()):
             if wanted.get(name) != state.settings:
                 del self.states[name]

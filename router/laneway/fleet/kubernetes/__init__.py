@@ -1,0 +1,1 @@
+"""Finds a pool's members in the EndpointSlices of a Kubernetes Service."""
