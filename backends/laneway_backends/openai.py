@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, ValidationInfo
 
 from laneway.adapter import (
-    BackendSettings,
     Capabilities,
     Embeddings,
     Finish,
@@ -22,6 +21,7 @@ from laneway.adapter import (
     Tags,
     is_metered,
 )
+from laneway_backends.azure import OPENAI_SCOPE, AzureSettings
 from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.engine import UNSAFE_PARAMETERS
 from laneway_backends.wire.failures import NoRoute, StatusOverride
@@ -40,7 +40,7 @@ def _url(text: str, info: ValidationInfo) -> str:
     return plain_base_url(text, info, query=r"(api-version=[\w.-]+)?")
 
 
-class OpenAISettings(BackendSettings):
+class OpenAISettings(AzureSettings):
     url: Annotated[str, AfterValidator(_url)]
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     #: The values of `service_tier` that are passed on. The others cost more than `price` says.
@@ -48,7 +48,7 @@ class OpenAISettings(BackendSettings):
 
     def is_hosted(self) -> bool:
         """Counts a server as hosted in doubt, so that `require: [owned]` errs on the safe side."""
-        return is_metered(self) or not has_private_host(self.url)
+        return self.entra or is_metered(self) or not has_private_host(self.url)
 
 
 class OpenAIAdapter(CompatibleAdapter):
@@ -63,7 +63,7 @@ class OpenAIAdapter(CompatibleAdapter):
     learns_reasoning_key = takes_cache_marks = True
 
     def __init__(self, settings: OpenAISettings) -> None:
-        super().__init__(settings, settings.url)
+        super().__init__(settings, settings.url, settings.credentials(OPENAI_SCOPE))
         self.max_tokens_field = settings.max_tokens_field
         self._service_tiers = settings.service_tiers
         self._cache_field = _CACHE_FIELDS.get(urlsplit(settings.url).hostname or "")

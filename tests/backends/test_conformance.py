@@ -12,14 +12,20 @@ import pytest
 from laneway.adapter import Adapter, Capabilities, Delta, Finish, Status
 from laneway.adapter.conformance import check_adapter
 from laneway.config.plugins import find_adapter
+from tests.support import claude
 from tests.support.backend import Answer, ending, event
 from tests.support.tiny_model import write_tiny_model
 
 TEXT = "one two three four five six seven eight nine ten"
+CLAUDE = "claude-haiku-4-5"
 ALWAYS = {"probe", "chat", "max_tokens", "concurrency", "cancellation", "receiver_errors", "stop"}
 HOSTED = "tools json_schema"
 ENGINE = f"{HOSTED} prompt logprobs embeddings token_inputs"
 APPLICABLE = {
+    "anthropic": f"{HOSTED} continuation",
+    "bedrock": HOSTED,
+    "gemini": HOSTED,
+    "vertex": HOSTED,
     "cerebras": f"{HOSTED} prompt logprobs",
     "groq": f"{HOSTED} continuation",
     "llamacpp": f"{ENGINE} continuation",
@@ -55,6 +61,34 @@ def obedient(body):
     ]
 
 
+def obedient_claude(body):
+    if "tools" in body:
+        return claude.message(claude.use(name="count"))
+    last = body["messages"][-1]["content"][0]["text"]
+    text = '{"last": "ten"}' if "output_config" in body else TEXT.removeprefix(last)
+    text = text.partition(body.get("stop_sequences", ["\0"])[0])[0]
+    cut = text[: body["max_tokens"]]
+    reason = "end_turn" if cut == text else "max_tokens"
+    blocks = claude.UNSHOWN, claude.text(cut)
+    *start, ending, stop = claude.message(*blocks, reason=reason, output_tokens=len(cut))
+    return [*start, 0.01, ending, stop]
+
+
+def cloud_settings(name, monkeypatch):
+    """Gives a key, so that no library looks for credentials."""
+    monkeypatch.setenv("KEY", "key")
+    own = {"vertex": {"project": "p", "location": "global"}, "bedrock": {"region": "us-east-1"}}
+    return own[name] | {"api_key_env": "KEY"} if name in own else {}
+
+
+@pytest.mark.parametrize("name", ["vertex", "bedrock"])
+async def test_claude_in_a_cloud_conforms(name, backend, monkeypatch):
+    backend.default = obedient_claude
+    settings = {"url": backend.url} | cloud_settings(name, monkeypatch)
+    passed = await check_adapter(find_adapter(name), settings, CLAUDE)
+    assert set(passed) == ALWAYS | set(APPLICABLE["anthropic"].split())
+
+
 @pytest.mark.parametrize(
     "name",
     [p.name for p in entry_points(group="laneway.adapters") if p.dist.name == "laneway"],
@@ -62,6 +96,9 @@ def obedient(body):
 async def test_a_built_in_adapter_conforms(name, backend, tmp_path, monkeypatch):
     backend.default = obedient
     settings, model = {"url": backend.url, "api_key_env": None}, "m"
+    settings |= cloud_settings(name, monkeypatch)
+    if name == "anthropic":
+        backend.default, backend.models, model = obedient_claude, [CLAUDE], CLAUDE
     if name == "local":
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         settings, model = {"threads": 1}, str(write_tiny_model(tmp_path))

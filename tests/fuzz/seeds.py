@@ -8,6 +8,7 @@ from google.protobuf.json_format import ParseDict
 
 from laneway.v1.inference_pb2 import GenerateRequest
 from tests.fuzz import targets
+from tests.support import claude
 from tests.support.engine import CLEARED, as_array, batch, removed, stored
 from tests.support.http2 import framed, head
 
@@ -49,6 +50,13 @@ SEEDS = {
     targets.sse: [b"\xef\xbb\xbfevent: a\r\ndata: b\rdata\n\n: ping\r\n\r\ndata:c\n\n"],
     targets.reply_reader: [
         EVENTS[0] * 4 + e * 4 + EVENTS[-1] + b"data: [DONE]\n\n" for e in EVENTS
+    ],
+    targets.message_reader: [
+        b"".join(
+            claude.message(claude.THOUGHT, claude.text("é"), claude.REDACTED, claude.use(a=1))
+        ),
+        b"".join(claude.message(claude.use(), reason="stop_sequence", stop="a")[:-1])
+        + claude.named("error", error={"type": "overloaded_error", "message": "no"}),
     ],
     targets.kv_events: [batch(*KV_EVENTS), batch(*map(as_array, KV_EVENTS))],
     targets.json_apis: [json.dumps(body).encode() for body in DOCUMENTS["bodies"]],

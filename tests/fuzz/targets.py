@@ -27,6 +27,9 @@ from laneway.servers.grpc.connection import GrpcConnection
 from laneway.servers.http.connection import MAX_PIPELINED, HttpConnection
 from laneway.servers.port import Peer, Port
 from laneway.v1.inference_pb2 import GenerateRequest
+from laneway_backends.anthropic import AnthropicAdapter
+from laneway_backends.claude.reply import MessageReader
+from laneway_backends.gemini import GeminiAdapter
 from laneway_backends.groq import GroqAdapter
 from laneway_backends.llamacpp import LlamaCppAdapter
 from laneway_backends.vllm import VllmAdapter
@@ -40,7 +43,7 @@ HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 SETTINGS = {"url": "http://127.0.0.1:1", "models": ["m"], "api_key_env": None}
 ADAPTERS = [
     kind(kind.Settings(name="a", adapter="a", **SETTINGS))
-    for kind in (VllmAdapter, GroqAdapter, LlamaCppAdapter)
+    for kind in (VllmAdapter, GroqAdapter, LlamaCppAdapter, AnthropicAdapter, GeminiAdapter)
 ]
 # One loop serves every input, since making one costs more than most inputs do.
 atexit.register((loop := uvloop.new_event_loop()).close)
@@ -221,6 +224,23 @@ def reply_reader(data):
         return
     for reads in cut(data), cut(data, [end.end() for end in re.finditer(b"\n\n", data)]):
         assert read(reads, LONG_READ_BYTES=256) == parsed
+
+
+def message_reader(data):
+    """Checks that cuts change no reply of the Messages API, and that its errors are an adapter's."""
+
+    def read(reads):
+        reader = MessageReader(kept := Kept())
+        reader.head(200, {})
+        try:
+            any(reader.body(each) is connection.ReadState.DONE for each in reads)
+            ending = reader.finish()
+        except (BackendError, InvalidRequest, Overloaded) as error:
+            ending = str(error)
+        assert all(call.index >= 0 for call in kept.output.tool_calls)
+        return kept.output, ending
+
+    assert read([data]) == read(cut(data))
 
 
 def send(request):

@@ -28,10 +28,16 @@ from laneway.adapter import (
     Status,
     message_text,
 )
+from laneway_backends.wire.credentials import Credentials
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
 from laneway_backends.wire.failures import NoRoute, NotAllowed, StatusOverride, http_failure
-from laneway_backends.wire.history import is_plain_text, without_cache_marks, without_developer
+from laneway_backends.wire.history import (
+    is_plain_text,
+    without_cache_marks,
+    without_developer,
+    without_signatures,
+)
 from laneway_backends.wire.models import read_models
 from laneway_backends.wire.quirks import REASONING_CONTENT, Body, Quirk, Quirks, unstreamed
 from laneway_backends.wire.ranking import read_ranking
@@ -63,6 +69,10 @@ class CompatibleAdapter(Adapter):
     max_tokens_field: str = "max_tokens"
     #: Answers to a request for the model list that show the server to be alive all the same.
     harmless_statuses: ClassVar[tuple[int, ...]] = (429,)
+    probe_overrides: ClassVar[Sequence[StatusOverride]] = ()
+    models_query: ClassVar[str] = ""
+    #: Sent with every call, unless the backend's `headers` give another value.
+    fixed_headers: ClassVar[Mapping[str, str]] = {}
     limit_headers: ClassVar[Sequence[LimitHeader]] = ()
     status_overrides: ClassVar[Sequence[StatusOverride]] = ()
     #: Whether it goes on with a final assistant message unasked, rather than answering it.
@@ -74,12 +84,20 @@ class CompatibleAdapter(Adapter):
     #: Whether it may have a use for marks such as `cache_control` within a request.
     takes_cache_marks: ClassVar[bool] = False
 
-    def __init__(self, settings: BackendSettings, url: str) -> None:
-        self._key = key = settings.api_key()
-        headers = self.key_headers(key, url) if key else {}
-        self.endpoint = Endpoint(url, headers, settings.ssl_context(), settings.address())
+    def __init__(
+        self, settings: BackendSettings, url: str, credentials: Credentials | None = None
+    ) -> None:
+        key, extra = settings.api_key(), settings.extra_headers()
+        headers = {**self.fixed_headers, **(self.key_headers(key, url) if key else {}), **extra}
+        context, address = settings.ssl_context(), settings.address()
+        self.endpoint = Endpoint(url, headers, context, address, credentials)
+        self._credentials = credentials
+        # A server may quote a header's value without its first word, such as `Bearer`.
+        self._secrets = [key, *extra.values(), *(v.rpartition(" ")[2] for v in extra.values())]
+        #: The models that have shown that they sign their tool calls, as Gemini does.
+        self._signers: set[str] = set()
         self.base_path = urlsplit(url).path
-        self._has_models = bool(settings.models)
+        self.model_names = list(dict.fromkeys(settings.models.values()))
         self._contexts: Mapping[str, int | None] = {}
         self._stated_contexts = {
             settings.models[model]: own.context_tokens for model, own in settings.per_model.items()
@@ -95,12 +113,13 @@ class CompatibleAdapter(Adapter):
         return Capabilities()
 
     async def probe(self) -> Status:
-        reply = await self.endpoint.get(f"{self.base_path}/models")
+        reply = await self.endpoint.get(f"{self.base_path}/models{self.models_query}")
         if reply.status != 200:
-            error = http_failure(reply.status, reply.headers, bytes(reply.content))
+            content, overrides = bytes(reply.content), self.probe_overrides
+            error = http_failure(reply.status, reply.headers, content, overrides)
             # A key may be allowed to generate, and not to list models.
             is_harmless = reply.status in self.harmless_statuses or isinstance(error, NotAllowed)
-            if is_harmless and self._has_models:
+            if is_harmless and self.model_names:
                 warning = f"{self.base_path}/models answered with status {reply.status}"
                 return Status(models={}, warning=warning)
             if reply.status == 404:
@@ -117,15 +136,21 @@ class CompatibleAdapter(Adapter):
         if request.operation is Operation.COMPLETION and request.max_tokens is None:
             request = replace(request, max_tokens=await self._room_for_reply(request))
         send = partial(self._generate, request, receiver)
+        try:
+            return await self._adapting(request, self.body(request), send)
+        except InvalidRequest as refusal:
+            if self.signs_calls(request.model) or "thought_signature" not in refusal.detail:
+                raise
+        self._signers.add(request.model)
         return await self._adapting(request, self.body(request), send)
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
-        send = partial(self._post_whole, "/embeddings", request, receiver)
+        send = partial(self._post_whole, f"{self.base_path}/embeddings", request, receiver)
         content = await self._adapting(request, body := self.embedding_body(request), send)
         return read_embeddings(content, len(request.prompt or ()), "embed_dtype" not in body)
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
-        send = partial(self._post_whole, "/rerank", request, receiver)
+        send = partial(self._post_whole, f"{self.base_path}/rerank", request, receiver)
         content = await self._adapting(request, self.rerank_body(request), send)
         return read_ranking(content, len(request.prompt or ()))
 
@@ -143,6 +168,8 @@ class CompatibleAdapter(Adapter):
             messages = self._conversation(request) if request.reply_so_far else request.messages
             if not (is_plain := is_plain_text(messages)):
                 messages = without_developer(messages, self.knows_developer)
+                is_claude = self.takes_cache_marks and "claude" in request.model.lower()
+                messages = without_signatures(messages, is_claude, self.signs_calls(request.model))
                 if request.cache_salt:
                     messages = with_tenant_media(messages, request.cache_salt)
             body["messages"] = self.history(messages)
@@ -203,6 +230,17 @@ class CompatibleAdapter(Adapter):
         """Rewrites messages for what the server reads, and would reject."""
         return messages
 
+    def signs_calls(self, model: str) -> bool:
+        """Whether a model needs back the thought signatures that Gemini puts on its tool calls."""
+        return model in self._signers or "gemini" in model.lower()
+
+    def hide_secrets(self, error: GatewayError) -> None:
+        """Removes the backend's key, token and extra headers from the server's own words."""
+        grant = self._credentials and self._credentials.latest
+        for secret in (*self._secrets, *(grant.secrets if grant else ())):
+            if len(secret) >= MIN_SECRET_CHARS:
+                error.detail = error.detail.replace(secret, "[hidden]")
+
     def hint_fields(self, request: Request) -> dict[str, Any]:
         """Returns fields that change no answer. Each is sent unless the server refuses it."""
         return {}
@@ -225,8 +263,7 @@ class CompatibleAdapter(Adapter):
             try:
                 answer = await send(body)
             except (BackendError, InvalidRequest) as refusal:
-                if self._key and len(self._key) >= MIN_SECRET_CHARS:
-                    refusal.detail = refusal.detail.replace(self._key, "[hidden]")
+                self.hide_secrets(refusal)
                 untried = (q for q in self._cures(request, body, refusal) if q not in tried)
                 if not (quirk := next(untried, None)):
                     raise
@@ -269,16 +306,16 @@ class CompatibleAdapter(Adapter):
         finish = reader.finish()
         if reader.reasoning_key and self.learns_reasoning_key:
             self._quirks[request.model].learn(REASONING_CONTENT)
+        if reader.is_signed:
+            self._signers.add(request.model)
         return finish
 
     async def _post_whole(
-        self, route: str, request: Request, receiver: Receiver, body: Body
+        self, path: str, request: Request, receiver: Receiver | None, body: Body
     ) -> bytearray:
         reply = BufferedReply(MAX_EMBEDDINGS_BYTES)
-        await self.endpoint.post(
-            self.base_path + route, _encode(body), reply, self.headers(request)
-        )
-        if limits := read_rate_limits(reply.headers, self.limit_headers):
+        await self.endpoint.post(path, _encode(body), reply, self.headers(request))
+        if receiver and (limits := read_rate_limits(reply.headers, self.limit_headers)):
             receiver.rate_limits(limits)
         if reply.status != 200:
             raise http_failure(

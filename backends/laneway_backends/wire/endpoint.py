@@ -9,6 +9,7 @@ import socket
 import ssl
 import time
 import urllib.request
+from collections.abc import Callable, Mapping
 from functools import cache
 from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -21,7 +22,9 @@ from laneway.adapter import (
     is_loopback,
     split_url,
 )
-from laneway_backends.wire.connection import ClosedUnanswered, Connection, Reader
+from laneway_backends.wire.connection import ClosedUnanswered, Connection, Reader, ReadState
+from laneway_backends.wire.credentials import Credentials
+from laneway_backends.wire.failures import BadCredentials, http_failure
 from laneway_backends.wire.pool import ConnectionPool
 
 CONNECT_TIMEOUT_S = 5.0
@@ -48,6 +51,25 @@ class BufferedReply(Reader):
             raise BackendError(f"its reply is over {self._max_bytes >> 20} MiB")
 
 
+class _HoldingRefusals(Reader):
+    """Passes a reply on to another reader, unless its status may be about the credentials."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.held: BufferedReply | None = None
+
+    def can_pause(self, pause: Callable[[bool], None]) -> None:
+        self._reader.can_pause(pause)
+
+    def head(self, status: int, headers: dict[str, str]) -> None:
+        if status in (401, 403):
+            self._reader = self.held = BufferedReply()
+        self._reader.head(status, headers)
+
+    def body(self, data: bytes) -> ReadState | None:
+        return self._reader.body(data)
+
+
 class Endpoint:
     def __init__(
         self,
@@ -55,8 +77,10 @@ class Endpoint:
         headers: dict[str, str],
         context: ssl.SSLContext | None = None,
         address: str = "",
+        credentials: Credentials | None = None,
     ) -> None:
         """Prepares calls to `url`. With an `address` it dials that, under the URL's host name."""
+        self.url = url
         self._url = parts = urlsplit(url)
         self._tls = (context or _tls_context()) if parts.scheme == "https" else None
         self._host = parts.hostname or ""
@@ -64,6 +88,10 @@ class Endpoint:
         self._address = address or self._host
         self._proxy = None if address else _proxy_for(parts)
         self._origin, self._query = "", f"?{parts.query}" if parts.query else ""
+        self._credentials = credentials
+        if credentials:
+            headers = {name: value for name, value in headers.items() if name != "authorization"}
+        self._signed_headers = {"host": parts.netloc} | headers
         headers = {
             "host": parts.netloc,
             "user-agent": "laneway",
@@ -83,8 +111,11 @@ class Endpoint:
 
     async def get(self, path: str) -> BufferedReply:
         reply = BufferedReply()
-        head = f"GET {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}\r\n"
-        await self._send([head.encode()], reply, urgent=False)
+        head = f"GET {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}"
+        if self._credentials:
+            await self._send_signed(self._credentials, path, head, b"", reply)
+        else:
+            await self._send([f"{head}\r\n".encode()], reply, urgent=False)
         return reply
 
     async def post(
@@ -93,12 +124,39 @@ class Endpoint:
         own = _header_lines(headers) if headers else ""
         head = (
             f"POST {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}{own}"
-            f"content-type: application/json\r\ncontent-length: {len(json)}\r\n\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(json)}\r\n"
         )
-        await self._send([head.encode(), json], reader, urgent=True)
+        if self._credentials:
+            await self._send_signed(self._credentials, path, head, json, reader)
+        else:
+            await self._send([f"{head}\r\n".encode(), json], reader, urgent=True)
 
     def close(self) -> None:
         self._pool.close()
+
+    async def _send_signed(
+        self, credentials: Credentials, path: str, head: str, json: bytes, reader: Reader
+    ) -> None:
+        """Signs a call as its last step. If the server refuses that, it renews and calls again."""
+        method, url = head.partition(" ")[0], f"{self._url.scheme}://{self._url.netloc}{path}"
+        for is_second_try in (False, True):
+            grant = await credentials.grant()
+            signature = _header_lines(grant.sign(method, url, self._signed_headers, json))
+            request, holding = [f"{head}{signature}\r\n".encode(), json], _HoldingRefusals(reader)
+            await self._send(request, holding, urgent=bool(json))
+            if not (held := holding.held):
+                return
+            error = http_failure(held.status, held.headers, content := bytes(held.content))
+            if not isinstance(error, BadCredentials):
+                reader.head(held.status, held.headers)
+                reader.body(content)
+                return
+            cause = f"it refused the {credentials.vendor} credentials (status {held.status})"
+            if is_second_try:
+                credentials.pause()
+            if not credentials.replace(grant):
+                break
+        raise BadCredentials(f"{cause}; {credentials.advice}")
 
     async def _send(self, request: list[bytes], reader: Reader, urgent: bool) -> None:
         if connection := self._pool.take(urgent):
@@ -195,7 +253,7 @@ def _proxy_credentials(proxy: SplitResult) -> dict[str, str]:
     return {"proxy-authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
 
 
-def _header_lines(headers: dict[str, str]) -> str:
+def _header_lines(headers: Mapping[str, str]) -> str:
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
@@ -170,16 +171,7 @@ class EngineAdapter(CompatibleAdapter):
 
     async def post_prefill(self, request: Request, body: dict[str, Any]) -> bytearray:
         """Sends the prefill of a split, never as a stream, and returns the reply."""
-
-        async def send(adapted: dict[str, Any]) -> bytearray:
-            reply, headers = BufferedReply(), self.headers(request)
-            await self.endpoint.post(
-                self.route_of(request), msgspec.json.encode(adapted), reply, headers
-            )
-            if reply.status != 200:
-                raise http_failure(reply.status, {}, bytes(reply.content), self.status_overrides)
-            return reply.content
-
+        send = partial(self._post_whole, self.route_of(request), request, None)
         return await self._adapting(request, unstreamed(body), send)
 
     async def tokenize(self, request: Request) -> Tokens | None:
@@ -200,7 +192,8 @@ class EngineAdapter(CompatibleAdapter):
         reply = BufferedReply()
         await self.endpoint.post(self.root_path + route, msgspec.json.encode(body), reply)
         if reply.status == 400:
-            raise http_failure(reply.status, {}, bytes(reply.content))
+            self.hide_secrets(error := http_failure(reply.status, {}, bytes(reply.content)))
+            raise error
         try:
             return (
                 msgspec.json.decode(reply.content, type=expected) if reply.status == 200 else None

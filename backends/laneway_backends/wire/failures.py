@@ -13,6 +13,7 @@ from laneway.adapter import (
     BackendError,
     BadReply,
     ContextTooLong,
+    GatewayError,
     InvalidRequest,
     Overloaded,
     Unreachable,
@@ -22,6 +23,7 @@ MAX_RETRY_AFTER_S = 3600.0
 
 _CALLERS_FAULT = frozenset({400, 413, 422})
 _OVERLOADED = frozenset({429, 498, 529})  # The last two are Groq's and Anthropic's own.
+_UNPAID = ("Your credit balance is too low", "You have reached your specified")  # Anthropic's.
 # Most servers give no code for it.
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
@@ -34,9 +36,16 @@ _TOO_LONG = re.compile(
 _BAD_KEY = re.compile(
     r"(invalid|incorrect|missing|expired|revoked) (api[ _-]?)?(key\b|credential|authentication)"
     r"|(key|token) (is |was |has )?(been )?(not valid|invalid|expired|revoked|disabled|blocked)"
-    r"|reported as leaked|not authenticated|authori[sz]ation failed",
+    r"|reported as leaked|not authenticated|authori[sz]ation failed"
+    # AWS's may quote the request that it checked, with its session token.
+    r"|security token included|signature we calculated|signature expired"
+    r"|authentication failed|pass a valid api key",
     re.IGNORECASE,
 )
+
+
+class BadCredentials(BackendError):
+    """It refused the gateway's key or token."""
 
 
 class NotAllowed(BackendError):
@@ -44,21 +53,21 @@ class NotAllowed(BackendError):
 
 
 class NoRoute(BackendError):
-    """It answered 404."""
+    """It has no such route or model, which most servers say with a 404."""
 
 
 class StatusOverride(NamedTuple):
     """Gives a server's status another meaning than a fault, if its message has `words`."""
 
     status: int
-    means: type[Overloaded] | type[InvalidRequest] | type[Unreachable]
+    means: type[Overloaded | InvalidRequest | Unreachable | BadCredentials | NoRoute]
     #: A regular expression.
     words: str = ""
 
 
 def http_failure(
     status: int, headers: dict[str, str], body: bytes, overrides: Sequence[StatusOverride] = ()
-) -> Exception:
+) -> GatewayError:
     try:
         error = _fields(msgspec.json.decode(body))
     except (ValueError, RecursionError):
@@ -70,7 +79,7 @@ def http_failure(
     return _failure(status, error, _retry_after_s(headers), overrides)
 
 
-def stream_failure(event: Any, overrides: Sequence[StatusOverride] = ()) -> Exception:
+def stream_failure(event: Any, overrides: Sequence[StatusOverride] = ()) -> GatewayError:
     """Builds the error for an event that came inside a reply whose status was 200."""
     error = _fields(event)
     statuses = (error.get(key) for key in ("status_code", "code"))
@@ -94,16 +103,18 @@ def _failure(
     error: dict[str, Any],
     retry_after_s: float | None,
     overrides: Sequence[StatusOverride],
-) -> Exception:
-    detail, code = str(error.get("message") or ""), error.get("code")
+) -> GatewayError:
+    detail, code = str(error.get("message") or error.get("Message") or ""), error.get("code")
     matching = (o.means for o in overrides if o.status == status and re.search(o.words, detail))
     means = next(matching, None)
-    if status == 401 or (status == 403 and _BAD_KEY.search(detail[:2000])):
-        return BackendError(f"it refused the gateway's API key (status {status})")
+    is_bad_key = status == 401 or (status == 403 and _BAD_KEY.search(detail[:2000]))
+    if is_bad_key or means is BadCredentials:
+        return BadCredentials(f"it refused the gateway's API key (status {status})")
     if status == 403:
         return NotAllowed("it does not allow this request (status 403)", detail=detail)
     # A provider's message about its limits names the operator's account, so it is left out.
-    if status == 402 or "insufficient_quota" in (code, error.get("type")):
+    is_unpaid = "insufficient_quota" in (code, error.get("type")) or detail.startswith(_UNPAID)
+    if status == 402 or is_unpaid:
         return BackendError(f"its account needs payment (status {status})")
     if status in _OVERLOADED or means is Overloaded:
         return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
@@ -113,6 +124,8 @@ def _failure(
         return Overloaded("the request is larger than its limit of tokens a minute")
     if "failed_generation" in error:
         return BadReply("its model wrote a malformed tool call or JSON", detail=detail)
+    if means is NoRoute:
+        return NoRoute(f"it has no such model (status {status})", detail=detail)
     if status in _CALLERS_FAULT or means is InvalidRequest:
         field = error.get("param")
         is_too_long = code == ContextTooLong.code or _TOO_LONG.search(detail[:2000])

@@ -8,6 +8,10 @@ from laneway.adapter import Message, message_text
 
 # These mark where a provider should cache a prompt, and change no answer.
 _CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+# Gemini 3 refuses a call with no signature. This is Google's word for one that another model made.
+_UNSIGNED_CALL = {
+    "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+}
 
 
 def is_plain_text(messages: Sequence[Message]) -> bool:
@@ -54,6 +58,29 @@ def _with_reasoning(messages: Sequence[Message], text: str) -> list[Message]:
 
 def without_keys(objects: Sequence[dict[str, Any]], keys: Set[str]) -> list[dict[str, Any]]:
     return [_without(each, keys) for each in objects]
+
+
+def without_signatures(
+    messages: Sequence[Message], keeps_claudes: bool, keeps_geminis: bool
+) -> list[Message]:
+    """Leaves out the signed thinking of models other than the one that is to read the messages."""
+    keys = set() if keeps_claudes else {"thinking_blocks"}
+    keys |= {"thinking_before"} if keeps_geminis else {"thinking_before", "extra_content"}
+    return [
+        _without(m | {"tool_calls": without_keys(calls, keys)}, keys)
+        if (calls := m.get("tool_calls"))
+        else _without(m, keys)
+        for m in messages
+    ]
+
+
+def with_thought_signatures(messages: Sequence[Message], are_trusted: bool = True) -> list[Message]:
+    """Gives a stand-in for a signature to the first call of each message that has none."""
+    signed = list(messages if are_trusted else without_signatures(messages, False, False))
+    for number, message in enumerate(signed):
+        if (calls := message.get("tool_calls")) and not calls[0].get("extra_content"):
+            signed[number] = message | {"tool_calls": [calls[0] | _UNSIGNED_CALL, *calls[1:]]}
+    return signed
 
 
 def without_cache_marks(body: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from laneway.adapter import BackendSettings, Capabilities, Message, Request
 from laneway_backends.wire.compatible import CompatibleAdapter
-from laneway_backends.wire.history import without_keys
+from laneway_backends.wire.credentials import Credentials
+from laneway_backends.wire.history import with_thought_signatures, without_keys
 from laneway_backends.wire.urls import BaseUrl
 
 _EVERYWHERE = frozenset(
@@ -15,20 +16,23 @@ _EVERYWHERE = frozenset(
 )
 # Providers refuse earlier reasoning for other models.
 _READS_REASONING = re.compile(r"gpt-oss|glm|qwen-?3|deepseek|minimax", re.IGNORECASE)
+_NEEDS_SIGNATURES = re.compile(r"gemini(?!-[12]\.)", re.IGNORECASE)
 
 
-class HostedSettings(BackendSettings):
-    url: BaseUrl
-
+class ProviderSettings(BackendSettings):
     def is_hosted(self) -> bool:
         return True
+
+
+class HostedSettings(ProviderSettings):
+    url: BaseUrl
 
 
 class HostedAdapter(CompatibleAdapter):
     max_tokens_field = "max_completion_tokens"
     #: The keys that a message may keep.
     message_keys: ClassVar[frozenset[str]] = frozenset(
-        {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning"}
+        {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "extra_content"}
     )
     #: The features that it honours besides those that every provider does.
     honours: ClassVar[frozenset[str]] = frozenset()
@@ -36,8 +40,10 @@ class HostedAdapter(CompatibleAdapter):
     only_on: ClassVar[Mapping[str, str]] = {}
     not_on: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, settings: HostedSettings) -> None:
-        super().__init__(settings, settings.url)
+    def __init__(
+        self, settings: ProviderSettings, url: str = "", credentials: Credentials | None = None
+    ) -> None:
+        super().__init__(settings, url or getattr(settings, "url", ""), credentials)
 
     def capabilities(self, model: str) -> Capabilities:
         gained, lost = _matching(self.only_on, model), _matching(self.not_on, model)
@@ -60,11 +66,13 @@ class HostedAdapter(CompatibleAdapter):
         if not _READS_REASONING.search(request.model):
             for message in body.get("messages", ()):
                 message.pop("reasoning", None)
+        if "messages" in body and _NEEDS_SIGNATURES.search(request.model):
+            body["messages"] = with_thought_signatures(body["messages"])
         return body
 
 
 def _plain_call(call: dict[str, Any]) -> dict[str, Any]:
-    plain = {k: v for k, v in call.items() if k in ("id", "type", "function")}
+    plain = {k: v for k, v in call.items() if k in ("id", "type", "function", "extra_content")}
     if isinstance(function := plain.get("function"), dict):
         plain["function"] = {k: v for k, v in function.items() if k in ("name", "arguments")}
     return plain

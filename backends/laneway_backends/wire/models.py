@@ -16,11 +16,12 @@ class _Model(msgspec.Struct):
     max_model_len: int | None = None
     context_window: int | None = None
     context_length: int | None = None
+    max_input_tokens: int | None = None
     meta: _LlamaCppMeta | None = None
 
     def context_tokens(self) -> int | None:
         stated = self.max_model_len or self.context_window or self.context_length
-        return stated or (self.meta.n_ctx if self.meta else None) or None
+        return stated or self.max_input_tokens or (self.meta.n_ctx if self.meta else None) or None
 
 
 class _ModelList(msgspec.Struct):

@@ -12,8 +12,10 @@ from laneway_backends.wire.history import (
     with_blank_reasoning,
     with_empty_reasoning,
     with_reasoning_content,
+    with_thought_signatures,
     without_cache_marks,
     without_keys,
+    without_signatures,
 )
 
 Body = dict[str, Any]
@@ -70,6 +72,16 @@ _QUIRKS = (
     Quirk(r"encoding_format|base64", _Without("encoding_format")),
     Quirk(r"max_completion_tokens", _with_newer_limit),
     Quirk(r"cache_control|prompt_cache_breakpoint", without_cache_marks),
+    Quirk(
+        r"thinking_blocks|extra_content|signature\W+in\W+thinking",
+        _in_history(partial(without_signatures, keeps_claudes=False, keeps_geminis=False)),
+        lasts=False,
+    ),
+    Quirk(
+        r"(corrupted|invalid) thought.signature|thought.signature is (not |in)valid",
+        _in_history(partial(with_thought_signatures, are_trusted=False)),
+        lasts=False,
+    ),
     Quirk(
         r"['\"`.]name['\"`]?:? (is unsupported|is not supported|extra inputs)",
         _in_history(partial(without_keys, keys={"name"})),

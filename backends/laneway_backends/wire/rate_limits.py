@@ -17,14 +17,16 @@ class LimitHeader(NamedTuple):
     suffix: str
     unit: Literal["tokens", "requests"]
     window_s: float
+    #: The names of the two headers, for a provider that has its own.
+    form: str = "x-ratelimit-{part}-{suffix}"
 
 
 def read_rate_limits(headers: dict[str, str], known: Sequence[LimitHeader]) -> list[RateLimit]:
     limits = []
-    for suffix, unit, window_s in known:
+    for suffix, unit, window_s, form in known:
         try:
-            limit = float(headers[f"x-ratelimit-limit-{suffix}"])
-            remaining = float(headers[f"x-ratelimit-remaining-{suffix}"])
+            limit = float(headers[form.format(part="limit", suffix=suffix)])
+            remaining = float(headers[form.format(part="remaining", suffix=suffix)])
         except (KeyError, ValueError):
             continue
         if 0 < limit < math.inf and 0 <= remaining <= limit:

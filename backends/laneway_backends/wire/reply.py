@@ -40,6 +40,8 @@ class ReplyReader(Reader):
         self._status_overrides = status_overrides
         self._receiver = receiver
         self._events = EventParser()
+        #: Whether it had `extra_content`, which is where Gemini puts a thought signature.
+        self.is_signed = False
         self._choices = ChoiceReader(choice_count, keeps_aborts, forces_tool)
         self._status = 200
         self._headers: dict[str, str] = {}
@@ -170,6 +172,7 @@ class ReplyReader(Reader):
             raise stream_failure(_lenient_json(payload), self._status_overrides)
         if (groq := chunk.x_groq) and groq.error:
             raise stream_failure({"error": groq.error}, self._status_overrides)
+        self.is_signed = self.is_signed or b'"extra_content":' in payload
         self._choices.read(chunk, raw, deltas)
 
 

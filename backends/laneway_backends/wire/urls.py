@@ -8,6 +8,8 @@ from pydantic import AfterValidator, ValidationInfo
 
 from laneway.adapter import is_private, split_url, url_for_key
 
+_SECRET_KEYS = ("api_key_env", "api_key_file", "headers", "entra")
+
 
 def plain_base_url(text: str, info: ValidationInfo, query: str = "") -> str:
     """Checks the URL to which `/chat/completions` is added. `query` is a pattern for its query."""
@@ -20,7 +22,7 @@ def plain_base_url(text: str, info: ValidationInfo, query: str = "") -> str:
         raise ValueError("a URL may hold only ASCII, and no spaces")
     if info.data.get("tls") and "://" not in text:
         raise ValueError("begin it with https://, or `tls` has no effect")
-    return url_for_key(text, bool(info.data.get("api_key_env") or info.data.get("api_key_file")))
+    return url_for_key(text, any(map(info.data.get, _SECRET_KEYS)))
 
 
 def with_version(path: str) -> str:
@@ -36,6 +38,12 @@ def _base_url(text: str, info: ValidationInfo) -> str:
     return parts._replace(path=with_version(parts.path.removesuffix("/chat/completions"))).geturl()
 
 
+def _cloud_url(text: str, info: ValidationInfo) -> str:
+    url = _base_url(text, info)
+    url_for_key(text, has_key=True)
+    return url
+
+
 def _has_known_owner(url: str, info: ValidationInfo) -> str:
     """Anyone can run an engine, so a public address does not show whose it is."""
     if not has_private_host(url) and {"owned", "hosted"}.isdisjoint(info.data.get("labels", ())):
@@ -48,3 +56,5 @@ def _has_known_owner(url: str, info: ValidationInfo) -> str:
 
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
 EngineUrl = Annotated[BaseUrl, AfterValidator(_has_known_owner)]
+#: For a backend that is always sent credentials, though its settings may name none.
+CloudUrl = Annotated[str, AfterValidator(_cloud_url)]

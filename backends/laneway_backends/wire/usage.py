@@ -18,7 +18,9 @@ _NAMES = {
     "cached": "prompt_tokens_details.cached_tokens prompt_token_details.cached_tokens"
     " input_tokens_details.cached_tokens cached_tokens num_cached_tokens prompt_cache_hit_tokens",
     "cache_read": "cache_read_input_tokens",
-    "cache_written": "cache_creation_input_tokens",
+    "cache_written": "cache_creation_input_tokens prompt_tokens_details.cache_write_tokens"
+    " prompt_tokens_details.cache_creation_tokens",
+    "written_1h": "cache_creation.ephemeral_1h_input_tokens",
     "reasoning": "completion_tokens_details.reasoning_tokens"
     " output_tokens_details.reasoning_tokens reasoning_tokens",
 }
@@ -112,7 +114,10 @@ def _usage(counts: Counts) -> Usage:
         completion = max(completion, total - prompt)
     if reasoning > completion:
         completion += reasoning
-    return Usage(prompt, completion, min(cached, prompt), reasoning)
+    cached = min(cached, prompt)
+    written = min(counts.get("cache_written", 0), prompt - cached)
+    written_1h = min(counts.get("written_1h", 0), written)
+    return Usage(prompt, completion, cached, reasoning, written, written_1h)
 
 
 def _timed(timings: Any) -> Counts:

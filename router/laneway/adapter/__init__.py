@@ -27,9 +27,10 @@ from laneway.core.events import (
     Usage,
 )
 from laneway.core.extras import Extras, join_extras
+from laneway.core.files import read_secret_file
 from laneway.core.hosts import is_loopback, is_private
-from laneway.core.request import Message, Operation, Request, message_text
-from laneway.core.section import Section, Tags, split_url, url_for_key
+from laneway.core.request import ClaudeHints, Message, Operation, Request, message_text
+from laneway.core.section import File, Section, Tags, split_url, url_for_key
 from laneway.core.settings import BackendSettings, TransferProtocol, is_metered
 
 __all__ = [
@@ -39,10 +40,12 @@ __all__ = [
     "BadReply",
     "CacheEvent",
     "Capabilities",
+    "ClaudeHints",
     "ContextTooLong",
     "Delta",
     "Embeddings",
     "Extras",
+    "File",
     "Finish",
     "GatewayError",
     "HandOver",
@@ -71,6 +74,7 @@ __all__ = [
     "is_private",
     "join_extras",
     "message_text",
+    "read_secret_file",
     "split_url",
     "url_for_key",
 ]

@@ -15,6 +15,7 @@ from laneway.core.events import (
     Ranking,
     RateLimit,
     Tokens,
+    Usage,
 )
 from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
@@ -27,7 +28,10 @@ HandOver = Callable[[Mapping[str, Any]], None]
 
 class Capabilities(Struct, frozen=True, kw_only=True):
     """Which of `Request.features` a backend honours: those in `only`, or if that is None, any
-    that is not in `lacks`, including parameters that Laneway does not know."""
+    that is not in `lacks`, including parameters that Laneway does not know.
+
+    With `json_object` in `lacks`, it honours a `response_format` only if that has a schema.
+    """
 
     only: frozenset[str] | None = None
     lacks: frozenset[str] = frozenset()
@@ -41,6 +45,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
         refused = features & self.lacks
         if self.only is not None:
             refused |= features - self.only
+        if "json_object" in self.lacks and "json_schema" not in features:
+            refused |= features & {"response_format"}
         refused = refused - _OPERATIONS | (features & _OPERATIONS) - self.operations
         if "continue" in features:
             return refused - {"continue"} if self.continues else refused | {"continue"}
@@ -97,6 +103,10 @@ class Receiver(Protocol):
         """
         return
 
+    def prompt_counted(self, usage: Usage, /) -> None:
+        """Takes the prompt's counts, if they come early. A reply cut short is billed by them."""
+        return
+
     def still_working(self) -> None:
         """Tells that the backend has sent something that is not output, such as a ping."""
         return
@@ -145,6 +155,12 @@ class Adapter(ABC):
     @abstractmethod
     async def probe(self) -> Status:
         """Checks the backend's health, or raises `BackendError` with the cause."""
+
+    async def check_models(self) -> None:  # noqa: B027
+        """Raises `BackendError` if a model in its settings cannot be used, and generates nothing.
+
+        It is for a backend that lists no models. `laneway check --probe` calls it after `probe`.
+        """
 
     @abstractmethod
     async def generate(self, request: Request, receiver: Receiver) -> Finish:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import typer
 
-from laneway.adapter import BackendSettings, Status
+from laneway.adapter import Adapter, BackendSettings, Status
 from laneway.cli.text import one_line
 from laneway.cluster.redis_transport import RedisTransport
 from laneway.config.loading import load_config
 from laneway.config.plugins import find_adapter
 from laneway.config.schema import Config
 from laneway.config.sections import files_of
-from laneway.core.errors import SetupError
+from laneway.core.errors import GatewayError, SetupError
 from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter
 from laneway.fleet.thermal import try_reading
@@ -24,6 +24,8 @@ from laneway.policy.overview import describe_routing
 from laneway.policy.pairs import mismatches
 from laneway.policy.tenants import Tenants
 from laneway.policy.warnings import absent_secrets, find_warnings
+
+MODELS_TIMEOUT_S = 30.0
 
 _Finding = tuple[bool, str]
 
@@ -60,8 +62,8 @@ def _faulty_secrets(config: Config) -> Iterator[str]:
             partial(tls_context, ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")
         )
     for backend in config.backends:
-        if _is_here(None if backend.api_key_file else backend.api_key_env, *files_of(backend)):
-            readers += backend.api_key, backend.ssl_context
+        if all(map(_is_here, backend.variables())) and _is_here(None, *files_of(backend)):
+            readers += backend.api_key, backend.extra_headers, backend.ssl_context
     if (store := config.coordination) and _is_here(store.password_env):
         readers.append(partial(RedisTransport, store))  # It connects only when it is used.
     for read in readers:
@@ -87,7 +89,7 @@ async def _probe_all(config: Config) -> list[_Finding]:
 async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Finding]:
     """Nothing is generated or launched. `formats` gains the backend's cache format."""
     name = f"backend {settings.name}"
-    if not getattr(settings, "url", None):
+    if not (getattr(settings, "url", None) or settings.is_hosted()):
         return [(True, f"{name} has no `url`, and is not probed")]
     try:
         adapter = find_adapter(settings.adapter)(settings)
@@ -95,11 +97,24 @@ async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Fi
             await adapter.start()
             if isinstance(status := await probe_adapter(adapter), Status):
                 formats[settings.name] = status.cache_format
+                if fault := await _fault_in_models(adapter):
+                    return [(False, f"{name} cannot be used: {fault}")]
             return list(_judge(name, settings, status))
         finally:
             await adapter.close()
     except SetupError as error:
         return [(False, str(error))]
+
+
+async def _fault_in_models(adapter: Adapter) -> str:
+    try:
+        async with asyncio.timeout(MODELS_TIMEOUT_S):
+            await adapter.check_models()
+    except TimeoutError:
+        return f"no answer about its models in {MODELS_TIMEOUT_S:g} s"
+    except GatewayError as error:
+        return error.cause
+    return ""
 
 
 async def _probe_exporter(settings: BackendSettings) -> list[_Finding]:

@@ -34,7 +34,7 @@ def _backend(given: Any) -> BackendSettings:
 
 
 def files_of(backend: BackendSettings) -> list[Path]:
-    named = [backend.api_key_file]
+    named: list[Path | None] = [*backend.key_files()]
     if tls := backend.tls:
         named += tls.ca, tls.cert, tls.key
     return [path for path in named if path]

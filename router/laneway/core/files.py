@@ -27,6 +27,14 @@ def read_bounded(path: Path, max_bytes: int, waits_for_writer: bool = True) -> b
     return content
 
 
+def read_secret_file(path: Path, owner: str) -> str:
+    """Returns a file's text, however an editor encoded it."""
+    try:
+        return decode_text(read_bounded(path, MAX_SECRET_BYTES, waits_for_writer=False), "replace")
+    except SetupError as error:
+        raise SetupError(f"{owner}: {error}") from None
+
+
 def read_keys(
     variable: str | None, file: Path | None, owner: str, may_be_empty: bool = False
 ) -> list[str]:
@@ -37,11 +45,7 @@ def read_keys(
             raise SetupError(f"{owner}: the environment variable {variable} is not set")
         keys.append(key)
     if file:
-        try:
-            content = read_bounded(file, MAX_SECRET_BYTES, waits_for_writer=False)
-        except SetupError as error:
-            raise SetupError(f"{owner}: {error}") from None
-        lines = decode_text(content, "replace").splitlines()
+        lines = read_secret_file(file, owner).splitlines()
         listed = [key for line in lines if (key := _COMMENT.split(line, 1)[0].strip())]
         if not (listed or may_be_empty):
             raise SetupError(f"{owner}: {file} has no key")

@@ -5,6 +5,8 @@ from functools import cached_property
 from laneway.core.section import Amount, Section
 
 PRICE_ADVICE = "add `price: {input_per_mtok: X, output_per_mtok: Y}`, with 0 for what is free"
+# What Anthropic charges to write a token to its cache, as a multiple of its price for input.
+CACHE_WRITE_FACTOR, CACHE_WRITE_1H_FACTOR = 1.25, 2.0
 
 
 class TokenPrice(Section):
@@ -13,20 +15,38 @@ class TokenPrice(Section):
     input_per_mtok: Amount = 0
     #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest.
     cached_input_per_mtok: Amount | None = None
+    #: For the prompt tokens that it wrote to its cache. Left out, 1.25 times `input_per_mtok`.
+    cache_write_per_mtok: Amount | None = None
+    #: For those that it keeps for an hour. Left out, twice `input_per_mtok`.
+    cache_write_1h_per_mtok: Amount | None = None
     output_per_mtok: Amount = 0
 
     @cached_property
     def metered(self) -> bool:
-        return bool(self.input_per_mtok or self.cached_input_per_mtok or self.output_per_mtok)
+        return any(getattr(self, name) for name in TokenPrice.model_fields)
 
     def dollars(
-        self, prompt_tokens: float, completion_tokens: float, cached_tokens: float = 0
+        self,
+        prompt_tokens: float,
+        completion_tokens: float,
+        cached_tokens: float = 0,
+        written_tokens: float = 0,
+        written_1h_tokens: float = 0,
     ) -> float:
-        """Prices an attempt. `cached_tokens` are among `prompt_tokens`."""
+        """Prices an attempt. The tokens read from a cache and those written to it are among
+        `prompt_tokens`, and those written for an hour are among `written_tokens`."""
         total = prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
         if cached_tokens > 0 and self.cached_input_per_mtok is not None:
             discount = self.input_per_mtok - self.cached_input_per_mtok
             total -= min(cached_tokens, prompt_tokens) * discount
+        if written_tokens > 0:
+            brief, long = self.cache_write_per_mtok, self.cache_write_1h_per_mtok
+            if brief is None:
+                brief = CACHE_WRITE_FACTOR * self.input_per_mtok
+            if long is None:
+                long = max(brief, CACHE_WRITE_1H_FACTOR * self.input_per_mtok)
+            total += written_tokens * (brief - self.input_per_mtok)
+            total += written_1h_tokens * (long - brief)
         return total / 1e6
 
 

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -54,6 +54,8 @@ _UNBILLED = frozenset(
     }
 )
 _SPOKEN_KEYS = frozenset({"role", "content"})
+# A cache mark moves from turn to turn, and signed thinking repeats the message's reasoning.
+_NOT_OTHER_TEXT = _SPOKEN_KEYS | {"cache_control", "thinking_blocks"}
 _encode = msgspec.json.Encoder().encode
 _ESCAPED_EMOJI = re.compile(rb"\\u[dD]8")
 _TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
@@ -82,15 +84,30 @@ class _Part(Struct):
     text: str = ""
     #: With one, vLLM takes a part for whatever media its other keys name, whatever its `type`.
     uuid: Any = None
+    cache_control: Any = None
 
 
 class _Message(Struct):
     role: str
     content: str | list[_Part] | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    cache_control: Any = None
 
 
 _Messages = list[_Message]
+
+
+class ClaudeHints(Struct, frozen=True, kw_only=True):
+    """What a caller of the Messages API said that the chat form leaves out, and Claude can use."""
+
+    #: If the conversation has cache marks, `Request.messages` with them, and with no texts joined.
+    messages: Sequence[Message] = ()
+    #: The cache mark of each tool that has one, by its name, and that of the whole request.
+    tool_marks: Mapping[str, Any] = {}
+    cache_control: Any = None
+    #: The request's `thinking` and `output_config.effort`, as they were given.
+    thinking: Mapping[str, Any] | None = None
+    effort: str | None = None
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -138,6 +155,9 @@ class Request(Struct, frozen=True, kw_only=True):
     #: The images, files and the like in `messages` that tools returned. Each comes with the number
     #: of its result among the `tool` messages. A model that cannot read one gets a note instead.
     tool_media: Sequence[tuple[int, dict[str, Any]]] = ()
+    #: If it has cache marks, the longest that any asks a provider to keep its prompt: `5m` or `1h`.
+    cache_ttl: str = ""
+    claude: ClaudeHints | None = None
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -184,8 +204,12 @@ def build_request(
     if len(kept.get("stop", ())) > 4:  # The limit of OpenAI, vLLM and most providers.
         features.add("more_than_4_stops")
     choice_count = kept.get("n", 1)
+    marks = [kept["cache_control"]] if "cache_control" in kept else []
+    for tool in kept.get("tools", ()):
+        if mark := tool.get("cache_control") or (tool.get("function") or {}).get("cache_control"):
+            marks.append(mark)
     if messages:
-        features.update(_check_messages(messages))
+        _check_messages(messages, features, marks)
     else:
         prompt = _check_prompt(prompt)
         features.add("prompt")
@@ -205,6 +229,7 @@ def build_request(
         choice_count=choice_count,
         tool_media=_tool_media(messages) if messages and features & MEDIA_FEATURES else (),
         cache_salt=_callers_salt(parameters),
+        cache_ttl=longest_ttl(marks) if marks else "",
     )
 
 
@@ -294,8 +319,14 @@ def carries_token_ids(request: Request) -> bool:
     )
 
 
-def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
-    """Yields the features that the messages need."""
+def longest_ttl(marks: Iterable[Any]) -> str:
+    """Returns the `Request.cache_ttl` of a request that has these cache marks, and at least one."""
+    is_brief = all(not isinstance(m, dict) or m.get("ttl") in (None, "5m") for m in marks)
+    return "5m" if is_brief else "1h"
+
+
+def _check_messages(messages: Sequence[Message], features: set[str], marks: list[Any]) -> None:
+    """Adds the features that the messages need, and their cache marks."""
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequest(
             f"a request may have at most {MAX_MESSAGES} messages", field="messages"
@@ -311,7 +342,14 @@ def _check_messages(messages: Sequence[Message]) -> Iterator[str]:
         if isinstance(message.content, list):
             for part in message.content:
                 if part.type not in ("text", "refusal") or part.uuid is not None:
-                    yield PART_FEATURES.get(part.type, "files")
+                    features.add(PART_FEATURES.get(part.type, "files"))
+                if part.cache_control:
+                    marks.append(part.cache_control)
+        if message.cache_control:
+            marks.append(message.cache_control)
+        for call in message.tool_calls or ():
+            if mark := call.get("cache_control"):
+                marks.append(mark)
 
 
 def _check_prompt(prompt: Any) -> Prompt:
@@ -370,7 +408,7 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
         spoken = content if isinstance(content, str) else message_text(message)
         pieces += b"<%b>" % message["role"].encode(), spoken.encode()
         if len(message) > len(_SPOKEN_KEYS) or content is None:
-            for key in sorted(message.keys() - _SPOKEN_KEYS):
+            for key in sorted(message.keys() - _NOT_OTHER_TEXT):
                 if value := message[key]:
                     pieces.append(_encode(value))
         if isinstance(content, list):

@@ -2,6 +2,7 @@
 
 import ssl
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ from laneway.core.durations import (
     PositiveDuration,
 )
 from laneway.core.files import read_keys, tls_context
+from laneway.core.headers import FromEnvironment, Headers
 from laneway.core.limits import Limits
 from laneway.core.pools import Pool, as_pool, entry_of
 from laneway.core.prices import PRICE_ADVICE, Price, TokenPrice
@@ -135,6 +137,8 @@ class BackendSettings(Section):
     lacks: Tags = ()
     api_key_env: str | None = None
     api_key_file: File | None = None
+    #: Sent with every call. A value is text, or `{env: NAME}`.
+    headers: Headers = Field({}, repr=False)
     tls: BackendTls | None = None
     #: The longest that it may be silent in a reply. It replaces both timeouts under `failover`.
     timeout_s: PositiveDuration | None = Field(None, alias="timeout")
@@ -185,6 +189,23 @@ class BackendSettings(Section):
     def api_key(self) -> str:
         variable = None if self.api_key_file else self.api_key_env  # An adapter may preset it.
         return next(iter(read_keys(variable, self.api_key_file, f"backend {self.name}")), "")
+
+    def extra_headers(self) -> dict[str, str]:
+        """Returns `headers`, named in lower case, with the environment's values in place."""
+        owner = f"backend {self.name}"
+        return {
+            name: value if isinstance(value, str) else read_keys(value.env, None, owner)[0]
+            for name, value in self.headers.items()
+        }
+
+    def variables(self) -> list[str]:
+        """Returns the environment variables that it needs."""
+        named = [each.env for each in self.headers.values() if isinstance(each, FromEnvironment)]
+        return [self.api_key_env, *named] if self.api_key_env and not self.api_key_file else named
+
+    def key_files(self) -> list[Path]:
+        """Returns the files that hold its credentials."""
+        return [self.api_key_file] if self.api_key_file else []
 
     def ssl_context(self) -> ssl.SSLContext | None:
         """For `https`, if the `tls` key asks for more than the system's defaults."""

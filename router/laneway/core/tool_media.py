@@ -44,6 +44,9 @@ def with_notes(request: Request, is_unreadable: Callable[[Part], bool]) -> Reque
         if edited := _edited(message, removed, notes.get(result, ()) if is_result else ()):
             messages.append(edited)
             features.update(map(feature_of, _media(edited.get("content"))))
+    if (claude := request.claude) and claude.messages:  # One mark at the end stands for theirs.
+        mark = {"type": "ephemeral", "ttl": request.cache_ttl}
+        request = replace(request, claude=replace(claude, messages=(), cache_control=mark))
     return replace(request, messages=messages, features=frozenset(features), tool_media=kept)
 
 

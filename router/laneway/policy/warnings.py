@@ -42,7 +42,7 @@ def find_warnings(config: Config) -> Iterator[str]:
 
 def absent_secrets(config: Config) -> Iterator[str]:
     """These are facts of this machine, where the gateway may never run, and not of the file."""
-    variables = [b.api_key_env for b in config.backends if not b.api_key_file]
+    variables: list[str | None] = [name for b in config.backends for name in b.variables()]
     variables += [tenant.api_key_env for tenant in config.tenants]
     variables += [trainer.api_key_env for trainer in config.trainers]
     variables.append(config.admin.api_key_env if config.admin else None)

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from laneway.core.choices import json_object
 from laneway.core.request import Message
 from laneway.protocols.call_ids import unpacked_id
+from laneway.protocols.thinking import Signed
 from laneway.protocols.tools import function_name
 from laneway.protocols.writer import encode
 
@@ -23,8 +24,11 @@ class _Turn(Struct):
     role: str
     parts: list[Part] = []
     reasoning: list[str] = []
+    signed: list[Signed] = []
     calls: list[dict[str, Any]] = []
     call_id: str = ""
+    #: Cache marks, each under `content` or `tool_calls` with its place there.
+    marks: dict[tuple[str, int], Any] = {}
 
 
 class Conversation:
@@ -33,6 +37,8 @@ class Conversation:
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
         self._result_count = 0
+        self._latest: tuple[_Turn, str, int] | None = None
+        self.marks: list[Any] = []
         #: As in `Request`.
         self.tool_media: list[tuple[int, dict[str, Any]]] = []
 
@@ -42,20 +48,32 @@ class Conversation:
         if role in ("system", "developer"):
             role = "user" if self._turns and self._turns[-1].role != "system" else "system"
         if (parts := list(filter(None, parts))) or role == "user":
-            self._turn(role).parts += parts
+            turn = self._turn(role)
+            turn.parts += parts
+            if parts:
+                self._latest = turn, "content", len(turn.parts) - 1
 
-    def reason(self, text: str) -> None:
+    def reason(self, text: str, signed: Signed | None = None) -> None:
         if text:
             self._turn("assistant").reasoning.append(text)
+        if signed:
+            self._turn("assistant").signed.append(signed)
+
+    def mark(self, cache_control: Any) -> None:
+        """Puts a cache mark on the latest content, call or result."""
+        if self._latest:
+            turn, key, place = self._latest
+            turn.marks[key, place] = cache_control
+            self.marks.append(cache_control)
 
     def call(
         self, call_id: str, name: str, arguments: dict[str, Any], namespace: str | None = None
     ) -> None:
         own_id, extras = unpacked_id(call_id)
         function = {"name": function_name(name, namespace), "arguments": encode(arguments).decode()}
-        self._turn("assistant").calls.append(
-            extras | {"id": own_id, "type": "function", "function": function}
-        )
+        turn = self._turn("assistant")
+        self._latest = turn, "tool_calls", len(turn.calls)
+        turn.calls.append(extras | {"id": own_id, "type": "function", "function": function})
 
     def result(self, call_id: str, parts: Iterable[Part]) -> None:
         """Adds a tool's result, straight after its call. Its images follow as the user's, since
@@ -65,6 +83,7 @@ class Conversation:
         place = len(turns) - bool(follows_call and turns[-1].role == "user")
         turn = _Turn("tool", call_id=unpacked_id(call_id)[0])
         turns.insert(place, turn)
+        self._latest = turn, "content", 0
         for part in filter(None, parts):
             if isinstance(part, str):
                 turn.parts.append(part)
@@ -84,6 +103,11 @@ class Conversation:
 
     def messages(self) -> list[Message]:
         return [_message(turn) for turn in self._turns]
+
+    def marked_messages(self) -> list[Message]:
+        """Returns the messages with their cache marks. No texts are joined, marked or not, so that
+        a message keeps its blocks when a later turn has moved the mark."""
+        return [_marked_message(turn) for turn in self._turns]
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
@@ -110,10 +134,23 @@ def _message(turn: _Turn) -> Message:
     message: Message = {"role": turn.role, "content": chat_content(turn.parts)}
     if turn.reasoning:
         message["reasoning"] = "".join(turn.reasoning)
+    if turn.signed:
+        message["thinking_blocks"] = to_builtins(turn.signed)
     if turn.calls:
         message["tool_calls"] = turn.calls
     if turn.role == "tool":
         message["tool_call_id"] = turn.call_id
+    return message
+
+
+def _marked_message(turn: _Turn) -> Message:
+    message = _message(turn)
+    if turn.role == "tool":
+        return message | {"cache_control": turn.marks.get(("content", 0))}
+    parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in turn.parts]
+    message |= {"content": parts, "tool_calls": list(turn.calls)}
+    for (key, place), mark in turn.marks.items():
+        message[key][place] = message[key][place] | {"cache_control": mark}
     return message
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from laneway.core.choices import filled_tool_calls, refusal_in
 from laneway.core.errors import GatewayError
 from laneway.core.events import Delta, Finish, Reply, Route, ToolCall
+from laneway.protocols.thinking import Signed, signed_in
 
 Json = dict[str, Any]
 
@@ -74,6 +75,8 @@ class BlockWriter(Writer):
         for delta in deltas:
             if delta.reasoning:
                 events.append(self.text_event(delta.reasoning, REASONING))
+            if delta.extras:
+                events += map(self._signed_block, signed_in(delta))
             if delta.text:
                 events.append(self.text_event(delta.text, TEXT))
             if refusal := refusal_in(delta):
@@ -100,6 +103,10 @@ class BlockWriter(Writer):
 
     @abstractmethod
     def _block_closed(self, kind: int) -> bytes: ...
+
+    @abstractmethod
+    def _signed_block(self, block: Signed) -> bytes:
+        """Ends the open block of reasoning with its signature, or writes one that has no text."""
 
     @abstractmethod
     def _call_block(self, call: ToolCall) -> bytes: ...

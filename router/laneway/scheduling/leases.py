@@ -6,6 +6,7 @@ from collections.abc import Callable
 from operator import itemgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from laneway.core.attempt import AttemptOutcome, AttemptResult
 from laneway.core.errors import BackendError, GatewayError, Overloaded
@@ -150,7 +151,11 @@ class Leases:
         usage = usage or _estimated_usage(lease, outcome)
         tokens = usage.prompt_tokens + usage.completion_tokens
         dollars = deployment.price.dollars(
-            usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.cached_tokens,
+            usage.cache_write_tokens,
+            usage.cache_write_1h_tokens,
         )
         if lease.decode:  # A split is billed once, by its decode engine.
             dollars = 0.0
@@ -250,5 +255,6 @@ def _estimated_usage(lease: Lease, outcome: AttemptOutcome) -> Usage:
     if lease.arrivals or was_left or (lease.sent and outcome is not AttemptOutcome.FAILED):
         # A reply that is not streamed is written to its end, whether or not it is awaited.
         unseen = 0 if lease.streamed else round(deployment.reply_tokens(queued.max_tokens))
-        return Usage(lease.prompt_tokens, max(lease.reply_tokens, unseen))
+        prompt = lease.prompt_usage or Usage(lease.prompt_tokens, 0)
+        return replace(prompt, completion_tokens=max(lease.reply_tokens, unseen))
     return Usage(0, 0)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from laneway.core.attempt import AttemptOutcome
 from laneway.core.choices import with_true_reasons
 from laneway.core.errors import GatewayError, InternalError
-from laneway.core.events import Delta, Finish, Output, RateLimit, Route
+from laneway.core.events import Delta, Finish, Output, RateLimit, Route, Usage
 from laneway.core.request import Request
 from laneway.scheduling.state.queued import Lease
 from laneway.serving.back_pressure import UNCOUNTED_BYTES, BackPressure
@@ -107,6 +107,9 @@ class Relay:
             self._unchecked -= DELTA_BYTES * (tokens - 1)
         if self._unchecked <= 0:
             self._check()
+
+    def prompt_counted(self, usage: Usage) -> None:
+        self.lease.prompt_usage = usage
 
     def still_working(self) -> None:
         self.lease.pinged_at = monotonic()

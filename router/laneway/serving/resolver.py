@@ -145,6 +145,7 @@ class Resolver:
             max_tokens=max_tokens,
             choice_count=_choices_billed(request) if request.features else request.choice_count,
             streaming=call.streaming,
+            cache_ttl=request.cache_ttl,
             prefixes=() if only_reads else hash_prefixes(text, (salt, name)),
             session=hash_name(tenants.cache_salt(record.tenant), name, session) if session else 0,
             is_rollout=bool(request.features) and carries_token_ids(request),

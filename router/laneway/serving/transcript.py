@@ -107,11 +107,13 @@ class Transcript:
         if last is None or not self.tokens:
             return last
         prompt_tokens = max(1, last.prompt_tokens - self.tokens)
-        return Usage(
-            prompt_tokens,
-            last.completion_tokens + self.tokens,
-            min(last.cached_tokens, prompt_tokens),
-            last.reasoning_tokens,
+        return replace(
+            last,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=last.completion_tokens + self.tokens,
+            cached_tokens=(cached := min(last.cached_tokens, prompt_tokens)),
+            cache_write_tokens=(written := min(last.cache_write_tokens, prompt_tokens - cached)),
+            cache_write_1h_tokens=min(last.cache_write_1h_tokens, written),
         )
 
     def _cut_choices(self, finish: Finish) -> list[bool]:

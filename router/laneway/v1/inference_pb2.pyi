@@ -282,7 +282,9 @@ class Message(_message.Message):
     name: _builtins.str
     """Tells apart speakers who share a role. Left out for backends that take none."""
     extras_json: _builtins.str
-    """Further fields for the backend, as a JSON object: the `message` of a reply's `extras_json`."""
+    """Further fields for the backend, as a JSON object: the `message` of a reply's `extras_json`.
+    From a stream, join its lists, such as `thinking_blocks`, end to end.
+    """
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """Images, shown to the model before the text."""
@@ -915,6 +917,8 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_1H_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens read."""
     completion_tokens: _builtins.int
@@ -923,6 +927,10 @@ class Usage(_message.Message):
     """The part of `prompt_tokens` that the backend had cached."""
     reasoning_tokens: _builtins.int
     """The part of `completion_tokens` that was reasoning."""
+    cache_write_tokens: _builtins.int
+    """The part of `prompt_tokens` that a provider wrote to its cache, for which it may charge more."""
+    cache_write_1h_tokens: _builtins.int
+    """The part of `cache_write_tokens` that it keeps for an hour."""
     def __init__(
         self,
         *,
@@ -930,10 +938,12 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        cache_write_tokens: _builtins.int = ...,
+        cache_write_1h_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,7 +37,8 @@ class Witness(Receiver):
         if threading.get_ident() != self._thread:
             self._complaints.add("it called the receiver off the event loop")
         if not deltas or not all(
-            d.text or d.reasoning or d.tool_calls or d.logprobs for d in deltas
+            d.text or d.reasoning or d.tool_calls or d.logprobs or (d.extras and d.extras.message)
+            for d in deltas
         ):
             self._complaints.add("it sent an empty delta, which would pass for a first token")
         self.received += deltas

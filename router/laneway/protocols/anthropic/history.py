@@ -10,17 +10,20 @@ from laneway.core.parameters import Name, check_nesting, checked
 from laneway.core.tool_media import unreadable_note
 from laneway.protocols.agent_request import unserved_kind
 from laneway.protocols.conversation import Conversation, Part, file_part, image_part
+from laneway.protocols.thinking import UNSIGNED, RedactedThinking, Thinking
 from laneway.protocols.tools import function_name
 from laneway.protocols.writer import encode
 
 # Claude Code opens its system prompt with this line, which differs between conversations.
 _BILLING_LINE = "x-anthropic-billing-header"
 # What only Anthropic's own servers can read or act on.
-_SKIPPED = ("redacted_thinking", "mcp_tool_listing", "fallback")
+_SKIPPED = ("mcp_tool_listing", "fallback")
 # Of the tools that those servers ran, how the names end of those whose results are not encrypted.
 _READABLE = ("code_execution", "web_fetch")
 _READABLE_RESULTS = tuple(f"{name}_tool_result" for name in _READABLE)
-_OWNERS = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
+_OWNERS = {"tool_result": "user"} | dict.fromkeys(
+    ("thinking", "redacted_thinking", "tool_use"), "assistant"
+)
 
 _Content = str | list[Any]
 
@@ -49,6 +52,11 @@ class _Text(Struct):
 
 class _Thinking(Struct):
     thinking: str
+    signature: str | None = None
+
+
+class _Redacted(Struct):
+    data: str = ""
 
 
 class _ToolUse(Struct):
@@ -121,7 +129,10 @@ class _Document(Struct):
 
 def read_history(system: _Content | None, messages: list[Any]) -> Conversation:
     conversation = Conversation()
-    conversation.say("system", map(_without_billing_line, _parts(system or "", "system", _part)))
+    blocks = [{"type": "text", "text": system}] if isinstance(system, str) else system
+    for place, block in enumerate(blocks or ()):
+        conversation.say("system", [_without_billing_line(_part(block, f"system[{place}]"))])
+        _note_mark(conversation, block, f"system[{place}]")
     read: list[_Message] = checked(messages, list[_Message], "messages")
     last_user = max((n for n, message in enumerate(read) if message.role == "user"), default=0)
     for number, message in enumerate(read):
@@ -131,8 +142,22 @@ def read_history(system: _Content | None, messages: list[Any]) -> Conversation:
             conversation.say(message.role, [message.content])
             continue
         for place, block in enumerate(message.content):
-            _add(conversation, message.role, block, f"messages[{number}].content[{place}]")
+            _add(conversation, message.role, block, field := f"messages[{number}].content[{place}]")
+            _note_mark(conversation, block, field)
     return conversation
+
+
+def _note_mark(conversation: Conversation, block: dict[str, Any], field: str) -> None:
+    """Notes a block's cache mark. One inside a tool's result counts as the result's own."""
+    inner = block["content"] if isinstance(block.get("content"), list) else ()
+    for each in (*inner, block):
+        if isinstance(each, dict) and (mark := each.get("cache_control")):
+            conversation.mark(read_mark(mark, f"{field}.cache_control"))
+
+
+def read_mark(given: Any, field: str) -> Any:
+    check_nesting(given, field)
+    return checked(given, dict[str, Any], field)
 
 
 def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
@@ -142,7 +167,13 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
     if kind == "text":
         conversation.say(role, [checked(block, _Text, field).text])
     elif kind == "thinking":
-        conversation.reason(checked(block, _Thinking, field).thinking)
+        thought: _Thinking = checked(block, _Thinking, field)
+        text, signature = thought.thinking, thought.signature
+        is_signed = signature and signature != UNSIGNED
+        conversation.reason(text, Thinking(text, str(signature)) if is_signed else None)
+    elif kind == "redacted_thinking":
+        data = checked(block, _Redacted, field).data
+        conversation.reason("", RedactedThinking(data) if data else None)
     elif kind in ("tool_use", "mcp_tool_use", "server_tool_use"):
         use: _ToolUse = checked(block, _ToolUse, field)
         check_nesting(use.input, f"{field}.input")

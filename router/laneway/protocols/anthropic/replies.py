@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 
+import msgspec
+
 from laneway.core.choices import matched_stop, refusal_in
 from laneway.core.errors import GatewayError
 from laneway.core.events import Finish, Reply, Route, ToolCall, Usage
@@ -10,6 +12,7 @@ from laneway.core.request import BYTES_A_TOKEN, Request, prompt_bytes
 from laneway.protocols.anthropic.errors import error_fields
 from laneway.protocols.call_ids import packed_id, used_ids
 from laneway.protocols.conversation import arguments_object
+from laneway.protocols.thinking import UNSIGNED, Signed, Thinking, in_blocks, signed_in
 from laneway.protocols.writer import (
     REASONING,
     REFUSAL,
@@ -21,8 +24,6 @@ from laneway.protocols.writer import (
     only_choice,
 )
 
-# Some clients drop a thinking block that has no signature. This one proves nothing.
-_SIGNATURE = "unsigned"
 # The vendors' own words for a reply that filled its context.
 _CONTEXT_FULL = ("model_context_window_exceeded", "model_length")
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
@@ -46,9 +47,9 @@ class MessageWriter(BlockWriter):
 
     def whole(self, reply: Reply) -> bytes:
         choice, content, self._route = only_choice(reply), list[Json](), reply.route
-        if choice.reasoning and self._shows_thinking:
-            thinking = {"thinking": choice.reasoning, "signature": _SIGNATURE}
-            content.append({"type": "thinking"} | thinking)
+        for delta in in_blocks(choice) if self._shows_thinking else ():
+            unsigned = [Thinking(delta.reasoning, UNSIGNED)] if delta.reasoning else []
+            content += msgspec.to_builtins(signed_in(delta) or unsigned)
         refusal = refusal_in(choice)
         content += [{"type": "text", "text": text} for text in (choice.text, refusal) if text]
         content += [self._tool_use(c, arguments_object(c.arguments)) for c in choice.tool_calls]
@@ -98,8 +99,19 @@ class MessageWriter(BlockWriter):
         return event
 
     def _block_closed(self, kind: int) -> bytes:
-        signature = {"type": "signature_delta", "signature": _SIGNATURE}
-        return (self._delta(signature) if kind == REASONING else b"") + self._stop()
+        return self._thinking_closed(UNSIGNED) if kind == REASONING else self._stop()
+
+    def _signed_block(self, block: Signed) -> bytes:
+        if not self._shows_thinking:
+            return b""
+        if not isinstance(block, Thinking):
+            return self._close() + self._start(msgspec.to_builtins(block)) + self._stop()
+        opening = b"" if self._kind == REASONING else self.text_event(block.thinking, REASONING)
+        self._kind = None
+        return opening + self._thinking_closed(block.signature)
+
+    def _thinking_closed(self, signature: str) -> bytes:
+        return self._delta({"type": "signature_delta", "signature": signature}) + self._stop()
 
     def _call_block(self, call: ToolCall) -> bytes:
         self._has_calls = True
@@ -146,9 +158,16 @@ class MessageWriter(BlockWriter):
 def _usage(usage: Usage | None) -> Json:
     usage = usage or Usage(0, 0)
     cached = max(0, min(usage.cached_tokens, usage.prompt_tokens))
-    return {
-        "input_tokens": usage.prompt_tokens - cached,
-        "cache_creation_input_tokens": 0,
+    written = min(usage.cache_write_tokens, usage.prompt_tokens - cached)
+    counts: Json = {
+        "input_tokens": usage.prompt_tokens - cached - written,
+        "cache_creation_input_tokens": written,
         "cache_read_input_tokens": cached,
         "output_tokens": usage.completion_tokens,
     }
+    if written:
+        counts["cache_creation"] = {
+            "ephemeral_5m_input_tokens": written - usage.cache_write_1h_tokens,
+            "ephemeral_1h_input_tokens": usage.cache_write_1h_tokens,
+        }
+    return counts

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from laneway.core.errors import InvalidRequest, Unsupported
 from laneway.core.parameters import Name, check_nesting, checked
-from laneway.core.request import FASTEST_TIER, MaxTokens
+from laneway.core.request import FASTEST_TIER, ClaudeHints, MaxTokens, longest_ttl
 from laneway.protocols.agent_request import (
     AgentCall,
     build_agent_request,
@@ -15,7 +15,7 @@ from laneway.protocols.agent_request import (
     refuse_chat_fields,
     refuse_unserved,
 )
-from laneway.protocols.anthropic.history import read_history
+from laneway.protocols.anthropic.history import read_history, read_mark
 from laneway.protocols.envelope import Envelope
 from laneway.protocols.tools import (
     ToolName,
@@ -44,6 +44,7 @@ class _Tool(Struct):
     input_schema: dict[str, Any] | None = None
     input_examples: list[Any] | None = None
     strict: bool | None = None
+    cache_control: Any = None
 
 
 class _ToolChoice(Struct):
@@ -52,9 +53,10 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
+class _Thinking(Struct, omit_defaults=True):
     type: str
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+    display: str | None = None
 
 
 class _Format(Struct):
@@ -83,6 +85,7 @@ class _Body(Struct):
     inference_geo: str | None = None
     speed: Literal["standard", "fast"] | None = None
     metadata: dict[str, str | None] | None = None
+    cache_control: Any = None
 
 
 def read_messages_call(
@@ -107,6 +110,20 @@ def read_messages_call(
         schema = {"name": "response", "schema": wanted.schema}
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
     request = build_agent_request(fields, conversation, body.max_tokens, parameters, _effort(body))
+    tool_marks = {}
+    for number, tool in enumerate(body.tools or ()):
+        if tool.cache_control:
+            field = f"tools[{number}].cache_control"
+            tool_marks[function_name(tool.name)] = read_mark(tool.cache_control, field)
+    claude = ClaudeHints(
+        messages=conversation.marked_messages() if conversation.marks else (),
+        tool_marks=tool_marks,
+        cache_control=body.cache_control and read_mark(body.cache_control, "cache_control"),
+        thinking=to_builtins(body.thinking),
+        effort=body.output_config.effort if body.output_config else None,
+    )
+    marks = [*conversation.marks, *tool_marks.values(), *filter(None, [claude.cache_control])]
+    request = replace(request, claude=claude, cache_ttl=longest_ttl(marks) if marks else "")
     if prefill:
         request = replace(request, reply_so_far=prefill, features=request.features | {"continue"})
 

@@ -203,6 +203,8 @@ def _usage(usage: Usage | None, extras: Json) -> Json | None:
     prompt, completion = (
         extras.get(f"{part}_tokens_details", {}) for part in ("prompt", "completion")
     )
+    if usage.cache_write_tokens:
+        prompt = prompt | {"cache_write_tokens": usage.cache_write_tokens}
     return extras | {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

@@ -17,6 +17,7 @@ from laneway.protocols.conversation import (
     image_part,
 )
 from laneway.protocols.responses.tools import TOOL_SEARCH, Toolbox
+from laneway.protocols.thinking import unpacked
 from laneway.protocols.writer import Json, encode
 
 # The traces of tools that a provider ran, in a conversation that began there. Those that show the
@@ -53,6 +54,7 @@ class _Text(Struct):
 class _Reasoning(Struct):
     summary: list[_Text] | None = None
     content: list[_Text] | None = None
+    encrypted_content: str | None = None
 
 
 class _Call(Struct):
@@ -113,7 +115,8 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
             )
         case "reasoning":
             thought: _Reasoning = checked(item, _Reasoning, field)
-            conversation.reason("\n".join(p.text for p in thought.content or thought.summary or ()))
+            text = "\n".join(p.text for p in thought.content or thought.summary or ())
+            conversation.reason(text, unpacked(thought.encrypted_content or ""))
         case "function_call" | "custom_tool_call":
             call: _Call = checked(item, _Call, field)
             is_custom = kind == "custom_tool_call"

@@ -11,6 +11,7 @@ from laneway.protocols.call_ids import packed_id
 from laneway.protocols.conversation import arguments_object
 from laneway.protocols.responses.tools import TOOL_SEARCH, Toolbox
 from laneway.protocols.statuses import status_and_headers
+from laneway.protocols.thinking import Signed, Thinking, in_blocks, packed
 from laneway.protocols.writer import (
     REASONING,
     REFUSAL,
@@ -72,7 +73,7 @@ class ResponseWriter(BlockWriter):
         if self.response["status"] != "in_progress":
             return b""
         if reply.choices:
-            self.events([only_choice(reply)])
+            self.events(in_blocks(only_choice(reply)))
         if cause := _INCOMPLETE.get(reply.finish.reasons[0]):
             self._status, self.response["incomplete_details"] = "incomplete", {"reason": cause}
         else:
@@ -123,15 +124,24 @@ class ResponseWriter(BlockWriter):
         part = self._place | {"part": _part(kind, "")}
         return self._item_event("added", item) + self._event(f"{part_name}.added", part)
 
-    def _block_closed(self, kind: int) -> bytes:
+    def _block_closed(self, kind: int, signed: Signed | None = None) -> bytes:
         part_name, text_name, key = _NAMES[kind]
         text, self._text = "".join(self._text), []
         done: Json = self._place | {key: text} | ({"logprobs": []} if kind == TEXT else {})
+        item = self._item(kind, text) | ({"encrypted_content": packed(signed)} if signed else {})
         return (
             self._event(f"{text_name}.done", done)
             + self._event(f"{part_name}.done", self._place | {"part": _part(kind, text)})
-            + self._item_event("done", self._item(kind, text))
+            + self._item_event("done", item)
         )
+
+    def _signed_block(self, block: Signed) -> bytes:
+        if self._kind == REASONING and isinstance(block, Thinking):
+            self._kind = None
+            return self._block_closed(REASONING, block)
+        closing = self._close()
+        item = self._item(REASONING, None) | {"encrypted_content": packed(block)}
+        return closing + self._item_event("added", item) + self._item_event("done", item)
 
     def _call_block(self, call: ToolCall) -> bytes:
         tool = self._toolbox.called(call.name)
@@ -217,7 +227,10 @@ def _usage(usage: Usage | None) -> Json:
     usage = usage or Usage(0, 0)
     return {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        },
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,

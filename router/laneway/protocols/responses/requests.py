@@ -44,7 +44,7 @@ _CHAT_FIELDS = {
     "reasoning_effort": "reasoning.effort",
 }
 _LOGPROBS = "message.output_text.logprobs"
-_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
+_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options", "cache_control")
 # What a response repeats of its request, with the value for each that was left out.
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens")),

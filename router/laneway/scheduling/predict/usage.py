@@ -6,6 +6,8 @@ from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.budget import Amount
 from laneway.scheduling.state.queued import QueuedRequest
 
+_CACHE_MARKS = frozenset({"cache_control"})
+
 
 def estimate(
     queued: QueuedRequest, deployment: Deployment, prompt: float, cached: float = 0
@@ -13,13 +15,14 @@ def estimate(
     choices, price = queued.choice_count, deployment.price
     likely = deployment.reply_tokens(queued.max_tokens) * choices
     most = (queued.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
+    written = prompt if queued.cache_ttl and not deployment.missing(_CACHE_MARKS) else 0
     return Amount(
         requests=1,
         declared_tokens=prompt + (queued.max_tokens or 0) * choices,
         likely_tokens=prompt + likely,
         most_tokens=prompt + most,
         likely_dollars=price.dollars(prompt, likely, cached),
-        most_dollars=price.dollars(prompt, most),
+        most_dollars=price.dollars(prompt, most, 0, written, written * (queued.cache_ttl == "1h")),
     )
 
 

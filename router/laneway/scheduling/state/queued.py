@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
+from laneway.core.events import Usage
 from laneway.core.latency_class import LatencyClass
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling import tuning
@@ -41,6 +42,8 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     max_tokens: int | None = None
     choice_count: int = 1
     streaming: bool = True
+    #: As in `Request`. A provider may then charge more for the prompt.
+    cache_ttl: str = ""
     prefixes: Prefixes = ()
     #: A hash of the caller's name for its conversation, or 0.
     session: int = 0
@@ -131,6 +134,8 @@ class Lease(Sequence, kw_only=True):
     streamed: bool = True
     #: Its holder adds the length of each delta's text.
     reply_bytes: int = 0
+    #: Its prompt's counts, if its backend gave them before the reply.
+    prompt_usage: Usage | None = None
     #: When its backend last sent something that was not output.
     pinged_at: float = -math.inf
     #: Set when it ends. From then on none of its tokens may reach the caller.

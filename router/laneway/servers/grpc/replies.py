@@ -67,6 +67,8 @@ def fill_finish(message: pb.Finish, reply: Reply) -> None:
         counts.prompt_tokens, counts.cached_tokens = usage.prompt_tokens, usage.cached_tokens
         counts.completion_tokens = usage.completion_tokens
         counts.reasoning_tokens = usage.reasoning_tokens
+        counts.cache_write_tokens = usage.cache_write_tokens
+        counts.cache_write_1h_tokens = usage.cache_write_1h_tokens
     if reply.ttft_s is not None:
         _fill_duration(message.ttft, reply.ttft_s)
     _fill_duration(message.queue_time, reply.queue_s)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API as a backend speaks it. Only `adapter` does any I/O."""
