@@ -116,6 +116,7 @@ class VllmAdapter(EngineAdapter):
         self._ask_at = dict.fromkeys(_STANDSTILLS, 0.0)
         self._is_paused, self._has_role = False, bool(settings.role)
         self._cache_format, self._lacks_connector, self._format_at = "", False, 0.0
+        self._pages: dict[str, bytearray] = {}
         url = settings.url or ""
         if settings.launch:
             port = _free_port()
@@ -140,14 +141,18 @@ class VllmAdapter(EngineAdapter):
             status = replace(status, warning="it has a role, and its metrics show no NixlConnector")
         return replace(status, paused=self._is_paused, cache_format=self._cache_format)
 
+    def probed_page(self, route: str, content: bytearray) -> None:
+        if self._has_role and time.monotonic() >= self._format_at:
+            self._pages[route] = content
+
     async def _ask_cache_format(self) -> None:
-        if not self._has_role or time.monotonic() < self._format_at:
+        pages, self._pages = self._pages, {}
+        if not ((models := pages.get("/models")) and (metrics := pages.get("/metrics"))):
             return
         self._format_at = time.monotonic() + SCRAPE_AGAIN_S
-        routes = "/version", "/v1/models", "/metrics"
-        pages = await asyncio.gather(*(self.optional_page(r, METRICS_TIMEOUT_S) for r in routes))
+        page = await self.optional_page("/version", METRICS_TIMEOUT_S)
         with contextlib.suppress(ValueError, RecursionError):
-            version, models, metrics = (e.content for e in pages if e and e.status == 200)
+            version = page.content if page else bytearray()
             self._cache_format = nixl.cache_format(version, models, metrics)
             self._lacks_connector = not nixl.has_connector(metrics)
             self._format_at = time.monotonic() + ASK_AGAIN_S

@@ -33,6 +33,8 @@ from tests.support.claude import text
 from tests.support.cloud import AWS_KEYS, BEDROCK_KEY, Cloud
 from tests.support.rig import HI, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:The load_credentials_from_dict method")
+
 CLAUDE = "claude-haiku-4-5@20251001"
 NATIVE = {"max_tokens": 9, "messages": [{"role": "user", "content": [text("hi")]}], "stream": True}
 
@@ -148,7 +150,8 @@ async def test_claude_on_vertex_is_called_as_the_sdk_calls_it(make, cloud, priva
     assert claims["scope"] == "https://www.googleapis.com/auth/cloud-platform"
     place = {"region": "us-east5", "project_id": "p", "base_url": f"{cloud.url}/v1"}
     async with anthropic.AsyncAnthropicVertex(access_token="secret-token-1", **place) as sdk:
-        await (await sdk.messages.create(model=CLAUDE, **NATIVE)).close()
+        version = {"anthropic_version": "vertex-2023-10-16"}
+        await (await sdk.messages.create(model=CLAUDE, extra_body=version, **NATIVE)).close()
     assert_same_call(cloud, "authorization", "content-type")
 
 
@@ -174,7 +177,8 @@ async def test_claude_on_bedrock_is_called_as_the_sdk_calls_it(make, cloud, monk
     await ask(make("bedrock"))
     place = {"base_url": f"{cloud.url}/anthropic", "api_key": BEDROCK_KEY}
     async with anthropic.AsyncAnthropicBedrockMantle(aws_region="us-east-1", **place) as sdk:
-        await (await sdk.messages.create(model=CLAUDE, **NATIVE)).close()
+        version = {"anthropic-version": "2023-06-01"}
+        await (await sdk.messages.create(model=CLAUDE, extra_headers=version, **NATIVE)).close()
     assert_same_call(cloud, "authorization", "anthropic-version")
 
 

@@ -227,7 +227,7 @@ def reply_reader(data):
 
 
 def message_reader(data):
-    """Checks that cuts change no reply of the Messages API, and that its errors are an adapter's."""
+    """Checks that cuts change no reply from Claude, and that its errors are an adapter's."""
 
     def read(reads):
         reader = MessageReader(kept := Kept())

@@ -107,7 +107,7 @@ class FakeBackend:
             while True:
                 start, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
                 method, path, _ = start.split()
-                headers = dict(line.split(": ", 1) for line in lines)
+                headers = {k.lower(): v for k, v in (line.split(": ", 1) for line in lines)}
                 if method == "GET":
                     await self._play(self._page(path), writer)
                     continue

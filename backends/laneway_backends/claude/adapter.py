@@ -24,6 +24,7 @@ _BAD_THINKING = re.compile(r"signature|redacted_thinking|thinking\W+blocks?\b", 
 
 
 class MessagesAdapter(HostedAdapter):
+    # The next version has no `temperature`, and Bedrock lacks it for models before Claude 4.7.
     fixed_headers = {"anthropic-version": "2023-06-01"}
 
     def speaks_messages(self, model: str) -> bool:

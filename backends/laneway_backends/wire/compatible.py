@@ -130,7 +130,11 @@ class CompatibleAdapter(Adapter):
         except ValueError:
             raise BackendError(f"{self.base_path}/models is not a list of models") from None
         self._contexts, self.takes_salt = listed
+        self.probed_page("/models", reply.content)
         return Status(models=self._contexts)
+
+    def probed_page(self, route: str, content: bytearray) -> None:
+        """Shows a subclass a page that a probe has fetched, so that it need not fetch it again."""
 
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
         if request.operation is Operation.COMPLETION and request.max_tokens is None:

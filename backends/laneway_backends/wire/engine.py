@@ -144,6 +144,8 @@ class EngineAdapter(CompatibleAdapter):
         if time.monotonic() < self._scrape_at:
             return {}
         if metrics := await self.optional_page("/metrics", METRICS_TIMEOUT_S):
+            if metrics.status == 200:
+                self.probed_page("/metrics", metrics.content)
             return read_loads(bytes(metrics.content), self.load_metrics)
         self._scrape_at = time.monotonic() + SCRAPE_AGAIN_S
         return {}
