@@ -211,8 +211,8 @@ class VllmAdapter(EngineAdapter):
         await self.endpoint.post(route, msgspec.json.encode(body), reply)
         if reply.status == 200:
             return
-        error = http_failure(reply.status, {}, bytes(reply.content))
-        detail = getattr(error, "detail", "")
+        self.hide_secrets(error := http_failure(reply.status, {}, bytes(reply.content)))
+        detail = error.detail
         if (reply.status, detail) == (404, "Not Found"):
             raise BackendError(
                 "it loads no adapter at run time; start it with --enable-lora, and either "

@@ -22,6 +22,7 @@ def thought(tokens):
 ANTHROPICS = {"cache_read_input_tokens": 60, "cache_creation_input_tokens": 30}
 TIMINGS = {"prompt_n": 40, "cache_n": 60, "predicted_n": 10}
 THINKS, CACHED = Usage(100, 910, 0, 900), Usage(100, 10, 60)
+WRITTEN = Usage(100, 10, 60, cache_write_tokens=30)
 
 
 @pytest.mark.parametrize(
@@ -41,11 +42,12 @@ THINKS, CACHED = Usage(100, 910, 0, 900), Usage(100, 10, 60)
         (counts(prompt_cache_hit_tokens=60, prompt_cache_miss_tokens=40), CACHED),
         (counts(num_cached_tokens=60), CACHED),
         (counts(prompt_token_details={"cached_tokens": 60}), CACHED),
-        (counts(total_tokens=110, **ANTHROPICS), CACHED),
-        (counts(10, total_tokens=110, **ANTHROPICS), CACHED),
+        (counts(total_tokens=110, **ANTHROPICS), WRITTEN),
+        (counts(10, total_tokens=110, **ANTHROPICS), WRITTEN),
         (counts(40, cached_tokens=60), CACHED),
         (counts(total_tokens=110, cached_tokens=500), Usage(100, 10, 100)),
-        ({"input_tokens": 10, "output_tokens": 10} | ANTHROPICS, CACHED),
+        ({"input_tokens": 10, "output_tokens": 10} | ANTHROPICS, WRITTEN),
+        (counts(prompt_tokens_details={"cached_tokens": 60, "cache_write_tokens": 30}), WRITTEN),
         (
             {"input_tokens": 100, "output_tokens": 10}
             | {"input_tokens_details": {"cached_tokens": 60}},

@@ -928,7 +928,9 @@ class Usage(_message.Message):
     reasoning_tokens: _builtins.int
     """The part of `completion_tokens` that was reasoning."""
     cache_write_tokens: _builtins.int
-    """The part of `prompt_tokens` that a provider wrote to its cache, for which it may charge more."""
+    """The part of `prompt_tokens` that a provider wrote to its cache, for which it may charge more.
+    A job's usage does not count it, though the job's cost does.
+    """
     cache_write_1h_tokens: _builtins.int
     """The part of `cache_write_tokens` that it keeps for an hour."""
     def __init__(

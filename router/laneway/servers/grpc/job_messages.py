@@ -60,8 +60,8 @@ def job_message(job: Job, account: Account) -> pb.Job:
     batch = message.batch
     batch.total, batch.succeeded, batch.failed = job.total, job.succeeded, job.failed
     batch.cost_dollars = job.cost_dollars
-    for field in batch.usage.DESCRIPTOR.fields:
-        setattr(batch.usage, field.name, getattr(job, field.name))
+    for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"):
+        setattr(batch.usage, name, getattr(job, name))
     return message
 
 
