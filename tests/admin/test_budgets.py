@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from laneway.client import AsyncClient
+from laneway.client import AsyncClient, GenerateRequest
 from laneway.cluster.budget_sync import BudgetSync, follow_calendar
 from laneway.config.tenants import Tenant
 from laneway.scheduling.scheduler import Scheduler
@@ -15,7 +15,7 @@ from laneway.serving.tenant_budgets import TenantBudgets
 from tests.support.admin import ADMIN, Commands
 from tests.support.backend import delta, ending
 from tests.support.jobs import ended, numbered, submit
-from tests.support.rig import until
+from tests.support.rig import HI, until
 
 
 @pytest.fixture
@@ -103,6 +103,16 @@ async def test_replies_tell_their_cost_and_what_is_left(start):
     async with rig.post(headers=headers, max_tokens=1, stream=True) as reply:
         assert reply.headers["x-laneway-budget-left"] == "9.5"
         assert ": x-laneway-cost: 1\n\n: x-laneway-budget-left: 8.5\n" in await reply.text()
+    for path, fields in [
+        ("/v1/chat/completions", {"max_tokens": 1}),
+        ("/v1/messages", {"max_tokens": 1}),
+        ("/v1/responses", {"max_output_tokens": 1, "input": "hi", "messages": None}),
+    ]:
+        async with rig.post(path, headers, **fields) as reply:
+            assert (await reply.json())["usage"]["cost"] == 1
+    async with AsyncClient(rig.address, api_key="t") as client:
+        reply = await client.generate_unary(GenerateRequest(model="m", messages=HI, max_tokens=1))
+    assert (reply.finish.cost_dollars, reply.finish.budget_left_dollars) == (1, 4.5)
 
 
 async def test_a_keys_limits_hold_beside_its_tenants_and_outlast_a_restart(start, state, protocol):

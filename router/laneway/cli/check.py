@@ -10,22 +10,25 @@ from pathlib import Path
 
 import typer
 
-from laneway.adapter import BackendSettings, Status
+from laneway.adapter import Adapter, BackendSettings, Status
 from laneway.cli.text import one_line
 from laneway.cluster.redis_transport import RedisTransport
 from laneway.config.loading import load_config
 from laneway.config.plugins import find_adapter
 from laneway.config.schema import Config
 from laneway.config.sections import files_of
-from laneway.core.errors import SetupError
+from laneway.core.errors import GatewayError, SetupError
 from laneway.core.files import tls_context
 from laneway.fleet.backend import probe_adapter
 from laneway.fleet.discovery import sample_pods
 from laneway.fleet.thermal import try_reading
 from laneway.policy.overview import describe_routing
 from laneway.policy.pairs import mismatches
+from laneway.policy.signing_keys import discover_keys, read_key_set
 from laneway.policy.tenants import Tenants
 from laneway.policy.warnings import absent_secrets, find_warnings
+
+MODELS_TIMEOUT_S = 30.0
 
 _Finding = tuple[bool, str]
 
@@ -61,9 +64,11 @@ def _faulty_secrets(config: Config) -> Iterator[str]:
         readers.append(
             partial(tls_context, ssl.Purpose.CLIENT_AUTH, tls.client_ca, tls.cert, tls.key, "tls")
         )
+    if config.jwt and (key_set := config.jwt.jwks_file) and _is_here(None, key_set):
+        readers.append(partial(read_key_set, key_set))
     for backend in config.backends:
-        if _is_here(None if backend.api_key_file else backend.api_key_env, *files_of(backend)):
-            readers += backend.api_key, backend.ssl_context
+        if all(map(_is_here, backend.variables())) and _is_here(None, *files_of(backend)):
+            readers += backend.api_key, backend.extra_headers, backend.ssl_context
     if (store := config.coordination) and _is_here(store.password_env):
         readers.append(partial(RedisTransport, store))  # It connects only when it is used.
     for read in readers:
@@ -84,6 +89,8 @@ async def _probe_all(config: Config) -> list[_Finding]:
     backends, of_pools = await sample_pods(config)
     each = await asyncio.gather(*(probe(b) for b in backends for probe in kinds))
     findings = of_pools + [finding for findings in each for finding in findings]
+    if config.jwt and not config.jwt.jwks_file:
+        findings.append(await _probe_issuer(config.jwt.issuer))
     if config.tracing and not find_spec("opentelemetry"):
         findings.append((False, "tracing: it needs Laneway's `otel` extra"))
     return findings + [(False, mismatch) for mismatch in mismatches(config, formats)]
@@ -92,7 +99,7 @@ async def _probe_all(config: Config) -> list[_Finding]:
 async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Finding]:
     """Nothing is generated or launched. `formats` gains the backend's cache format."""
     name = f"backend {settings.name}"
-    if not getattr(settings, "url", None):
+    if not (getattr(settings, "url", None) or settings.is_hosted()):
         return [(True, f"{name} has no `url`, and is not probed")]
     try:
         adapter = find_adapter(settings.adapter)(settings)
@@ -100,11 +107,32 @@ async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Fi
             await adapter.start()
             if isinstance(status := await probe_adapter(adapter), Status):
                 formats[settings.entry] = status.cache_format
+                if fault := await _fault_in_models(adapter):
+                    return [(False, f"{name} cannot be used: {fault}")]
             return list(_judge(name, settings, status))
         finally:
             await adapter.close()
     except SetupError as error:
         return [(False, str(error))]
+
+
+async def _fault_in_models(adapter: Adapter) -> str:
+    try:
+        async with asyncio.timeout(MODELS_TIMEOUT_S):
+            await adapter.check_models()
+    except TimeoutError:
+        return f"no answer about its models in {MODELS_TIMEOUT_S:g} s"
+    except GatewayError as error:
+        return error.cause
+    return ""
+
+
+async def _probe_issuer(issuer: str) -> _Finding:
+    try:
+        keys = await asyncio.to_thread(discover_keys, issuer)
+    except SetupError as error:
+        return False, str(error)
+    return bool(keys), f"the issuer {issuer} can be reached; its keys for signing: {len(keys)}"
 
 
 async def _probe_exporter(settings: BackendSettings) -> list[_Finding]:

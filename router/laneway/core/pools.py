@@ -1,6 +1,7 @@
 """The `pool` key, which makes one entry stand for many servers."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
@@ -60,6 +61,7 @@ def service_in(url: str) -> Service | None:
     return Service(match[1], match[2] or "", parts.port or (443 if parts.scheme == "https" else 80))
 
 
+@lru_cache(4096)
 def entry_of(backend: str) -> str:
     """A backend's name in the file. A member of a pool is named `ENTRY@ADDRESS`."""
     return backend.partition("@")[0]

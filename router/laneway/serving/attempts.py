@@ -174,6 +174,8 @@ class AttemptLoop(Struct):
         record.finished(usage)
         if self.call.agent_mode:  # An agent goes by the usage to know when to compact.
             usage = record.used
+        if (dollars := record.dollars) and usage:
+            usage = replace(usage, dollars=round(dollars, 9))
         return Reply(
             relay.route,
             choices,
@@ -181,7 +183,7 @@ class AttemptLoop(Struct):
             record.ttft_s,
             record.queue_s,
             monotonic() - record.arrived_at,
-            record.dollars,
+            dollars,
             output.vectors if isinstance(output, Embeddings) else (),
             output.scores if isinstance(output, Ranking) else (),
             self.budgets.dollars_left(record.account) if self.budgets.budgets else None,

@@ -20,7 +20,7 @@ class RequestMetrics(Observer):
 
     def attempt_ended(self, record: RequestRecord, lease: Lease, result: AttemptResult) -> None:
         metrics, class_name, usage = self._metrics, lease.queued.class_name, result.usage
-        entry = lease.deployment.backend.settings.entry
+        entry = entry_of(lease.backend)
         series = metrics.of(class_name, entry, lease.deployment.hardware, lease.queued.model)
         series.prompt_tokens.inc(usage.prompt_tokens)
         series.completion_tokens.inc(usage.completion_tokens)
@@ -47,7 +47,7 @@ class RequestMetrics(Observer):
 
     def retrying(self, record: RequestRecord, lease: Lease, error: GatewayError) -> None:
         if kind := record.failover_kind(lease, error):
-            self._metrics.failovers.labels(lease.deployment.backend.settings.entry, kind).inc()
+            self._metrics.failovers.labels(entry_of(lease.backend), kind).inc()
 
     def request_ended(self, record: RequestRecord) -> None:
         metrics, series, queued = self._metrics, self._series(record), record.queued

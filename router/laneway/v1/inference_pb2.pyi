@@ -282,7 +282,9 @@ class Message(_message.Message):
     name: _builtins.str
     """Tells apart speakers who share a role. Left out for backends that take none."""
     extras_json: _builtins.str
-    """Further fields for the backend, as a JSON object: the `message` of a reply's `extras_json`."""
+    """Further fields for the backend, as a JSON object: the `message` of a reply's `extras_json`.
+    From a stream, join its lists, such as `thinking_blocks`, end to end.
+    """
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """Images, shown to the model before the text."""
@@ -830,6 +832,7 @@ class Finish(_message.Message):
     TOTAL_TIME_FIELD_NUMBER: _builtins.int
     COST_DOLLARS_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    BUDGET_LEFT_DOLLARS_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """Why the first choice ended: `stop`, `length`, `tool_calls`, `content_filter`, or a word of the
     backend's own.
@@ -838,6 +841,8 @@ class Finish(_message.Message):
     """What all of its attempts cost at the configured prices, which is what its tenant is charged.
     0 on backends paid by the hour, or unset if they report no usage.
     """
+    budget_left_dollars: _builtins.float
+    """What is left of the tightest cap in dollars on the caller's tenant or key. Unset with no cap."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """Tokens used. Unset when the backend did not say."""
@@ -868,13 +873,19 @@ class Finish(_message.Message):
         total_time: _duration_pb2.Duration | None = ...,
         cost_dollars: _builtins.float | None = ...,
         choices: _abc.Iterable[Global___ChoiceFinish] | None = ...,
+        budget_left_dollars: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost_dollars", b"_cost_dollars", "cost_dollars", b"cost_dollars", "queue_time", b"queue_time", "total_time", b"total_time", "ttft", b"ttft", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_left_dollars", b"_budget_left_dollars", "_cost_dollars", b"_cost_dollars", "budget_left_dollars", b"budget_left_dollars", "cost_dollars", b"cost_dollars", "queue_time", b"queue_time", "total_time", b"total_time", "ttft", b"ttft", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost_dollars", b"_cost_dollars", "choices", b"choices", "cost_dollars", b"cost_dollars", "queue_time", b"queue_time", "reason", b"reason", "total_time", b"total_time", "ttft", b"ttft", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_left_dollars", b"_budget_left_dollars", "_cost_dollars", b"_cost_dollars", "budget_left_dollars", b"budget_left_dollars", "choices", b"choices", "cost_dollars", b"cost_dollars", "queue_time", b"queue_time", "reason", b"reason", "total_time", b"total_time", "ttft", b"ttft", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__budget_left_dollars: _TypeAlias = _typing.Literal["budget_left_dollars"]  # noqa: Y015
+    _WhichOneofArgType__budget_left_dollars: _TypeAlias = _typing.Literal["_budget_left_dollars", b"_budget_left_dollars"]  # noqa: Y015
     _WhichOneofReturnType__cost_dollars: _TypeAlias = _typing.Literal["cost_dollars"]  # noqa: Y015
     _WhichOneofArgType__cost_dollars: _TypeAlias = _typing.Literal["_cost_dollars", b"_cost_dollars"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget_left_dollars) -> _WhichOneofReturnType__budget_left_dollars | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cost_dollars) -> _WhichOneofReturnType__cost_dollars | None: ...
 
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
@@ -915,6 +926,8 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_1H_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens read."""
     completion_tokens: _builtins.int
@@ -923,6 +936,12 @@ class Usage(_message.Message):
     """The part of `prompt_tokens` that the backend had cached."""
     reasoning_tokens: _builtins.int
     """The part of `completion_tokens` that was reasoning."""
+    cache_write_tokens: _builtins.int
+    """The part of `prompt_tokens` that a provider wrote to its cache, for which it may charge more.
+    A job's usage does not count it, though the job's cost does.
+    """
+    cache_write_1h_tokens: _builtins.int
+    """The part of `cache_write_tokens` that it keeps for an hour."""
     def __init__(
         self,
         *,
@@ -930,10 +949,12 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        cache_write_tokens: _builtins.int = ...,
+        cache_write_1h_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,11 +62,15 @@ def fill_finish(message: pb.Finish, reply: Reply) -> None:
         message.choices.add(index=index, reason=reason)
     if reply.finish.usage or reply.cost_dollars:
         message.cost_dollars = reply.cost_dollars
+    if reply.dollars_left is not None:
+        message.budget_left_dollars = reply.dollars_left
     if usage := reply.finish.usage:
         counts = message.usage
         counts.prompt_tokens, counts.cached_tokens = usage.prompt_tokens, usage.cached_tokens
         counts.completion_tokens = usage.completion_tokens
         counts.reasoning_tokens = usage.reasoning_tokens
+        counts.cache_write_tokens = usage.cache_write_tokens
+        counts.cache_write_1h_tokens = usage.cache_write_1h_tokens
     if reply.ttft_s is not None:
         _fill_duration(message.ttft, reply.ttft_s)
     _fill_duration(message.queue_time, reply.queue_s)
