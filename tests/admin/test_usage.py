@@ -80,7 +80,7 @@ async def test_usage_waits_out_a_failing_store_and_is_added_once(company, monkey
 async def test_hourly_prices_are_counted_once_and_shared_by_use(state):
     database, prices = Database(state), {"used": 1.0, "idle": 0.5}
     rows = {
-        (24 + hour, "used", tenant, "", "m", "batch"): [1, 0, 0, 0, 0, 0.0, seconds]
+        (24 + hour, "used", tenant, "", "m", "batch", ""): [1, 0, 0, 0, 0, 0.0, seconds]
         for hour, tenant, seconds in [(1, "a", 30.0), (20, "b", 10.0)]
     }
     for writer, own, since in [("x", rows, DAY_S), ("y", {}, 1.5 * DAY_S)]:
@@ -94,7 +94,7 @@ async def test_hourly_prices_are_counted_once_and_shared_by_use(state):
     assert await costs(DAY_S, 2 * DAY_S, "tenant") == {("",): 12, ("a",): 18, ("b",): 6}
     assert await costs(DAY_S / 2, 3 * DAY_S, "backend") == {("idle",): 18, ("used",): 36}
     assert await costs(DAY_S, 1.25 * DAY_S, "backend") == {("idle",): 3, ("used",): 18}
-    assert (await costs(DAY_S, 1.5 * DAY_S, "tenant", "hour"))["a", 25] == 18
+    assert (await costs(DAY_S, 1.5 * DAY_S, "tenant", "hour"))["a", "1970-01-02T01:00Z"] == 18
     await database.write(usage.purge, 2 * DAY_S)
     assert await costs(0, 2 * DAY_S, "tenant") == {}
     await database.close()

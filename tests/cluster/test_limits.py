@@ -44,7 +44,7 @@ class Gateway(Replica):
     async def send(self):
         """Returns whether a request was sent."""
         queued = self.queued("standard", max_tokens=900)
-        queued.tenant = "t"
+        queued.tenant = queued.account = "t"
         try:
             await TokenHold(self.budgets, RequestRecord("", self.now)).take(queued)
             self.budgets.affordable(queued)

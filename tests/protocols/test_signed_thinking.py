@@ -184,7 +184,7 @@ async def test_each_api_reports_cache_reads_and_writes_and_they_are_billed(serve
     usage = (await rig.openai.responses.create(model="m", input="hi")).usage
     assert (usage.input_tokens, usage.input_tokens_details.to_dict()) == (910, details)
     async with rig.post("/v1/messages", max_tokens=9) as reply:
-        assert (await reply.json())["usage"] == CACHED | {"output_tokens": 3}
+        assert (await reply.json())["usage"] == CACHED | {"output_tokens": 3, "cost": 0.00214}
     finish = (await rig.grpc.generate_unary(GenerateRequest(model="m", messages=HI))).finish
     assert (finish.usage.cache_write_tokens, finish.usage.cache_write_1h_tokens) == (300, 100)
     assert finish.cost_dollars == pytest.approx(PROMPT_DOLLARS + 3 * 20 / 1e6)

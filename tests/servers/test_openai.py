@@ -182,7 +182,7 @@ async def test_a_body_saved_on_windows_is_read(rig, encoding):
         assert reply.status == 200
 
 
-@pytest.mark.parametrize(("path", "status"), [("/chat/completions", 404), ("/v1/completions", 405)])
+@pytest.mark.parametrize(("path", "status"), [("/v1/chat", 404), ("/v1/completions", 405)])
 async def test_a_wrong_route_lists_the_right_ones(rig, path, status):
     async with rig.session.get(rig.url + path) as reply:
         assert reply.status == status

@@ -105,6 +105,8 @@ class TenantBudgets:
     def spare_tokens(self, lease: Lease) -> float:
         """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
         now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.account)
+        if not (own or deployment.budget.binds(now)):
+            return math.inf
         dollars_a_token = deployment.price.dollars(0, 1)
         return (
             min(
