@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
-from laneway.adapter import Overloaded, SetupError
+from laneway.adapter import NoRoute, Overloaded, SetupError
 from laneway_backends.cloud import CloudAdapter, named_like
 from laneway_backends.wire.credentials import needing_extra
-from laneway_backends.wire.failures import NoRoute, StatusOverride
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import ProviderSettings
 from laneway_backends.wire.urls import CloudUrl
 

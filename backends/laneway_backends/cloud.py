@@ -10,6 +10,7 @@ import msgspec
 from laneway.adapter import (
     BackendError,
     InvalidRequest,
+    NoRoute,
     Overloaded,
     Request,
     Status,
@@ -17,7 +18,7 @@ from laneway.adapter import (
 )
 from laneway_backends.claude.adapter import MessagesAdapter
 from laneway_backends.wire.endpoint import BufferedReply
-from laneway_backends.wire.failures import BadCredentials, NoRoute, NotAllowed, http_failure
+from laneway_backends.wire.failures import BadCredentials, NotAllowed, http_failure
 
 
 def named_like(pattern: str, example: str) -> Callable[[str], str]:

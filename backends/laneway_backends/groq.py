@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from laneway.adapter import Overloaded, Request
+from laneway.adapter import Audio, Overloaded, Request
 from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, HostedSettings
 from laneway_backends.wire.rate_limits import DAY_S, MINUTE_S, LimitHeader
@@ -25,7 +25,9 @@ class GroqAdapter(HostedAdapter):
     prefills = True
     honours = frozenset(
         {"continue", "disable_tool_validation", "reasoning_format", "include_reasoning"}
+        | {"sample_rate"}
     )
+    operations = frozenset({"transcription", "translation", "speech"})
     only_on = {"images": r"llama-4|qwen3\.6"}
     not_on = {
         "continue": "gpt-oss",
@@ -41,3 +43,7 @@ class GroqAdapter(HostedAdapter):
         if "response_format" in body:  # Groq documents structured output for whole replies only.
             body["stream"] = False
         return body
+
+    def plain_transcript_fields(self, request: Request, audio: Audio) -> dict[str, str]:
+        """Groq streams no transcript, and only its verbose one tells the length that it bills."""
+        return {"response_format": "verbose_json"}

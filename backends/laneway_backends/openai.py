@@ -12,6 +12,7 @@ from laneway.adapter import (
     Embeddings,
     Finish,
     InvalidRequest,
+    NoRoute,
     Operation,
     Overloaded,
     Ranking,
@@ -24,7 +25,7 @@ from laneway.adapter import (
 from laneway_backends.azure import OPENAI_SCOPE, AzureSettings
 from laneway_backends.wire.compatible import CompatibleAdapter
 from laneway_backends.wire.engine import UNSAFE_PARAMETERS
-from laneway_backends.wire.failures import NoRoute, StatusOverride
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.rate_limits import MINUTE_S, LimitHeader
 from laneway_backends.wire.tenancy import tenant_id
 from laneway_backends.wire.urls import has_private_host, plain_base_url, with_version
@@ -33,7 +34,10 @@ T = TypeVar("T")
 
 # The providers that keep caches apart by a field of their own.
 _CACHE_FIELDS = {"api.deepseek.com": "user_id", "api.fireworks.ai": "prompt_cache_isolation_key"}
-_CAPABILITIES = Capabilities(lacks=UNSAFE_PARAMETERS, operations=frozenset({"rerank"}))
+_CAPABILITIES = Capabilities(
+    lacks=UNSAFE_PARAMETERS,
+    operations=frozenset({"rerank", "transcription", "translation", "speech"}),
+)
 
 
 def _url(text: str, info: ValidationInfo) -> str:
@@ -112,10 +116,20 @@ class OpenAIAdapter(CompatibleAdapter):
         return await self._finding_routes(partial(super().embed, request, receiver))
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
+        return await self._if_served("rerank", partial(super().rerank, request, receiver))
+
+    async def transcribe(self, request: Request, receiver: Receiver) -> Finish:
+        return await self._if_served("transcribe", partial(super().transcribe, request, receiver))
+
+    async def speak(self, request: Request, receiver: Receiver) -> Finish:
+        return await self._if_served("speak", partial(super().speak, request, receiver))
+
+    async def _if_served(self, verb: str, call: Callable[[], Awaitable[T]]) -> T:
+        """Makes a call that most servers have no route for, which is no fault of theirs."""
         try:
-            return await self._finding_routes(partial(super().rerank, request, receiver))
+            return await self._finding_routes(call)
         except NoRoute:
-            raise InvalidRequest("the backend does not rerank", field="model") from None
+            raise InvalidRequest(f"the backend does not {verb}", field="model") from None
 
     async def _finding_routes(self, call: Callable[[], Awaitable[T]], proves: bool = True) -> T:
         """Makes a call, and after a 404, again at the other place where its routes may be."""

@@ -6,10 +6,10 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import AfterValidator
 
-from laneway.adapter import File, Request
+from laneway.adapter import File, NoRoute, Request
 from laneway_backends.cloud import CloudAdapter, named_like
 from laneway_backends.wire.credentials import needing_extra
-from laneway_backends.wire.failures import NoRoute, StatusOverride
+from laneway_backends.wire.failures import StatusOverride
 from laneway_backends.wire.hosted import HostedAdapter, ProviderSettings
 from laneway_backends.wire.urls import CloudUrl
 

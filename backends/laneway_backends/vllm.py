@@ -54,7 +54,7 @@ _LACKS |= {"more_than_4_stops"}
 # The TPU sampler refuses a seed, and applies only temperature, top-k and top-p.
 _TPU_LACKS = _LACKS | {"seed", "min_p", "logit_bias", "allowed_token_ids", "bad_words"}
 _TPU_LACKS |= {"frequency_penalty", "presence_penalty", "repetition_penalty"}
-_OPERATIONS = frozenset({"rerank", "generate"})
+_OPERATIONS = frozenset({"rerank", "generate", "transcription", "translation"})
 # It has these routes only in its development mode, so one that lacks them is seldom asked again.
 _STANDSTILLS = ("is_paused", "is_sleeping")
 

@@ -9,6 +9,7 @@ from google.protobuf.json_format import ParseDict
 from laneway.v1.inference_pb2 import GenerateRequest
 from tests.fuzz import targets
 from tests.support import claude
+from tests.support.audio import WEBM, transcript, wav
 from tests.support.engine import CLEARED, as_array, batch, removed, stored
 from tests.support.http2 import framed, head
 
@@ -24,6 +25,9 @@ STATUSES = [b"HTTP/1.1 200 OK", b"HTTP/1.0 429 No", b"HTTP/1.1 100 Go\r\n\r\nHTT
 EVENTS = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in DOCUMENTS["chunks"]]
 KV_EVENTS = [stored([1], medium="CPU"), stored([1, 2], "laneway-3"), stored([3, 4], "laneway-9", 2)]
 KV_EVENTS += [removed([2, 3]), removed([1, 2], medium="CPU"), stored([5], parent=4), CLEARED]
+PART = b"--b\r\ncontent-disposition: form-data; name="
+FORM = PART + b"model\r\n\r\nm\r\n" + PART + b'file; filename="a.x"\r\n\r\n%b\r\n--b--\r\n'
+CONTAINERS = b"ID3\4" + bytes(6) + b"\xff\xfb\x90\0", b"fLaC\0\0\0\x22", b"OggS", b"\0\0\0\x08ftyp"
 
 
 def http2_frames(*bodies):
@@ -57,6 +61,12 @@ SEEDS = {
         ),
         b"".join(claude.message(claude.use(), reason="stop_sequence", stop="a")[:-1])
         + claude.named("error", error={"type": "overloaded_error", "message": "no"}),
+    ],
+    targets.audio_form: [FORM % file for file in (wav(0.01), WEBM[:20], *CONTAINERS)],
+    targets.transcript_reader: [
+        b"".join(transcript({"stream": True})),
+        *transcript({"response_format": "verbose_json"}).steps,
+        b'data: {"type": "transcript.text.done", "text": "a", "usage": {"seconds": 1}}\n\n',
     ],
     targets.kv_events: [batch(*KV_EVENTS), batch(*map(as_array, KV_EVENTS))],
     targets.json_apis: [json.dumps(body).encode() for body in DOCUMENTS["bodies"]],

@@ -14,10 +14,13 @@ import uvloop
 from google.protobuf.message import DecodeError
 
 from laneway.core.errors import BackendError, InvalidRequest, Overloaded
+from laneway.core.events import Reply
 from laneway.core.request import Operation, prompt_bytes
 from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import CODECS
+from laneway.protocols.openai.speech import read_speech
+from laneway.protocols.openai.transcripts import _TranscriptWriter
 from laneway.protocols.responses.requests import ResponseRequest
 from laneway.scheduling.state.cache import CacheIndex
 from laneway.scheduling.state.cache_events import CacheEvents
@@ -34,6 +37,7 @@ from laneway_backends.groq import GroqAdapter
 from laneway_backends.llamacpp import LlamaCppAdapter
 from laneway_backends.vllm import VllmAdapter
 from laneway_backends.wire import connection, reply
+from laneway_backends.wire.audio import TranscriptReader, form_body
 from laneway_backends.wire.kv_events import EventDecoder
 from laneway_backends.wire.sse import EventParser
 from tests.backends.calls import Kept
@@ -243,9 +247,37 @@ def message_reader(data):
     assert read([data]) == read(cut(data))
 
 
+def audio_form(data):
+    """Checks that a form, and the recording in it, is refused as invalid or has a sane length."""
+    headers = {"content-type": "multipart/form-data; boundary=b"}
+    with suppress(InvalidRequest):
+        request = CODECS["/v1/audio/transcriptions"](data, headers, "id")[0].request
+        assert 0 < request.audio.size.seconds <= len(data)
+        send(request)
+
+
+def transcript_reader(data):
+    """Checks that cuts change no transcript, and that each can be written in every format."""
+
+    def read(reads):
+        reader = TranscriptReader(kept := Kept(), (), ())
+        reader.head(200, {"content-type": "text/event-stream"} if data[:1] != b"{" else {})
+        try:
+            any(reader.body(each) is connection.ReadState.DONE for each in reads)
+            reply = Reply(None, [kept.output], reader.finish(), None, 0, 0, 0)
+            return [_TranscriptWriter(form).whole(reply) for form in ("json", "text", "srt", "vtt")]
+        except (BackendError, InvalidRequest, Overloaded) as error:
+            return str(error)
+
+    assert read([data]) == read(cut(data))
+
+
 def send(request):
     """Does with an accepted request what the gateway does on its way to a backend."""
     prompt_bytes(request)
+    if request.audio:
+        form_body(request.audio.fields, request.audio)
+        return
     for adapter in ADAPTERS:
         if not adapter.capabilities(request.model).missing(request.features):
             builders = {
@@ -268,6 +300,7 @@ def json_apis(data):
         *(partial(codec, data, {}, "id") for codec in CODECS.values()),
         lambda: read_messages_call(decode_body(data, {}), {}),
         lambda: read_response(data),
+        lambda: read_speech(data, {}),
     ):
         with suppress(InvalidRequest):
             send(read()[0].request)

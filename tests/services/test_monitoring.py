@@ -9,7 +9,8 @@ import time
 import pytest
 import yaml
 
-from tests.support.backend import DONE, HANG, Answer, delta, event, failure, words
+from tests.support.audio import wav
+from tests.support.backend import DONE, HANG, Answer, delta, event, failure, whole, words
 from tests.support.jobs import numbered, prompt_of
 from tests.support.process import run, wait_for
 from tests.support.prometheus import DASHBOARD, RULES, prometheus
@@ -100,6 +101,8 @@ class Fleet:
                 await self.ask(rig, model="chat")
                 await self.ask(rig, model="retired")
                 await self.ask(rig, messages=LONG, session_id="agent")
+                transcribe = rig.openai.with_options(api_key="chat").audio.transcriptions.create
+                await transcribe(model="m", file=("a.wav", wav(1)))
             await asyncio.sleep(0.2)
 
 
@@ -107,6 +110,8 @@ class Fleet:
 async def fleet(store, serve, fake, monkeypatch):
     tpu, gpu, exporter = await fake(), await fake(), await fake()
     tpu.default, exporter.pages = REPLY, Exporter()
+    for each in (tpu, gpu):
+        each.pages["/v1/audio/transcriptions"] = whole(text="a")
     gpu.default = lambda body: [HANG] if prompt_of(body) == "p4" else words("a", "b")
     for name in ("chat", "frugal"):
         monkeypatch.setenv(name, name)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import deque
 from dataclasses import dataclass, field
+from email import message_from_bytes
 
 DONE = b"data: [DONE]\n\n"
 CANARY = [{"role": "user", "content": "ping"}]
@@ -66,6 +67,34 @@ class Seen:
     body: dict
 
 
+def _fields(headers, body):
+    """Reads JSON, or a form, whose `file` becomes its name and its bytes."""
+    if not headers.get("content-type", "").startswith("multipart/"):
+        return json.loads(body)
+    fields = {}
+    form = message_from_bytes(f"content-type: {headers['content-type']}\r\n\r\n".encode() + body)
+    for part in form.get_payload():
+        name, value = (
+            part.get_param("name", header="content-disposition"),
+            part.get_payload(decode=True),
+        )
+        if name.endswith("[]"):
+            fields.setdefault(name, []).append(value.decode())
+        else:
+            fields[name] = (part.get_filename(), value) if name == "file" else value.decode()
+    return fields
+
+
+def _is_canary(body):
+    is_silence = "file" in body and body["file"][1][44:] == bytes(6400)
+    return (
+        is_silence
+        or body.get("messages") == CANARY
+        or body.get("input") == "ping"
+        or ["ping"] in body.values()
+    )
+
+
 class FakeBackend:
     def __init__(self, models=("m",)):
         self.models = list(models)
@@ -113,7 +142,7 @@ class FakeBackend:
                     continue
                 body = await reader.readexactly(int(headers["content-length"]))
                 await self._reply(
-                    self._choose(Seen(path, headers, json.loads(body))), reader, writer
+                    self._choose(Seen(path, headers, _fields(headers, body))), reader, writer
                 )
         except (asyncio.IncompleteReadError, OSError, RuntimeError):
             pass
@@ -135,7 +164,7 @@ class FakeBackend:
         if seen.path in self.pages:
             self.seen.append(seen)
             return self.pages[seen.path]
-        if seen.body.get("messages") == CANARY or ["ping"] in seen.body.values():
+        if _is_canary(seen.body):
             self.canaries += 1
             return self.canary
         self.seen.append(seen)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from laneway.adapter import (
     Adapter,
+    Audio,
     BackendError,
     BackendSettings,
     BadReply,
@@ -21,17 +22,20 @@ from laneway.adapter import (
     GatewayError,
     InvalidRequest,
     Message,
+    NoRoute,
     Operation,
     Ranking,
     Receiver,
     Request,
     Status,
+    is_metered,
     message_text,
 )
+from laneway_backends.wire.audio import AudioReader, SpeechReader, TranscriptReader, form_body
 from laneway_backends.wire.credentials import Credentials
 from laneway_backends.wire.embeddings import MAX_EMBEDDINGS_BYTES, read_embeddings
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
-from laneway_backends.wire.failures import NoRoute, NotAllowed, StatusOverride, http_failure
+from laneway_backends.wire.failures import NotAllowed, StatusOverride, http_failure
 from laneway_backends.wire.history import (
     is_plain_text,
     without_cache_marks,
@@ -91,7 +95,7 @@ class CompatibleAdapter(Adapter):
         headers = {**self.fixed_headers, **(self.key_headers(key, url) if key else {}), **extra}
         context, address = settings.ssl_context(), settings.address()
         self.endpoint = Endpoint(url, headers, context, address, credentials)
-        self._credentials = credentials
+        self._credentials, self._is_metered = credentials, is_metered(settings)
         # A server may quote a header's value without its first word, such as `Bearer`.
         self._secrets = [key, *extra.values(), *(v.rpartition(" ")[2] for v in extra.values())]
         #: The models that have shown that they sign their tool calls, as Gemini does.
@@ -157,6 +161,23 @@ class CompatibleAdapter(Adapter):
         send = partial(self._post_whole, f"{self.base_path}/rerank", request, receiver)
         content = await self._adapting(request, self.rerank_body(request), send)
         return read_ranking(content, len(request.prompt or ()))
+
+    async def transcribe(self, request: Request, receiver: Receiver) -> Finish:
+        assert request.audio
+        fields = {**request.audio.fields, "model": request.model}
+        if fields.get("response_format") in ("srt", "vtt"):  # The gateway writes these.
+            fields["response_format"] = "verbose_json"
+        elif fields.get("response_format", "json") in ("json", "text"):
+            fields |= self.plain_transcript_fields(request, request.audio)
+        reader = TranscriptReader(receiver, self.limit_headers, self.status_overrides)
+        route = f"/audio/{request.operation}s"
+        return await self._post_audio(route, request, reader, *form_body(fields, request.audio))
+
+    async def speak(self, request: Request, receiver: Receiver) -> Finish:
+        assert request.audio
+        body = _encode({**request.audio.fields, "model": request.model, "input": request.prompt})
+        reader = SpeechReader(receiver, self.limit_headers, self.status_overrides)
+        return await self._post_audio("/audio/speech", request, reader, body, "application/json")
 
     async def close(self) -> None:
         self.endpoint.close()
@@ -226,6 +247,17 @@ class CompatibleAdapter(Adapter):
             "input": request.prompt,
             "encoding_format": "base64",
         }
+
+    def plain_transcript_fields(self, request: Request, audio: Audio) -> dict[str, str]:
+        """Asks for a transcript with no times, in a form that tells its length if that is billed.
+
+        Only a verbose translation has a length, and vLLM's streams have none.
+        """
+        if self._is_metered and request.operation is Operation.TRANSLATION:
+            return {"response_format": "verbose_json"}
+        needs_length = self._is_metered and audio.size.most_seconds > audio.size.seconds
+        streams = request.streaming and not needs_length
+        return {"response_format": "json"} | ({"stream": "true"} if streams else {})
 
     def headers(self, request: Request) -> dict[str, str]:
         return {"traceparent": request.traceparent} if request.traceparent else {}
@@ -326,6 +358,17 @@ class CompatibleAdapter(Adapter):
                 reply.status, reply.headers, bytes(reply.content), self.status_overrides
             )
         return reply.content
+
+    async def _post_audio(
+        self, route: str, request: Request, reader: AudioReader, body: bytes, media_type: str
+    ) -> Finish:
+        try:
+            headers = self.headers(request)
+            await self.endpoint.post(self.base_path + route, body, reader, headers, media_type)
+            return reader.finish()
+        except GatewayError as error:
+            self.hide_secrets(error)
+            raise
 
     async def _room_for_reply(self, request: Request) -> int | None:
         """Returns what a raw prompt leaves of the context. With no limit, servers stop at 16."""

@@ -119,31 +119,36 @@ class Endpoint:
         return reply
 
     async def post(
-        self, path: str, json: bytes, reader: Reader, headers: dict[str, str] | None = None
+        self,
+        path: str,
+        body: bytes,
+        reader: Reader,
+        headers: dict[str, str] | None = None,
+        media_type: str = "application/json",
     ) -> None:
         own = _header_lines(headers) if headers else ""
         head = (
             f"POST {self._origin}{path}{self._query} HTTP/1.1\r\n{self._headers}{own}"
-            f"content-type: application/json\r\ncontent-length: {len(json)}\r\n"
+            f"content-type: {media_type}\r\ncontent-length: {len(body)}\r\n"
         )
         if self._credentials:
-            await self._send_signed(self._credentials, path, head, json, reader)
+            await self._send_signed(self._credentials, path, head, body, reader)
         else:
-            await self._send([f"{head}\r\n".encode(), json], reader, urgent=True)
+            await self._send([f"{head}\r\n".encode(), body], reader, urgent=True)
 
     def close(self) -> None:
         self._pool.close()
 
     async def _send_signed(
-        self, credentials: Credentials, path: str, head: str, json: bytes, reader: Reader
+        self, credentials: Credentials, path: str, head: str, body: bytes, reader: Reader
     ) -> None:
         """Signs a call as its last step. If the server refuses that, it renews and calls again."""
         method, url = head.partition(" ")[0], f"{self._url.scheme}://{self._url.netloc}{path}"
         for is_second_try in (False, True):
             grant = await credentials.grant()
-            signature = _header_lines(grant.sign(method, url, self._signed_headers, json))
-            request, holding = [f"{head}{signature}\r\n".encode(), json], _HoldingRefusals(reader)
-            await self._send(request, holding, urgent=bool(json))
+            signature = _header_lines(grant.sign(method, url, self._signed_headers, body))
+            request, holding = [f"{head}{signature}\r\n".encode(), body], _HoldingRefusals(reader)
+            await self._send(request, holding, urgent=bool(body))
             if not (held := holding.held):
                 return
             error = http_failure(held.status, held.headers, content := bytes(held.content))

@@ -45,6 +45,7 @@ UNSAFE_PARAMETERS = frozenset(
 NEVER_SPLIT = frozenset(
     {"embeddings", "rerank", "n", "best_of", "prompt_list", "use_beam_search"}
     | {"echo", "prompt_logprobs", "prompt_logprob_token_ids", "generate", "return_token_ids"}
+    | {"transcription", "translation", "speech"}
 )
 
 _NOT_OF_A_PROMPT = frozenset(

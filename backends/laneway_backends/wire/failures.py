@@ -15,6 +15,7 @@ from laneway.adapter import (
     ContextTooLong,
     GatewayError,
     InvalidRequest,
+    NoRoute,
     Overloaded,
     Unreachable,
 )
@@ -50,10 +51,6 @@ class BadCredentials(BackendError):
 
 class NotAllowed(BackendError):
     """It answered 403 to one use of a key that it knows."""
-
-
-class NoRoute(BackendError):
-    """It has no such route or model, which most servers say with a 404."""
 
 
 class StatusOverride(NamedTuple):

@@ -36,6 +36,8 @@ class HostedAdapter(CompatibleAdapter):
     )
     #: The features that it honours besides those that every provider does.
     honours: ClassVar[frozenset[str]] = frozenset()
+    #: Its `Capabilities.operations`.
+    operations: ClassVar[frozenset[str]] = frozenset()
     #: Features that only some models have, and that some lack, each with a pattern of their names.
     only_on: ClassVar[Mapping[str, str]] = {}
     not_on: ClassVar[Mapping[str, str]] = {}
@@ -48,7 +50,11 @@ class HostedAdapter(CompatibleAdapter):
     def capabilities(self, model: str) -> Capabilities:
         gained, lost = _matching(self.only_on, model), _matching(self.not_on, model)
         features = (_EVERYWHERE | self.honours | gained) - lost
-        return Capabilities(only=features - {"continue"}, continues="continue" in features)
+        return Capabilities(
+            only=features - {"continue"},
+            continues="continue" in features,
+            operations=self.operations,
+        )
 
     def history(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Leaves out what it would reject, such as the fields that another vendor's reply had."""

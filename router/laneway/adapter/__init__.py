@@ -2,12 +2,14 @@
 `laneway.adapters`; docs/adapters.md has an example."""
 
 from laneway.adapter.interface import Adapter, Capabilities, HandOver, Receiver, Status
+from laneway.core.audio import Audio
 from laneway.core.errors import (
     BackendError,
     BadReply,
     ContextTooLong,
     GatewayError,
     InvalidRequest,
+    NoRoute,
     Overloaded,
     SetupError,
     Unreachable,
@@ -21,6 +23,7 @@ from laneway.core.events import (
     PromptTokens,
     Ranking,
     RateLimit,
+    Sound,
     TokenLogprob,
     Tokens,
     ToolCall,
@@ -35,6 +38,7 @@ from laneway.core.settings import BackendSettings, TransferProtocol, is_metered
 
 __all__ = [
     "Adapter",
+    "Audio",
     "BackendError",
     "BackendSettings",
     "BadReply",
@@ -52,6 +56,7 @@ __all__ = [
     "InvalidRequest",
     "Load",
     "Message",
+    "NoRoute",
     "Operation",
     "Overloaded",
     "PromptTokens",
@@ -61,6 +66,7 @@ __all__ = [
     "Request",
     "Section",
     "SetupError",
+    "Sound",
     "Status",
     "Tags",
     "TokenLogprob",

@@ -20,7 +20,7 @@ from laneway.core.events import (
 from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
 
-_OPERATIONS = frozenset({"rerank", "generate"})
+_OPERATIONS = frozenset({"rerank", "generate", "transcription", "translation", "speech"})
 
 #: Takes what a decode engine needs in order to receive a prefill, and has that engine called.
 HandOver = Callable[[Mapping[str, Any]], None]
@@ -37,7 +37,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     lacks: frozenset[str] = frozenset()
     #: Whether it is known to go on from `Request.reply_so_far`, which is the feature `continue`.
     continues: bool = False
-    #: Which of `Operation.RERANK` and `Operation.GENERATE` it serves, whatever `only` says.
+    #: Which of `rerank`, `generate` and the three on audio it serves, whatever `only` says.
     operations: frozenset[str] = frozenset()
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:
@@ -189,6 +189,18 @@ class Adapter(ABC):
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
         """Scores each document in `request.prompt` against the parameter `query`, as `embed`."""
+        raise NotImplementedError
+
+    async def transcribe(self, request: Request, receiver: Receiver) -> Finish:
+        """Transcribes or translates `request.audio`, and gives `receiver` the text, as `generate`.
+
+        The fields of `verbose_json`, such as `segments`, go in the finish's `Extras.reply`.
+        The gateway writes each `response_format` from those.
+        """
+        raise NotImplementedError
+
+    async def speak(self, request: Request, receiver: Receiver) -> Finish:
+        """Speaks `request.prompt`, and gives `receiver` each `Delta.sound` as it comes."""
         raise NotImplementedError
 
     async def tokenize(self, request: Request) -> Tokens | None:

@@ -16,6 +16,7 @@ import typer
 from laneway.cli.connect import connected
 from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
+from laneway.cli.recordings import packed
 from laneway.cli.result_file import result_writer
 from laneway.cli.text import one_line
 from laneway.client import Client, JobSpec, LanewayError
@@ -38,9 +39,9 @@ def run_batch(address: str, file: Path, out: Path, spec: JobSpec, overwrite: boo
     marker = out.with_name(f"{out.name}.job")
     if out.exists() and not (overwrite or marker.exists()):
         raise SetupError(f"{out} exists; to run a new job and replace it, add --overwrite")
-    spec.file_name = as_text(file.name)
+    spec.file_name = as_text(f"{file.resolve().name}.jsonl" if file.is_dir() else file.name)
     with connected(address) as client:
-        with seekable(file) as source:
+        with packed(file, spec.batch.endpoint) if file.is_dir() else seekable(file) as source:
             spec.idempotency_key, is_new = _key(marker, source, spec)
             try:
                 with terminal.status(f"Sending {file}" if is_new else "Finding the job"):

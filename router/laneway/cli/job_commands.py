@@ -51,7 +51,10 @@ Window = Annotated[
 
 def batch(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="JSON Lines, a JSON array, CSV or text.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="JSON Lines, a JSON array, CSV, text, or a folder of recordings."
+        ),
     ],
     out: Annotated[Path, _OUT],
     address: Address = DEFAULT_ADDRESS,
@@ -59,8 +62,16 @@ def batch(
     max_tokens: MaxTokens = None,
     temperature: float | None = None,
     endpoint: Annotated[
-        Literal["chat", "completions", "embeddings", "responses"] | None,
-        typer.Option(help="What bare prompts are for. Chat by default."),
+        Literal["chat", "completions", "embeddings", "responses", "transcriptions", "translations"]
+        | None,
+        typer.Option(help="By default, prompts are for chat, and recordings for transcriptions."),
+    ] = None,
+    language: Annotated[
+        str, typer.Option(callback=as_text, help="The language of the recordings, such as en.")
+    ] = "",
+    response_format: Annotated[
+        Literal["json", "verbose_json", "srt", "vtt"] | None,
+        typer.Option(help="The form of each recording's transcript."),
     ] = None,
     column: Annotated[
         str, typer.Option(callback=as_text, help="Where the prompt is, if not under `prompt`.")
@@ -72,14 +83,21 @@ def batch(
     rate: Annotated[float | None, typer.Option(help="The most lines to start a second.")] = None,
     window: Window = None,
 ) -> None:
-    """Run a file of prompts as a job, and write a result for each, in order.
+    """Run a file of prompts or a folder of recordings as a job, and write the results in order.
 
     If it is interrupted, the job goes on; the same command attaches to it again.
     """
     from laneway.cli.batch import run_batch
     from laneway.client import BatchSpec, JobSpec, LanewayError
 
-    path = "chat/completions" if endpoint == "chat" else endpoint or ""
+    path: str = "chat/completions" if endpoint == "chat" else endpoint or ""
+    is_for_audio = path in ("transcriptions", "translations")
+    if file.is_dir():
+        if (path and not is_for_audio) or max_tokens or column or id_column:
+            raise typer.BadParameter("a folder is for recordings, and that option is for prompts")
+        path = f"audio/{path or 'transcriptions'}"
+    elif file.exists() and (is_for_audio or language or response_format):
+        raise typer.BadParameter("that option is for a folder of recordings")
     own = BatchSpec(
         model=model,
         endpoint=path,
@@ -87,7 +105,10 @@ def batch(
         id_column=id_column,
         requests_per_second=rate,
     )
-    for name, value in (("max_tokens", max_tokens), ("temperature", temperature)):
+    given = {"max_tokens": max_tokens, "temperature": temperature}
+    for name, value in (
+        given | {"language": language or None, "response_format": response_format}
+    ).items():
         if value is not None:
             own.parameters[name] = value
     with plain_errors(LanewayError):

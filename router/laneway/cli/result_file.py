@@ -32,7 +32,7 @@ def _rows(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
     elif "results" in body:  # The ranking, best first.
         choices = [{"text": body["results"]}]
     else:
-        choices = body.get("choices") or body.get("data") or [{}]
+        choices = body.get("choices") or body.get("data") or [{"text": body.get("text")}]
     for choice in choices:
         message = choice.get("message", {})
         texts = (message.get("content"), message.get("refusal"), choice.get("text"))

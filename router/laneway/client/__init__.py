@@ -24,9 +24,14 @@ from laneway.v1.inference_pb2 import (
     RerankRequest,
     RerankResponse,
     ResponseFormat,
+    SpeakRequest,
+    SpeakResponse,
     Tool,
     ToolCall,
     ToolChoice,
+    TranscribeRequest,
+    TranscribeResponse,
+    TranscribeUnaryResponse,
 )
 from laneway.v1.jobs_pb2 import BatchResult, BatchSpec, Job, JobSpec, JobState, TuningSpec
 
@@ -51,8 +56,13 @@ __all__ = [
     "RerankRequest",
     "RerankResponse",
     "ResponseFormat",
+    "SpeakRequest",
+    "SpeakResponse",
     "Tool",
     "ToolCall",
     "ToolChoice",
+    "TranscribeRequest",
+    "TranscribeResponse",
+    "TranscribeUnaryResponse",
     "TuningSpec",
 ]

@@ -21,6 +21,11 @@ from laneway.v1.inference_pb2 import (
     Model,
     RerankRequest,
     RerankResponse,
+    SpeakRequest,
+    SpeakResponse,
+    TranscribeRequest,
+    TranscribeResponse,
+    TranscribeUnaryResponse,
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
@@ -61,6 +66,30 @@ class AsyncClient(Stubs):
             self._inference.Rerank, request, timeout_s, request_id
         )
         return response
+
+    async def transcribe(
+        self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> AsyncGenerator[TranscribeResponse, None]:
+        """Streams a recording's text. Closing or dropping the generator cancels the call."""
+        with self._stream(self._inference.Transcribe, request, timeout_s, request_id) as call:
+            async for response in call:
+                yield response
+
+    async def transcribe_unary(
+        self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> TranscribeUnaryResponse:
+        response: TranscribeUnaryResponse = await self._unary(
+            self._inference.TranscribeUnary, request, timeout_s, request_id
+        )
+        return response
+
+    async def speak(
+        self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> AsyncGenerator[SpeakResponse, None]:
+        """Streams speech. Join each response's `audio` to get the file."""
+        with self._stream(self._inference.Speak, request, timeout_s, request_id) as call:
+            async for response in call:
+                yield response
 
     async def explain(
         self,

@@ -21,6 +21,11 @@ from laneway.v1.inference_pb2 import (
     Model,
     RerankRequest,
     RerankResponse,
+    SpeakRequest,
+    SpeakResponse,
+    TranscribeRequest,
+    TranscribeResponse,
+    TranscribeUnaryResponse,
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
@@ -64,6 +69,28 @@ class Client(Stubs):
             self._inference.Rerank, request, timeout_s, request_id
         )
         return response
+
+    def transcribe(
+        self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> Generator[TranscribeResponse, None, None]:
+        """Streams a recording's text. Closing or dropping the generator cancels the call."""
+        with self._stream(self._inference.Transcribe, request, timeout_s, request_id) as call:
+            yield from call
+
+    def transcribe_unary(
+        self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> TranscribeUnaryResponse:
+        response: TranscribeUnaryResponse = self._unary(
+            self._inference.TranscribeUnary, request, timeout_s, request_id
+        )
+        return response
+
+    def speak(
+        self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
+    ) -> Generator[SpeakResponse, None, None]:
+        """Streams speech. Join each response's `audio` to get the file."""
+        with self._stream(self._inference.Speak, request, timeout_s, request_id) as call:
+            yield from call
 
     def explain(
         self,

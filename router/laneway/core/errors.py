@@ -225,6 +225,10 @@ class Unreachable(BackendError):
     """The request never got to the backend, so it cannot be what broke it."""
 
 
+class NoRoute(BackendError):
+    """The backend has no such route or model, which most servers say with a 404."""
+
+
 class BadReply(BackendError):
     """This one reply went wrong, which says nothing about the backend's health."""
 

@@ -27,6 +27,13 @@ class TokenLogprob(Struct, gc=False):
     top_logprobs: Sequence["TokenLogprob"] = ()
 
 
+class Sound(Struct, gc=False):
+    """The next bytes of a spoken reply. Together they make one file of this media type."""
+
+    data: bytes
+    media_type: str
+
+
 class Delta(Struct, gc=False):
     """Output for one choice. At least one of its parts is not empty."""
 
@@ -36,6 +43,7 @@ class Delta(Struct, gc=False):
     logprobs: Sequence[TokenLogprob] = ()
     index: int = 0
     extras: Extras | None = None
+    sound: Sound | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -46,6 +54,8 @@ class Usage(Struct, frozen=True):
     #: The prompt tokens that a provider wrote to its cache, and those of them kept for an hour.
     cache_write_tokens: int = 0
     cache_write_1h_tokens: int = 0
+    #: The length of the recording that was transcribed.
+    audio_seconds: float = 0.0
     #: Set by the gateway in a `Reply`: what all of the request's attempts cost.
     dollars: float = 0.0
 

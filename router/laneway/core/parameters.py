@@ -81,6 +81,7 @@ _SET_BY_GATEWAY = frozenset({"priority", "cache_salt"})
 # Features that say what a request is. A parameter of such a name must not pass for one of them.
 _NOT_PARAMETERS = frozenset(
     {"embeddings", "token_inputs", "prompt_list", "continue", "rerank", "generate"}
+    | {"transcription", "translation", "speech"}
 )
 # The servers read these for the gateway. As parameters they would get around its decisions.
 GATEWAY_FIELDS = frozenset(

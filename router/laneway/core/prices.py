@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from laneway.core.audio import AudioSize
 from laneway.core.section import Amount, Section
 
 PRICE_ADVICE = "add `price: {input_per_mtok: X, output_per_mtok: Y}`, with 0 for what is free"
@@ -10,7 +11,7 @@ CACHE_WRITE_FACTOR, CACHE_WRITE_1H_FACTOR = 1.25, 2.0
 
 
 class TokenPrice(Section):
-    """In dollars a million tokens."""
+    """In dollars for a million tokens, unless the name gives another unit."""
 
     input_per_mtok: Amount = 0
     #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest.
@@ -20,6 +21,11 @@ class TokenPrice(Section):
     #: For those that it keeps for an hour. Left out, twice `input_per_mtok`.
     cache_write_1h_per_mtok: Amount | None = None
     output_per_mtok: Amount = 0
+    #: For recordings that are transcribed, each of which counts as at least `min_audio_seconds`.
+    per_audio_hour: Amount | None = None
+    min_audio_seconds: Amount = 0
+    #: For text that is spoken.
+    per_million_characters: Amount | None = None
 
     @cached_property
     def metered(self) -> bool:
@@ -48,6 +54,14 @@ class TokenPrice(Section):
             total += written_tokens * (brief - self.input_per_mtok)
             total += written_1h_tokens * (long - brief)
         return total / 1e6
+
+    def audio_dollars(self, size: AudioSize, seconds: float) -> float | None:
+        """Prices speech, or a recording of this length. Returns None if that goes by the token."""
+        if size.characters:
+            price, amount = self.per_million_characters, size.characters / 1e6
+        else:
+            price, amount = self.per_audio_hour, max(seconds, self.min_audio_seconds) / 3600
+        return None if price is None else price * amount
 
 
 class Price(TokenPrice):

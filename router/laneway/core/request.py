@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest
 
+from laneway.core.audio import TOKENS_PER_SECOND, Audio
 from laneway.core.errors import InvalidRequest
 from laneway.core.parameters import MAX_CHOICES, check_nesting, checked, read_parameters
 from laneway.core.tuned import TunedModel
@@ -36,7 +37,7 @@ MEDIA_FEATURES = frozenset({"images", "audio", "video", "files"})
 #: What a request can need that is not the name of a parameter.
 SHAPE_FEATURES = MEDIA_FEATURES | (
     {"json_schema", "more_than_4_stops", "prompt", "prompt_list"}
-    | {"embeddings", "token_inputs", "rerank", "generate"}
+    | {"embeddings", "token_inputs", "rerank", "generate", "transcription", "translation", "speech"}
 )
 PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 _MEDIA_BYTES = 4000
@@ -73,6 +74,10 @@ class Operation(StrEnum):
     RERANK = "rerank"
     #: Token ids in and out, as on vLLM's `/inference/v1/generate`.
     GENERATE = "generate"
+    #: Speech to text in its own language, speech to English text, and text to speech.
+    TRANSCRIPTION = "transcription"
+    TRANSLATION = "translation"
+    SPEECH = "speech"
 
     @property
     def has_no_reply_tokens(self) -> bool:
@@ -117,7 +122,7 @@ class Request(Struct, frozen=True, kw_only=True):
     a retry sends the same request elsewhere. `features` names all that a backend must honour: each
     meaningful parameter, and where they apply `prompt`, `prompt_list`, `images`, `audio`, `video`,
     `files`, `json_schema`, `more_than_4_stops`, `continue`, `embeddings`, `token_inputs`,
-    `rerank` and `generate`.
+    `rerank`, `generate`, `transcription`, `translation` and `speech`.
     """
 
     model: str
@@ -158,6 +163,8 @@ class Request(Struct, frozen=True, kw_only=True):
     #: If it has cache marks, the longest that any asks a provider to keep its prompt: `5m` or `1h`.
     cache_ttl: str = ""
     claude: ClaudeHints | None = None
+    #: Set for the three operations on audio, which have no `parameters`.
+    audio: Audio | None = None
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -387,6 +394,9 @@ def prompt_bytes(request: Request) -> tuple[bytes, int]:
     UTF-8 bytes follow tokens across languages better than characters do. An image or the like
     counts as `_MEDIA_BYTES`, whatever its own size. The size counts all else that can be billed.
     """
+    if audio := request.audio:
+        heard_bytes = round(audio.size.seconds * TOKENS_PER_SECOND * BYTES_A_TOKEN)
+        return b"", heard_bytes + audio.size.characters
     parameters, other_bytes = request.parameters, len(request.reply_so_far)
     for name, value in parameters.items():
         if name != "tools" and isinstance(value, str | list | dict) and name not in _UNBILLED:

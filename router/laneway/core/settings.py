@@ -297,6 +297,8 @@ def is_priced(backend: BackendSettings, model: str) -> bool:
     """Whether a model has a stated price, which covers all of its tokens if it covers any."""
     own = backend.per_model.get(model) or ModelSettings()
     stated = backend.price.model_fields_set | own.price.model_fields_set
+    if not stated.isdisjoint({"per_audio_hour", "per_million_characters"}):
+        return ("input_per_mtok" in stated) == ("output_per_mtok" in stated)
     if backend.price.metered or own.price.metered:
         return {"input_per_mtok", "output_per_mtok"} <= stated
     return bool(stated)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from laneway.adapter import Adapter, HandOver, Receiver, Status
-from laneway.core.errors import BackendError, GatewayError, InvalidRequest, shorten
+from laneway.core.errors import BackendError, GatewayError, shorten
 from laneway.core.events import Output, Tokens
 from laneway.core.request import (
     Operation,
@@ -18,7 +18,7 @@ from laneway.core.request import (
 from laneway.core.settings import BackendSettings
 from laneway.core.tuned import is_tuned_on_engine
 from laneway.fleet.breaker import Breaker
-from laneway.fleet.canary import Discard, canary_requests
+from laneway.fleet.canary import canary_requests, first_fault
 from laneway.telemetry.logs import describe_crash
 
 PROBE_TIMEOUT_S = 5.0
@@ -36,7 +36,8 @@ DRAINED = "it is drained"
 DISABLED = "it is disabled in the configuration"
 _STATES = {"": "up", PAUSED: "paused", LENT: "lent", DRAINED: "draining", DISABLED: "disabled"}
 
-_METHODS = {Operation.EMBEDDING: "embed", Operation.RERANK: "rerank"}
+_METHODS = {Operation.EMBEDDING: "embed", Operation.RERANK: "rerank", Operation.SPEECH: "speak"}
+_METHODS |= dict.fromkeys((Operation.TRANSCRIPTION, Operation.TRANSLATION), "transcribe")
 
 log = logging.getLogger(__name__)
 
@@ -324,37 +325,22 @@ class Backend:
     async def _canary(self, rank: int, timeout_s: float) -> str:
         """Sends a canary, and returns what went wrong, if anything.
 
-        A refusal is an answer too. So is another request's token, if the canary must queue.
+        Another request's token is an answer too, if the canary must queue.
         """
-        sent_at, down_reason, refused = time.monotonic(), "", False
         if (self.status and self.status.paused) or rank >= self.ranks:
             return ""
-        breaker, named_rank = self.breakers[rank], rank if self.ranks > 1 else None
+        sent_at, breaker = time.monotonic(), self.breakers[rank]
+        named_rank = rank if self.ranks > 1 else None
+        requests = canary_requests(self.adapter, self.settings, self.models, named_rank)
         try:
             async with asyncio.timeout(timeout_s):
-                for request in canary_requests(
-                    self.adapter, self.settings, self.models, named_rank
-                ):
-                    try:
-                        await self.answer(request, Discard())
-                    except BackendError as error:
-                        # Few servers have a route for reranking.
-                        if not (refused and request.operation is Operation.RERANK):
-                            down_reason = down_reason or _with_detail(error)
-                        continue
-                    except InvalidRequest:  # The engine may be there for another task.
-                        refused = True
-                        continue
-                    except GatewayError:
-                        pass
-                    breaker.alive_at = time.monotonic()
-                    return ""
+                fault = await first_fault(requests, self.answer)
         except TimeoutError:
             status = await probe_adapter(self.adapter)  # It may have been paused a moment ago.
             is_excused = breaker.alive_at > sent_at or (
                 isinstance(status, Status) and status.paused
             )
             return "" if is_excused else f"it hangs: no token in {timeout_s:.1f} s"
-        if refused and not down_reason:
+        if requests and not fault:
             breaker.alive_at = time.monotonic()
-        return down_reason
+        return _with_detail(fault) if fault else ""

@@ -35,8 +35,7 @@ INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 # The part of a request to blame, for each feature that is not itself one.
 _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "messages") | {
     "embeddings": "input",
-    "generate": "model",
-    "rerank": "model",
+    **dict.fromkeys(("generate", "rerank", "transcription", "translation", "speech"), "model"),
     "json_schema": "response_format",
     "more_than_4_stops": "stop",
     "prompt_list": "prompt",

@@ -16,7 +16,7 @@ from laneway.jobs.store.results import Answer
 from laneway.policy.tenants import JOB_KEY_ID, Credential
 from laneway.protocols.body import count_values
 from laneway.protocols.statuses import error_body, status_and_headers
-from laneway.protocols.writer import one_line
+from laneway.protocols.writer import WholeWriter, one_line
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
 from laneway.serving.permits import SMALL_BODY_BYTES
@@ -59,6 +59,8 @@ class LineCaller(Caller):
 
     def succeeded(self, reply: Reply) -> Answer:
         body = self._writer.whole(reply)
+        if self._writer.media_type != WholeWriter.media_type:  # Such as subtitles.
+            body = one_line({"text": body.decode()})
         self._backend = reply.route.backend
         result = self._result(self._response(200, body), None)
         return Answer(result, reply.finish.usage)

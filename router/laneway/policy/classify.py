@@ -12,6 +12,7 @@ from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
 from laneway.config.rules import Rule
 from laneway.config.schema import Config
 from laneway.config.tenants import Tenant
+from laneway.core.audio import TOKENS_PER_SECOND, AudioSize
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.latency_class import LatencyClass
 from laneway.core.objectives import Objective
@@ -22,6 +23,10 @@ from laneway.policy.rules import RuleIndex
 SHORT_DEADLINE_S = 10.0
 # From this size, a prompt's prefill alone takes much of an interactive target.
 AGENT_PROMPT_TOKENS = 4000
+# A turn in a conversation is at most this long. Anything longer is a recording or a narration.
+SHORT_CLIP_S, SHORT_SPEECH_CHARACTERS = 30.0, 1000
+# In a class that nobody named, a longer recording has a tenth of its own length more.
+RECORDING_TTFT_S_PER_1K_TOKENS = 1000 / TOKENS_PER_SECOND / 10
 _SERVICE_TIERS = {"flex": "batch"} | dict.fromkeys(
     ("priority", "fast", FASTEST_TIER), "interactive"
 )
@@ -94,6 +99,8 @@ class Classifier:
                 target = self._retargeted[number, name]
                 reason += f", with rule {number}'s target"
                 break
+        if audio := call.request.audio:
+            target = _for_audio(target, audio.size, may_stretch=not is_named)
         if call.service_tier == FASTEST_TIER and name == "interactive":
             target, reason = _fastest(target), f"{reason}, on the fastest backend"
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
@@ -170,6 +177,10 @@ class Classifier:
         return None
 
     def _by_signs(self, call: Call) -> tuple[str, str]:
+        if audio := call.request.audio:
+            if _is_short(audio.size):
+                return "interactive", "the audio is short"
+            return "standard", "the audio is long"
         if call.agent_task == "main":
             return self._agent, "it is an agent's main turn"
         if call.agent_task:
@@ -197,6 +208,18 @@ class Classifier:
 def _fastest(target: LatencyClass) -> LatencyClass:
     """Has all of a class's backends compete on speed."""
     return target.changed(pick="fastest", prefer=target.prefer + target.spill, spill=())
+
+
+def _is_short(size: AudioSize) -> bool:
+    return size.seconds <= SHORT_CLIP_S and size.characters <= SHORT_SPEECH_CHARACTERS
+
+
+def _for_audio(target: LatencyClass, size: AudioSize, may_stretch: bool) -> LatencyClass:
+    """Audio comes in pieces of any size, so only its first text or byte has a deadline."""
+    per_1k_tokens = target.ttft_s_per_1k_tokens
+    if may_stretch and size.seconds > SHORT_CLIP_S:
+        per_1k_tokens = max(per_1k_tokens, RECORDING_TTFT_S_PER_1K_TOKENS)
+    return target.changed(tpot_s=None, ttft_s_per_1k_tokens=per_1k_tokens)
 
 
 def _is_long_turn(call: Call) -> bool:

@@ -49,14 +49,16 @@ def count_values(body: bytes) -> int:
     return values
 
 
-def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
-    if "content-encoding" in headers and headers["content-encoding"].lower() not in (
-        "",
-        "identity",
-    ):
+def refuse_compressed(headers: dict[str, str]) -> None:
+    if headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise UnsupportedEncoding(
             "a compressed body is not served; send it with no content-encoding"
         )
+
+
+def decode_body(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
+    if "content-encoding" in headers:
+        refuse_compressed(headers)
     if len(body) > MAX_VALUES:
         count_values(body)
     try:

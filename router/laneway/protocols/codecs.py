@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from laneway.core.request import Call
+from laneway.core.request import Call, Operation
 from laneway.protocols.openai.embeddings import read_embeddings
 from laneway.protocols.openai.replies import ChatWriter, TextWriter
 from laneway.protocols.openai.requests import read_call
+from laneway.protocols.openai.transcripts import read_transcription
 from laneway.protocols.rerank import read_rerank
 from laneway.protocols.vllm import read_generate
 from laneway.protocols.writer import WholeWriter, Writer
@@ -27,5 +28,7 @@ CODECS: dict[str, Codec] = {
     "/v1/completions": partial(_read_completion, False),
     "/v1/embeddings": read_embeddings,
     "/v1/rerank": read_rerank,
+    "/v1/audio/transcriptions": partial(read_transcription, Operation.TRANSCRIPTION),
+    "/v1/audio/translations": partial(read_transcription, Operation.TRANSLATION),
     "/inference/v1/generate": read_generate,
 }

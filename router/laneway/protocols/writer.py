@@ -24,6 +24,8 @@ _LINE_SEPARATORS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u20
 class WholeWriter(ABC):
     """Encodes the reply to one request."""
 
+    media_type = "application/json"
+
     @abstractmethod
     def whole(self, reply: Reply) -> bytes: ...
 

@@ -105,6 +105,9 @@ class Leases:
 
     def first_token(self, lease: Lease, now: float) -> None:
         endpoint, prediction = lease.endpoint, lease.candidate.prediction
+        if lease.queued.audio:
+            endpoint.time_prefill(lease, now)
+            endpoint.deadlines.remove(lease, now)
         endpoint.begin_decoding(lease, now, is_seen=lease.queued.streaming)
         if prefill := lease.prefill:
             if not prefill.result:  # Its engine's answer may come after the decode engine's.
@@ -146,19 +149,12 @@ class Leases:
         """
         deployment, endpoint = lease.deployment, lease.endpoint
         holding = self.on[lease.backend].pop(lease)
-        if usage:
+        if usage and not lease.queued.audio:
             self.samples.append((_learn_usage, (lease, usage)))
         usage = usage or _estimated_usage(lease, outcome)
         tokens = usage.prompt_tokens + usage.completion_tokens
-        dollars = 0.0
-        if deployment.price.metered and not lease.decode:  # A split is billed by its decode engine.
-            dollars = deployment.price.dollars(
-                usage.prompt_tokens,
-                usage.completion_tokens,
-                usage.cached_tokens,
-                usage.cache_write_tokens,
-                usage.cache_write_1h_tokens,
-            )
+        is_billed = deployment.price.metered and not lease.decode  # A split's decode engine bills.
+        dollars = _dollars(lease, usage) if is_billed else 0.0
         lease.result, lease.ended_at = AttemptResult(outcome, usage, dollars, error), now
         lease.reservation.settle(tokens, dollars, now)
         if isinstance(error, Overloaded) and error.retry_after_s and lease.at_fault is lease:
@@ -239,6 +235,21 @@ def _watch_deadline(lease: Lease, ttft_s: float) -> None:
     if best_step_s > tpot_s * (tuning.STEP_SHARE if is_late else 1):
         tpot_s = 2.5 * best_step_s
     lease.endpoint.deadlines.add(lease, rank_of(target.priority, is_late), due_at, ttft_s, tpot_s)
+
+
+def _dollars(lease: Lease, usage: Usage) -> float:
+    price, audio = lease.deployment.price, lease.queued.audio
+    if audio and usage.prompt_tokens:  # With none, the backend has done no work.
+        dollars = price.audio_dollars(audio, usage.audio_seconds or audio.seconds)
+        if dollars is not None:
+            return dollars
+    return price.dollars(
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        usage.cached_tokens,
+        usage.cache_write_tokens,
+        usage.cache_write_1h_tokens,
+    )
 
 
 def _learn_usage(lease: Lease, usage: Usage) -> None:

@@ -133,9 +133,13 @@ class Permit:
         self._parts[part] = size_bytes
         self.held_bytes += more
 
-    async def before_parsing(self, body: bytes, count_values: Callable[[bytes], int]) -> None:
-        """Waits for a JSON body's turn, and holds the memory that it will take once parsed."""
+    async def before_parsing(
+        self, body: bytes, count_values: Callable[[bytes], int] | None
+    ) -> None:
+        """Waits for a body's turn, and if it has JSON values, holds the memory that they take."""
         await self.take_turn(plain_bytes := BODY_COPIES * len(body))  # Even weighing it takes time.
+        if not count_values:
+            return
         self.hold("body", parsed_bytes := parsed_size(body, count_values(body)))
         if plain_bytes > FREE_PARSED_BYTES:  # It has had its turn, and owes only the difference.
             self.charge_parsing(parsed_bytes, plain_bytes)

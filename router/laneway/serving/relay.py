@@ -20,6 +20,7 @@ from laneway.serving.reply_guard import (
     EXTRA_COPIES,
     FIRST_CHECK_BYTES,
     LOGPROB_BYTES,
+    audio_usage,
     check_reply,
     usage_to_charge,
 )
@@ -135,6 +136,10 @@ class Relay:
             return
         if not isinstance(output, Finish):
             self.deltas([Delta()])  # To the scheduler, it is a prefill and one token.
+        elif request.audio:
+            if not lease.arrivals:  # Nothing was said in the recording.
+                self.deltas([Delta()])
+            output = replace(output, usage=audio_usage(output.usage, lease, request.audio.size))
         else:
             has_reply = request.max_tokens != 0  # With 0, any text is the echo of the prompt.
             if "tool_calls" in output.reasons:

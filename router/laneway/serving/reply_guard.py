@@ -4,8 +4,10 @@ import math
 
 from msgspec.structs import astuple, replace
 
+from laneway.core.audio import TOKENS_PER_SECOND, AudioSize
 from laneway.core.errors import GatewayError, RunawayReply
 from laneway.core.events import Usage
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling.state.queued import Lease
 from laneway.serving.permits import Permit
 from laneway.serving.tenant_budgets import AttemptHold
@@ -52,7 +54,7 @@ def usage_to_charge(usage: Usage | None, lease: Lease, has_reply: bool) -> Usage
 
     Returns None if there is none that is credible, so that all of it is estimated.
     """
-    if not usage or not 0 <= min(counts := astuple(usage)) <= max(counts) <= MAX_USAGE_TOKENS:
+    if not (usage and _is_credible(usage)):
         return None
     if usage.prompt_tokens and usage.completion_tokens:
         return usage
@@ -61,3 +63,22 @@ def usage_to_charge(usage: Usage | None, lease: Lease, has_reply: bool) -> Usage
         prompt_tokens=usage.prompt_tokens or lease.prompt_tokens,
         completion_tokens=usage.completion_tokens or (lease.reply_tokens if has_reply else 0),
     )
+
+
+def audio_usage(reported: Usage | None, lease: Lease, size: AudioSize) -> Usage:
+    """Fills in what a backend left out. Few count the tokens of audio, and some not its length."""
+    usage = reported if reported and _is_credible(reported) else Usage(0, 0)
+    seconds = usage.audio_seconds or size.seconds
+    prompt_tokens = seconds * TOKENS_PER_SECOND + size.characters / BYTES_A_TOKEN
+    reply_tokens = size.most_reply_tokens if size.characters else lease.reply_tokens
+    return replace(
+        usage,
+        prompt_tokens=usage.prompt_tokens or math.ceil(prompt_tokens),
+        completion_tokens=usage.completion_tokens or reply_tokens,
+        audio_seconds=seconds,
+    )
+
+
+def _is_credible(usage: Usage) -> bool:
+    counts: tuple[float, ...] = astuple(usage)
+    return 0 <= min(counts) <= max(counts) <= MAX_USAGE_TOKENS

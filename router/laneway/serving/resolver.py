@@ -139,6 +139,8 @@ class Resolver:
         max_tokens = 1 if only_reads else request.max_tokens
         if call.agent_mode and max_tokens and max_tokens > ASSUMED_MAX_TOKENS:
             max_tokens = None  # `Hints` fits it to each attempt.
+        if audio := request.audio.size if request.audio else None:
+            max_tokens, session = audio.most_reply_tokens, ""
         queued = QueuedRequest(
             class_name=verdict.latency_class,
             latency_class=verdict.target,
@@ -154,6 +156,7 @@ class Resolver:
             cache_ttl=request.cache_ttl,
             prefixes=() if only_reads else hash_prefixes(text, (salt, name)),
             session=hash_name(tenants.cache_salt(record.tenant), name, session) if session else 0,
+            audio=audio,
             is_rollout=bool(request.features) and carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
             has_next_model=later is not None,
@@ -161,6 +164,8 @@ class Resolver:
         record.accepted(queued)
         tokens = size / BYTES_A_TOKEN
         reply_tokens = max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
+        if audio:  # An engine cuts a recording into clips that fit its context.
+            tokens = reply_tokens = 0
         eligible = self._fleet.eligible(request, verdict, call.tuned)
         queued.eligible = eligible = eligible.with_context_for(tokens, reply_tokens)
         if later and fewest_tokens(tokens) + reply_tokens > (most := eligible.largest_context):

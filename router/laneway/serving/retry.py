@@ -301,7 +301,8 @@ class RetryPolicy:
             error.context_tokens = lease.deployment.context_tokens or lease.prompt_tokens - 1
             error.prompt_tokens = max(lease.prompt_tokens, error.context_tokens + 1)
         most_tokens = lease.queued.prompt_bytes + (lease.queued.max_tokens or 0)
-        may_not_fit = most_tokens >= (lease.deployment.context_tokens or math.inf)
+        context_tokens = None if lease.queued.audio else lease.deployment.context_tokens
+        may_not_fit = most_tokens >= (context_tokens or math.inf)
         # Providers differ in the values that they take for one parameter.
         words = {error.field, *re.findall(r"\w+", error.detail)}
         is_fussy = "hosted" in lease.deployment.tags and words & self.request.features
@@ -326,6 +327,8 @@ class RetryPolicy:
             eligible = eligible.only(
                 lambda each: all(_may_be_larger(each, *other) for other in too_small)
             )
+        if request.audio:
+            return eligible
         return eligible.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:

@@ -271,10 +271,11 @@ def _refusal(
     cause = f"{meter.name} of {meter.size:,.10g} is used up"
     if queued and isinstance(meter, Cap) and (left := meter.unspent(now)) > 0:
         wanted = amount.most_dollars or amount.most_tokens
-        reply = queued.max_tokens or tuning.ASSUMED_MAX_TOKENS
+        tokens = queued.max_tokens or tuning.ASSUMED_MAX_TOKENS
+        reply = "" if queued.audio else f" with a max_tokens of {tokens:,}"
         cause = (
             f"{meter.name} has {round(left, 6):,.10g} left, too little to reserve "
-            f"{round(wanted, 6):,.10g} for this request with a reply of {reply:,} tokens"
-            f"{' beside those that are open' if wanted <= left else ''}; lower max_tokens, or wait"
+            f"{round(wanted, 6):,.10g} for this request{reply}"
+            f"{' beside those that are open' if wanted <= left else ''}"
         )
     return OverBudget(f"{cause}; there is room in {rough_duration(wait_s)}", retry_after_s=wait_s)

@@ -19,7 +19,7 @@ from laneway.core.slices import gather_in_slices
 from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 from laneway.telemetry.record import MISS_CAUSES
-from laneway.telemetry.series import Buckets, Counter, Family, Histogram, Labels
+from laneway.telemetry.series import Buckets, Count, Counter, Family, Histogram, Labels
 
 OUTCOMES = ("on_target", "late", "cancelled", "refused", "invalid", "failed")
 # An engine may list hundreds of adapters. The counters of the rest are made at their first use.
@@ -63,6 +63,14 @@ class RouteSeries:
         return self._metrics.ttft.labels(*self._labels)
 
     @cached_property
+    def audio_latency(self) -> Buckets:
+        return self._metrics.audio_latency.labels(*self._labels)
+
+    @cached_property
+    def transcribed(self) -> Count:
+        return self._metrics.transcribed.labels(*self._labels)
+
+    @cached_property
     def tpot(self) -> Buckets:
         return self._metrics.tpot.labels(*self._labels)
 
@@ -101,6 +109,7 @@ class Metrics:
             "The prompt tokens that it was expected to have cached.",
             *route,
         )
+        self.transcribed = counter("transcribed_seconds", "Of finished recordings.", *route)
         self.moves = counter("session_moves", "Turns taken here from another's cache.", "backend")
         self.spend = counter("spend_dollars", "Spent on backends paid by the token.", *route)
         self.tenant_requests = counter(
@@ -165,6 +174,12 @@ class Metrics:
         self.ttft = self._histogram(
             "time_to_first_token",
             "From a request's arrival to its first text, reasoning or tool-call token.",
+            _ROUTE_LABELS,
+            (*_TTFT_EDGES_S, *(each.ttft_s for each in targets)),
+        )
+        self.audio_latency = self._histogram(
+            "audio_time_to_first_output",
+            "From a request's arrival to its transcript's first text, or its speech's first byte.",
             _ROUTE_LABELS,
             (*_TTFT_EDGES_S, *(each.ttft_s for each in targets)),
         )

@@ -52,7 +52,8 @@ class RequestLog(Observer):
         self._write, self._secret = write, secret
 
     def request_ended(self, record: RequestRecord) -> None:
-        if not (queued := record.queued) or record.outcome not in ("on_target", "late"):
+        queued = record.queued
+        if not queued or queued.audio or record.outcome not in ("on_target", "late"):
             return
         prompt_tokens = record.used.prompt_tokens
         line = {

@@ -26,6 +26,8 @@ class RequestMetrics(Observer):
         series.completion_tokens.inc(usage.completion_tokens)
         if usage.cached_tokens > 0:
             series.cached_tokens.inc(usage.cached_tokens)
+        if usage.audio_seconds:
+            series.transcribed.inc(usage.audio_seconds)
         prefill = lease.prefill or lease  # A decode engine reports what its prefill engine had.
         if usage.prompt_tokens and prefill.new_tokens < prefill.prompt_tokens:
             share = 1 - prefill.new_tokens / prefill.prompt_tokens
@@ -56,7 +58,7 @@ class RequestMetrics(Observer):
             self._observe_ttft(record)
         if record.outcome in ("on_target", "late"):
             arrivals, tokens = record.arrivals, record.reply_tokens
-            if tokens > 1 and len(arrivals) > 1:
+            if tokens > 1 and len(arrivals) > 1 and not (queued and queued.audio):
                 series.tpot.observe((arrivals[-1] - arrivals[0]) / (tokens - 1))
         if record.miss:
             misses = metrics.misses.labels(record.route.latency_class, record.model, record.miss)
@@ -90,4 +92,5 @@ class RequestMetrics(Observer):
 
     def _observe_ttft(self, record: RequestRecord) -> None:
         if (ttft_s := record.ttft_s) is not None:
-            self._series(record).ttft.observe(ttft_s)
+            series, is_audio = self._series(record), record.queued and record.queued.audio
+            (series.audio_latency if is_audio else series.ttft).observe(ttft_s)

@@ -928,6 +928,7 @@ class Usage(_message.Message):
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_WRITE_1H_TOKENS_FIELD_NUMBER: _builtins.int
+    AUDIO_SECONDS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens read."""
     completion_tokens: _builtins.int
@@ -942,6 +943,8 @@ class Usage(_message.Message):
     """
     cache_write_1h_tokens: _builtins.int
     """The part of `cache_write_tokens` that it keeps for an hour."""
+    audio_seconds: _builtins.float
+    """The length of a recording that was transcribed. A job's usage does not count it."""
     def __init__(
         self,
         *,
@@ -951,10 +954,11 @@ class Usage(_message.Message):
         reasoning_tokens: _builtins.int = ...,
         cache_write_tokens: _builtins.int = ...,
         cache_write_1h_tokens: _builtins.int = ...,
+        audio_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1231,6 +1235,328 @@ class RerankResult(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RerankResult: _TypeAlias = RerankResult  # noqa: Y015
+
+@_typing.final
+class TranscribeRequest(_message.Message):
+    """A recording to turn into text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    FILE_NAME_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TRANSLATE_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    LATENCY_CLASS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    EXTRA_PARAMETERS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A name from ListModels. Required."""
+    audio: _builtins.bytes
+    """A whole file, such as WAV, MP3, M4A, Ogg, FLAC or WebM. Required."""
+    file_name: _builtins.str
+    """Its extension tells the backend the format, if that is none of those above."""
+    language: _builtins.str
+    """The language that is spoken, such as `en`. If empty, the model detects it."""
+    prompt: _builtins.str
+    """Text that comes before the recording, or that shows how to spell its names."""
+    temperature: _builtins.float
+    """Unset, the backend's default."""
+    translate: _builtins.bool
+    """Asks for the text in English, whatever is spoken."""
+    timestamps: _builtins.bool
+    """Asks TranscribeUnary for the times of segments."""
+    latency_class: _builtins.str
+    """As in GenerateRequest."""
+    user: _builtins.str
+    """As in GenerateRequest."""
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in GenerateRequest."""
+
+    @_builtins.property
+    def extra_parameters(self) -> _struct_pb2.Struct:
+        """As in GenerateRequest."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        audio: _builtins.bytes = ...,
+        file_name: _builtins.str = ...,
+        language: _builtins.str = ...,
+        prompt: _builtins.str = ...,
+        temperature: _builtins.float | None = ...,
+        translate: _builtins.bool = ...,
+        timestamps: _builtins.bool = ...,
+        latency_class: _builtins.str = ...,
+        user: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        extra_parameters: _struct_pb2.Struct | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "extra_parameters", b"extra_parameters", "temperature", b"temperature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "audio", b"audio", "extra_parameters", b"extra_parameters", "file_name", b"file_name", "language", b"language", "latency_class", b"latency_class", "metadata", b"metadata", "model", b"model", "prompt", b"prompt", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+
+Global___TranscribeRequest: _TypeAlias = TranscribeRequest  # noqa: Y015
+
+@_typing.final
+class TranscribeResponse(_message.Message):
+    """A piece of a transcript. In a long silence, messages with no text keep proxies from cutting it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    FINISH_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The next text."""
+    @_builtins.property
+    def route(self) -> Global___Route:
+        """Where it comes from."""
+
+    @_builtins.property
+    def finish(self) -> Global___Finish:
+        """The usage, timings and cost."""
+
+    def __init__(
+        self,
+        *,
+        route: Global___Route | None = ...,
+        text: _builtins.str = ...,
+        finish: Global___Finish | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "route", b"route"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "route", b"route", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscribeResponse: _TypeAlias = TranscribeResponse  # noqa: Y015
+
+@_typing.final
+class TranscribeUnaryResponse(_message.Message):
+    """A whole transcript."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    FINISH_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """All that was said."""
+    language: _builtins.str
+    """With `timestamps`, the language as the backend names it."""
+    @_builtins.property
+    def route(self) -> Global___Route:
+        """Where it came from."""
+
+    @_builtins.property
+    def finish(self) -> Global___Finish:
+        """The usage, timings and cost."""
+
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___TranscriptSegment]:
+        """With `timestamps`, the text in order of time."""
+
+    def __init__(
+        self,
+        *,
+        route: Global___Route | None = ...,
+        text: _builtins.str = ...,
+        finish: Global___Finish | None = ...,
+        segments: _abc.Iterable[Global___TranscriptSegment] | None = ...,
+        language: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "route", b"route"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "language", b"language", "route", b"route", "segments", b"segments", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscribeUnaryResponse: _TypeAlias = TranscribeUnaryResponse  # noqa: Y015
+
+@_typing.final
+class TranscriptSegment(_message.Message):
+    """A phrase of a transcript."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    start_seconds: _builtins.float
+    """Where it begins in the recording."""
+    end_seconds: _builtins.float
+    """Where it ends."""
+    text: _builtins.str
+    """What was said."""
+    def __init__(
+        self,
+        *,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "start_seconds", b"start_seconds", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscriptSegment: _TypeAlias = TranscriptSegment  # noqa: Y015
+
+@_typing.final
+class SpeakRequest(_message.Message):
+    """A text to speak."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    VOICE_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    LATENCY_CLASS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    EXTRA_PARAMETERS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A name from ListModels. Required."""
+    input: _builtins.str
+    """Up to 100,000 characters, though most backends take fewer. Required."""
+    voice: _builtins.str
+    """One of the backend's voices."""
+    format: _builtins.str
+    """Such as `mp3`, `wav`, `opus` or `pcm`. If empty, the backend's default."""
+    speed: _builtins.float
+    """1 is the voice's own pace."""
+    instructions: _builtins.str
+    """How to speak, for models that take that."""
+    latency_class: _builtins.str
+    """As in GenerateRequest."""
+    user: _builtins.str
+    """As in GenerateRequest."""
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in GenerateRequest."""
+
+    @_builtins.property
+    def extra_parameters(self) -> _struct_pb2.Struct:
+        """As in GenerateRequest."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        input: _builtins.str = ...,
+        voice: _builtins.str = ...,
+        format: _builtins.str = ...,
+        speed: _builtins.float | None = ...,
+        instructions: _builtins.str = ...,
+        latency_class: _builtins.str = ...,
+        user: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        extra_parameters: _struct_pb2.Struct | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "extra_parameters", b"extra_parameters", "speed", b"speed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "extra_parameters", b"extra_parameters", "format", b"format", "input", b"input", "instructions", b"instructions", "latency_class", b"latency_class", "metadata", b"metadata", "model", b"model", "speed", b"speed", "user", b"user", "voice", b"voice"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__speed: _TypeAlias = _typing.Literal["speed"]  # noqa: Y015
+    _WhichOneofArgType__speed: _TypeAlias = _typing.Literal["_speed", b"_speed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__speed) -> _WhichOneofReturnType__speed | None: ...
+
+Global___SpeakRequest: _TypeAlias = SpeakRequest  # noqa: Y015
+
+@_typing.final
+class SpeakResponse(_message.Message):
+    """A piece of speech. In a long silence, messages with no audio keep proxies from cutting it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    FINISH_FIELD_NUMBER: _builtins.int
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    audio: _builtins.bytes
+    """The next bytes of one file. They may end anywhere, even within a sample."""
+    media_type: _builtins.str
+    """That of the file, such as `audio/mpeg`. It is set beside `audio`."""
+    @_builtins.property
+    def route(self) -> Global___Route:
+        """Where it comes from."""
+
+    @_builtins.property
+    def finish(self) -> Global___Finish:
+        """The usage, timings and cost."""
+
+    def __init__(
+        self,
+        *,
+        route: Global___Route | None = ...,
+        audio: _builtins.bytes = ...,
+        finish: Global___Finish | None = ...,
+        media_type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "route", b"route"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "finish", b"finish", "media_type", b"media_type", "route", b"route"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeakResponse: _TypeAlias = SpeakResponse  # noqa: Y015
 
 @_typing.final
 class ExplainRequest(_message.Message):

@@ -62,6 +62,21 @@ class InferenceServiceStub:
                 request_serializer=laneway_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
                 response_deserializer=laneway_dot_v1_dot_inference__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.unary_stream(
+                '/laneway.v1.InferenceService/Transcribe',
+                request_serializer=laneway_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=laneway_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
+                _registered_method=True)
+        self.TranscribeUnary = channel.unary_unary(
+                '/laneway.v1.InferenceService/TranscribeUnary',
+                request_serializer=laneway_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=laneway_dot_v1_dot_inference__pb2.TranscribeUnaryResponse.FromString,
+                _registered_method=True)
+        self.Speak = channel.unary_stream(
+                '/laneway.v1.InferenceService/Speak',
+                request_serializer=laneway_dot_v1_dot_inference__pb2.SpeakRequest.SerializeToString,
+                response_deserializer=laneway_dot_v1_dot_inference__pb2.SpeakResponse.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/laneway.v1.InferenceService/Explain',
                 request_serializer=laneway_dot_v1_dot_inference__pb2.ExplainRequest.SerializeToString,
@@ -123,6 +138,31 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request, context):
+        """Streams the text of a recording. The first message has `route` and the last has `finish`.
+        Unless a rule or the caller says otherwise, a recording of up to 30 s is `interactive`.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TranscribeUnary(self, request, context):
+        """Returns the text of a recording whole.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Speak(self, request, context):
+        """Streams the speech for a text. The first message has `route` and the last has `finish`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Tells where a request would go now, and why. Nothing is generated, reserved or charged.
         """
@@ -166,6 +206,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=laneway_dot_v1_dot_inference__pb2.RerankRequest.FromString,
                     response_serializer=laneway_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.unary_stream_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=laneway_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=laneway_dot_v1_dot_inference__pb2.TranscribeResponse.SerializeToString,
+            ),
+            'TranscribeUnary': grpc.unary_unary_rpc_method_handler(
+                    servicer.TranscribeUnary,
+                    request_deserializer=laneway_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=laneway_dot_v1_dot_inference__pb2.TranscribeUnaryResponse.SerializeToString,
+            ),
+            'Speak': grpc.unary_stream_rpc_method_handler(
+                    servicer.Speak,
+                    request_deserializer=laneway_dot_v1_dot_inference__pb2.SpeakRequest.FromString,
+                    response_serializer=laneway_dot_v1_dot_inference__pb2.SpeakResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -299,6 +354,87 @@ class InferenceService:
             '/laneway.v1.InferenceService/Rerank',
             laneway_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
             laneway_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/laneway.v1.InferenceService/Transcribe',
+            laneway_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            laneway_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TranscribeUnary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/laneway.v1.InferenceService/TranscribeUnary',
+            laneway_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            laneway_dot_v1_dot_inference__pb2.TranscribeUnaryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Speak(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/laneway.v1.InferenceService/Speak',
+            laneway_dot_v1_dot_inference__pb2.SpeakRequest.SerializeToString,
+            laneway_dot_v1_dot_inference__pb2.SpeakResponse.FromString,
             options,
             channel_credentials,
             insecure,

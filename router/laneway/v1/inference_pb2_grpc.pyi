@@ -56,6 +56,18 @@ class InferenceServiceStub:
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
     Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
     """Scores documents by how well they answer a query. Its class is found as for Embed."""
+    Transcribe: _grpc.UnaryStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]
+    """Streams the text of a recording. The first message has `route` and the last has `finish`.
+    Unless a rule or the caller says otherwise, a recording of up to 30 s is `interactive`.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    TranscribeUnary: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeUnaryResponse]
+    """Returns the text of a recording whole.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    Speak: _grpc.UnaryStreamMultiCallable[_inference_pb2.SpeakRequest, _inference_pb2.SpeakResponse]
+    """Streams the speech for a text. The first message has `route` and the last has `finish`."""
     Explain: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
     CountTokens: _grpc.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]
@@ -91,6 +103,18 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Turns texts into vectors. Unless a rule or the caller says otherwise, its class is `standard`."""
     Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
     """Scores documents by how well they answer a query. Its class is found as for Embed."""
+    Transcribe: _aio.UnaryStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]  # type: ignore[assignment]
+    """Streams the text of a recording. The first message has `route` and the last has `finish`.
+    Unless a rule or the caller says otherwise, a recording of up to 30 s is `interactive`.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    TranscribeUnary: _aio.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeUnaryResponse]  # type: ignore[assignment]
+    """Returns the text of a recording whole.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    Speak: _aio.UnaryStreamMultiCallable[_inference_pb2.SpeakRequest, _inference_pb2.SpeakResponse]  # type: ignore[assignment]
+    """Streams the speech for a text. The first message has `route` and the last has `finish`."""
     Explain: _aio.UnaryUnaryMultiCallable[_inference_pb2.ExplainRequest, _inference_pb2.ExplainResponse]  # type: ignore[assignment]
     """Tells where a request would go now, and why. Nothing is generated, reserved or charged."""
     CountTokens: _aio.UnaryUnaryMultiCallable[_inference_pb2.CountTokensRequest, _inference_pb2.CountTokensResponse]  # type: ignore[assignment]
@@ -147,6 +171,36 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
         """Scores documents by how well they answer a query. Its class is found as for Embed."""
+
+    @_abc_1.abstractmethod
+    def Transcribe(
+        self,
+        request: _inference_pb2.TranscribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.TranscribeResponse], _abc.AsyncIterator[_inference_pb2.TranscribeResponse]]:
+        """Streams the text of a recording. The first message has `route` and the last has `finish`.
+        Unless a rule or the caller says otherwise, a recording of up to 30 s is `interactive`.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @_abc_1.abstractmethod
+    def TranscribeUnary(
+        self,
+        request: _inference_pb2.TranscribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TranscribeUnaryResponse, _abc.Awaitable[_inference_pb2.TranscribeUnaryResponse]]:
+        """Returns the text of a recording whole.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+
+    @_abc_1.abstractmethod
+    def Speak(
+        self,
+        request: _inference_pb2.SpeakRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.SpeakResponse], _abc.AsyncIterator[_inference_pb2.SpeakResponse]]:
+        """Streams the speech for a text. The first message has `route` and the last has `finish`."""
 
     @_abc_1.abstractmethod
     def Explain(

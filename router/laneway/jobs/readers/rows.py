@@ -57,7 +57,8 @@ def request_of(entry: Any, spec: BatchSpec) -> tuple[str, Row]:
         endpoint = _endpoint_of_input(row, spec)
     else:
         is_chat = _are_messages(row[key]) and spec.endpoint != RESPONSES
-        endpoint = CHAT if is_chat or spec.endpoint in ("", RERANK, GENERATE) else spec.endpoint
+        takes_prompts = spec.endpoint in (COMPLETIONS, EMBEDDINGS, RESPONSES)
+        endpoint = spec.endpoint if takes_prompts and not is_chat else CHAT
     prompt = row.pop(key)
     if key == "messages" and not isinstance(prompt, list):
         raise InvalidRequest("messages must be a list, in JSON")

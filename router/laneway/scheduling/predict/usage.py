@@ -1,5 +1,7 @@
 """Estimates the tokens and dollars that a request would use. Budgets and costs both rest on it."""
 
+from msgspec.structs import replace
+
 from laneway.core.errors import TooLarge
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Deployment
@@ -16,7 +18,7 @@ def estimate(
     likely = deployment.reply_tokens(queued.max_tokens) * choices
     most = (queued.max_tokens or tuning.ASSUMED_MAX_TOKENS) * choices
     written = prompt if queued.cache_ttl and not deployment.missing(_CACHE_MARKS) else 0
-    return Amount(
+    amount = Amount(
         requests=1,
         declared_tokens=prompt + (queued.max_tokens or 0) * choices,
         likely_tokens=prompt + likely,
@@ -24,10 +26,16 @@ def estimate(
         likely_dollars=price.dollars(prompt, likely, cached),
         most_dollars=price.dollars(prompt, most, 0, written, written * (queued.cache_ttl == "1h")),
     )
+    if (audio := queued.audio) and (usual := price.audio_dollars(audio, audio.seconds)) is not None:
+        dearest = price.audio_dollars(audio, audio.most_seconds) or 0.0
+        return replace(amount, likely_dollars=usual, most_dollars=dearest)
+    return amount
 
 
 def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
     """Returns the refusal of a request that no wait would let in."""
+    if queued.audio:
+        return TooLarge(f"the request is larger than {limit}")
     if queued.max_tokens:
         subject = "with its max_tokens, the request is"
     else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from laneway.core.attempt import AttemptResult
+from laneway.core.audio import AudioSize
 from laneway.core.errors import GatewayError
 from laneway.core.events import Usage
 from laneway.core.latency_class import LatencyClass
@@ -47,6 +48,8 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     #: As in `Request`. A provider may then charge more for the prompt.
     cache_ttl: str = ""
     prefixes: Prefixes = ()
+    #: For a request on audio. Its whole work counts as a prefill, since no steps can be seen.
+    audio: AudioSize | None = None
     #: A hash of the caller's name for its conversation, or 0.
     session: int = 0
     #: Its session stays on its engine however short it is, for that engine's weights.
@@ -150,6 +153,10 @@ class Lease(Sequence, kw_only=True):
     decode: "Lease | None" = None
     #: Names it to other replicas.
     number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def shows_steps(self) -> bool:
+        return self.stream_interval == 1 and self.held_back_until < 0 and not self.queued.audio
 
     @property
     def leg(self) -> Leg:

@@ -14,6 +14,7 @@ from laneway.protocols.anthropic.replies import MessageWriter
 from laneway.protocols.anthropic.requests import read_messages_call, shows_thinking, tool_names
 from laneway.protocols.body import decode_body
 from laneway.protocols.codecs import Codec
+from laneway.protocols.openai.speech import read_speech
 from laneway.protocols.writer import Writer
 from laneway.servers.api.responder import Responder
 from laneway.servers.http.exchange import Exchange
@@ -94,6 +95,7 @@ class HttpCaller(Responder, Caller):
             self.exchange.end(events)
         else:
             headers = _route_headers(reply.route) | _cost_headers(reply)
+            headers["content-type"] = self._writer.media_type
             self.respond(200, headers, self._writer.whole(reply))
 
     def _note_omitted(self, read: AgentCall) -> Call:
@@ -128,6 +130,46 @@ class MessageCaller(HttpCaller):
         call = self._note_omitted(read_messages_call(fields, self.exchange.headers))
         self._writer = MessageWriter(call.request, shows_thinking(fields), tool_names(fields))
         return call
+
+
+class SpeechCaller(HttpCaller):
+    """Unless it asks for events, it is sent bare audio, which can hold no ping or error."""
+
+    _is_bare = True
+
+    def read(self) -> Call:
+        call, writer = read_speech(self.exchange.body, self.exchange.headers)
+        if writer:
+            self._writer, self._is_bare = writer, False
+        return call
+
+    def route(self, route: Route) -> None:
+        if self._is_bare:
+            self._route = route
+        else:
+            super().route(route)
+
+    def deltas(self, deltas: Sequence[Delta]) -> int:
+        if not self._is_bare:
+            return super().deltas(deltas)
+        sounds = [each.sound for each in deltas if each.sound]
+        if self._route and not self.exchange.begun:
+            media_type = {"content-type": sounds[0].media_type}
+            self.exchange.begin(_STREAM_HEADERS | _route_headers(self._route) | media_type)
+        return self.exchange.write(b"".join(each.data for each in sounds))
+
+    def ping(self, may_begin: bool) -> None:
+        if not self._is_bare:
+            super().ping(may_begin)
+
+    def fail(self, error: GatewayError, status: int = 0) -> None:
+        (Responder if self._is_bare else HttpCaller).fail(self, error, status)
+
+    def _finish(self, reply: Reply) -> None:
+        if self._is_bare:
+            self.exchange.end(b"")
+        else:
+            super()._finish(reply)
 
 
 @lru_cache(1024)

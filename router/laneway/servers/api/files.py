@@ -6,7 +6,7 @@ from typing import Any
 from laneway.core.errors import InvalidRequest
 from laneway.jobs.job import File
 from laneway.jobs.service import Account
-from laneway.servers.api.form import MAX_OTHER_BYTES, Form
+from laneway.protocols.form import MAX_OTHER_BYTES, READ_BYTES, Form
 from laneway.servers.api.pages import listing, read_query
 from laneway.servers.api.responder import Responder
 
@@ -15,15 +15,16 @@ MIN_KEEP_S, MAX_KEEP_S = 3600, 30 * 86_400
 
 async def create(account: Account, responder: Responder) -> None:
     at_least_bytes = int(responder.exchange.headers.get("content-length", 0)) - MAX_OTHER_BYTES
-    form = Form(responder.exchange)
-    async with account.upload(at_least_bytes) as upload, aclosing(form.file()) as pieces:
-        async for piece in pieces:
-            await upload.write(piece)
-        if form.fields.get("purpose", b"").strip() != b"batch":
+    form, body = Form(responder.exchange.headers, "purpose"), responder.exchange.upload
+    async with account.upload(at_least_bytes) as upload:
+        while body and (data := await body.read(READ_BYTES)):
+            await upload.write(form.feed(data))
+        fields = dict(form.end())
+        if fields.get("purpose", "").strip() != "batch":
             raise InvalidRequest("purpose must be `batch`", field="purpose")
-        seconds = form.fields.get("expires_after[seconds]")
-        keep_s = seconds and keep_seconds(seconds.decode("latin-1"), "expires_after")
-        file = await upload.finish(form.file_name, keep_s or None)
+        seconds = fields.get("expires_after[seconds]")
+        keep_s = seconds and keep_seconds(seconds, "expires_after")
+        file = await upload.finish(form.file_name or "", keep_s or None)
     responder.ok(_file_object(file))
 
 

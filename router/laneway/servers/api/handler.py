@@ -13,9 +13,10 @@ from laneway.policy.signing_keys import KeysPending
 from laneway.policy.tenants import authorization_in
 from laneway.protocols.body import count_values, glance_at
 from laneway.protocols.codecs import CODECS
+from laneway.protocols.form import is_form
 from laneway.servers.api import batches, counting, files, models, responses
 from laneway.servers.api.aliases import PREFIXES, follow_alias
-from laneway.servers.api.callers import CodecCaller, HttpCaller, MessageCaller
+from laneway.servers.api.callers import CodecCaller, HttpCaller, MessageCaller, SpeechCaller
 from laneway.servers.api.cors import allow_origin, answer_preflight
 from laneway.servers.api.responder import Responder
 from laneway.servers.http.exchange import Exchange
@@ -36,6 +37,7 @@ _JOB_ROUTES: dict[str, dict[str, _Handler]] = {
     "/v1/batches/([^/]+)": {"GET": batches.retrieve},
     "/v1/batches/([^/]+)/cancel": {"POST": batches.cancel},
 }
+_TRANSCRIBING = ("/v1/audio/transcriptions", "/v1/audio/translations")
 # They ask for no key. The names after the first are LiteLLM's and vllm-router's.
 _HEALTH = "(?:/health)?/(health|readiness|liveness|liveliness)"
 # Routes that official SDKs call beside those that are served, each with what to do instead.
@@ -67,6 +69,7 @@ class ApiHandler:
             "/v2/rerank": partial(CodecCaller, CODECS["/v1/rerank"]),
             "/v1/responses": partial(responses.ResponseCaller, store),
             "/v1/messages": MessageCaller,
+            "/v1/audio/speech": SpeechCaller,
         }
         #: By path, those that are posted to and go to the dispatcher.
         self.callers: dict[str, _NewCaller] = {
@@ -140,7 +143,10 @@ class ApiHandler:
             if exchange.refusal:
                 raise exchange.refusal
             if len(exchange.body) > SMALL_BODY_BYTES:
-                await responder.permit.before_parsing(exchange.body, count_values)
+                has_file = path in _TRANSCRIBING and is_form(exchange.headers)
+                await responder.permit.before_parsing(
+                    exchange.body, None if has_file else count_values
+                )
             is_read = True
             if not isinstance(responder, HttpCaller):
                 await self._route(responder, path)

@@ -7,13 +7,23 @@ from laneway.core.events import Delta, Reply, Route
 from laneway.core.request import Call
 from laneway.core.session_headers import session_in
 from laneway.servers.grpc.replies import fill_finish, fill_output, fill_route
-from laneway.servers.grpc.requests import read_call, read_embedding_call, read_rerank_call
+from laneway.servers.grpc.requests import (
+    AnyRequest,
+    read_call,
+    read_embedding_call,
+    read_rerank_call,
+)
 from laneway.servers.grpc.rpc import Rpc
 from laneway.serving.caller import Caller, trace_context
 from laneway.v1 import inference_pb2 as pb
 
+_Streamed = pb.GenerateResponse | pb.TranscribeResponse | pb.SpeakResponse
+
 
 class GrpcCaller(Caller):
+    #: The kind of message that its stream has.
+    _Response: type[_Streamed] = pb.GenerateResponse
+    _request: AnyRequest
     #: The route of the output so far, and one that is to leave with the next message.
     _route: Route | None = None
     _unsent_route: Route | None = None
@@ -22,7 +32,7 @@ class GrpcCaller(Caller):
 
     def __init__(
         self,
-        request: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest,
+        request: AnyRequest,
         rpc: Rpc,
         streaming: bool,
     ) -> None:
@@ -42,6 +52,7 @@ class GrpcCaller(Caller):
             return read_call(self._request, self._streaming, self.timeout_s)
         if isinstance(self._request, pb.EmbedRequest):
             return read_embedding_call(self._request)
+        assert isinstance(self._request, pb.RerankRequest)
         return read_rerank_call(self._request)
 
     def route(self, route: Route) -> None:
@@ -71,7 +82,7 @@ class GrpcCaller(Caller):
             if self.started_on and not self._route:
                 self.route(self.started_on)
             if self._route:  # The first message must have one.
-                self._send(pb.GenerateResponse())
+                self._send(self._Response())
         self._has_sent = False
 
     def finish(self, reply: Reply) -> None:
@@ -83,7 +94,7 @@ class GrpcCaller(Caller):
         fill_finish(message.finish, reply)
         self._send(message)
 
-    def _send(self, message: pb.GenerateResponse) -> int:
+    def _send(self, message: _Streamed) -> int:
         if self._unsent_route:
             fill_route(message.route, self._unsent_route, self.request_id)
             self._unsent_route = None

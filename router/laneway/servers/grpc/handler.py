@@ -35,7 +35,9 @@ from laneway.serving.admission import AdmissionControl
 from laneway.serving.caller import request_id
 from laneway.serving.permits import Permit
 
-GENERATING = ("Generate", "GenerateUnary", "Embed", "Rerank")
+# The methods whose calls are usually interactive, and all those that go to a backend.
+URGENT = ("Generate", "Transcribe", "TranscribeUnary", "Speak")
+GENERATING = (*URGENT, "GenerateUnary", "Embed", "Rerank")
 MAX_METADATA_BYTES, FIELD_OVERHEAD_BYTES = 16 << 10, 32
 # For each method of health and reflection, which ask for no key. Reflection may hold more input.
 MAX_KEYLESS_CALLS, MAX_KEYLESS_STREAMS = 1000, 100
@@ -127,7 +129,7 @@ class GrpcHandler:
                 request: Any = method.kind.FromString(data)
                 declared, tier = request.latency_class, getattr(request, "service_tier", "")
         is_hurried = timeout_s is not None and timeout_s <= SHORT_DEADLINE_S
-        is_urgent = method.name == "Generate" or (method.name == "GenerateUnary" and is_hurried)
+        is_urgent = method.name in URGENT or (method.name == "GenerateUnary" and is_hurried)
         return self._admission.sheds(name, credential, declared, tier, is_urgent)
 
     def _authenticate(self, stream: Stream) -> Credential:

@@ -1,5 +1,6 @@
 """The methods of `laneway.v1.InferenceService`."""
 
+from laneway.servers.grpc.audio import SpeakCaller, TranscribeCaller
 from laneway.servers.grpc.caller import GrpcCaller
 from laneway.servers.grpc.replies import (
     embed_response,
@@ -20,12 +21,7 @@ class InferenceService:
         self._dispatcher = dispatcher
 
     async def Generate(self, request: pb.GenerateRequest, rpc: Rpc) -> None:
-        caller = GrpcCaller(request, rpc, streaming=True)
-        caller.start_pinging()
-        try:
-            caller.finish(await self._dispatcher.serve(caller))
-        finally:
-            caller.stop_pinging()
+        await self._stream(GrpcCaller(request, rpc, streaming=True))
 
     async def GenerateUnary(
         self, request: pb.GenerateRequest, rpc: Rpc
@@ -40,6 +36,18 @@ class InferenceService:
     async def Rerank(self, request: pb.RerankRequest, rpc: Rpc) -> pb.RerankResponse:
         reply = await self._dispatcher.serve(GrpcCaller(request, rpc, streaming=False))
         return rerank_response(reply, rpc.request_id, request.top_n)
+
+    async def Transcribe(self, request: pb.TranscribeRequest, rpc: Rpc) -> None:
+        await self._stream(TranscribeCaller(request, rpc, streaming=True))
+
+    async def TranscribeUnary(
+        self, request: pb.TranscribeRequest, rpc: Rpc
+    ) -> pb.TranscribeUnaryResponse:
+        caller = TranscribeCaller(request, rpc, streaming=False)
+        return caller.whole(await self._dispatcher.serve(caller))
+
+    async def Speak(self, request: pb.SpeakRequest, rpc: Rpc) -> None:
+        await self._stream(SpeakCaller(request, rpc, streaming=True))
 
     async def Explain(self, request: pb.ExplainRequest, rpc: Rpc) -> pb.ExplainResponse:
         caller = GrpcCaller(request.request, rpc, streaming=not request.unary)
@@ -57,3 +65,10 @@ class InferenceService:
         return pb.ListModelsResponse(
             models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()]
         )
+
+    async def _stream(self, caller: GrpcCaller) -> None:
+        caller.start_pinging()
+        try:
+            caller.finish(await self._dispatcher.serve(caller))
+        finally:
+            caller.stop_pinging()

@@ -12,7 +12,9 @@ from laneway.core.events import Delta, Explanation, Reply, Route, TokenLogprob, 
 from laneway.core.extras import Extras
 from laneway.v1 import inference_pb2 as pb
 
-R = TypeVar("R", pb.GenerateUnaryResponse, pb.EmbedResponse, pb.RerankResponse)
+R = TypeVar(
+    "R", pb.GenerateUnaryResponse, pb.EmbedResponse, pb.RerankResponse, pb.TranscribeUnaryResponse
+)
 
 _Int32 = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -71,6 +73,7 @@ def fill_finish(message: pb.Finish, reply: Reply) -> None:
         counts.reasoning_tokens = usage.reasoning_tokens
         counts.cache_write_tokens = usage.cache_write_tokens
         counts.cache_write_1h_tokens = usage.cache_write_1h_tokens
+        counts.audio_seconds = usage.audio_seconds
     if reply.ttft_s is not None:
         _fill_duration(message.ttft, reply.ttft_s)
     _fill_duration(message.queue_time, reply.queue_s)
@@ -78,21 +81,21 @@ def fill_finish(message: pb.Finish, reply: Reply) -> None:
 
 
 def unary_response(reply: Reply, request_id: str) -> pb.GenerateUnaryResponse:
-    response = _whole(pb.GenerateUnaryResponse(), reply, request_id)
+    response = whole_response(pb.GenerateUnaryResponse(), reply, request_id)
     for choice in reply.choices:
         fill_output(response.choices.add(), choice)
     return response
 
 
 def embed_response(reply: Reply, request_id: str) -> pb.EmbedResponse:
-    response = _whole(pb.EmbedResponse(), reply, request_id)
+    response = whole_response(pb.EmbedResponse(), reply, request_id)
     for vector in reply.vectors:
         response.embeddings.add(values=vector_floats(vector))
     return response
 
 
 def rerank_response(reply: Reply, request_id: str, top_n: int) -> pb.RerankResponse:
-    response = _whole(pb.RerankResponse(), reply, request_id)
+    response = whole_response(pb.RerankResponse(), reply, request_id)
     for index in best_first(reply.scores, top_n):
         response.results.add(index=index, relevance_score=reply.scores[index])
     return response
@@ -123,7 +126,7 @@ def explain_response(explanation: Explanation) -> pb.ExplainResponse:
     return response
 
 
-def _whole(response: R, reply: Reply, request_id: str) -> R:
+def whole_response(response: R, reply: Reply, request_id: str) -> R:
     fill_route(response.route, reply.route, request_id)
     fill_finish(response.finish, reply)
     return response

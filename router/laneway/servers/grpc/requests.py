@@ -16,12 +16,17 @@ from laneway.core.request import (
     MAX_MESSAGES,
     Call,
     Message,
+    Request,
     build_embedding_request,
     build_request,
     build_rerank_request,
 )
 from laneway.protocols.conversation import chat_content
 from laneway.v1 import inference_pb2 as pb
+
+AnyRequest = (
+    pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest | pb.TranscribeRequest | pb.SpeakRequest
+)
 
 _SCALARS = frozenset(
     {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "n"}
@@ -34,7 +39,7 @@ _SCALARS = frozenset(
         "prompt_logprobs",
     }
 )
-_OWN_FIELDS = ("input", "encoding_format", "query", "documents", "top_n")
+_OWN_FIELDS = ("input", "encoding_format", "query", "documents", "top_n", "file", "stream_format")
 
 
 def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | None) -> Call:
@@ -67,27 +72,26 @@ def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | N
 
 def read_embedding_call(request: pb.EmbedRequest) -> Call:
     parameters = {"dimensions": request.dimensions} if request.HasField("dimensions") else {}
-    return Call(
-        request=build_embedding_request(
-            request.model, list(request.inputs), _with_extras(parameters, request)
-        ),
-        streaming=False,
-        declared_class=request.latency_class,
-        user=request.user,
-        metadata=dict(request.metadata),
-    )
+    inputs, parameters = list(request.inputs), with_extras(parameters, request)
+    return plain_call(build_embedding_request(request.model, inputs, parameters), request)
 
 
 def read_rerank_call(request: pb.RerankRequest) -> Call:
     if request.top_n < 0:
         raise InvalidRequest("top_n may not be negative", field="top_n")
-    documents, parameters = list(request.documents), _with_extras({}, request)
+    documents, parameters = list(request.documents), with_extras({}, request)
+    built = build_rerank_request(request.model, request.query, documents, parameters)
+    return plain_call(built, request)
+
+
+def plain_call(request: Request, asked: AnyRequest, streaming: bool = False) -> Call:
+    """Returns a call with only the fields for the gateway that every kind of request has."""
     return Call(
-        request=build_rerank_request(request.model, request.query, documents, parameters),
-        streaming=False,
-        declared_class=request.latency_class,
-        user=request.user,
-        metadata=dict(request.metadata),
+        request=request,
+        streaming=streaming,
+        declared_class=asked.latency_class,
+        user=asked.user,
+        metadata=dict(asked.metadata),
     )
 
 
@@ -125,12 +129,10 @@ def _parameters(request: pb.GenerateRequest) -> dict[str, Any]:
         parameters["response_format"] = _response_format(wanted)
     elif wanted.name or wanted.strict:
         raise InvalidRequest("response_format needs its schema_json", field="response_format")
-    return _with_extras(parameters, request)
+    return with_extras(parameters, request)
 
 
-def _with_extras(
-    parameters: dict[str, Any], request: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest
-) -> dict[str, Any]:
+def with_extras(parameters: dict[str, Any], request: AnyRequest) -> dict[str, Any]:
     if request.HasField("extra_parameters"):
         for name, value in read_struct(request.extra_parameters, "extra_parameters").items():
             if name in parameters or name in GATEWAY_FIELDS or name in _OWN_FIELDS:

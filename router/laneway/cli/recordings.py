@@ -1,0 +1,52 @@
+"""Packs a folder of recordings as a batch file, with one line for each."""
+
+import base64
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from laneway.cli.options import as_text
+from laneway.core.errors import SetupError
+
+# In base64 and with its other fields, such a recording still fits a line of a job.
+MAX_RECORDING_BYTES = 25_000_000
+MAX_FOLDER_BYTES = 750 << 20
+EXTENSIONS = "aac aif aiff flac m4a mp3 mp4 mpeg mpga oga ogg opus wav webm"
+
+
+def find_recordings(folder: Path) -> dict[str, Path]:
+    """Returns the recordings at any depth by their paths in the folder, in order.
+
+    Hidden files are left out, since macOS puts one beside each file on other systems' disks.
+    """
+    wanted = {f".{extension}" for extension in EXTENSIONS.split()}
+    found = {
+        name: path
+        for path in sorted(folder.rglob("*"))
+        if "/." not in "/" + (name := as_text(path.relative_to(folder).as_posix()))
+        and path.suffix.lower() in wanted
+        and not path.is_dir()
+    }
+    if not found:
+        raise SetupError(f"{folder} has no recordings; their names must end in one of {EXTENSIONS}")
+    sizes = {name: path.stat().st_size for name, path in found.items()}
+    if large := [name for name, size in sizes.items() if size > MAX_RECORDING_BYTES]:
+        cause = f"a recording may be at most {MAX_RECORDING_BYTES // 10**6} MB"
+        raise SetupError(f"{cause}; split or compress {', '.join(large[:10])}")
+    if sum(sizes.values()) > MAX_FOLDER_BYTES:
+        cause = f"a job may have at most {MAX_FOLDER_BYTES >> 20} MiB of recordings"
+        raise SetupError(f"{cause}; run parts of {folder} as jobs of their own")
+    return found
+
+
+@contextmanager
+def packed(folder: Path, endpoint: str) -> Iterator[Path]:
+    """Yields a temporary batch file, which is the same for as long as the recordings are."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        for name, path in find_recordings(folder).items():
+            body = {"filename": name, "file": base64.b64encode(path.read_bytes()).decode()}
+            print(json.dumps({"custom_id": name, "url": endpoint, "body": body}), file=file)
+        file.flush()
+        yield Path(file.name)
