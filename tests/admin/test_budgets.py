@@ -9,9 +9,12 @@ import pytest
 from laneway.client import AsyncClient, GenerateRequest
 from laneway.cluster.budget_sync import BudgetSync, follow_calendar
 from laneway.config.tenants import Tenant
+from laneway.core.limits import Limits
+from laneway.gateway.spending import SpendingKeeper
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.budget import Amount
 from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.state.database import Database
 from tests.support.admin import ADMIN, Commands
 from tests.support.backend import delta, ending
 from tests.support.jobs import ended, numbered, submit
@@ -61,9 +64,9 @@ def test_a_monthly_cap_refills_when_the_month_ends(spent_at, ends_at, is_told_fi
     (budget, sync, cap), (other, other_sync, other_cap) = replica(), replica()
     unix_now, left_s = unix(spent_at), unix(ends_at) - unix(spent_at)
     if is_told_first:
-        follow_calendar(cap, 100, unix_now)
+        follow_calendar([cap], 100, unix_now)
     budget.spend(0, 4, 100)
-    follow_calendar(cap, 100, unix_now)
+    follow_calendar([cap], 100, unix_now)
     entries = {each.name: each.amount for each in sync.entries(cap, unix_now)}
     other_sync.merge(other_cap, entries, 100, unix_now)
     for each in (budget, other):
@@ -131,6 +134,43 @@ async def test_a_keys_limits_hold_beside_its_tenants_and_outlast_a_restart(start
     assert "dollars_per_day=100 requests_per_minute=600" in await Commands(rig.address)(
         "keys", "list"
     )
+
+
+async def test_a_key_follows_its_tenants_limits_through_reloads(start):
+    rig = await start()
+    key, config = await new_key(rig, "dollars_per_day=2"), rig.gateway.config
+    assert not (await rig.ask("http", key=key, max_tokens=1)).error
+    tenant = Tenant(name="t", api_key_env="t", limits={"dollars_per_day": 0})
+    await rig.gateway.reload(config.model_copy(update={"tenants": [tenant]}))
+    assert "the tenant's" in (await rig.ask("http", key=key, max_tokens=1)).message
+    await rig.gateway.reload(config)
+    assert not (await rig.ask("http", key=key, max_tokens=1)).error
+    assert "the key's" in (await rig.ask("http", key=key, max_tokens=1)).message
+
+
+async def test_a_new_key_has_only_its_own_past_spending_read(state, monkeypatch):
+    monkeypatch.setattr("laneway.gateway.spending.OVERLAP_S", 0)
+    limits = {f"t {number}": Limits(dollars_per_month=5) for number in range(3)}
+    database, read = Database(state), []
+
+    async def keeper(accounts):
+        (budgets := TenantBudgets()).limit_keys({name: limits[name] for name in accounts})
+        await (made := SpendingKeeper(BudgetSync(Scheduler(), budgets), database)).sync()
+        return budgets, made
+
+    budgets, first = await keeper(limits)
+    for budget in budgets.budgets.values():
+        budget.spend(0, 1, time.monotonic())
+    await first.sync()
+    budgets, second = await keeper(["t 0", "t 1"])
+    adopt = second.adopt
+    monkeypatch.setattr(second, "adopt", lambda entries: read.extend(entries) or adopt(entries))
+    await second.sync()
+    budgets.limit_keys(limits)
+    await second.sync()
+    await database.close()
+    assert [key.split(":")[1] for key in read] == ["t 2"]
+    assert list(map(budgets.dollars_left, limits)) == [4, 4, 4]
 
 
 async def test_a_keys_rate_does_not_replace_its_tenants(start):

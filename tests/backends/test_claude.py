@@ -15,7 +15,9 @@ from laneway.adapter import (
     Usage,
 )
 from laneway.core.request import build_request
+from laneway.core.settings import model_settings
 from laneway.protocols.anthropic.requests import read_messages_call
+from laneway_backends.anthropic import AnthropicSettings
 from laneway_backends.claude.models import model_named
 from laneway_backends.claude.reply import MessageReader
 from laneway_backends.claude.request import write_body
@@ -276,3 +278,18 @@ async def test_its_models_and_its_limit_on_requests_are_read(adapter, backend):
     backend.answer(Answer(message(text("Hi.")), headers=limits))
     await server.generate(chat(), kept := Kept())
     assert kept.limits == [RateLimit("requests", 60, 50, 9)]
+
+
+@pytest.mark.parametrize(
+    ("name", "price", "dollars"),
+    [
+        (OLD, {}, 0.4),
+        (OLD, {"input_per_mtok": 2}, 0.2),
+        (OLD, {"cached_input_per_mtok": 0.1}, 0.1),
+        ("other", {}, 4),
+    ],
+)
+def test_claudes_cache_reads_cost_a_tenth_unless_priced(name, price, dollars):
+    models, usual = {"m": {"name": name, "price": price}}, {"input_per_mtok": 4}
+    entry = AnthropicSettings(name="a", adapter="anthropic", models=models, price=usual)
+    assert model_settings(entry, "m").price.dollars(1e6, 0, 1e6) == pytest.approx(dollars)

@@ -218,6 +218,13 @@ def test_bedrocks_url_gives_both_apis_their_paths(make, url, chats, messages):
     assert adapter.route_of(chat(model=CLAUDE)) == f"{messages}/messages"
 
 
+@pytest.mark.parametrize("adapter", ["anthropic", "bedrock"])
+@pytest.mark.parametrize("path", ["", "/v1/", "/v1/messages"])
+def test_a_url_may_be_an_sdks_or_that_of_the_route(make, adapter, path):
+    made = make(adapter, url=f"https://cloud.test/anthropic{path}")
+    assert made.route_of(chat(model=CLAUDE)) == "/anthropic/v1/messages"
+
+
 async def test_expired_aws_keys_are_read_again_from_their_file(make, cloud, tmp_path, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
         monkeypatch.delenv(name)

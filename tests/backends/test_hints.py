@@ -130,11 +130,12 @@ async def test_cache_marks_are_left_out(adapter, name):
     assert request == marked()
 
 
-async def test_an_openai_server_gets_cache_marks_until_it_refuses_them(adapter, backend):
+async def test_a_refusal_of_cache_marks_withholds_them_from_that_request_alone(adapter, backend):
     server = adapter("openai")
     assert (await sent(server, backend, marked()))["messages"] == marked().messages
-    backend.answer(failure(400, "'messages.0': property 'cache_control' is unsupported"))
+    backend.answer(failure(400, "A maximum of 4 blocks with cache_control may be provided"))
     assert "cache" not in json.dumps(await sent(server, backend, marked()))
+    assert (await sent(server, backend, marked()))["messages"] == marked().messages
 
 
 async def test_a_provider_is_not_sent_what_another_added_to_a_call(adapter):

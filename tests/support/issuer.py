@@ -51,7 +51,9 @@ class Issuer:
             listed.append(algorithm.to_jwk(key.public_key(), as_dict=True) | {"kid": kid})
         return json.dumps({"keys": listed}, indent=1)
 
-    async def _discovery(self, _):
+    async def _discovery(self, request):
+        if "urllib" in request.headers["user-agent"]:  # As an issuer behind Cloudflare does.
+            raise web.HTTPForbidden
         document = {"issuer": self.url, "jwks_uri": f"{self.url}/keys"} | self.discovery
         return web.json_response(document, status=200 if self.is_up else 503)
 

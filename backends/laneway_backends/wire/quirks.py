@@ -71,7 +71,8 @@ _QUIRKS = (
     Quirk(r"stream_options|include_usage", _Without("stream_options")),
     Quirk(r"encoding_format|base64", _Without("encoding_format")),
     Quirk(r"max_completion_tokens", _with_newer_limit),
-    Quirk(r"cache_control|prompt_cache_breakpoint", without_cache_marks),
+    # A server that takes marks still refuses a faulty one, or one too many.
+    Quirk(r"cache_control|prompt_cache_breakpoint", without_cache_marks, lasts=False),
     Quirk(
         r"thinking_blocks|extra_content|signature\W+in\W+thinking",
         _in_history(partial(without_signatures, keeps_claudes=False, keeps_geminis=False)),

@@ -35,7 +35,8 @@ def has_private_host(url: str) -> bool:
 
 def _base_url(text: str, info: ValidationInfo) -> str:
     parts = urlsplit(plain_base_url(text, info))
-    return parts._replace(path=with_version(parts.path.removesuffix("/chat/completions"))).geturl()
+    path = re.sub(r"/(chat/completions|messages)$", "", parts.path)
+    return parts._replace(path=with_version(path)).geturl()
 
 
 def _cloud_url(text: str, info: ValidationInfo) -> str:

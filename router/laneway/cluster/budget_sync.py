@@ -51,6 +51,11 @@ class BudgetSync:
         self._ledgers: WeakKeyDictionary[Cap, _CapLedger] = WeakKeyDictionary()
         #: The budgets whose last update had pending requests. Their end must be told too.
         self._told_pending: dict[str, Budget] = {}
+        self._sharers = 1.0
+        #: All caps, and the backends' caps and the accounts' budgets from which they were listed.
+        self._caps: Mapping[str, Cap] = {}
+        self._caps_of_backends: Mapping[str, Cap] = {}
+        self._caps_listed_from: Mapping[str, Budget] = {}
 
     def updates(
         self,
@@ -102,11 +107,11 @@ class BudgetSync:
     def merge(self, cap: Cap, spent: Mapping[str, float], now: float, unix_now: float) -> float:
         """Counts entries of spending against a cap, and returns how much of that was new."""
         ledger, added = self._ledger(cap), 0.0
-        follow_calendar(cap, now, unix_now)
         for name, amount in spent.items():
             more = amount - ledger.spent.get(name, 0.0)
             if more > 0 and (lasts_s := _expiry(name, cap) - unix_now) > 0:
                 ledger.spent[name] = amount
+                follow_calendar([cap], now, unix_now)
                 cap.add(more, now + lasts_s)
                 added += more
         return added
@@ -114,9 +119,8 @@ class BudgetSync:
     def to_compare(self, before: float) -> list[tuple[str, Cap, dict[str, float]]]:
         """Returns the caps last compared with the store before then, with their entries."""
         return [
-            (cap_key(owner, *kind), cap, dict(ledger.spent))
-            for owner, budget in self._budgets()
-            for kind, cap in budget.caps.items()
+            (key, cap, dict(ledger.spent))
+            for key, cap in self.caps().items()
             if (ledger := self._ledger(cap)).compared_at < before
         ]
 
@@ -130,12 +134,14 @@ class BudgetSync:
         ledger.compared_at = now
         return [name for name in stored if _expiry(name, cap) <= unix_now]
 
-    def caps(self) -> dict[str, Cap]:
-        return {
-            cap_key(owner, *kind): cap
-            for owner, budget in self._budgets()
-            for kind, cap in budget.caps.items()
-        }
+    def caps(self) -> Mapping[str, Cap]:
+        """Returns the same mapping until they change, since thousands of keys may have caps."""
+        of_backends = _caps_of(self._accounts(self._scheduler.backends, ()))
+        budgets = self._tenants.budgets
+        if budgets is not self._caps_listed_from or of_backends != self._caps_of_backends:
+            self._caps_listed_from, self._caps_of_backends = budgets, of_backends
+            self._caps = of_backends | _caps_of(self._accounts((), budgets))
+        return self._caps
 
     def entries(self, cap: Cap, unix_now: float, only_own: bool = False) -> list[Entry]:
         """Returns the spending that still counts against a cap."""
@@ -161,7 +167,10 @@ class BudgetSync:
     def share_among(self, sharers: float, unix_now: float) -> None:
         """Splits each limit among replicas that cannot be heard. Call it each second, so that
         what is spent meanwhile is entered under its own time."""
-        for _, budget in self._budgets():
+        if sharers == self._sharers == 1:
+            return
+        self._sharers = sharers
+        for _, budget in self._accounts(self._scheduler.backends, self._tenants.budgets):
             for bucket in budget.buckets.values():
                 bucket.sharers = sharers
             for cap in budget.caps.values():
@@ -181,9 +190,6 @@ class BudgetSync:
         for name in tenants:
             if name in self._tenants.budgets:
                 yield f"tenant:{name}", self._tenants.budgets[name]
-
-    def _budgets(self) -> Iterator[tuple[str, Budget]]:
-        return self._accounts(self._scheduler.backends, self._tenants.budgets)
 
     def _cap_update(self, key: MeterKey, cap: Cap, whole: bool, unix_now: float) -> CapUpdate:
         ledger, spent = self._ledger(cap), self._enter_own(cap, unix_now)
@@ -218,6 +224,10 @@ class BudgetSync:
         return self._ledgers.get(cap) or self._ledgers.setdefault(cap, _CapLedger())
 
 
+def _caps_of(budgets: Iterable[tuple[str, Budget]]) -> dict[str, Cap]:
+    return {cap_key(owner, *kind): cap for owner, own in budgets for kind, cap in own.caps.items()}
+
+
 def _meters(budget: Budget) -> list[Meter]:
     return [*budget.buckets.values(), *budget.caps.values()]
 
@@ -230,16 +240,23 @@ def _bucket_update(key: MeterKey, bucket: Bucket, reported: bool, now: float) ->
     )
 
 
-def follow_calendar(cap: Cap, now: float, unix_now: float) -> None:
-    """Tells a monthly cap when its month ends, since the scheduler's clock has no dates."""
-    if cap.window_s == MONTH_S:
-        cap.end_at(now + (_month_end(_slice_number(cap, unix_now)) - unix_now))
+def follow_calendar(caps: Iterable[Cap], now: float, unix_now: float) -> None:
+    """Tells the monthly caps when the month ends, since the scheduler's clock has no dates."""
+    ends_at = now + (_month_end(_month_number(unix_now)) - unix_now)
+    for cap in caps:
+        if cap.window_s == MONTH_S:
+            cap.end_at(ends_at)
 
 
 def _slice_number(cap: Cap, unix_now: float) -> int:
-    """A monthly cap has one slice for each month, which is counted from the year 0."""
-    if cap.window_s != MONTH_S:
-        return math.ceil(unix_now * CAP_SLICES / cap.window_s)
+    """A monthly cap has one slice for each month."""
+    if cap.window_s == MONTH_S:
+        return _month_number(unix_now)
+    return math.ceil(unix_now * CAP_SLICES / cap.window_s)
+
+
+def _month_number(unix_now: float) -> int:
+    """Counts months from the year 0."""
     date = datetime.fromtimestamp(unix_now, UTC)
     return 12 * date.year + date.month - 1
 

@@ -39,6 +39,7 @@ def fetch(
         headers["content-type"] = "application/json"
     redirects = _NoRedirects if headers or is_external else HTTPRedirectHandler
     opener = build_opener(ProxyHandler(None if is_external else {}), redirects)
+    opener.addheaders = [("user-agent", "laneway")]  # Cloudflare refuses urllib's own by default.
     try:
         reply = opener.open(Request(url, json, headers), timeout=timeout_s)
     except HTTPError as refusal:

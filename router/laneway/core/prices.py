@@ -7,13 +7,16 @@ from laneway.core.section import Amount, Section
 PRICE_ADVICE = "add `price: {input_per_mtok: X, output_per_mtok: Y}`, with 0 for what is free"
 # What Anthropic charges to write a token to its cache, as a multiple of its price for input.
 CACHE_WRITE_FACTOR, CACHE_WRITE_1H_FACTOR = 1.25, 2.0
+# The most that it charges to read one.
+CLAUDE_CACHE_READ_FACTOR = 0.1
 
 
 class TokenPrice(Section):
     """In dollars a million tokens."""
 
     input_per_mtok: Amount = 0
-    #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest.
+    #: For the prompt tokens that the backend had cached. Left out, they cost as much as the rest,
+    #: or on Claude, a tenth of that.
     cached_input_per_mtok: Amount | None = None
     #: For the prompt tokens that it wrote to its cache. Left out, 1.25 times `input_per_mtok`.
     cache_write_per_mtok: Amount | None = None

@@ -22,7 +22,7 @@ from laneway.core.files import read_keys, tls_context
 from laneway.core.headers import FromEnvironment, Headers
 from laneway.core.limits import Limits
 from laneway.core.pools import DiscoveryKind, Pool, address_in, as_pool, entry_of, service_in
-from laneway.core.prices import PRICE_ADVICE, Price, TokenPrice
+from laneway.core.prices import CLAUDE_CACHE_READ_FACTOR, PRICE_ADVICE, Price, TokenPrice
 from laneway.core.section import (
     File,
     Section,
@@ -277,11 +277,15 @@ class BackendSettings(Section):
 def model_settings(backend: BackendSettings, model: str) -> ModelSettings:
     """Lays a model's own settings over its backend's. `limits` are only the model's own."""
     own = backend.per_model.get(model) or ModelSettings()
+    name = backend.models.get(model, model)
     prices = backend.price.model_dump(exclude={"per_hour"})
+    prices |= own.price.model_dump(exclude_unset=True)
+    if prices["cached_input_per_mtok"] is None and "claude" in name.lower():
+        prices["cached_input_per_mtok"] = CLAUDE_CACHE_READ_FACTOR * prices["input_per_mtok"]
     return ModelSettings.model_construct(
-        name=backend.models.get(model, model),
+        name=name,
         context_tokens=own.context_tokens,
-        price=TokenPrice.model_construct(**prices | own.price.model_dump(exclude_unset=True)),
+        price=TokenPrice.model_construct(**prices),
         limits=own.limits,
         supports=(*own.supports, *(each for each in backend.supports if each not in own.lacks)),
         lacks=(*own.lacks, *(each for each in backend.lacks if each not in own.supports)),

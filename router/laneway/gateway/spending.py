@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from weakref import WeakKeyDictionary, WeakSet
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from laneway.cluster.budget_sync import BudgetSync, follow_calendar
 from laneway.scheduling.state.meters import Cap
@@ -13,6 +14,8 @@ from laneway.state.health import StorageHealth
 SAVE_EVERY_S = 1.0
 # Others' entries are read again from this far back, which allows for their clocks and commits.
 OVERLAP_S = 60.0
+# With more new caps than this, all spending is read, since a query can name only so many.
+MAX_NAMED_CAPS = 500
 
 #: By cap, the amount of each entry.
 Entries = dict[str, dict[str, float]]
@@ -23,7 +26,8 @@ class SpendingKeeper:
         self.health = StorageHealth("spending")
         self.has_read_state = False
         self._budgets, self._database = budgets, database
-        self._loaded: WeakSet[Cap] = WeakSet()
+        #: The caps whose past spending has been read.
+        self._loaded: Mapping[str, Cap] = {}
         #: All that this process had spent of each cap when it was last saved, and when that was.
         self._saved: WeakKeyDictionary[Cap, float] = WeakKeyDictionary()
         self._saved_at: WeakKeyDictionary[Cap, float] = WeakKeyDictionary()
@@ -37,8 +41,7 @@ class SpendingKeeper:
     async def sync(self) -> None:
         """Stores what this process has spent, and takes up what others, or earlier ones, have."""
         caps = self._budgets.caps()
-        for cap in caps.values():
-            follow_calendar(cap, time.monotonic(), time.time())
+        follow_calendar(caps.values(), time.monotonic(), time.time())
         async with self.health.trying():
             if caps:
                 await self._load(caps)
@@ -59,20 +62,21 @@ class SpendingKeeper:
         for key in entries.keys() & caps.keys():
             self._budgets.merge(caps[key], entries[key], time.monotonic(), time.time())
 
-    async def _load(self, caps: dict[str, Cap]) -> None:
+    async def _load(self, caps: Mapping[str, Cap]) -> None:
         if not self._database.exists:
             self.has_read_state = True
             return
-        knows_all, began_at = all(cap in self._loaded for cap in caps.values()), time.time()
-        since = self._read_at - OVERLAP_S if knows_all else 0.0
-        self.adopt(stored := await self._database.read(spending.changed_since, since))
+        loaded, began_at, since = self._loaded, time.time(), self._read_at - OVERLAP_S
+        new = [] if caps is loaded else [k for k, cap in caps.items() if loaded.get(k) is not cap]
+        if len(new) > MAX_NAMED_CAPS:
+            new, since = [], 0.0
+        self.adopt(stored := await self._database.read(spending.changed_since, since, new))
         self.has_read_state = True
         if not self.health.is_up:
             await self._save_missing(caps, stored, since)
-        self._loaded.update(caps.values())
-        self._read_at = began_at
+        self._loaded, self._read_at = caps, began_at
 
-    async def _save_missing(self, caps: dict[str, Cap], stored: Entries, since: float) -> None:
+    async def _save_missing(self, caps: Mapping[str, Cap], stored: Entries, since: float) -> None:
         """Stores what peers spent during an outage, since one that has died cannot."""
         now = time.time()
         rows = [
@@ -84,7 +88,7 @@ class SpendingKeeper:
         if rows:
             await self._database.write(spending.save, sorted(rows), now)
 
-    async def _save(self, caps: dict[str, Cap]) -> None:
+    async def _save(self, caps: Mapping[str, Cap]) -> None:
         now = time.time()
         changed = {k: cap for k, cap in caps.items() if cap.own_spent != self._saved.get(cap, 0)}
         totals = {cap: cap.own_spent for cap in changed.values()}

@@ -35,13 +35,12 @@ def key_account(tenant: str, key_id: str) -> str:
 
 class TenantBudgets:
     def __init__(self) -> None:
-        #: By account. A key's budget includes its tenant's meters.
+        #: By account. A key's budget includes its tenant's meters. Any change replaces the mapping.
         self.budgets: dict[str, Budget] = {}
         #: The tenants' own, without those of keys.
         self.of_tenants: dict[str, Budget] = {}
         #: If there are peers: waits until it is known whether charges fit beside theirs.
         self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
-        self._key_limits: Mapping[str, Limits] = {}
         self._touched: set[str] = set()
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
@@ -52,14 +51,15 @@ class TenantBudgets:
                 self.of_tenants[tenant.name] = budget
                 if budget.limits != tenant.limits:
                     budget.configure(tenant.limits)
-        self.limit_keys(self._key_limits)
+        of_keys = (each for each in self.budgets.items() if each[0] not in kept)
+        self.budgets = self.of_tenants | {each[0]: self._under_tenant(*each) for each in of_keys}
 
     def limit_keys(self, limits: Mapping[str, Limits]) -> None:
-        """Sets the limits of issued keys, by account."""
-        kept, self.budgets, self._key_limits = self.budgets, dict(self.of_tenants), limits
-        for account, own in limits.items():
-            self.budgets[account] = budget = kept.get(account) or Budget(own, "key")
-            budget.configure(own, self.of_tenants.get(_tenant_of(account)), overrides=False)
+        """Sets the limits of issued keys, by account. A key's limits never change."""
+        self.budgets = self.of_tenants | {
+            account: self.budgets.get(account) or self._under_tenant(account, Budget(own, "key"))
+            for account, own in limits.items()
+        }
 
     def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
         """Returns the eligible deployments that a request's tenant can pay for now, or raises.
@@ -131,6 +131,10 @@ class TenantBudgets:
         """Returns the accounts whose budgets have changed since the last call."""
         touched, self._touched = self._touched, set()
         return touched
+
+    def _under_tenant(self, account: str, budget: Budget) -> Budget:
+        budget.configure(budget.limits, self.of_tenants.get(_tenant_of(account)), overrides=False)
+        return budget
 
 
 class TokenHold:

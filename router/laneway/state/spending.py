@@ -1,5 +1,6 @@
 """What has been spent against each cap, as entries that only grow and then expire."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection, case, delete, select
@@ -28,9 +29,13 @@ def save(db: Connection, rows: list[Spent], now: float) -> None:
     db.execute(delete(spending).where(spending.c.expires_at < min(now, purge_time())))
 
 
-def changed_since(db: Connection, moment: float) -> dict[str, dict[str, float]]:
-    """Returns the amount of each entry, by cap."""
+def changed_since(
+    db: Connection, moment: float, caps: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """Returns the amount of each entry that has changed or is of one of `caps`, by cap."""
     by_cap: dict[str, dict[str, float]] = {}
-    for row in db.execute(select(spending).where(spending.c.updated_at >= moment)):
-        by_cap.setdefault(row.cap, {})[row.entry] = row.amount
+    is_recent, amounts = spending.c.updated_at >= moment, spending.c["cap", "entry", "amount"]
+    query = select(amounts).where(is_recent | spending.c.cap.in_(caps) if caps else is_recent)
+    for cap, entry, amount in db.execute(query):
+        by_cap.setdefault(cap, {})[entry] = amount
     return by_cap

@@ -117,7 +117,9 @@ class Cap(Meter):
 
     def end_at(self, moment: float) -> None:
         """Has all that is spent until a moment stop counting then."""
-        self._ends_at = ends_at = math.ceil(moment)
+        if (ends_at := math.ceil(moment)) == self._ends_at:
+            return
+        self._ends_at = ends_at
         for amounts in (self._slices, self._assumed):
             for later in [expiry for expiry in amounts if expiry > ends_at]:
                 amounts[ends_at] = amounts.get(ends_at, 0.0) + amounts.pop(later)
