@@ -11,6 +11,7 @@ import redis
 
 from laneway.cluster.update import BucketUpdate, BudgetUpdate, CapUpdate, ReplicaUpdate
 from laneway.core.errors import SetupError
+from tests.support.admin import ADMIN, Commands
 from tests.support.backend import HANG, delta, ending
 from tests.support.redis import Store
 from tests.support.rig import until
@@ -64,6 +65,30 @@ async def test_two_replicas_keep_a_tenant_to_one_quota(replica):
     served = await asyncio.gather(*map(greedy, rigs))
     assert min(served) > 0
     assert 0.95 * 300 <= sum(served) <= 1.05 * (300 + 5 * (time.monotonic() - started_at))
+
+
+async def test_two_replicas_keep_a_key_to_one_monthly_cap(
+    serve, backend, store, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("admin", "admin")
+    backend.default = [delta(content="a"), *ending(completion=1)]
+    price = {"input_per_mtok": 0, "output_per_mtok": 1e6}
+    keys = {"admin": ADMIN, "tenants": [{"name": "t"}], "state": str(tmp_path / "shared")}
+    entry = {"name": "a", "url": backend.url, "price": price}
+    rigs = [await serve(entry, coordination={"url": store.url}, **keys) for _ in "ab"]
+    for rig in rigs:
+        await rig.until_metric("replicas", 2)
+    words = "keys", "create", "--tenant", "t", "--limit", "dollars_per_month=5"
+    key = (await Commands(rigs[0].address).json(*words))["key"]
+    await asyncio.gather(*(rig.ask("http", key=key, max_tokens=1) for rig in rigs * 10))
+    assert 0 < len(backend.seen) <= 5
+
+    async def is_used_up():
+        results = [await rig.ask("http", key=key, max_tokens=1) for rig in rigs]
+        return all("the key's dollars_per_month of 5 is used up" in r.message for r in results)
+
+    await until(is_used_up)
+    assert len(backend.seen) == 5
 
 
 async def test_spending_outlives_the_replica_that_did_it(replica, backend):

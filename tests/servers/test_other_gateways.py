@@ -83,6 +83,18 @@ async def test_llm_ds_objectives_choose_the_class(rig, headers, expected):
     assert reply.route.latency_class == expected
 
 
+async def test_an_urgent_objective_is_not_shed_as_standard(rig, monkeypatch):
+    shedder, judged = rig.gateway.shedder, []
+    always = property(lambda _: True, lambda *_: None)
+    monkeypatch.setattr(type(shedder), "is_overloaded", always, raising=False)
+    monkeypatch.setattr(type(shedder), "refuses_unread", lambda _, __, name: judged.append(name))
+    headers = {"x-llm-d-slo-ttft-ms": "300"}
+    async with rig.post(headers=headers), grpc.aio.insecure_channel(rig.address) as channel:
+        call = InferenceServiceStub(channel).GenerateUnary
+        await call(GenerateRequest(model="m", messages=HI), metadata=[*headers.items()])
+    assert judged == ["interactive"] * 2
+
+
 @pytest.mark.parametrize("value", ["soon", "-1", "nan", "1e99"])
 async def test_a_faulty_objective_is_named(rig, value):
     async with rig.post(headers={"x-llm-d-slo-ttft-ms": value}) as reply:

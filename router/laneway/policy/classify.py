@@ -99,17 +99,20 @@ class Classifier:
         return Verdict(name, target, reason, self._required(rules, tenant, name), watched)
 
     def with_objective(self, call: Call, objective: Objective) -> Call:
-        """Has a call declare the class that its objective names, or that its times need."""
-        name, standard = objective.name, self._classes["standard"]
-        if name not in self._classes:
-            pairs = (objective.ttft_s, standard.ttft_s), (objective.tpot_s, standard.tpot_s)
-            fits = [wanted >= (given or math.inf) for wanted, given in pairs if wanted]
-            name = "" if not fits else "standard" if all(fits) else "interactive"
         return replace(
             call,
-            declared_class=call.declared_class or name,
+            declared_class=call.declared_class or self.class_for(objective),
             wanted_ttft_s=call.wanted_ttft_s or objective.ttft_s,
         )
+
+    def class_for(self, objective: Objective) -> str:
+        """Returns the class that an objective names, or that its times need, if it has either."""
+        if objective.name in self._classes:
+            return objective.name
+        standard = self._classes["standard"]
+        pairs = (objective.ttft_s, standard.ttft_s), (objective.tpot_s, standard.tpot_s)
+        fits = [wanted >= (given or math.inf) for wanted, given in pairs if wanted]
+        return "" if not fits else "standard" if all(fits) else "interactive"
 
     def guess(self, declared_class: str, service_tier: str, is_urgent: bool) -> str:
         """Returns the class that a call is likely to get, or nothing if a rule may decide it."""

@@ -1,9 +1,12 @@
 """Admission control: what both servers ask of the gateway before they spend time on a call."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from laneway.core.errors import GatewayError, Saturated
+from laneway.core.errors import GatewayError, InvalidRequest, Saturated
+from laneway.core.objectives import OBJECTIVE_HEADERS, objective_in
 from laneway.policy.classify import Classifier
 from laneway.policy.tenants import Credential
 from laneway.serving.open_requests import OpenRequests
@@ -20,6 +23,14 @@ class AdmissionControl:
     classifier: Classifier
     open_requests: OpenRequests
     refusals: RefusalPacer
+
+    def declared_in(self, headers: Mapping[str, str]) -> str:
+        """Returns the class that a call's headers ask for, if any."""
+        declared = headers.get("x-laneway-class", "")
+        if not (declared or headers.keys().isdisjoint(OBJECTIVE_HEADERS)):
+            with suppress(InvalidRequest):  # It is told so when it is read.
+                return self.classifier.class_for(objective_in(headers))
+        return declared
 
     def sheds(
         self, request_id: str, credential: Credential, declared: str, tier: str, is_urgent: bool

@@ -35,7 +35,7 @@ def changed_since(
     """Returns the amount of each entry that has changed or is of one of `caps`, by cap."""
     by_cap: dict[str, dict[str, float]] = {}
     is_recent, amounts = spending.c.updated_at >= moment, spending.c["cap", "entry", "amount"]
-    query = select(amounts).where(is_recent | spending.c.cap.in_(caps) if caps else is_recent)
+    query = select(*amounts).where(is_recent | spending.c.cap.in_(caps) if caps else is_recent)
     for cap, entry, amount in db.execute(query):
         by_cap.setdefault(cap, {})[entry] = amount
     return by_cap

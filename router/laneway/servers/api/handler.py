@@ -118,7 +118,7 @@ class ApiHandler:
         admission = self._admission
         if not admission.shedder.is_overloaded or exchange.refusal or not self._generates(exchange):
             return None
-        responder, declared = Responder(exchange), exchange.headers.get("x-laneway-class")
+        responder, declared = Responder(exchange), admission.declared_in(exchange.headers)
         said = (declared, "", False) if declared else glance_at(exchange.body)
         if not admission.sheds(responder.request_id, exchange.credential, *said):
             return None

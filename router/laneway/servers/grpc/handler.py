@@ -121,7 +121,7 @@ class GrpcHandler:
             credential, timeout_s = self._authenticate(stream), _timeout_s(stream)
         except GatewayError:
             return False  # It will be told why.
-        declared, tier = stream.metadata.get("x-laneway-class", ""), ""
+        declared, tier = self._admission.declared_in(stream.metadata), ""
         if not declared and (data := stream.peek()) and len(data) <= UNWEIGHED_BYTES:
             with contextlib.suppress(DecodeError):
                 request: Any = method.kind.FromString(data)
