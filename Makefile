@@ -63,7 +63,7 @@ test-engines: .venv/dev $(VLLM) $(LLAMA_SERVER) $(GGUF) $(TRAINER)/ray
 
 # Stops at the first fault, and leaves its input in .fuzz beside the corpora.
 FUZZ_S ?= 60
-FUZZ_TARGETS ?= http_server grpc_server http_client sse reply_reader message_reader json_apis grpc_api
+FUZZ_TARGETS ?= http_server grpc_server http_client sse reply_reader message_reader json_apis grpc_api media_part
 fuzz: .venv/dev
 	$(INSTALL) -r tests/fuzz/requirements.txt
 	for target in $(FUZZ_TARGETS); do \

@@ -8,7 +8,7 @@ from google.protobuf.json_format import ParseDict
 
 from laneway.v1.inference_pb2 import GenerateRequest
 from tests.fuzz import targets
-from tests.support import claude
+from tests.support import claude, media
 from tests.support.engine import CLEARED, as_array, batch, removed, stored
 from tests.support.http2 import framed, head
 
@@ -59,6 +59,11 @@ SEEDS = {
         + claude.named("error", error={"type": "overloaded_error", "message": "no"}),
     ],
     targets.kv_events: [batch(*KV_EVENTS), batch(*map(as_array, KV_EVENTS))],
+    targets.media_part: [
+        *(media.image(9, 7, each) for each in media.FORMATS),
+        media.wav(0.01),
+        media.mp4(2),
+    ],
     targets.json_apis: [json.dumps(body).encode() for body in DOCUMENTS["bodies"]],
     targets.grpc_api: [ParseDict(DOCUMENTS["grpc"], GenerateRequest()).SerializeToString()],
 }

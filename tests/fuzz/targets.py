@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import base64
 import re
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ import uvloop
 from google.protobuf.message import DecodeError
 
 from laneway.core.errors import BackendError, InvalidRequest, Overloaded
+from laneway.core.media_sizes import MAX_RECORDING_TOKENS, MIN_TOKENS, size_of
 from laneway.core.request import Operation, prompt_bytes
 from laneway.protocols.anthropic.requests import read_messages_call
 from laneway.protocols.body import decode_body
@@ -303,3 +305,11 @@ def kv_events(data):
     assert len(corrections._paired) <= 8
     for tier in (index, index.host):
         assert tier.idle_tokens == sum(each.tokens for each in tier.idle.values())
+
+
+def media_part(data):
+    """Any file, and any text in place of one, gets a size within the limits."""
+    for text in "data:;base64," + base64.b64encode(data).decode(), data.decode(errors="replace"):
+        for kind in "image_url", "input_audio", "video_url":
+            size = size_of({"type": kind, kind: {"url": text}}, 0)
+            assert MIN_TOKENS <= size.tokens <= MAX_RECORDING_TOKENS

@@ -24,7 +24,9 @@ class Length(NamedTuple):
     extension: str
 
 
-class _LimitedReads(io.BytesIO):
+class LimitedReads(io.BytesIO):
+    """A file that fails once a parser has read from it more often than its size can explain."""
+
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._reads_left = min(_MAX_READS, _FREE_READS + len(data) // _BYTES_A_READ)
@@ -42,7 +44,7 @@ def read_length(data: bytes) -> Length:
 
     seconds, extension = 0.0, "webm" if data.startswith(_WEBM) else ""
     with contextlib.suppress(TinyTagException):
-        tag = TinyTag.get(file_obj=_LimitedReads(data), tags=False)
+        tag = TinyTag.get(file_obj=LimitedReads(data), tags=False)
         kind = (tag.mime_type or "").partition(";")[0].partition("/")[2]
         seconds, extension = tag.duration or 0.0, _EXTENSIONS.get(kind, kind)
         if kind == "wav" and tag.is_lossless and tag.bitrate:  # A piped WAV states 0, or 4 GiB.

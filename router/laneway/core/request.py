@@ -11,7 +11,9 @@ from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest
 
 from laneway.core.errors import InvalidRequest
+from laneway.core.media_sizes import SIZED_PARTS, size_of
 from laneway.core.parameters import MAX_CHOICES, check_nesting, checked, read_parameters
+from laneway.core.prompt_media import FEWEST_PART_BYTES, NO_MEDIA, PromptMedia, Span
 from laneway.core.tuned import TunedModel
 
 MAX_REQUEST_BYTES = 32 << 20
@@ -39,7 +41,11 @@ SHAPE_FEATURES = MEDIA_FEATURES | (
     | {"embeddings", "token_inputs", "rerank", "generate"}
 )
 PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
-_MEDIA_BYTES = 4000
+#: A prompt's media is sized until it has this many parts, or counts for as much as a body of text.
+MAX_SIZED_PARTS = 1000
+# The least that a part of an unknown type counts for.
+_UNKNOWN_PART_BYTES = 4000
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 # About what a small value takes as a Python object. Prose has a comma in fewer bytes than this.
 _VALUE_BYTES, _BYTES_A_COMMA = 100, 32
 _UNBILLED = frozenset(
@@ -382,39 +388,75 @@ def message_text(message: Message) -> str:
 
 
 def prompt_bytes(request: Request) -> tuple[bytes, int]:
-    """The prompt in the order in which an engine reads it, and its size.
+    """Returns the text and the size that `read_prompt` gives."""
+    return read_prompt(request)[:2]
 
-    UTF-8 bytes follow tokens across languages better than characters do. An image or the like
-    counts as `_MEDIA_BYTES`, whatever its own size. The size counts all else that can be billed.
+
+def read_prompt(request: Request) -> tuple[bytes, int, PromptMedia]:
+    """Returns the prompt in the order in which an engine reads it, its size, and its media.
+
+    UTF-8 bytes follow tokens across languages better than characters do. An image or the like is a
+    hash in the text. The size counts its estimated tokens, and all else that can be billed.
     """
     parameters, other_bytes = request.parameters, len(request.reply_so_far)
     for name, value in parameters.items():
         if name != "tools" and isinstance(value, str | list | dict) and name not in _UNBILLED:
             other_bytes += len(_encode(value))
-    if request.operation is Operation.GENERATE:
-        other_bytes += _MEDIA_BYTES * len(parameters.get("content_parts", ()))
     if isinstance(prompt := request.prompt, str):
         text = prompt.encode()
-        return text, len(text) + other_bytes
+        return text, len(text) + other_bytes, NO_MEDIA
+    pieces: list[Any]  # Bytes, and the parts that are not text.
+    has_parts = False
     if prompt and not isinstance(prompt[0], str):  # Four bytes a token, as text is taken to have.
         lists: Any = prompt if isinstance(prompt[0], list) else [prompt]
-        text = b"".join([array("i", each).tobytes() for each in lists])
-        return text, len(text) + other_bytes
-    if prompt and request.operation is Operation.RERANK:  # Each document is read with the query.
-        other_bytes *= len(prompt)
-    pieces = list(map(_encode, filter(None, (prompt, parameters.get("tools")))))
+        pieces = [array("i", each).tobytes() for each in lists]
+        if request.operation is Operation.GENERATE and (parts := parameters.get("content_parts")):
+            pieces, has_parts = parts + pieces, True  # Their places among the ids are not known.
+    else:
+        if prompt and request.operation is Operation.RERANK:  # Each is read with the query.
+            other_bytes *= len(prompt)
+        pieces = list(map(_encode, filter(None, (prompt, parameters.get("tools")))))
     for message in request.messages:
         content = message.get("content")
-        spoken = content if isinstance(content, str) else message_text(message)
-        pieces += b"<%b>" % message["role"].encode(), spoken.encode()
+        pieces.append(b"<%b>" % message["role"].encode())
+        if isinstance(content, str):
+            pieces.append(content.encode())
+        elif content:
+            separator = b""
+            for part in content:
+                if part["type"] == "text" and part.get("uuid") is None:
+                    pieces += separator, part.get("text", "").encode()
+                    separator = b"\n"
+                else:
+                    pieces.append(part)
+                    has_parts = True
         if len(message) > len(_SPOKEN_KEYS) or content is None:
             for key in sorted(message.keys() - _NOT_OTHER_TEXT):
                 if value := message[key]:
                     pieces.append(_encode(value))
-        if isinstance(content, list):
-            for part in (part for part in content if part["type"] != "text"):
-                pieces.append(b"%x" % xxh3_64_intdigest(encoded := _encode(part)))
-                is_media = part["type"] in PART_FEATURES
-                other_bytes += _MEDIA_BYTES if is_media else max(_MEDIA_BYTES, len(encoded))
+    if has_parts:
+        return _join_with_parts(pieces, other_bytes)
     text = b"".join(pieces)
-    return text, len(text) + other_bytes
+    return text, len(text) + other_bytes, NO_MEDIA
+
+
+def _join_with_parts(
+    pieces: list[bytes | Message], other_bytes: int
+) -> tuple[bytes, int, PromptMedia]:
+    text, spans, media_bytes = bytearray(), list[Span](), 0
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            text += piece
+            continue
+        encoded = _encode({key: piece[key] for key in piece if key not in _CACHE_MARKS})
+        text += b"%016x" % xxh3_64_intdigest(encoded)
+        if piece["type"] not in SIZED_PARTS:
+            other_bytes += max(_UNKNOWN_PART_BYTES, len(encoded))
+        elif len(spans) < MAX_SIZED_PARTS and media_bytes < MAX_REQUEST_BYTES:
+            size_class, tokens = size_of(piece, len(encoded) // BYTES_A_TOKEN)
+            start = len(text) + media_bytes
+            spans.append(Span(start, start + tokens * BYTES_A_TOKEN, size_class))
+            media_bytes += tokens * BYTES_A_TOKEN
+        else:
+            other_bytes += len(encoded) if piece["type"] == "file" else FEWEST_PART_BYTES
+    return bytes(text), len(text) + media_bytes + other_bytes, PromptMedia(spans)

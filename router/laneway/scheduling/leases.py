@@ -120,6 +120,8 @@ class Leases:
             endpoint.end_prefill(lease, now, was_answered=True)
             # A prompt that came after it may have shared its step, which nobody could foresee.
             is_fair = not (endpoint.prefills.pending and lease.speed.shares_device)
+            if (media := lease.queued.media).size:  # A guess at its tokens would mislead.
+                is_fair &= lease.deployment.tokens.media.knows(media)
             if is_fair and lease.held_back_until < 0:
                 sample = prediction.terms, prediction.known_s, prediction.ttft_s
                 self.samples.append(
@@ -243,9 +245,10 @@ def _watch_deadline(lease: Lease, ttft_s: float) -> None:
 
 def _learn_usage(lease: Lease, usage: Usage) -> None:
     deployment, queued, deltas = lease.deployment, lease.queued, len(lease.arrivals)
-    deployment.tokens.learn(queued.prompt_bytes, deltas * (lease.stream_interval == 1), usage)
+    deltas *= lease.stream_interval == 1
+    deployment.tokens.learn(queued.prompt_bytes, deltas, usage, queued.media)
     if lease.prefill:
-        lease.prefill.deployment.tokens.learn(queued.prompt_bytes, 0, usage)
+        lease.prefill.deployment.tokens.learn(queued.prompt_bytes, 0, usage, queued.media)
     deployment.reply_length.learn(usage.completion_tokens / queued.choice_count, queued.max_tokens)
 
 

@@ -21,7 +21,7 @@ from laneway.core.request import (
     Request,
     carries_token_ids,
     message_text,
-    prompt_bytes,
+    read_prompt,
 )
 from laneway.core.tuned import PUBLIC_PREFIX
 from laneway.fleet.registry import Fleet, down_reasons
@@ -130,7 +130,7 @@ class Resolver:
             record.classified(verdict)
             record.resolved(request)
             self._fleet.check_model(request.model, None)
-        text, size = prompt_bytes(request)
+        text, size, media = read_prompt(request)
         # One user may have many conversations, so a prompt that can be known by its prefix is.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         only_reads = request.operation.has_no_reply_tokens
@@ -145,6 +145,7 @@ class Resolver:
             eligible=_NOWHERE,
             arrived_at=record.arrived_at,
             prompt_bytes=size,
+            media=media,
             tenant=record.tenant,
             account=record.account,
             model=request.model,
@@ -152,14 +153,14 @@ class Resolver:
             choice_count=_choices_billed(request) if request.features else request.choice_count,
             streaming=call.streaming,
             cache_ttl=request.cache_ttl,
-            prefixes=() if only_reads else hash_prefixes(text, (salt, name)),
+            prefixes=() if only_reads else hash_prefixes(text, (salt, name), media),
             session=hash_name(tenants.cache_salt(record.tenant), name, session) if session else 0,
             is_rollout=bool(request.features) and carries_token_ids(request),
             wanted_ttft_s=call.wanted_ttft_s,
             has_next_model=later is not None,
         )
         record.accepted(queued)
-        tokens = size / BYTES_A_TOKEN
+        tokens = (size - media.unsure_bytes) / BYTES_A_TOKEN  # Only its engine can size media.
         reply_tokens = max_tokens or (ASSUMED_MAX_TOKENS if request.max_tokens else 0)
         eligible = self._fleet.eligible(request, verdict, call.tuned)
         queued.eligible = eligible = eligible.with_context_for(tokens, reply_tokens)

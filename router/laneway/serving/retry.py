@@ -326,7 +326,7 @@ class RetryPolicy:
             eligible = eligible.only(
                 lambda each: all(_may_be_larger(each, *other) for other in too_small)
             )
-        return eligible.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
+        return eligible.with_context_for(self._first.sure_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
         """Leaves out the backends that have failed this request, if any other is up. Otherwise it

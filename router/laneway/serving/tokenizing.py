@@ -47,4 +47,5 @@ class Tokenizing:
         try:
             return await self.tokenize(request, queued, fleet)
         except GatewayError:
-            return Tokens(queued.eligible.deployments[0].tokens.in_prompt(queued.prompt_bytes))
+            counts = queued.eligible.deployments[0].tokens
+            return Tokens(counts.in_prompt(queued.prompt_bytes, queued.media))

@@ -23,13 +23,13 @@ def predict(
 ) -> Prediction:
     """Predicts a request that is sent now, with the requests in `without` preempted."""
     deployment, endpoint, _ = leg
-    speed, tokens = (
-        endpoint.speeds[deployment.model],
-        deployment.tokens.in_prompt(queued.prompt_bytes),
-    )
+    speed = endpoint.speeds[deployment.model]
+    tokens = deployment.tokens.in_prompt(queued.prompt_bytes, queued.media)
+    if queued.media.size:  # Whatever its headers claim, an engine reads no more than its context.
+        tokens = min(tokens, deployment.context_tokens or tokens)
     cached = reloaded = 0
     if queued.prefixes or session:
-        cached, reloaded = _cached_tokens(queued, session, endpoint, tokens)
+        cached, reloaded = _cached_tokens(queued, session, leg, tokens)
     sequences, context, backlog_s = queued.choice_count, tokens, endpoint.prefills.backlog_s(now)
     for victim in without:
         sequences -= victim.choice_count
@@ -105,11 +105,18 @@ def chance_of_falling_behind(queued: QueuedRequest, candidate: Candidate, now: f
 
 
 def _cached_tokens(
-    queued: QueuedRequest, session: Session | None, endpoint: Endpoint, tokens: int
+    queued: QueuedRequest, session: Session | None, leg: Leg, tokens: int
 ) -> tuple[int, int]:
     """Returns the tokens that are cached, and those of them that are only in host memory."""
+    deployment, endpoint, _ = leg
     cached_bytes, host_bytes = endpoint.memory.match(queued.prefixes)
     if session and session.home.endpoint is endpoint and cached_bytes == session.blocked_bytes:
         cached_bytes = session.prompt_bytes  # The end of its last prompt is there too.
+    if queued.media.size:  # A byte of its media is not worth as many tokens as a byte of text.
+        cached, on_device = (
+            min(tokens - 1, end and deployment.tokens.in_prompt(end, queued.media.up_to(end)))
+            for end in (cached_bytes, cached_bytes - host_bytes)
+        )
+        return cached, cached - on_device
     size = max(1, queued.prompt_bytes)
     return min(tokens - 1, tokens * cached_bytes // size), tokens * host_bytes // size

@@ -19,6 +19,7 @@ def estimate(
     return Amount(
         requests=1,
         declared_tokens=prompt + (queued.max_tokens or 0) * choices,
+        unsure_tokens=max(0, prompt - queued.sure_tokens) if queued.media.size else 0,
         likely_tokens=prompt + likely,
         most_tokens=prompt + most,
         likely_dollars=price.dollars(prompt, likely, cached),

@@ -26,6 +26,8 @@ class Amount(Struct, frozen=True, gc=False):
     most_tokens: float = 0.0
     likely_dollars: float = 0.0
     most_dollars: float = 0.0
+    #: The estimated tokens of media that a model may not charge. They never bar a request for good.
+    unsure_tokens: float = 0.0
 
 
 class MeterKey(NamedTuple):
@@ -125,6 +127,8 @@ class Budget:
         leave_longer = leave / 4  # Of a limit an hour or a day, since a burst is short.
         for (unit, window_s), bucket in self._all_buckets():
             if wanted := amount.declared_tokens if unit == "tokens" else amount.requests:
+                if wanted > bucket.size and unit == "tokens":
+                    wanted -= amount.unsure_tokens
                 if wanted > bucket.size:
                     return math.inf, bucket
                 kept = bucket.size * (leave if window_s <= MINUTE_S else leave_longer)
@@ -178,6 +182,8 @@ class Budget:
         for (unit, _), bucket in self._configured:
             needed = amount.declared_tokens if unit == "tokens" else amount.requests
             taken = max(needed, amount.likely_tokens) if unit == "tokens" else needed
+            if unit == "tokens" and amount.unsure_tokens and needed > bucket.size:
+                needed, taken = needed - amount.unsure_tokens, bucket.size
             bucket.take(taken, now)
             charges.append((unit, Charge(bucket, taken, needed)))
         for key, bucket in self.provider.buckets.items():  # Its next header corrects these.

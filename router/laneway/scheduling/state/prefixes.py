@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from laneway.core.prompt_media import NO_MEDIA, PromptMedia
+
 # A block of a prompt is at least this many bytes, and grows with the prompt before it: by an eighth
 # up to 4 KB, which is about what an agent's turn adds, and then by a 128th. 250 KB have 77.
 MIN_BLOCK_BYTES, USUAL_BLOCK_BYTES = 512, 4096
@@ -18,16 +20,23 @@ def hash_name(*words: str) -> int:
     return xxh3_64_intdigest(repr(words).encode(errors="backslashreplace"))
 
 
-def hash_prefixes(prompt: bytes, owner: tuple[str, str]) -> Prefixes:
-    """Hashes a prompt's whole blocks. Nothing is shared between owners: a tenant and a model."""
-    if len(prompt) < MIN_BLOCK_BYTES:
+def hash_prefixes(prompt: bytes, owner: tuple[str, str], media: PromptMedia = NO_MEDIA) -> Prefixes:
+    """Hashes a prompt's whole blocks. Nothing is shared between owners: a tenant and a model.
+
+    Lengths count each image or the like at its estimated size, and no block ends inside one.
+    """
+    if (size := len(prompt) + media.size) < MIN_BLOCK_BYTES:
         return []
     hasher, view = xxh3_64(seed=hash_name(*owner)), memoryview(prompt)
-    prefixes, start = [], 0
-    while (end := block_end(start)) <= len(prompt):
-        hasher.update(view[start:end])
+    prefixes, end, hashed, media_bytes = [], 0, 0, 0
+    ahead = list(reversed(media.spans))
+    while (end := block_end(end)) <= size:
+        while ahead and ahead[-1].start <= end:
+            span = ahead.pop()
+            end, media_bytes = max(end, span.end), media_bytes + span.end - span.start
+        hasher.update(view[hashed : end - media_bytes])
         prefixes.append((end, hasher.intdigest()))
-        start = end
+        hashed = end - media_bytes
     return prefixes
 
 

@@ -127,7 +127,7 @@ class Queue:
         self._places[queued] = queue, entry
         self.count[queued.class_name] += 1
         self.waiting_for_memory[queued.class_name] += key.waits_for_memory
-        self.prompt_bytes[queued.class_name] += queued.prompt_bytes
+        self.prompt_bytes[queued.class_name] += queued.prompt_bytes - queued.media.unsure_bytes
         if is_first := queue.add(queued.tenant, entry):
             queue.rests_until = now
         return is_first
@@ -148,7 +148,7 @@ class Queue:
             del self._queues[queue.key]
         self.count[queued.class_name] -= 1
         self.waiting_for_memory[queued.class_name] -= queue.key.waits_for_memory
-        self.prompt_bytes[queued.class_name] -= queued.prompt_bytes
+        self.prompt_bytes[queued.class_name] -= queued.prompt_bytes - queued.media.unsure_bytes
 
     def last_of_greediest(self, class_name: str, newcomer: str) -> QueuedRequest | None:
         """Returns the request to drop from a full class, unless the newcomer's tenant has most."""

@@ -12,6 +12,7 @@ from laneway.core.attempt import AttemptResult
 from laneway.core.errors import GatewayError
 from laneway.core.events import Usage
 from laneway.core.latency_class import LatencyClass
+from laneway.core.prompt_media import NO_MEDIA, PromptMedia
 from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Deployment, Leg, Role
@@ -37,6 +38,7 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     eligible: Eligible
     arrived_at: float
     prompt_bytes: int
+    media: PromptMedia = NO_MEDIA
     tenant: str = ""
     #: The name of the budget that it draws on. The scheduler does not read it.
     account: str = ""
@@ -84,6 +86,11 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     def rough_tokens(self) -> float:
         """The prompt's length, as estimated with no deployment in mind."""
         return self.prompt_bytes / BYTES_A_TOKEN
+
+    @property
+    def sure_tokens(self) -> float:
+        """The prompt's length on a model that shrinks its media as far as any does."""
+        return (self.prompt_bytes - self.media.unsure_bytes) / BYTES_A_TOKEN
 
     @property
     def has_deadline(self) -> bool:
