@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from laneway.client import GenerateRequest
 from tests.support.backend import delta, ending, failure
 from tests.support.media import claiming, data_url, encoded, image, image_part, user
 from tests.support.rig import until
@@ -29,11 +30,16 @@ async def counted(rig, messages):
         return (await reply.json())["input_tokens"]
 
 
+def over_grpc(message):
+    if isinstance(message["content"], str):
+        return message
+    text, picture = message["content"]
+    return {"role": "user", "parts": [{"text": text["text"]}, {"image": picture["image_url"]}]}
+
+
 async def cached_tokens(rig, messages):
-    async with rig.post("/v1/explain", messages=messages) as reply:
-        return {
-            each["backend"]: each["cached_tokens"] for each in (await reply.json())["candidates"]
-        }
+    found = await rig.grpc.explain(GenerateRequest(model="m", messages=map(over_grpc, messages)))
+    return {each.backend: each.cached_tokens for each in found.candidates}
 
 
 async def teach(rig, messages=TURN):
