@@ -75,3 +75,10 @@ def test_a_long_text_with_a_small_image_teaches_only_about_text():
     for _ in range(10):
         model.error((640, 480), text_bytes=200_000, reported=100_000)
     assert model.counts.in_prompt(200_000) == pytest.approx(100_000, rel=0.05)
+
+
+def test_a_model_that_shrinks_photos_is_not_taken_to_shrink_small_images():
+    model = Model("fixed")
+    for _ in range(2):
+        model.error(PHOTO)
+    assert model.error((1024, 768)) < 0.15

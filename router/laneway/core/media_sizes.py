@@ -17,6 +17,8 @@ MIN_TOKENS, MAX_IMAGE_TOKENS, MAX_RECORDING_TOKENS = 256, 16_384, 131_072
 DEFAULT_PIXELS, DEFAULT_SECONDS = 1024 * 1024, 30
 # A file may be only an id.
 MIN_FILE_TOKENS = 1000
+# Parts of one size class then differ from its middle by at most an eighth.
+STEPS_A_DOUBLING = 3
 
 # Pillow, with which engines open an image, refuses a larger one.
 _CREDIBLE_PIXELS = 179_000_000
@@ -27,7 +29,6 @@ _SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")
 # How much base64 is read at each try. A camera puts a thumbnail and more before a JPEG's size.
 _HEADER_CHARACTERS = (2 << 10, 128 << 10, 1 << 20)
 _MAX_SCHEME_CHARACTERS = 256
-_STEPS_A_DOUBLING = 3
 _KINDS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
 
 #: The types of the parts that `size_of` takes.
@@ -69,7 +70,7 @@ def size_of(part: dict[str, Any], tokens_as_text: int) -> Size:
 
 
 def _size(kind: str, amount: float, tokens: float) -> Size:
-    step = round(_STEPS_A_DOUBLING * math.log2(max(1.0, amount)))
+    step = round(STEPS_A_DOUBLING * math.log2(max(1.0, amount)))
     return Size(SizeClass(kind, step), round(tokens))
 
 

@@ -4,10 +4,11 @@ One model charges the same for every image, another by area up to a cap, and a t
 So no formula is fitted. Each size class has its own ratio of real tokens to estimated ones.
 """
 
+import math
 from collections import defaultdict, deque
 from statistics import median
 
-from laneway.core.media_sizes import SizeClass
+from laneway.core.media_sizes import STEPS_A_DOUBLING, SizeClass
 from laneway.core.prompt_media import PromptMedia
 from laneway.core.request import BYTES_A_TOKEN
 
@@ -48,7 +49,10 @@ class MediaCosts:
         known, step = self._ratios[size_class.kind], size_class.step
         if step in known or not known:
             return known.get(step, 1.0)
-        below = max((each for each in known if each < step), default=min(known))
+        if step < (smallest := min(known)):  # Where larger ones are shrunk, it may cost as much.
+            ratio = known[smallest]
+            return max(ratio, min(1.0, ratio * math.exp2((smallest - step) / STEPS_A_DOUBLING)))
+        below = max(each for each in known if each < step)
         above = min((each for each in known if each > step), default=below)
         share = (step - below) / (above - below) if above > below else 0.0
         return float(known[below] * (known[above] / known[below]) ** share)
