@@ -329,7 +329,7 @@ class RetryPolicy:
             )
         if request.audio:
             return eligible
-        return eligible.with_context_for(self._first.rough_tokens, self._first.max_tokens or 0)
+        return eligible.with_context_for(self._first.sure_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
         """Leaves out the backends that have failed this request, if any other is up. Otherwise it
