@@ -1,6 +1,6 @@
 """Short clips beside an archive, on one real Whisper engine: directly, and through Laneway.
 
-Usage: python -m benchmarks.audio URL [TARGET_S]. It needs espeak-ng and ffmpeg.
+Usage: python -m benchmarks.audio URL [TARGET_S [HARDWARE]]. It needs espeak-ng and ffmpeg.
 """
 
 import asyncio
@@ -56,7 +56,7 @@ async def archive_as_job(address, folder):
     assert await process.wait() == 0
 
 
-async def main(url, target_s=2.0):
+async def main(url, target_s=2.0, hardware="cpu"):
     def show(name, times, work_s):
         share = sum(each <= float(target_s) for each in times) / len(times)
         print(
@@ -82,7 +82,7 @@ async def main(url, target_s=2.0):
         for concurrency in DIRECT_CONCURRENCIES:
             work = archive_directly(sdk, model, folder, concurrency)
             show(f"Direct, {concurrency} at a time", *await clips_beside(work, sdk, model, clip))
-        backend = {"name": "whisper", "adapter": "vllm", "url": url}
+        backend = {"name": "whisper", "adapter": "vllm", "url": url, "hardware": hardware}
         keys = {"classes": {"interactive": {"ttft": f"{target_s}s"}}, "state": f"{name}/state"}
         with serving(Path(name), backend, **keys) as (_, listen):
             sdk = sdk.with_options(base_url=f"http://{listen['http']}/v1")

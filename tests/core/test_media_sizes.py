@@ -12,6 +12,7 @@ from laneway.core.request import (
     read_prompt,
 )
 from laneway.scheduling.state.prefixes import hash_prefixes
+from tests.support.audio import wav
 from tests.support.media import (
     FORMATS,
     claiming,
@@ -21,7 +22,6 @@ from tests.support.media import (
     image_part,
     mp4,
     user,
-    wav,
 )
 
 PHOTO = image_part(image(2048, 1024))

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from laneway.core.audio import AudioSize
 from laneway.core.events import Usage
 from laneway.scheduling.state.regression import LinearModel
 from laneway.scheduling.state.tokens import TokenCounts
@@ -144,3 +145,21 @@ def test_tokens_that_are_read_late_and_together_are_not_learned_as_a_slow_device
         )
         bench.endpoint("gpu").measure(bench.now)
     assert stream.step_s == pytest.approx(0.02, rel=0.1)
+
+
+def test_audio_is_learned_per_second_and_apart_from_text():
+    bench = Bench(["gpu"])
+
+    def transcribe(seconds):
+        size = AudioSize(seconds, seconds)
+        lease = bench.lease("standard", 50 * seconds, audio=size, streaming=False)
+        bench.now += 0.3 + seconds / 20
+        lease.arrivals.append(bench.now)
+        bench.scheduler.first_token(lease, bench.now)
+        bench.finish(lease)
+        return lease.predicted_ttft_s
+
+    text_s = bench.scheduler.explain(bench.queued(), 0).chosen.prediction.ttft_s
+    predicted = [transcribe(seconds) for seconds in (4, 60, 20) * 8]
+    assert predicted[-3:] == pytest.approx([0.5, 3.3, 1.3], rel=0.1)
+    assert bench.scheduler.explain(bench.queued(), bench.now).chosen.prediction.ttft_s == text_s

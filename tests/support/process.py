@@ -51,6 +51,10 @@ def started(*command, **options):
             yield process
         finally:
             process.terminate()
+            try:
+                process.wait(60)
+            except subprocess.TimeoutExpired:  # vLLM ignores the signal while it starts.
+                process.kill()
 
 
 @contextlib.contextmanager

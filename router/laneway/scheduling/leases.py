@@ -106,7 +106,6 @@ class Leases:
     def first_token(self, lease: Lease, now: float) -> None:
         endpoint, prediction = lease.endpoint, lease.candidate.prediction
         if lease.queued.audio:
-            endpoint.time_prefill(lease, now)
             endpoint.deadlines.remove(lease, now)
         endpoint.begin_decoding(lease, now, is_seen=lease.queued.streaming)
         if prefill := lease.prefill:
@@ -122,7 +121,9 @@ class Leases:
         elif lease.streamed:
             endpoint.end_prefill(lease, now, was_answered=True)
             # A prompt that came after it may have shared its step, which nobody could foresee.
-            is_fair = not (endpoint.prefills.pending and lease.speed.shares_device)
+            # With audio that is usual, since a request stays pending until its text comes.
+            is_shared = endpoint.prefills.pending and lease.speed.shares_device
+            is_fair = lease.queued.audio or not is_shared
             if (media := lease.queued.media).size:  # A guess at its tokens would mislead.
                 is_fair &= lease.deployment.tokens.media.knows(media)
             if is_fair and lease.held_back_until < 0:

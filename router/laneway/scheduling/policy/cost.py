@@ -73,7 +73,8 @@ class Pricing(Struct):
     ) -> Candidate:
         queued, (deployment, endpoint, _) = self.queued, leg
         speed = endpoint.speeds[deployment.model]
-        prediction = predict(queued, self.session, leg, self.now, victims)
+        speed = speed.for_audio if queued.audio else speed
+        prediction = predict(queued, self.session, leg, speed, self.now, victims)
         if prefill:
             prediction = after_prefill(prediction, prefill.prediction, endpoint, speed)
         cost = Cost(

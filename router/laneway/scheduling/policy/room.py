@@ -44,7 +44,9 @@ def lack_of_room(
     if slots < (0 if endpoint.slots_are_declared else -1):
         return Rejection.FULL, _SOON_S
     # A prompt that is overdue does not count here, or one that was lost would close the endpoint.
-    backlog_s = min(candidate.prediction.backlog_s, endpoint.prefills.planned_s(now))
+    # Nor does work that the engine is known to run beside a newcomer, as it does recordings.
+    prediction = candidate.prediction
+    backlog_s = min(prediction.backlog_s, prediction.ttft_s, endpoint.prefills.planned_s(now))
     target_s = queued.due_at - queued.arrived_at if queued.due_at < math.inf else tuning.BULK_TTFT_S
     if backlog_s > target_s and candidate.speed.shares_device:
         return Rejection.FULL, backlog_s - target_s

@@ -18,12 +18,12 @@ def predict(
     queued: QueuedRequest,
     session: Session | None,
     leg: Leg,
+    speed: Speed,
     now: float,
     without: tuple[Sequence, ...] = (),
 ) -> Prediction:
     """Predicts a request that is sent now, with the requests in `without` preempted."""
     deployment, endpoint, _ = leg
-    speed = endpoint.speeds[deployment.model]
     tokens = deployment.tokens.in_prompt(queued.prompt_bytes, queued.media)
     if queued.media.size:  # Whatever its headers claim, an engine reads no more than its context.
         tokens = min(tokens, deployment.context_tokens or tokens)

@@ -229,16 +229,12 @@ class Endpoint:
         self.measure(now, at_first_token=was_answered)
 
     def end_prefill_for_another(self, sequence: Sequence, now: float) -> None:
-        """Ends a prefill whose reply another engine writes."""
-        if not self._all_decoding:
-            self.time_prefill(sequence, now)
+        """Ends a prefill whose reply another engine writes. With no stream here to show the
+        device's steps, the time that such prefills take must show its speed."""
+        if sequence in self.prefills.pending and not self._all_decoding:
+            self._prefill_timer.answered(sequence, self.prefills, now)
         self.answered_at = now
         self.end_prefill(sequence, now, was_answered=True)
-
-    def time_prefill(self, sequence: Sequence, now: float) -> None:
-        """Learns the device's speed from a prefill that is ending, where no stream shows it."""
-        if sequence in self.prefills.pending:
-            self._prefill_timer.answered(sequence, self.prefills, now)
 
     def measure(self, now: float, at_first_token: bool = False) -> None:
         """Ends a window that is long enough, learns from it, and begins the next.

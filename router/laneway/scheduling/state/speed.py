@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
+from laneway.core.audio import TOKENS_PER_SECOND
 from laneway.scheduling import tuning
 from laneway.scheduling.state.regression import LinearModel, toward_quantile
 
@@ -20,7 +22,7 @@ class Speed:
 
     def __init__(self, hardware: str, shares_device: bool) -> None:
         #: False for a provider, which spreads requests over many devices.
-        self.shares_device = shares_device
+        self.shares_device, self._hardware = shares_device, hardware
         self._prior = prior = tuning.PRIORS.get(hardware, tuning.PRIORS["gpu"])
         token_s = prior.prefill_s_per_token
         # Attention doubles a token's prefill behind 50,000 others. A cached token is nearly free.
@@ -53,6 +55,11 @@ class Speed:
     def forget_transfers(self) -> None:
         self._transfer.start_from(self._transfer.prior)
         self._transfer.samples, self.transfer_seen_at = 0, math.inf
+
+    @cached_property
+    def for_audio(self) -> "AudioSpeed":
+        """One model may both chat and transcribe, and neither speed says anything of the other."""
+        return AudioSpeed(self._hardware, self.shares_device)
 
     @property
     def samples(self) -> int:
@@ -154,3 +161,38 @@ class Speed:
         self.token_s, self._attention_s, self._cached_s = self._device.weights[3:6]
         #: Whether its steps wait for its siblings', as in a mixture of experts.
         self.in_lockstep = self._device.weights[6] > tuning.LOCKSTEP_SHARE
+
+
+class AudioSpeed(Speed):
+    """The speed of transcribing or speaking, which shows no steps.
+
+    All that is seen is the time to the first output. That is fitted as a fixed time, a time for
+    each second of audio or character of text, and a share of the work ahead. The first two also
+    stand for the device's time.
+    """
+
+    def step_s(self, sequences: float, context_tokens: float) -> float:
+        return tuning.TICK_S
+
+    def prefill_s(self, new: float, cached: float) -> float:
+        return self.first_token_s((1.0, new))
+
+    def latency_s(self, tokens: int) -> float:
+        return 0.0
+
+    def first_token_terms(
+        self, tokens: int, own_s: float, ahead_s: float, reloaded: int = 0
+    ) -> tuple[float, ...]:
+        return 1.0, tokens, 0.0, ahead_s / self.token_s, 0.0
+
+    def learn_first_token(
+        self, terms: Sequence[float], known_s: float, predicted_s: float, observed_s: float
+    ) -> None:
+        super().learn_first_token(terms, known_s, predicted_s, observed_s)
+        self._name_weights()
+
+    def _name_weights(self) -> None:
+        self.base_s, self.token_s = tuning.TICK_S, self._first_token.weights[1]
+        self.in_lockstep = False
+        # Whisper reads a recording 30 s at a time.
+        self.chunk_tokens = 30 * TOKENS_PER_SECOND
