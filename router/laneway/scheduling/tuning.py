@@ -1,6 +1,6 @@
-"""Every number in the scheduler. docs/scheduling.md explains the policy that they belong to.
+"""The scheduler's main constants. docs/scheduling.md explains the policy that they belong to.
 
-`python -m benchmarks.ablations` shows what each earns.
+`python -m benchmarks.ablations` shows the effect of changing most of them.
 """
 
 from typing import NamedTuple
@@ -93,7 +93,7 @@ LOCKSTEP_SHARE = 0.35
 # A time is known to this share of itself, plus this much for the event loop and the network.
 NOISE_SHARE, NOISE_S = 0.1, 0.02
 
-# ---- Limits, which the docs state.
+# ---- Limits.
 
 # The longest wait for KV memory, since proxies cut a silent call at 60 s; for a paused engine; and
 # of a queue with no target that has not moved.

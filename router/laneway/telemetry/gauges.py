@@ -8,94 +8,203 @@ from laneway.telemetry.snapshot import BackendView, ClassView, Snapshot
 _OF_BACKENDS: tuple[tuple[str, str, Callable[[BackendView], float | None]], ...] = (
     (
         "backend_up",
-        "1 while it is given requests.",
+        "This is 1 while a backend is up, and 0 while it is down.",
         lambda b: {"up": 1, "down": 0}.get(b.state),
     ),
-    ("inflight_requests", "Requests running.", lambda b: b.inflight),
-    ("backend_hourly_price_dollars", "Its configured price.", lambda b: b.dollars_per_hour),
-    ("backend_budget_left_ratio", "Of its emptiest rate limit or cap.", lambda b: b.budget_left),
+    (
+        "inflight_requests",
+        "This is the number of requests running on a backend.",
+        lambda b: b.inflight,
+    ),
+    (
+        "backend_hourly_price_dollars",
+        "This is a backend's configured price in dollars per hour.",
+        lambda b: b.dollars_per_hour,
+    ),
+    (
+        "backend_budget_left_ratio",
+        "This is the share left of a backend's most depleted rate limit or cap.",
+        lambda b: b.budget_left,
+    ),
     (
         "backend_prediction_error_ratio",
-        "The recent mean error of TTFT predictions.",
+        "This is the recent mean relative error of a backend's predicted time to first token.",
         lambda b: b.prediction_error,
     ),
-    ("backend_kv_cache_tokens", "The size of its KV memory.", lambda b: b.kv_tokens),
-    ("backend_host_cache_tokens", "The size of its cache in host memory.", lambda b: b.host_tokens),
-    ("backend_ranks", "Its data-parallel ranks.", lambda b: b.ranks),
-    ("backend_ranks_up", "Its ranks that are given requests.", lambda b: b.ranks_up),
-    ("backend_prompt_tokens_total", "Its own count, of all clients.", lambda b: b.prompt_tokens),
-    ("backend_kv_events_total", "Runs of blocks that it has reported.", lambda b: b.kv_events),
+    (
+        "backend_kv_cache_tokens",
+        "This is the size of a backend's KV memory in tokens.",
+        lambda b: b.kv_tokens,
+    ),
+    (
+        "backend_host_cache_tokens",
+        "This is the size of a backend's cache in host memory, in tokens.",
+        lambda b: b.host_tokens,
+    ),
+    ("backend_ranks", "This is a backend's number of data-parallel ranks.", lambda b: b.ranks),
+    (
+        "backend_ranks_up",
+        "This is the number of a backend's ranks that are up.",
+        lambda b: b.ranks_up,
+    ),
+    (
+        "backend_prompt_tokens_total",
+        "This is an engine's own count of prompt tokens, from all its clients.",
+        lambda b: b.prompt_tokens,
+    ),
+    (
+        "backend_kv_events_total",
+        "This counts the KV events read from an engine, with a run of removals counted once.",
+        lambda b: b.kv_events,
+    ),
     (
         "backend_resident_sessions",
-        "Those that its KV memory is kept for.",
+        "This is the number of active sessions in a backend's KV memory.",
         lambda b: b.resident_sessions,
     ),
     (
         "backend_resident_tokens",
-        "Their prompts, with a shared prefix once.",
+        "This is the size of a backend's active sessions, with a shared prefix counted once.",
         lambda b: b.resident_tokens,
     ),
-    ("backend_temperature_celsius", "Of its hottest GPU.", lambda b: b.celsius),
-    ("backend_heat_ratio", "The share of bulk work withheld to cool it.", lambda b: b.heat),
+    (
+        "backend_temperature_celsius",
+        "This is the temperature of a backend's hottest GPU.",
+        lambda b: b.celsius,
+    ),
+    (
+        "backend_heat_ratio",
+        "This is the share of bulk work withheld from a backend to cool it.",
+        lambda b: b.heat,
+    ),
 )
 _OF_CLASSES: tuple[tuple[str, str, Callable[[ClassView], float | None]], ...] = (
-    ("queued_requests", "Requests waiting.", lambda c: c.queued),
-    ("waiting_sessions", "Queued turns that wait for KV memory.", lambda c: c.waiting_sessions),
-    ("ttft_target_seconds", "The target for the first token.", lambda c: c.ttft_s),
-    ("tpot_target_seconds", "The target for each further token.", lambda c: c.tpot_s),
+    ("queued_requests", "This is the number of requests in a class's queue.", lambda c: c.queued),
+    (
+        "waiting_sessions",
+        "This is the number of queued requests that are waiting for KV memory.",
+        lambda c: c.waiting_sessions,
+    ),
+    (
+        "ttft_target_seconds",
+        "This is a class's target for the time to the first token.",
+        lambda c: c.ttft_s,
+    ),
+    (
+        "tpot_target_seconds",
+        "This is a class's target for the time per token after the first.",
+        lambda c: c.tpot_s,
+    ),
 )
 
 
 _OF_THE_PROCESS = {
-    "virtual_memory_bytes": "Virtual memory size in bytes.",
-    "resident_memory_bytes": "Resident memory size in bytes.",
-    "start_time_seconds": "When it started, on the Unix clock.",
-    "cpu_seconds_total": "User and system CPU time.",
-    "open_fds": "Open file descriptors.",
-    "max_fds": "The limit on them.",
+    "virtual_memory_bytes": "This is the gateway's virtual memory size in bytes.",
+    "resident_memory_bytes": "This is the gateway's resident memory size in bytes.",
+    "start_time_seconds": "This is the Unix time at which the gateway started.",
+    "cpu_seconds_total": "This counts the gateway's user and system CPU time in seconds.",
+    "open_fds": "This is the number of file descriptors that the gateway has open.",
+    "max_fds": "This is the most file descriptors that the gateway may have open.",
 }
 
 
 def gauge_lines(now: Snapshot) -> Iterator[str]:
     for name, description, read in _OF_BACKENDS:
         yield from _by("backend", name, description, {b.name: read(b) for b in now.backends})
-    yield header("laneway_backend_info", "gauge", "Always 1.")
+    yield header(
+        "laneway_backend_info",
+        "gauge",
+        "This is always 1, and its labels give a backend's hardware.",
+    )
     for each in now.backends:
         labels = label_text([("backend", each.name), ("hardware", each.hardware)])
         yield f"laneway_backend_info{labels} 1.0\n"
-    yield _header(name := "laneway_backend_cached_tokens_total", "Its own count, by cache tier.")
+    yield _header(
+        name := "laneway_backend_cached_tokens_total",
+        "This is an engine's own count of cached prompt tokens, by cache tier.",
+    )
     for each in now.backends:
         for tier, tokens in each.cached_tokens.items():
             yield f"{name}{label_text([('backend', each.name), ('tier', tier)])} {float(tokens)}\n"
     energy = {each.name: each.energy_joules for each in now.backends}
-    yield from _by("backend", "backend_energy_joules_total", "Used by its GPUs.", energy)
+    yield from _by(
+        "backend",
+        "backend_energy_joules_total",
+        "This counts the energy that a backend's GPUs have used.",
+        energy,
+    )
     for name, description, of_class in _OF_CLASSES:
         yield from _by("class", name, description, {c.name: of_class(c) for c in now.classes})
     jobs, replicas = now.jobs, now.replicas
     yield from _by(
-        "tenant", "tenant_budget_left_ratio", "Of its emptiest limit.", now.tenant_budgets
+        "tenant",
+        "tenant_budget_left_ratio",
+        "This is the share left of a tenant's most depleted limit.",
+        now.tenant_budgets,
     )
-    yield _header(name := "laneway_tenant_cap_left_ratio", "The unspent share of one of its caps.")
+    yield _header(
+        name := "laneway_tenant_cap_left_ratio", "This is the share left of one of a tenant's caps."
+    )
     for cap in now.tenant_caps:
         if cap.size:  # A cap of 0 is a ban, and not a budget that is running out.
             labels = label_text([("tenant", cap.tenant), ("limit", cap.limit)])
             yield f"{name}{labels} {cap.left / cap.size}\n"
     yield from _by(
-        "state", "active_jobs", "Jobs that have not ended, over all replicas.", jobs.by_state
+        "state",
+        "active_jobs",
+        "This is the number of jobs that have not ended, over all replicas.",
+        jobs.by_state,
     )
-    yield from _by("pool", "backends_wanted", "How many a pool should have.", now.backends_wanted)
+    yield from _by(
+        "pool",
+        "backends_wanted",
+        "This is the number of backends that a pool should have.",
+        now.backends_wanted,
+    )
     for name, description, value in (
-        ("job_lines_left", "Lines with no result yet, over all replicas.", jobs.lines_left),
-        ("jobs_at_risk", "Jobs that may not end within their window.", jobs.at_risk),
-        ("job_storage_up", "0 while jobs are waiting for their storage.", jobs.storage_up),
-        ("spending_storage_up", "0 while spending is not stored.", now.spending_is_stored),
-        ("admin_storage_up", "0 while usage or keys cannot reach the state.", now.admin_storage_up),
-        ("issuer_up", "0 while the signing keys of tokens cannot be fetched.", now.issuer_up),
-        ("request_memory_ratio", "In use, of what requests may take.", now.memory_share),
-        ("config_current", "0 while the file has a rejected change.", now.config_is_current),
-        ("coordination_up", "0 without the store.", replicas and min(1, replicas)),
-        ("replicas", "Those that it hears, with itself.", 1 if replicas == 0 else replicas),
-        ("workers", "Its processes that are serving.", now.workers),
+        (
+            "job_lines_left",
+            "This is the number of job lines with no result yet, over all replicas.",
+            jobs.lines_left,
+        ),
+        (
+            "jobs_at_risk",
+            "This is the number of this replica's jobs that may not finish in time.",
+            jobs.at_risk,
+        ),
+        ("job_storage_up", "This is 0 while jobs are waiting for their storage.", jobs.storage_up),
+        (
+            "spending_storage_up",
+            "This is 0 while spending against caps cannot be stored.",
+            now.spending_is_stored,
+        ),
+        (
+            "admin_storage_up",
+            "This is 0 while usage cannot be stored, or keys and drains cannot be read.",
+            now.admin_storage_up,
+        ),
+        ("issuer_up", "This is 0 while the keys that sign JWTs cannot be fetched.", now.issuer_up),
+        (
+            "request_memory_ratio",
+            "This is the share in use of the memory that requests may take.",
+            now.memory_share,
+        ),
+        (
+            "config_current",
+            "This is 0 while the configuration file has a rejected change.",
+            now.config_is_current,
+        ),
+        (
+            "coordination_up",
+            "This is 0 while this replica cannot reach the coordination store.",
+            replicas and min(1, replicas),
+        ),
+        (
+            "replicas",
+            "This is the number of replicas that this replica hears from, including itself.",
+            1 if replicas == 0 else replicas,
+        ),
+        ("workers", "This is the number of worker processes that are serving.", now.workers),
     ):
         yield _header(f"laneway_{name}", description)
         if value is not None:

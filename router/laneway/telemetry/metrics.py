@@ -96,76 +96,138 @@ class Metrics:
         self._tenants: dict[str, TenantSeries] = {}
         self._listed: dict[str, list[str]] = {}
         counter, route = self._counter, _ROUTE_LABELS
-        self.requests = counter("requests", "Requests that have ended.", *route, "outcome")
-        self.misses = counter(
-            "target_misses", "Requests whose target the gateway missed.", "class", "model", "cause"
+        self.requests = counter(
+            "requests", "This counts the requests that have ended, by outcome.", *route, "outcome"
         )
-        self.tokens = counter("tokens", "Tokens of every attempt, finished or not.", *route, "kind")
+        self.misses = counter(
+            "target_misses",
+            "This counts the requests that missed their latency target, by cause.",
+            "class",
+            "model",
+            "cause",
+        )
+        self.tokens = counter(
+            "tokens",
+            "This counts the tokens of every attempt on a backend, finished or not.",
+            *route,
+            "kind",
+        )
         self.cached_tokens = counter(
-            "cached_tokens", "The prompt tokens that a backend says it had cached.", *route
+            "cached_tokens",
+            "This counts the prompt tokens that a backend reported as cached.",
+            *route,
         )
         self.expected_cached_tokens = counter(
             "expected_cached_tokens",
-            "The prompt tokens that it was expected to have cached.",
+            "This counts the prompt tokens that the gateway expected a backend to have cached.",
             *route,
         )
-        self.transcribed = counter("transcribed_seconds", "Of finished recordings.", *route)
-        self.moves = counter("session_moves", "Turns taken here from another's cache.", "backend")
-        self.spend = counter("spend_dollars", "Spent on backends paid by the token.", *route)
+        self.transcribed = counter(
+            "transcribed_seconds", "This counts the seconds of audio that were transcribed.", *route
+        )
+        self.moves = counter(
+            "session_moves",
+            "This counts the session turns that moved to a backend from another backend or rank.",
+            "backend",
+        )
+        self.spend = counter(
+            "spend_dollars",
+            "This counts the dollars spent on backends' usage, without hourly prices.",
+            *route,
+        )
         self.tenant_requests = counter(
-            "tenant_requests", "A tenant's requests that have ended.", "tenant", "outcome"
+            "tenant_requests",
+            "This counts a tenant's requests that have ended, by outcome.",
+            "tenant",
+            "outcome",
         )
         self.tenant_tokens = counter(
-            "tenant_tokens", "Tokens of a tenant's requests, each once.", "tenant", "kind"
+            "tenant_tokens",
+            "This counts a tenant's tokens, once per request however many attempts it took.",
+            "tenant",
+            "kind",
         )
         self.tenant_spend = counter(
-            "tenant_spend_dollars", "Spent by the token on a tenant's attempts.", "tenant"
+            "tenant_spend_dollars",
+            "This counts the dollars spent on a tenant's requests, without hourly prices.",
+            "tenant",
         )
         self.model_requests = counter(
             "model_requests",
-            "Requests for a virtual model that have ended.",
+            "This counts the ended requests for a virtual model, by the model that answered.",
             *("requested_model", "model", "outcome"),
         )
         self.model_fallbacks = counter(
-            "model_fallbacks", "Requests that went on from this model.", "requested_model", "model"
+            "model_fallbacks",
+            "This counts the requests that fell back from a model to the next model.",
+            "requested_model",
+            "model",
         )
         self.usage_dropped = counter(
-            "usage_dropped_rows", "Usage that had no room to wait."
+            "usage_dropped_rows",
+            "This counts the usage rows that were lost because too many were waiting to be stored.",
         ).labels()
-        self.worker_restarts = counter("worker_restarts", "Workers that were replaced.").labels()
-        self.spills = counter("spills", "Attempts on a spill backend.", "class", "backend")
-        self.hedges = counter("hedges", "Second attempts beside a slow first.", "class", "outcome")
+        self.worker_restarts = counter(
+            "worker_restarts", "This counts the worker processes that were replaced."
+        ).labels()
+        self.spills = counter(
+            "spills",
+            "This counts the attempts sent to a spill backend in place of a preferred backend.",
+            "class",
+            "backend",
+        )
+        self.hedges = counter(
+            "hedges",
+            "This counts the second attempts started beside a slow first attempt.",
+            "class",
+            "outcome",
+        )
         self.failovers = counter(
             "failovers",
-            "Requests that went on after this backend let them down.",
+            "This counts the requests retried or continued after a backend failed or was busy.",
             "backend",
             "kind",
         )
         self.splits = counter(
             "splits",
-            "Attempts whose prefill was on another backend than their reply.",
+            "This counts the attempts whose prefill and decode were sent to different backends.",
             *("prefill_backend", "backend", "outcome"),
         )
         self.preemptions = counter(
-            "preemptions", "Attempts stopped to make room.", "class", "backend"
+            "preemptions",
+            "This counts the attempts stopped to make room for a more urgent class.",
+            "class",
+            "backend",
         )
-        self.reloads = counter("config_reloads", "Changes of the configuration.", "outcome")
-        self.job_lines = counter("job_lines", "Lines of jobs that got a result here.", "outcome")
+        self.reloads = counter(
+            "config_reloads",
+            "This counts the configuration changes that were applied or rejected.",
+            "outcome",
+        )
+        self.job_lines = counter(
+            "job_lines", "This counts the job lines that got a result on this replica.", "outcome"
+        )
         for outcome in ("applied", "rejected"):
             self.reloads.labels(outcome)
         for outcome in ("succeeded", "failed"):
             self.job_lines.labels(outcome)
         self.loop_lag = self._histogram(
-            "event_loop_lag", "How long work waits for the loop, at 20 Hz.", (), _LAG_EDGES_S
+            "event_loop_lag",
+            "This measures how long work waits for the event loop, 20 times per second.",
+            (),
+            _LAG_EDGES_S,
         ).labels()
         self.split_phase = self._histogram(
             "split_phase",
-            "The parts of a split's time to its first token: prefill, transfer and first_step.",
+            "This measures a disaggregated request's prefill, cache transfer and first step.",
             ("backend", "phase"),
             _TTFT_EDGES_S,
         )
         self.queue_wait = self._histogram(
-            "queue_wait", "A request's time in the gateway's queue.", ("class",), _TTFT_EDGES_S
+            "queue_wait",
+            "This measures each request's total time in the gateway's queue.",
+            ("class",),
+            _TTFT_EDGES_S,
         )
 
     def configure(self, config: Config) -> None:
@@ -173,19 +235,19 @@ class Metrics:
         targets: list[LatencyClass | Rule] = [*config.classes.values(), *config.rules]
         self.ttft = self._histogram(
             "time_to_first_token",
-            "From a request's arrival to its first text, reasoning or tool-call token.",
+            "This measures the time from a request's arrival to its first token of any kind.",
             _ROUTE_LABELS,
             (*_TTFT_EDGES_S, *(each.ttft_s for each in targets)),
         )
         self.audio_latency = self._histogram(
             "audio_time_to_first_output",
-            "From a request's arrival to its transcript's first text, or its speech's first byte.",
+            "This measures the time from an audio request's arrival to its first text or audio.",
             _ROUTE_LABELS,
             (*_TTFT_EDGES_S, *(each.ttft_s for each in targets)),
         )
         self.tpot = self._histogram(
             "time_per_output_token",
-            "A finished reply's mean time between tokens, after the first.",
+            "This measures each finished reply's mean time between tokens.",
             _ROUTE_LABELS,
             (*_TPOT_EDGES_S, *(each.tpot_s for each in targets)),
         )
