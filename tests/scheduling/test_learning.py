@@ -148,7 +148,7 @@ def test_tokens_that_are_read_late_and_together_are_not_learned_as_a_slow_device
 
 
 def test_audio_is_learned_per_second_and_apart_from_text():
-    bench = Bench(["gpu"])
+    bench = Bench("gpu")
 
     def transcribe(seconds):
         size = AudioSize(seconds, seconds)

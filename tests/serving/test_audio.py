@@ -7,11 +7,13 @@ import json
 import os
 import random
 import sys
+from unittest.mock import Mock
 
 import aiohttp
 import openai
 import pytest
 
+from laneway.cli.recordings import find_recordings
 from laneway.client import LanewayError, SpeakRequest, TranscribeRequest
 from laneway.core.recordings import read_length
 from tests.support.admin import ADMIN, Commands
@@ -140,22 +142,112 @@ async def test_length_decides_the_class(rig, file, options, expected):
     ("keys", "file", "options", "seconds"),
     [
         ({}, CLIP, {}, 7),
-        ({}, CLIP, {"stream": True}, 2),
+        ({}, CLIP, {"stream": True}, 7),
+        ({"price": {}, "models": {"m": {"price": BY_THE_SECOND}}}, CLIP, {"stream": True}, 7),
         ({}, WEBM, {"stream": True}, 7),
         ({}, CLIP, {"route": "translations"}, 7),
         ({"adapter": "groq", "api_key_env": None}, CLIP, {"stream": True}, 7),
         ({"price": BY_THE_SECOND | {"min_audio_seconds": 10}}, CLIP, {}, 10),
         ({"price": BY_THE_SECOND | {"input_per_mtok": 1e6, "output_per_mtok": 1e6}}, CLIP, {}, 7),
     ],
-    ids=["whole", "header", "no header", "translation", "groq", "minimum", "beside tokens"],
+    ids=["whole", "stream", "model's", "no header", "translation", "groq", "minimum", "tokens"],
 )
-async def test_a_recording_is_billed_by_the_backends_length_or_else_its_headers(
+async def test_a_recording_is_billed_by_the_backends_length(
     serve, entry, keys, file, options, seconds
 ):
     rig = await serve(entry | {"price": BY_THE_SECOND} | keys)
     await (reply := await transcribe(rig, file, **options)).http_response.aread()
     assert "segments" not in reply.text
     assert await rig.metric("spend_dollars_total") == seconds
+
+
+@pytest.fixture
+def capped(monkeypatch):
+    monkeypatch.setenv("t", "-")
+    return lambda **limits: [{"name": "t", "api_key_env": "t", "limits": limits}]
+
+
+async def test_only_a_length_that_is_known_is_told(serve, entry, backend):
+    backend.default, rig = whole(text="a"), await serve(entry | {"price": BY_THE_SECOND})
+    assert (await transcribe(rig)).parse().usage.seconds == 2
+    assert await rig.metric("spend_dollars_total") == 2
+    assert (await transcribe(rig, WEBM)).parse().usage is None
+
+
+async def test_a_budget_does_not_trust_a_header_that_states_too_little(serve, entry, capped):
+    rig = await serve(entry | {"price": BY_THE_SECOND}, tenants=capped(dollars_per_day=8))
+    with pytest.raises(openai.BadRequestError, match="dollars_per_day allows"):
+        await transcribe(rig, CLIP * 5)
+
+
+async def test_a_price_for_recordings_does_not_make_other_work_free(serve, entry, backend, capped):
+    rig = await serve(entry | {"price": BY_THE_SECOND}, tenants=capped(dollars_per_day=8))
+    assert "has no price" in (await rig.ask("http", key="-")).message
+    with pytest.raises(openai.PermissionDeniedError, match="has no price"):
+        await rig.openai.audio.speech.create(model="m", input="a", voice="v")
+    assert not backend.seen
+    two = {"price": BY_THE_SECOND, "models": ["m", "chat"], "limits": {"dollars_per_day": 1}}
+    with pytest.raises(ValueError, match="the cap would not count"):
+        await serve(entry | two)
+
+
+async def test_a_refusal_names_the_estimate_of_media(serve, entry, capped):
+    rig = await serve(entry, tenants=capped(tokens_per_day=500))
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    said = await rig.ask("http", key="-", messages=[{"role": "user", "content": [part]}])
+    assert "its media is estimated at 1,024 tokens" in said.message
+
+
+async def test_a_transcript_is_never_cut_for_its_number_of_words(serve, entry, backend, capped):
+    backend.default = whole(text=(text := "a " * 9000))
+    rig = await serve(entry, tenants=capped(tokens_per_day=500))
+    assert (await transcribe(rig)).parse().text == text
+
+
+async def test_speech_that_is_abandoned_is_billed_for_its_text(serve, entry, backend):
+    backend.answer(speech(b"one", HANG))
+    rig = await serve(entry | {"price": {"input_per_mtok": 0, "output_per_mtok": 1e6}})
+    async with rig.post("/v1/audio/speech", messages=None, input="a" * 100) as reply:
+        await reply.content.readany()
+    await rig.until_metric("spend_dollars_total", 141)
+
+
+async def test_a_recording_has_its_own_length_more_before_it_times_out(serve, entry, backend):
+    backend.default = [HANG]
+    rig = await serve(entry, failover={"first_token_timeout": "10ms"})
+    with pytest.raises(openai.APIError, match=r"no first token in 1\.01 s"):
+        await transcribe(rig, wav(1))
+
+
+async def test_a_format_that_is_a_list_does_not_crash(rig):
+    fields = {"messages": None, "file": "AAAA", "response_format": ["text"]}
+    async with rig.post("/v1/audio/transcriptions", **fields) as reply:
+        assert (await reply.json())["text"] == " Hi you"
+
+
+async def test_a_virtual_model_falls_back_and_a_rule_matches(serve, fake, entry):
+    (first := await fake()).default = failure(500)
+    rig = await serve(
+        entry | {"models": {"good": "m"}},
+        entry | {"name": "first", "url": first.url, "models": {"bad": "m"}},
+        models={"m": {"fallback": ["bad", "good"]}},
+        rules=[{"when": {"features": "translation"}, "class": "standard"}],
+    )
+    headers = (await transcribe(rig, route="translations")).headers
+    assert (headers["x-laneway-model"], headers["x-laneway-class"]) == ("good", "standard")
+
+
+def test_no_recording_in_a_folder_is_passed_over_in_silence(tmp_path, monkeypatch):
+    for name in (b"\xe8.wav", b"\xe9.wav", "a\u200cb.wav".encode()):
+        (tmp_path / os.fsdecode(name)).write_bytes(CLIP)
+    os.mkfifo(tmp_path / "pipe.wav")
+    assert list(find_recordings(tmp_path)) == [r"a\u200cb.wav", r"\udce8.wav", r"\udce9.wav"]
+    (tmp_path / "link.wav").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match=r"link\.wav"):
+        find_recordings(tmp_path)
+    monkeypatch.setattr(os, "scandir", Mock(side_effect=PermissionError))
+    with pytest.raises(PermissionError):
+        find_recordings(tmp_path)
 
 
 async def test_audio_is_under_budgets_usage_and_why(serve, entry, backend, monkeypatch):

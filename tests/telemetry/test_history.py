@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from laneway.core.audio import AudioSize
 from laneway.core.events import Route
 from laneway.telemetry.history import KEPT_S, SLICE_S, WINDOW_S, History
 
@@ -14,7 +15,8 @@ class Bench:
     def end(self, class_name="interactive", outcome="on_target", backend="a", dollars=0, **fields):
         usual = {"ttft_s": 0.1, "tokens": 10, "queue_s": 0, "miss": "", "tenant": "t", "count": 1}
         known = {"route": Route(backend, "gpu", class_name, "why"), "outcome": outcome}
-        record = SimpleNamespace(queued=SimpleNamespace(streaming=False), **known | usual | fields)
+        queued = SimpleNamespace(streaming=False, audio=fields.get("audio"))
+        record = SimpleNamespace(queued=queued, **known | usual | fields)
         lease, result = SimpleNamespace(backend=backend), SimpleNamespace(dollars=dollars)
         self.history.attempt_ended(record, lease, result)
         self.history.request_ended(record)
@@ -66,3 +68,9 @@ def test_it_keeps_only_a_few_minutes(bench):
     recent = bench.history.view()
     assert len(recent.points) == KEPT_S / SLICE_S
     assert list(recent.classes) == ["interactive"]
+
+
+def test_a_long_recording_is_left_out_of_the_ttft(bench):
+    bench.end(ttft_s=0.5, audio=AudioSize(5))
+    bench.end(ttft_s=60, audio=AudioSize(600))
+    assert bench.history.view().classes["interactive"].ttft_p95_s == pytest.approx(0.5, rel=0.03)

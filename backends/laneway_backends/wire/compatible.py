@@ -106,6 +106,12 @@ class CompatibleAdapter(Adapter):
         self._stated_contexts = {
             settings.models[model]: own.context_tokens for model, own in settings.per_model.items()
         }
+        self._bills_by_length = bool(settings.price.per_audio_hour)
+        self._billed_by_length = {
+            settings.models[model]
+            for model, own in settings.per_model.items()
+            if own.price.per_audio_hour
+        }
         self._quirks: dict[str, Quirks] = defaultdict(Quirks)
         #: Whether its list of models shows it to be an engine that takes a `cache_salt`.
         self.takes_salt = False
@@ -251,11 +257,13 @@ class CompatibleAdapter(Adapter):
     def plain_transcript_fields(self, request: Request, audio: Audio) -> dict[str, str]:
         """Asks for a transcript with no times, in a form that tells its length if that is billed.
 
-        Only a verbose translation has a length, and vLLM's streams have none.
+        Only a verbose translation has a length, and vLLM's streams have none. A header may
+        state too little.
         """
         if self._is_metered and request.operation is Operation.TRANSLATION:
             return {"response_format": "verbose_json"}
-        needs_length = self._is_metered and audio.size.most_seconds > audio.size.seconds
+        by_length = self._bills_by_length or request.model in self._billed_by_length
+        needs_length = by_length or (self._is_metered and audio.size.is_estimate)
         streams = request.streaming and not needs_length
         return {"response_format": "json"} | ({"stream": "true"} if streams else {})
 

@@ -2,12 +2,13 @@
 
 import base64
 import json
+import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from laneway.cli.options import as_text
 from laneway.core.errors import SetupError
 
 # In base64 and with its other fields, such a recording still fits a line of a job.
@@ -21,13 +22,14 @@ def find_recordings(folder: Path) -> dict[str, Path]:
 
     Hidden files are left out, since macOS puts one beside each file on other systems' disks.
     """
-    wanted = {f".{extension}" for extension in EXTENSIONS.split()}
+    wanted, paths = {f".{extension}" for extension in EXTENSIONS.split()}, list[Path]()
+    for parent, folders, files in os.walk(folder, onerror=_fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths += [Path(parent, name) for name in files if not name.startswith(".")]
     found = {
-        name: path
-        for path in sorted(folder.rglob("*"))
-        if "/." not in "/" + (name := as_text(path.relative_to(folder).as_posix()))
-        and path.suffix.lower() in wanted
-        and not path.is_dir()
+        _printable(path.relative_to(folder).as_posix()): path
+        for path in sorted(paths)
+        if path.suffix.lower() in wanted and stat.S_ISREG(path.stat().st_mode)
     }
     if not found:
         raise SetupError(f"{folder} has no recordings; their names must end in one of {EXTENSIONS}")
@@ -50,3 +52,12 @@ def packed(folder: Path, endpoint: str) -> Iterator[Path]:
             print(json.dumps({"custom_id": name, "url": endpoint, "body": body}), file=file)
         file.flush()
         yield Path(file.name)
+
+
+def _printable(name: str) -> str:
+    """Escapes what a `custom_id` cannot hold, such as a byte that is not UTF-8."""
+    return "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in name)
+
+
+def _fail(error: OSError) -> None:
+    raise error

@@ -16,14 +16,16 @@ class AudioSize(NamedTuple):
     """A recording has seconds, and a text to be spoken has characters."""
 
     seconds: float = 0.0
-    #: More than `seconds` if those are an estimate.
+    #: The length that a budget reserves for, since a header may be missing or wrong.
     most_seconds: float = 0.0
     characters: int = 0
+    #: Whether `seconds` comes from the file's size, because its header gives no length.
+    is_estimate: bool = False
 
     @property
     def most_reply_tokens(self) -> int:
         spoken = _AUDIO_TOKENS_PER_CHARACTER * self.characters
-        return math.ceil(_TEXT_TOKENS_PER_SECOND * self.most_seconds + spoken) + 1
+        return math.ceil(_TEXT_TOKENS_PER_SECOND * self.seconds + spoken) + 1
 
 
 class Audio(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Meta
 from laneway.core.audio import Audio, AudioSize
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.parameters import MAX_PARAMETERS, check_nesting, checked
-from laneway.core.recordings import FEWEST_BYTES_PER_S, read_length
+from laneway.core.recordings import FEWEST_BYTES_PER_S, USUAL_BYTES_PER_S, read_length
 from laneway.core.request import SHAPE_FEATURES, Operation, Request
 
 MAX_SPOKEN_CHARACTERS = 100_000
@@ -35,7 +35,9 @@ def build_transcription_request(
     checked(form.get("response_format", "json"), _TranscriptFormat, "response_format")
     seconds, is_stated, extension = read_length(recording)
     named = _EXTENSION.search(file_name.lower())
-    size = AudioSize(seconds, seconds if is_stated else len(recording) / FEWEST_BYTES_PER_S)
+    # Files that were joined end to end have the header of the first.
+    by_size = len(recording) / (USUAL_BYTES_PER_S if is_stated else FEWEST_BYTES_PER_S)
+    size = AudioSize(seconds, max(seconds, by_size), is_estimate=not is_stated)
     audio = Audio(size, form, recording, extension or (named[1] if named else ""))
     return _request(model, operation, audio, _OF_TRANSCRIPTS)
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 #: For a recording whose header gives no length. Browsers write Opus at 4,000 to 16,000.
 USUAL_BYTES_PER_S = 8000
-#: Opus at its lowest rate. A header that claims a far longer recording than this allows is wrong.
+#: Opus at its lowest rate.
 FEWEST_BYTES_PER_S = 750
-# Lossless silence takes about a tenth of that.
+# Lossless silence takes about a tenth of that. A header that claims less is wrong.
 _CREDIBLE_BYTES_PER_S = 50
 # The parser walks over whatever is damaged, so its reads are limited, in proportion to the size.
 _FREE_READS, _BYTES_A_READ, _MAX_READS = 200, 100, 30_000
-_EXTENSIONS = {"mpeg": "mp3", "mp4": "m4a"}
+_EXTENSIONS = {"mpeg": "mp3", "mp4": "m4a", "vnd.ms-asf": "wma"}
 _WEBM = b"\x1a\x45\xdf\xa3"
 
 

@@ -40,6 +40,9 @@ from laneway.core.section import (
     problems_at,
 )
 
+_TOKEN_PRICES = frozenset({"input_per_mtok", "output_per_mtok"})
+_AUDIO_PRICES = frozenset({"per_audio_hour", "per_million_characters"})
+
 
 class ModelSettings(Section):
     """One model's own settings on one backend. What it leaves out is the backend's."""
@@ -297,16 +300,25 @@ def is_metered(backend: BackendSettings) -> bool:
     return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
 
 
-def is_priced(backend: BackendSettings, model: str) -> bool:
-    """Whether a model has a stated price, which covers all of its tokens if it covers any."""
+def is_priced(backend: BackendSettings, model: str, for_text: bool = False) -> bool:
+    """Whether a model has a stated price, which covers all of its tokens if it covers any.
+
+    With `for_text`, a price for audio alone is not enough.
+    """
     own = backend.per_model.get(model) or ModelSettings()
     stated = backend.price.model_fields_set | own.price.model_fields_set
-    if not stated.isdisjoint({"per_audio_hour", "per_million_characters"}):
-        return ("input_per_mtok" in stated) == ("output_per_mtok" in stated)
-    if backend.price.metered or own.price.metered:
-        return {"input_per_mtok", "output_per_mtok"} <= stated
+    if stated & _AUDIO_PRICES and not stated & _TOKEN_PRICES:
+        return not for_text
+    if stated & _AUDIO_PRICES or backend.price.metered or own.price.metered:
+        return stated >= _TOKEN_PRICES
     return bool(stated)
 
 
 def unpriced_models(backend: BackendSettings) -> list[str]:
-    return [model for model in backend.models if not is_priced(backend, model)]
+    """Among several models, only one with its own price for audio is taken to need no other."""
+
+    def may_chat(model: str) -> bool:
+        own = backend.per_model.get(model) or ModelSettings()
+        return len(backend.models) > 1 and not own.price.model_fields_set & _AUDIO_PRICES
+
+    return [model for model in backend.models if not is_priced(backend, model, may_chat(model))]

@@ -123,7 +123,7 @@ class Leases:
             # A prompt that came after it may have shared its step, which nobody could foresee.
             # With audio that is usual, since a request stays pending until its text comes.
             is_shared = endpoint.prefills.pending and lease.speed.shares_device
-            is_fair = lease.queued.audio or not is_shared
+            is_fair = bool(lease.queued.audio) or not is_shared
             if (media := lease.queued.media).size:  # A guess at its tokens would mislead.
                 is_fair &= lease.deployment.tokens.media.knows(media)
             if is_fair and lease.held_back_until < 0:
@@ -270,6 +270,8 @@ def _estimated_usage(lease: Lease, outcome: AttemptOutcome) -> Usage:
     if lease.arrivals or was_left or (lease.sent and outcome is not AttemptOutcome.FAILED):
         # A reply that is not streamed is written to its end, whether or not it is awaited.
         unseen = 0 if lease.streamed else round(deployment.reply_tokens(queued.max_tokens))
+        if queued.audio and queued.audio.characters:  # Its pieces say nothing of its tokens.
+            return Usage(lease.prompt_tokens, queued.audio.most_reply_tokens)
         prompt = lease.prompt_usage or Usage(lease.prompt_tokens, 0)
         return replace(prompt, completion_tokens=max(lease.reply_tokens, unseen))
     return Usage(0, 0)

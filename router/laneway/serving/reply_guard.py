@@ -34,7 +34,9 @@ def check_reply(lease: Lease, permit: Permit, hold: AttemptHold | None, kept_byt
 
     `kept_bytes` is what is kept of it beside its text.
     """
-    queued, deltas, tokens = lease.queued, len(lease.arrivals), lease.reply_tokens
+    queued, deltas = lease.queued, len(lease.arrivals)
+    # A piece of speech is not a token, and neither speech nor a transcript can say that it was cut.
+    tokens = 0 if queued.audio else lease.reply_tokens
     limit = queued.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS
     if tokens > TOKENS_FACTOR * limit * queued.choice_count + SPARE_TOKENS:
         raise RunawayReply("its reply went on far past its limit of tokens")

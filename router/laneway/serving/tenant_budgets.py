@@ -71,9 +71,9 @@ class TenantBudgets:
         now, freed = monotonic(), _unspent(leaving) if leaving else 0.0
         refusals: dict[Deployment, GatewayError] = {}
         for each in queued.eligible.deployments:
-            # The configuration's check of prices cannot know of keys.
-            if each.is_unpriced and budget.limits.caps_dollars:
-                cause = f"{queued.model} has no price, so the key's cap in dollars cannot count it"
+            # The configuration's check of prices cannot know of keys, or of what a model is asked.
+            if each.lacks_price_for(queued.audio) and budget.dollars_left(now) is not None:
+                cause = f"{queued.model} has no price for this request, so a cap cannot count it"
                 refusals[each] = Forbidden(cause)
             elif each.price.metered:
                 amount = Amount(most_dollars=max(0, _most_dollars(queued, each) - freed))

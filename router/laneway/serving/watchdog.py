@@ -146,6 +146,8 @@ def _group_s(lease: Lease) -> float:
 
 def _unseen_reply_s(lease: Lease) -> float:
     """Returns the longest that an engine may take to write a reply that is not streamed."""
+    if audio := lease.queued.audio:  # An engine hears a recording at least as fast as it plays.
+        return round(audio.seconds)
     deployment = lease.deployment
     tokens = lease.queued.max_tokens or deployment.context_tokens or 0
     return 0.0 if lease.streamed else round(SILENCE_FACTOR * tokens * lease.step_s)

@@ -10,6 +10,7 @@ from math import floor, log2
 from msgspec import Struct
 
 from laneway.core.attempt import AttemptResult
+from laneway.policy.classify import SHORT_CLIP_S
 from laneway.scheduling.state.queued import Lease
 from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
@@ -157,6 +158,9 @@ class History(Observer):
         return found
 
     def _count_ttft(self, record: RequestRecord) -> None:
+        audio = record.queued and record.queued.audio
+        if audio and audio.seconds > SHORT_CLIP_S:  # Its wait grows with its length.
+            return
         if ttft_s := record.ttft_s:
             steps = self._current().tallies[record.route.latency_class].ttft_steps
             steps[floor(log2(ttft_s) * STEPS_AN_OCTAVE)] += 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from laneway.core.audio import AudioSize
 from laneway.core.audio_requests import build_transcription_request
 from laneway.core.errors import BadReply, GatewayError, InvalidRequest
 from laneway.core.events import Delta, Finish, Reply
@@ -50,10 +51,12 @@ def read_transcription(
     asked: _Transcription = checked(fields, _Transcription, "")
     others = {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
     request = build_transcription_request(asked.model, operation, recording, asked.filename, others)
-    form = others.get("response_format") or "json"
+    assert request.audio
+    form = request.audio.fields.get("response_format", "json")
     if asked.stream and form not in ("json", "text"):
         raise InvalidRequest("only json and text can be streamed", field="response_format")
-    return asked.call(request, bool(asked.stream), headers), _TranscriptWriter(form)
+    writer = _TranscriptWriter(form, request.audio.size)
+    return asked.call(request, bool(asked.stream), headers), writer
 
 
 def told_in(finish: Finish) -> Json:
@@ -99,8 +102,8 @@ def _read_json(body: bytes, headers: dict[str, str]) -> tuple[bytes, Json]:
 
 
 class _TranscriptWriter(Writer):
-    def __init__(self, form: str) -> None:
-        self._form = form
+    def __init__(self, form: str, size: AudioSize) -> None:
+        self._form, self._size = form, size
         self._texts: list[str] = []
         if form in _MEDIA_TYPES:
             self.media_type = f"{_MEDIA_TYPES[form]}; charset=utf-8"
@@ -133,8 +136,10 @@ class _TranscriptWriter(Writer):
         told = told_in(finish)
         if self._form in ("json", "text"):
             told = {name: value for name, value in told.items() if name not in _VERBOSE}
-        seconds = round(finish.usage.audio_seconds, 3) if finish.usage else 0
-        return {"text": text, "usage": {"type": "duration", "seconds": seconds}} | told
+        seconds = finish.usage.audio_seconds if finish.usage else 0
+        if self._size.is_estimate and seconds == self._size.seconds:  # No backend has measured it.
+            return {"text": text} | told
+        return {"text": text, "usage": {"type": "duration", "seconds": round(seconds, 3)}} | told
 
 
 def _subtitles(segments: Sequence[Segment], is_vtt: bool) -> str:

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from laneway.core.errors import TooLarge
+from laneway.core.request import BYTES_A_TOKEN
 from laneway.scheduling import tuning
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.budget import Amount
@@ -37,6 +38,8 @@ def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
     """Returns the refusal of a request that no wait would let in."""
     if queued.audio:
         return TooLarge(f"the request is larger than {limit}")
+    if media_tokens := queued.media.size // BYTES_A_TOKEN:
+        limit += f"; its media is estimated at {media_tokens:,} tokens"
     if queued.max_tokens:
         subject = "with its max_tokens, the request is"
     else:

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
+from laneway.core.audio import AudioSize
 from laneway.core.limits import Limits
 from laneway.core.settings import BackendSettings, TransferProtocol, is_priced, model_settings
 from laneway.scheduling import tuning
@@ -102,7 +103,9 @@ class Deployment:
         self._settings = own = model_settings(settings, self.model)
         self.tags, self.hardware, self.role = settings.tags, settings.hardware, settings.role
         self.own_name, self.price = own.name, own.price
-        self.is_unpriced = "hosted" in self.tags and not is_priced(settings, self.model)
+        self._lacks_token_price = "hosted" in self.tags and not is_priced(
+            settings, self.model, True
+        )
         self.context_tokens = own.context_tokens or listing.context_tokens
         self.budget.configure(own.limits, backend.budget)
         self.budget.provider = providers.setdefault(own.name, ProviderLimits())
@@ -127,6 +130,10 @@ class Deployment:
             self._capabilities = corrected(self._listing.capabilities(), self._settings)
         missing = self._capabilities.missing(features)
         return missing if self.serves_whole else missing | (features & self.lacks_if_split)
+
+    def lacks_price_for(self, audio: AudioSize | None) -> bool:
+        """Whether its provider would bill a request, on audio or not, at no stated price."""
+        return self._lacks_token_price and (not audio or self.price.audio_dollars(audio, 0) is None)
 
     def can_take_from(self, other: "Deployment") -> bool:
         """Whether it could read a KV cache that another has computed."""
