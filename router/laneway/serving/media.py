@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from laneway.config.media import Media
 from laneway.core.errors import InvalidRequest, Unavailable, quote
 from laneway.core.hosts import address_of, is_private
-from laneway.core.request import Request
+from laneway.core.request import Operation, Request
 
 MAX_HOSTS = 32
 MAX_URL_CHARACTERS = 16_384
@@ -24,6 +24,8 @@ _PLAIN_URL = re.compile(r"https?://([\w.~!$&*+,;=:%-]+@)?[\w.:\[\]-]+([/?#]|\Z)"
 # llama.cpp and SGLang take an image as bare base64. A JPEG's begins with a slash, as a path does.
 _BASE64 = re.compile(r"(/9j/|[A-Za-z0-9+])[A-Za-z0-9+/=\r\n]*")
 _URL_KEYS = ("url", "image_url", "audio_url", "video_url", "file_url", "document_url")
+# Speech engines fetch a sample of the voice to imitate, from fields such as these.
+_VOICE_KEYS = ("ref_audio", "audio_path")
 
 
 async def check_media_urls(request: Request, settings: Media) -> None:
@@ -42,20 +44,25 @@ async def check_media_urls(request: Request, settings: Media) -> None:
 
 def _urls(request: Request) -> Iterator[str]:
     """Yields the URLs of every part, whatever its `type`, since vLLM may go by its keys alone."""
+    if request.operation is Operation.SPEECH:
+        yield from _urls_in(request.parameters)
     contents = [message.get("content") for message in request.messages]
     for content in (*contents, request.parameters.get("content_parts")):
         for part in content if isinstance(content, list) else ():
             yield from _urls_in(part)
 
 
-def _urls_in(part: Any) -> Iterator[str]:
-    if isinstance(part, Mapping):
-        for key, value in part.items():
-            is_url = key in _URL_KEYS or (key == "data" and str(value)[:4].lower() == "http")
-            yield from [value] if is_url and isinstance(value, str) else _urls_in(value)
-    elif isinstance(part, list):
-        for each in part:
-            yield from _urls_in(each)
+def _urls_in(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            yield from _urls_in(each, name)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _urls_in(each, key)
+    elif isinstance(value, str):
+        is_link = key == "data" and value[:4].lower() == "http"
+        if is_link or key in _URL_KEYS or key.startswith(_VOICE_KEYS):
+            yield value
 
 
 def _host(url: str, settings: Media) -> str:
