@@ -348,6 +348,15 @@ async def test_speech_is_relayed_as_it_arrives_and_billed_by_the_character(serve
     assert await rig.metric("audio_time_to_first_output_seconds_count") == 1
 
 
+@pytest.mark.parametrize(
+    "sample", [{"ref_audio": ["http://10.0.0.5/a.wav"]}, {"references": [{"audio_path": "/a.wav"}]}]
+)
+async def test_a_voice_sample_may_not_name_a_private_host_or_a_file(rig, backend, sample):
+    async with rig.post("/v1/audio/speech", messages=None, input="a", **sample) as reply:
+        assert "`data:` URL" in await reply.text()
+        assert (reply.status, backend.seen) == (400, [])
+
+
 async def test_speech_as_events_and_over_grpc(serve, entry, backend):
     backend.default = speech(b"\0\xff")
     rig = await serve(entry)

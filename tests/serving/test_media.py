@@ -106,8 +106,6 @@ async def test_every_kind_of_part_is_checked_before_it_is_sent(rig, backend, par
             },
         ),
         ("/tokenize", {"messages": [{"role": "user", "content": [image(PRIVATE)]}]}),
-        ("/v1/audio/speech", {"input": "Hi", "ref_audio": [PRIVATE]}),
-        ("/v1/audio/speech", {"input": "Hi", "references": [{"audio_path": PRIVATE}]}),
         (
             "/inference/v1/generate",
             {
