@@ -79,7 +79,7 @@ class CompatibleAdapter(Adapter):
     fixed_headers: ClassVar[Mapping[str, str]] = {}
     limit_headers: ClassVar[Sequence[LimitHeader]] = ()
     status_overrides: ClassVar[Sequence[StatusOverride]] = ()
-    #: Whether it goes on with a final assistant message unasked, rather than answering it.
+    #: Whether the server continues a final assistant message by default, instead of answering it.
     prefills: ClassVar[bool] = False
     #: Whether the name under which it sends reasoning is the one that it reads.
     learns_reasoning_key: ClassVar[bool] = False
@@ -288,7 +288,8 @@ class CompatibleAdapter(Adapter):
     async def _adapting(
         self, request: Request, body: Body, send: Callable[[Body], Awaitable[T]]
     ) -> T:
-        """Sends a body, and again in each other form that the server's refusals call for.
+        """Sends a body. If the server refuses it for a known quirk, adapts the body and sends it
+        again.
 
         A quirk is remembered only once it has helped, so that no caller can teach a false one.
         """

@@ -40,8 +40,8 @@ UNSAFE_PARAMETERS = frozenset(
     | {"bootstrap_host", "lora_path"}
 )
 
-#: No engine splits a request that has no reply, has several, or has one that describes its prompt.
-#: Nor is a rollout split, since two engines may have different versions of the weights.
+#: The features that prevent disaggregation: no reply, several replies, or a reply that describes
+#: the prompt. A rollout is never split either, since two engines may have different weights.
 NEVER_SPLIT = frozenset(
     {"embeddings", "rerank", "n", "best_of", "prompt_list", "use_beam_search"}
     | {"echo", "prompt_logprobs", "prompt_logprob_token_ids", "generate", "return_token_ids"}

@@ -1,4 +1,7 @@
-"""What providers have in common. They reject what they do not know, so each lists what it takes."""
+"""The base of the adapters for providers.
+
+Providers reject unknown fields, so each lists its own.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What a server that is nearly OpenAI's wants otherwise, as learned from its refusals."""
+"""Learns from a server's refusals how it differs from OpenAI's API, and adapts requests to it."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence

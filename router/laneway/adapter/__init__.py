@@ -1,5 +1,8 @@
-"""What a backend implements. Register a subclass of `Adapter` under the entry-point group
-`laneway.adapters`; docs/adapters.md has an example."""
+"""The public interface for writing a backend adapter.
+
+Register a subclass of `Adapter` under the entry-point group `laneway.adapters`. There is an example
+in docs/adapters.md.
+"""
 
 from laneway.adapter.interface import Adapter, Capabilities, HandOver, Receiver, Status
 from laneway.core.audio import Audio

@@ -1,4 +1,4 @@
-"""The contract between the gateway and one backend. It knows nothing of classes or of servers."""
+"""The contract between the gateway and a backend's adapter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -22,26 +22,30 @@ from laneway.core.settings import BackendSettings, ModelSettings
 
 _OPERATIONS = frozenset({"rerank", "generate", "transcription", "translation", "speech"})
 
-#: Takes what a decode engine needs in order to receive a prefill, and has that engine called.
+#: A prefill adapter calls this with the fields that the decode engine needs to fetch the KV cache.
+#: The gateway then sends the request to the decode engine.
 HandOver = Callable[[Mapping[str, Any]], None]
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
-    """Which of `Request.features` a backend honours: those in `only`, or if that is None, any
-    that is not in `lacks`, including parameters that Laneway does not know.
+    """The `Request.features` that a backend supports for one model.
 
-    With `json_object` in `lacks`, it honours a `response_format` only if that has a schema.
+    If `only` is set, the backend supports just those features. Otherwise it supports every feature
+    that is not in `lacks`, including parameters that Laneway does not know. With `json_object` in
+    `lacks`, the backend supports only a `response_format` that has a schema.
     """
 
     only: frozenset[str] | None = None
     lacks: frozenset[str] = frozenset()
-    #: Whether it is known to go on from `Request.reply_so_far`, which is the feature `continue`.
+    #: Whether the backend can continue a reply from `Request.reply_so_far`. Requests that need this
+    #: have the feature `continue`.
     continues: bool = False
-    #: Which of `rerank`, `generate` and the three on audio it serves, whatever `only` says.
+    #: Which of `rerank`, `generate`, `transcription`, `translation` and `speech` the backend
+    #: serves. `only` and `lacks` do not apply to these.
     operations: frozenset[str] = frozenset()
 
     def missing(self, features: frozenset[str]) -> frozenset[str]:
-        """Those of `features` that the backend would not honour."""
+        """Returns the features among `features` that the backend does not support."""
         refused = features & self.lacks
         if self.only is not None:
             refused |= features - self.only
@@ -65,91 +69,107 @@ def corrected(own: Capabilities, settings: ModelSettings) -> Capabilities:
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """What a healthy backend says of itself."""
+    """The result of a successful health check."""
 
-    #: Each model by the backend's own name, with its context length in tokens if known.
+    #: The context length of each model in tokens, or None if unknown, by the backend's name for it.
     models: Mapping[str, int | None]
-    #: How many requests it can work on at once, if it knows.
+    #: How many requests the backend can run at once, if known.
     slots: int | None = None
-    #: Its own count of its work, which reveals other clients.
+    #: The engine's running and waiting requests, including those of other clients.
     load: Load | None = None
-    #: In place of `load`, that of each data-parallel rank, if it has several.
+    #: The load of each data-parallel rank. An engine with several ranks sets this and not `load`.
     ranks: Sequence[Load] = ()
-    #: It has been told to stand still, as for an update of its weights, and is not failing.
+    #: Whether the engine is healthy but paused or asleep, as during an update of its weights.
     paused: bool = False
-    #: What the probe could not confirm, for `laneway check --probe`.
+    #: Anything that the probe could not confirm. `laneway check --probe` prints it.
     warning: str = ""
-    #: What shapes its KV cache, such as its version. Engines that differ in this are not paired.
+    #: Describes the KV cache's layout, such as the engine's version and dtype. A prefill engine and
+    #: a decode engine are paired only if their formats match.
     cache_format: str = ""
 
 
 class Receiver(Protocol):
-    """Where an adapter puts a reply. Call it on the event loop; let what it raises propagate."""
+    """The gateway's callbacks, through which an adapter delivers a reply.
+
+    Call these methods on the event loop, and let their exceptions propagate.
+    """
 
     def deltas(self, deltas: Sequence[Delta], /) -> None:
-        """Takes all the output that is at hand, which becomes one write. Never empty."""
+        """Delivers all the output read so far, as one write to the caller.
+
+        Pass at least one delta.
+        """
 
     def text(self, text: str, parts: int, is_reasoning: bool, /) -> None:
-        """A cheaper `deltas` for nothing but text of the first choice, joined from several parts.
+        """Delivers plain text for the first choice, at less cost than `deltas`.
 
-        Neither is ever empty or zero.
+        `parts` is how many of the backend's chunks were joined into `text`. The text must not be
+        empty, and `parts` must be at least 1.
         """
         self.deltas([Delta(reasoning=text) if is_reasoning else Delta(text)])
 
     def not_streamed(self) -> None:
-        """Tells that the reply will come whole, so that its time is not taken for a first token's.
+        """Reports that the reply will arrive in one piece. Call it as soon as that is known.
 
-        Call it as soon as that is known.
+        The gateway then does not mistake the time of the whole reply for a time to first token.
         """
         return
 
     def prompt_counted(self, usage: Usage, /) -> None:
-        """Takes the prompt's counts, if they come early. A reply cut short is billed by them."""
+        """Reports the prompt's token counts early, so that an interrupted reply is billed
+        exactly."""
         return
 
     def still_working(self) -> None:
-        """Tells that the backend has sent something that is not output, such as a ping."""
+        """Reports that the backend sent something other than output, such as a ping."""
         return
 
     def can_pause(self, pause: Callable[[bool], None], /) -> None:
-        """Takes a function that stops the reading of the reply, or with false, starts it again.
+        """Registers a function by which the gateway applies back pressure.
 
-        Without one, what a slow caller has not read is kept in memory, as far as there is room.
+        `pause(True)` must stop reading the reply, and `pause(False)` must resume. Without this
+        function, the gateway buffers what a slow caller has not read, up to its memory limit.
         """
         return
 
     def rate_limits(self, limits: Sequence[RateLimit], /) -> None:
-        """Takes what the provider said of its rate limits, in a reply or a refusal."""
+        """Reports the rate limits that the provider stated in a reply or a refusal."""
 
 
 class Adapter(ABC):
-    """One configured backend. The constructor may raise `SetupError`, and does no I/O."""
+    """The gateway's client for one configured backend.
+
+    The constructor must do no I/O. It may raise `SetupError`.
+    """
 
     #: The keys that this adapter takes in the configuration file.
     Settings: ClassVar[type[BackendSettings]] = BackendSettings
-    #: Whether it implements `load_lora` and `unload_lora`.
+    #: Whether the adapter implements `load_lora` and `unload_lora`.
     serves_loras: ClassVar[bool] = False
 
     def __init__(self, settings: BackendSettings) -> None:  # noqa: B027
         """`settings` is an instance of this class's `Settings`."""
 
     def capabilities(self, model: str) -> Capabilities:
-        """What it honours for a model, by the backend's name for it. By default, plain chat.
+        """Returns the features that the backend supports for a model. The default is plain chat.
 
-        The answer may change only with the `Status.models` that `probe` returns.
+        `model` is the backend's name for the model. The gateway caches the answer until the
+        `Status.models` that `probe` returns changes.
         """
         return Capabilities(only=frozenset())
 
     def follow_cache(self, listener: Callable[[int, Sequence[CacheEvent]], None]) -> None:  # noqa: B027
-        """Takes a function for the engine's cache events, by rank, until the adapter is closed.
+        """Registers a listener for the engine's KV cache events, until the adapter is closed.
 
-        Call it on the event loop, and first with no events as soon as any are expected.
+        Call `listener(rank, events)` on the event loop. Call it first with an empty list, as soon
+        as the engine is known to publish events.
         """
 
     async def start(self) -> None:  # noqa: B027
-        """Loads or launches what is needed, while the gateway serves on other backends.
+        """Loads a model or launches a server, while the gateway serves on its other backends.
 
-        `SetupError` stops the gateway. No other method but `close` is called until this returns.
+        Raising `SetupError` stops the gateway. Until this method returns, the gateway calls no
+        other method except `close`.
         """
 
     @abstractmethod
@@ -157,45 +177,50 @@ class Adapter(ABC):
         """Checks the backend's health, or raises `BackendError` with the cause."""
 
     async def check_models(self) -> None:  # noqa: B027
-        """Raises `BackendError` if a model in its settings cannot be used, and generates nothing.
+        """Raises `BackendError` if a configured model cannot be used. It must generate nothing.
 
-        It is for a backend that lists no models. `laneway check --probe` calls it after `probe`.
+        Implement this for a backend that cannot list its models. `laneway check --probe` calls it
+        after `probe`.
         """
 
     @abstractmethod
     async def generate(self, request: Request, receiver: Receiver) -> Finish:
         """Streams one reply into `receiver`. `request.model` is the backend's name for the model.
 
-        Raises `InvalidRequest` if the caller is at fault, `Overloaded` if the backend has no room
-        (with `retry_after_s` if waiting helps), and otherwise `BackendError` or one of its kinds,
-        `Unreachable` and `BadReply`. When cancelled, it stops the engine's work.
+        Raise `InvalidRequest` if the caller is at fault, and `Overloaded` if the backend has no
+        capacity, with `retry_after_s` if waiting helps. For any other failure, raise `BackendError`
+        or a subclass such as `Unreachable` or `BadReply`. When this method is cancelled, it must
+        stop the engine's work.
         """
 
     async def prefill(self, request: Request, hand_over: HandOver) -> None:
-        """Computes a prompt's KV cache for another engine. It needs `Settings.transfer_protocol`.
+        """Computes a prompt's KV cache for a decode engine, and returns when that is done.
 
-        Call `hand_over` once, as soon as the decode engine may be sent the request. That may be
-        before the prefill or after it. It returns when the prefill is done, and raises as
-        `generate` does.
+        Call `hand_over` once, as soon as the request may be sent to the decode engine, which may be
+        before or after the prefill. Raise the same errors as `generate`. An adapter that implements
+        this method must set `Settings.transfer_protocol`.
         """
         raise NotImplementedError
 
     async def embed(self, request: Request, receiver: Receiver) -> Embeddings:
-        """Embeds each input in `request.prompt`, a list. For a backend that honours `embeddings`.
+        """Embeds each input in the list `request.prompt`, if the backend supports `embeddings`.
 
-        It raises as `generate` does, and gives `receiver` no deltas.
+        Raise the same errors as `generate`, and give `receiver` no deltas.
         """
         raise NotImplementedError
 
     async def rerank(self, request: Request, receiver: Receiver) -> Ranking:
-        """Scores each document in `request.prompt` against the parameter `query`, as `embed`."""
+        """Scores each document in `request.prompt` against the parameter `query`.
+
+        Raise the same errors as `generate`, and give `receiver` no deltas.
+        """
         raise NotImplementedError
 
     async def transcribe(self, request: Request, receiver: Receiver) -> Finish:
-        """Transcribes or translates `request.audio`, and gives `receiver` the text, as `generate`.
+        """Transcribes or translates `request.audio`, and streams the text into `receiver`.
 
-        The fields of `verbose_json`, such as `segments`, go in the finish's `Extras.reply`.
-        The gateway writes each `response_format` from those.
+        Put the fields of `verbose_json`, such as `segments`, in the finish's `Extras.reply`. The
+        gateway builds every `response_format` from those fields.
         """
         raise NotImplementedError
 
@@ -204,16 +229,23 @@ class Adapter(ABC):
         raise NotImplementedError
 
     async def tokenize(self, request: Request) -> Tokens | None:
-        """Reads a prompt with the engine's own template and tokenizer. None if it has none."""
+        """Tokenizes a prompt with the engine's chat template, or returns None if the engine
+        cannot."""
         return None
 
     async def load_lora(self, name: str, path: str) -> None:
-        """Serves the PEFT adapter in the folder `path` as the model `name`, which `probe` must then
-        list. It may be there already. Raises `BackendError` with the cause."""
+        """Loads the PEFT adapter in the folder `path` as the model `name`.
+
+        `probe` must list `name` afterwards. A LoRA adapter that is already loaded is not an error.
+        On failure, raise `BackendError` with the cause.
+        """
         raise NotImplementedError
 
     async def unload_lora(self, name: str) -> None:
-        """It may be gone already. Raises `BackendError` with the cause."""
+        """Unloads a LoRA adapter, or raises `BackendError`.
+
+        One that is not loaded is not an error.
+        """
         raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027

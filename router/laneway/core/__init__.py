@@ -1,1 +1,1 @@
-"""Requests, events, errors and settings: the words that every other part uses."""
+"""The requests, events, errors and settings that every other package uses."""

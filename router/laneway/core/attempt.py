@@ -1,4 +1,4 @@
-"""What one attempt on one deployment came to. Every bill, cap and metric is a sum of these."""
+"""The result of one attempt on one deployment. Bills, caps and metrics are sums of these."""
 
 from enum import Enum, auto
 
@@ -15,14 +15,14 @@ class AttemptOutcome(Enum):
     #: The gateway gave up on a backend that was silent or too slow.
     TIMED_OUT = auto()
     PREEMPTED = auto()
-    #: Its caller left, or the attempt beside it had the first token.
+    #: The caller left, or a hedged attempt produced the first token sooner.
     CANCELLED = auto()
 
 
 class AttemptResult(Struct, frozen=True):
     outcome: AttemptOutcome
-    #: As the backend reported it, or else estimated. A request that it turned away used nothing.
+    #: The backend's counts, or else an estimate. A rejected request used no tokens.
     usage: Usage
     dollars: float
-    #: Set if it failed or timed out.
+    #: Set if the attempt failed or timed out.
     error: GatewayError | None = None

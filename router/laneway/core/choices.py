@@ -20,7 +20,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def join_deltas(deltas: Sequence[Delta], index: int) -> Delta:
-    """One delta that says the same as `deltas`, which are all for the choice `index`."""
+    """Merges deltas that all belong to the choice `index` into one delta."""
     return Delta(
         "".join([delta.text for delta in deltas]),
         "".join([delta.reasoning for delta in deltas]),
@@ -54,9 +54,9 @@ def matched_stop(finish: Finish, index: int) -> object:
 
 
 def finished_choices(deltas: Sequence[Delta], cut: Sequence[bool]) -> list[Delta]:
-    """Returns the choices of a whole reply, less the last tool call of each that was `cut`.
+    """Returns a reply's whole choices, without the last tool call of any choice that was `cut`.
 
-    Engines close the JSON of a call that was cut, so it can look whole and not be.
+    Engines close the JSON of a truncated call, so an incomplete call can look complete.
     """
     choices = whole_choices(deltas, len(cut))
     for choice in compress(choices, cut):

@@ -31,7 +31,7 @@ def shorten(text: str, limit_bytes: int) -> str:
 
 
 def quote(text: str) -> str:
-    """A caller's word, made safe to repeat in a message."""
+    """Shortens and quotes a caller's text, so that an error message can repeat it."""
     return repr(shorten(text, 80))
 
 
@@ -40,12 +40,16 @@ class SetupError(Exception):
 
 
 class GatewayError(Exception):
-    """`cause` is in the gateway's own words. `detail` is a backend's, which may repeat part of a
-    prompt, so it goes to the caller and never to a log."""
+    """The base of every error that a request can end with.
+
+    `cause` is the gateway's own description. `detail` is the backend's message, which may repeat
+    part of a prompt, so it goes to the caller and never to a log. `field` names the request field
+    at fault.
+    """
 
     code: ClassVar[str] = "internal"
     outcome: ClassVar[str] = "failed"
-    #: Whether its words may come from inside the operator's network, and so are masked for callers.
+    #: Whether the message may hold internal addresses or paths, which are hidden from callers.
     _is_masked: ClassVar[bool] = False
 
     def __init__(
@@ -59,7 +63,7 @@ class GatewayError(Exception):
 
     @property
     def safe_cause(self) -> str:
-        """The cause, if it cannot hold a caller's words, and otherwise only the code."""
+        """The cause for logs. Only the code is given if the cause could quote the caller's text."""
         return self.cause
 
     def __str__(self) -> str:
@@ -73,14 +77,14 @@ class GatewayError(Exception):
 
 
 class InternalError(GatewayError):
-    """The gateway's own fault. The exception that it is raised from goes to the log."""
+    """A bug in the gateway. The exception that caused it goes to the log."""
 
     def __init__(self, request_id: str) -> None:
         super().__init__(f"internal error; see request {request_id} in the log")
 
 
 class InvalidRequest(GatewayError):
-    """The caller's fault: no backend would do better, and none is blamed."""
+    """The request is at fault, so it does not count against any backend's health."""
 
     code = "invalid_request"
     outcome = "invalid"
@@ -92,7 +96,7 @@ class InvalidRequest(GatewayError):
 
 
 class TooLarge(InvalidRequest):
-    """No wait would make room for it under a limit."""
+    """The request is larger than a limit allows, so waiting would not help."""
 
 
 class MessageTooLarge(InvalidRequest):
@@ -104,7 +108,7 @@ class BadFraming(InvalidRequest):
 
 
 class Unsupported(InvalidRequest):
-    """No backend open to the request honours all that it asks for."""
+    """No backend that the request may use supports all of its features."""
 
     code = "unsupported"
 
@@ -157,7 +161,7 @@ class Unauthenticated(InvalidRequest):
 
 
 class Forbidden(GatewayError):
-    """The operator's policy leaves the request nowhere to go."""
+    """The operator's policy allows no backend for the request."""
 
     code = "forbidden_by_policy"
     outcome = "refused"
@@ -171,13 +175,13 @@ class Overloaded(GatewayError):
 
 
 class OverBudget(Overloaded):
-    """The tenant has used up its own limits, which is no miss of the gateway's."""
+    """The tenant has used up its own limits. This does not count as a missed latency target."""
 
     code = "rate_limit_exceeded"
 
 
 class GatewayFull(GatewayError):
-    """The gateway, or the tenant's share of it, has no room. No backend is concerned."""
+    """The gateway, or the tenant's share of it, has no free slots or memory."""
 
     code = "overloaded"
     outcome = "refused"
@@ -194,35 +198,35 @@ class Saturated(GatewayFull):
 
 
 class OverQuota(GatewayError):
-    """The tenant keeps too much. Waiting will not help."""
+    """The tenant has reached its storage quota. Waiting will not help."""
 
     code = "insufficient_quota"
     outcome = "refused"
 
 
 class Unavailable(GatewayError):
-    """Every backend open to the request is down, or the gateway is stopping."""
+    """Every backend that the request may use is down, or the gateway is stopping."""
 
     code = "unavailable"
     _is_masked = True
 
 
 class StorageError(Unavailable):
-    """The state cannot be read or written. Its cause is for the log alone."""
+    """The database cannot be read or written. The cause goes only to the log."""
 
     def __str__(self) -> str:
         return "storage failed; the gateway's log has the cause"
 
 
 class BackendError(GatewayError):
-    """The backend's fault: another may do better."""
+    """The backend is at fault, so the request may be retried on another."""
 
     code = "backend_failed"
     _is_masked = True
 
 
 class Unreachable(BackendError):
-    """The request never got to the backend, so it cannot be what broke it."""
+    """The request never reached the backend, so it cannot have caused the failure."""
 
 
 class NoRoute(BackendError):
@@ -234,7 +238,7 @@ class BadReply(BackendError):
 
 
 class RunawayReply(BadReply):
-    """The reply passed every bound. It is not asked for again."""
+    """The reply grew far past its limit of tokens or bytes. The request is not retried."""
 
 
 class SlowReader(GatewayError):

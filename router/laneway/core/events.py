@@ -1,4 +1,4 @@
-"""What comes back from a request, in the order in which it comes."""
+"""The deltas, usage and results that a request produces."""
 
 import struct
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class ToolCall(Struct, gc=False):
     id: str = ""
     name: str = ""
     arguments: str = ""
-    #: Its other fields. A `type` is among them only if it is not a function.
+    #: The call's other fields. They include `type` only if the call is not to a function.
     extras: Fields | None = None
 
 
@@ -51,7 +51,8 @@ class Usage(Struct, frozen=True):
     completion_tokens: int
     cached_tokens: int = 0
     reasoning_tokens: int = 0
-    #: The prompt tokens that a provider wrote to its cache, and those of them kept for an hour.
+    #: The prompt tokens that a provider wrote to its cache, and how many of those it keeps for an
+    #: hour.
     cache_write_tokens: int = 0
     cache_write_1h_tokens: int = 0
     #: The length of the recording that was transcribed.
@@ -61,12 +62,12 @@ class Usage(Struct, frozen=True):
 
 
 class Finish(Struct, frozen=True):
-    """How a backend ended a reply: a reason for each choice, and the usage if it told."""
+    """How a reply ended: a finish reason per choice, and the usage if the backend reported it."""
 
     #: Each is `stop`, `length`, `tool_calls` or `content_filter`, or for a rollout, `abort`.
     reasons: Sequence[str]
     usage: Usage | None = None
-    #: For each choice, or for none: those that came after its last output.
+    #: Per choice, the unknown fields that came after its last output. The list may be empty.
     extras: Sequence[Extras | None] = ()
 
 
@@ -90,12 +91,12 @@ class Ranking(Struct, frozen=True):
     extras: Extras | None = None
 
 
-#: How an adapter ends each kind of request.
+#: What an adapter returns for a request to generate, embed or rerank.
 Output = Finish | Embeddings | Ranking
 
 
 class Tokens(Struct, frozen=True):
-    """A prompt as its engine would read it."""
+    """A prompt as its engine tokenizes it."""
 
     count: int
     ids: Sequence[int] = ()
@@ -116,7 +117,7 @@ class RateLimit(Struct, frozen=True):
 
 
 class PromptTokens(Struct, frozen=True):
-    """The prompt tokens that an engine has been sent since it started, and those it had cached."""
+    """Counters of the prompt tokens that an engine has received, and of its hits in each cache."""
 
     total: int
     device: int
@@ -124,21 +125,21 @@ class PromptTokens(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """An engine's own count of its work, for all of its clients."""
+    """An engine's own count of its requests, from all of its clients."""
 
     running: int
     waiting: int
     #: The share of its KV cache in use, from 0 to 1.
     kv_usage: float | None = None
-    #: How many tokens that cache holds.
+    #: How many tokens the KV cache holds.
     kv_tokens: int | None = None
-    #: How many its cache in host memory holds. Infinite if it has one, and gives no size.
+    #: How many tokens its cache in host memory holds. Infinite if that cache has an unknown size.
     host_tokens: float = 0
     prompt_tokens: PromptTokens | None = None
 
 
 class CacheEvent(Struct, gc=False):
-    """A change in an engine's prefix cache, for a run of blocks that it names by its own hashes."""
+    """A change in an engine's prefix cache. `hashes` are the engine's own hashes of the blocks."""
 
     kind: Literal["stored", "removed", "cleared"]
     hashes: list[int | bytes] = []
@@ -151,16 +152,18 @@ class CacheEvent(Struct, gc=False):
 
 
 class Route(Struct, frozen=True):
+    """Where an attempt runs and why, as reported to the caller."""
+
     backend: str
     hardware: str
     latency_class: str
     reason: str
     #: The public name of the model that answers.
     model: str = ""
-    #: An estimate of the prompt's tokens there, and the model's context if that is known.
+    #: The prompt's estimated tokens on this backend, and the model's context length if known.
     prompt_tokens: int = 0
     context_tokens: int | None = None
-    #: As in `Reply`, but before this request.
+    #: As in `Reply`, but before this request is charged.
     dollars_left: float | None = None
 
 
@@ -173,13 +176,13 @@ class Reply(Struct, frozen=True):
     ttft_s: float | None
     queue_s: float
     total_s: float
-    #: Of all its attempts.
+    #: The cost of all the request's attempts.
     cost_dollars: float
     #: For a request to embed.
     vectors: Sequence[bytes] = ()
     #: For a request to rerank.
     scores: Sequence[float] = ()
-    #: Of the emptiest cap in dollars on its tenant or its key, if there is one.
+    #: What is left of the tightest dollar cap on the request's tenant or key, if there is one.
     dollars_left: float | None = None
 
 
@@ -187,16 +190,16 @@ class Candidate(Struct, frozen=True):
     backend: str
     hardware: str
     reason: str
-    #: None if the backend is not open to the request.
+    #: None if the request may not use the backend.
     predicted_ttft_s: float | None = None
     cost_dollars: float = 0.0
     cached_tokens: int = 0
-    #: What taking a session from its cache to here would cost all requests, in time.
+    #: The delay to all requests if the session left its cached prefix and moved to this backend.
     move_cost_s: float | None = None
 
 
 class Explanation(Struct, frozen=True):
-    """What would become of a request. `backend` is empty if it would wait or be refused."""
+    """Where a request would be sent now. `backend` is empty if it would wait or be refused."""
 
     latency_class: str
     class_reason: str

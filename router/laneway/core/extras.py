@@ -15,7 +15,10 @@ _TEXTS = (
 
 
 class Extras(Struct, gc=False):
-    """Fields of OpenAI's shapes that a backend sent, by where they stood. None is empty or null."""
+    """The fields of a backend's reply that Laneway does not know, grouped by where they were found.
+
+    The groups follow the shape of an OpenAI reply. No field has an empty or null value.
+    """
 
     reply: Fields = {}
     choice: Fields = {}

@@ -23,7 +23,7 @@ def address_of(host: str) -> IpAddress | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether traffic to a host stays on this machine."""
+    """Whether a host is a loopback address or `localhost`."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

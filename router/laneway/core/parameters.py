@@ -1,6 +1,7 @@
-"""The generation parameters that Laneway knows: their types, and which values ask for nothing.
+"""The generation parameters that Laneway knows, with their types and their neutral values.
 
-docs/api.md shows the same table to callers. Names are those of the OpenAI API.
+A neutral value, such as `n: 1`, needs no support from a backend. The names are those of the OpenAI
+API, and docs/api.md shows the same table to callers.
 """
 
 import gc
@@ -39,7 +40,7 @@ class _Parameter(NamedTuple):
     neutral: tuple[Any, ...] = ()
     # A model's own default may differ from the neutral value, so that value is still sent.
     always_sent: bool = False
-    # No value of it changes the answer, so it is left out for a backend that does not take it.
+    # A hint never changes the answer, so it is left out for a backend that does not support it.
     is_hint: bool = False
 
 
@@ -83,7 +84,8 @@ _NOT_PARAMETERS = frozenset(
     {"embeddings", "token_inputs", "prompt_list", "continue", "rerank", "generate"}
     | {"transcription", "translation", "speech"}
 )
-# The servers read these for the gateway. As parameters they would get around its decisions.
+# The servers read these fields for the gateway. Passing them on as parameters would let a caller
+# bypass the gateway's decisions.
 GATEWAY_FIELDS = frozenset(
     {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stream"}
     | {"stream_options", "latency_class", "service_tier", "user", "safety_identifier"}
@@ -135,7 +137,7 @@ def _is_moot(name: str, value: Any, given: dict[str, Any]) -> bool:
 
 
 def checked(value: Any, expected: Any, field: str) -> Any:
-    """`value` as the `expected` type, or an error that names the field."""
+    """Converts `value` to the `expected` type, or raises an error that names the field."""
     try:
         return msgspec.convert((value,), _holder_of(expected)).value
     except msgspec.ValidationError as error:

@@ -42,8 +42,11 @@ class TokenPrice(Section):
         written_tokens: float = 0,
         written_1h_tokens: float = 0,
     ) -> float:
-        """Prices an attempt. The tokens read from a cache and those written to it are among
-        `prompt_tokens`, and those written for an hour are among `written_tokens`."""
+        """Returns the price of an attempt.
+
+        `prompt_tokens` includes both `cached_tokens` and `written_tokens`, and `written_tokens`
+        includes `written_1h_tokens`.
+        """
         total = prompt_tokens * self.input_per_mtok + completion_tokens * self.output_per_mtok
         if cached_tokens > 0 and self.cached_input_per_mtok is not None:
             discount = self.input_per_mtok - self.cached_input_per_mtok

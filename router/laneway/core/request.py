@@ -1,4 +1,4 @@
-"""A request, checked once, in the one form that both servers produce and every adapter reads."""
+"""A validated request, in the single form that every server produces and every adapter reads."""
 
 import re
 from array import array
@@ -23,7 +23,7 @@ MAX_INPUTS = 2048
 MAX_VALUES = 2_000_000
 #: A body is held decoded, which can double it, and encoded again for its backend.
 BODY_COPIES = 3
-#: For an estimate made before a deployment, and so a tokenizer, has been chosen.
+#: For estimates that are made before a deployment, and so a tokenizer, has been chosen.
 BYTES_A_TOKEN = 4
 #: Stands for the gateway's only model, on the routes where a request need not name one.
 ONLY_MODEL = "\0"
@@ -109,7 +109,8 @@ _Messages = list[_Message]
 
 
 class ClaudeHints(Struct, frozen=True, kw_only=True):
-    """What a caller of the Messages API said that the chat form leaves out, and Claude can use."""
+    """The parts of a Messages API request that Claude can use but OpenAI's chat format cannot
+    hold."""
 
     #: If the conversation has cache marks, `Request.messages` with them, and with no texts joined.
     messages: Sequence[Message] = ()
@@ -122,13 +123,15 @@ class ClaudeHints(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """What to generate.
+    """A request for a backend.
 
-    `messages` and `parameters` have the shapes and names of the OpenAI API. Never change them:
-    a retry sends the same request elsewhere. `features` names all that a backend must honour: each
-    meaningful parameter, and where they apply `prompt`, `prompt_list`, `images`, `audio`, `video`,
-    `files`, `json_schema`, `more_than_4_stops`, `continue`, `embeddings`, `token_inputs`,
-    `rerank`, `generate`, `transcription`, `translation` and `speech`.
+    `messages` and `parameters` have the shapes and names of the OpenAI API. Never modify them,
+    because a retry sends the same objects to another backend.
+
+    `features` lists what a backend must support to serve the request. It has the name of each
+    parameter that affects the answer, and any of these that apply: `prompt`, `prompt_list`,
+    `images`, `audio`, `video`, `files`, `json_schema`, `more_than_4_stops`, `continue`,
+    `embeddings`, `token_inputs`, `rerank`, `generate`, `transcription`, `translation` and `speech`.
     """
 
     model: str
@@ -140,33 +143,35 @@ class Request(Struct, frozen=True, kw_only=True):
     features: frozenset[str] = frozenset()
     choice_count: int = 1
     cache_salt: str = ""
-    #: Its class's priority. Higher is more urgent.
+    #: The priority of the request's latency class. Higher is more urgent.
     priority: int = 0
-    #: The start of the reply to `messages`, written elsewhere. Send only what follows it.
+    #: The start of the reply, which another backend or the caller wrote. Deliver only what follows.
     reply_so_far: str = ""
     #: A W3C trace context to pass on, fit for a header. Empty if there is none.
     traceparent: str = ""
-    #: False if its caller takes only the whole reply. Streaming it is still better, if possible.
+    #: False if the caller wants only the whole reply. Stream from the backend anyway, if possible.
     streaming: bool = True
-    #: After the first token, this many may come together, if that saves the backend work.
+    #: After the first token, the backend may send this many tokens per chunk, if that saves work.
     stream_interval: int = 1
-    #: The data-parallel rank that must serve it, as its place in `Status.ranks`.
+    #: The data-parallel rank that must serve the request, as an index into `Status.ranks`.
     rank: int | None = None
-    #: A hash of its prompt, for the engine to repeat in its cache events. 0 for a short prompt.
+    #: A hash of the prompt, for the engine to repeat in its KV events. It is 0 for a short prompt.
     cache_tag: int = 0
-    #: If another engine has its prefill, what that engine's `Adapter.prefill` handed over.
+    #: In a disaggregated request, the fields that the prefill engine's adapter passed to
+    #: `hand_over`.
     transfer: Mapping[str, Any] | None = None
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
     hints: Mapping[str, str] = {}
     #: The caller's `metadata`, which a provider keeps with a reply that it is asked to store.
     metadata: Mapping[str, str] = {}
-    #: Whether other tenants use the gateway, so that a cache that takes no salt must not be read.
+    #: Whether the gateway has several tenants. If so, turn off any prompt cache that takes no salt.
     among_tenants: bool = False
     #: The images, files and the like in `messages` that tools returned. Each comes with the number
     #: of its result among the `tool` messages. A model that cannot read one gets a note instead.
     tool_media: Sequence[tuple[int, dict[str, Any]]] = ()
-    #: If it has cache marks, the longest that any asks a provider to keep its prompt: `5m` or `1h`.
+    #: The longest lifetime that the request's cache marks ask for: `5m`, `1h`, or empty if it has
+    #: none.
     cache_ttl: str = ""
     claude: ClaudeHints | None = None
     #: Set for the three operations on audio, which have no `parameters`.
@@ -174,7 +179,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Call(Struct, frozen=True, kw_only=True):
-    """A request, with what its caller said about how to treat it."""
+    """A request, together with the caller's options for routing it."""
 
     request: Request
     streaming: bool
@@ -185,7 +190,7 @@ class Call(Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     session: str = ""
     wanted_ttft_s: float | None = None
-    #: Tool calls are sent whole, and a large `max_tokens` is a ceiling that is not reserved.
+    #: In agent mode, tool calls are sent whole, and a large `max_tokens` is not reserved in full.
     agent_mode: bool = False
     #: What part of its work an agent says this is: `main`, `subagent`, `auxiliary` and so on.
     agent_task: str = ""
@@ -247,7 +252,7 @@ def build_request(
 
 
 def build_embedding_request(model: str, inputs: Any, parameters: dict[str, Any]) -> Request:
-    """Its `prompt` is a list of strings, or with the feature `token_inputs`, of lists of tokens."""
+    """Builds a request whose `prompt` is a list of strings, or of lists of token ids."""
     if not model:
         raise InvalidRequest("model is required", field="model")
     if isinstance(inputs, str) or (inputs and isinstance(inputs, list) and type(inputs[0]) is int):
@@ -268,7 +273,7 @@ def build_embedding_request(model: str, inputs: Any, parameters: dict[str, Any])
 def build_rerank_request(
     model: str, query: str, documents: list[str], parameters: dict[str, Any]
 ) -> Request:
-    """Its `prompt` is the documents, and `query` is among its parameters."""
+    """Builds a request whose `prompt` is the documents. The query is among its parameters."""
     if not model:
         raise InvalidRequest("model is required", field="model")
     checked(query, Annotated[str, _NOT_EMPTY], "query")
@@ -286,7 +291,7 @@ def build_rerank_request(
 def build_generate_request(
     model: str, token_ids: list[int], sampling: dict[str, Any], parameters: dict[str, Any]
 ) -> Request:
-    """Its `prompt` is the ids. `sampling_params`, less `max_tokens`, is among its parameters."""
+    """Builds a request whose `prompt` is token ids. `sampling_params` is among its parameters."""
     checked(token_ids, Annotated[_TokenIds, _NOT_EMPTY], "token_ids")
     sampling = dict(sampling)
     max_tokens = checked(
@@ -326,7 +331,7 @@ def _callers_salt(parameters: dict[str, Any]) -> str:
 
 
 def carries_token_ids(request: Request) -> bool:
-    """Whether its reply has token ids, as that of a trainer's rollout does."""
+    """Whether the reply will include token ids, as the reply to an RL rollout does."""
     return request.operation is Operation.GENERATE or bool(
         request.parameters.get("return_token_ids")
     )

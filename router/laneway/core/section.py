@@ -1,4 +1,4 @@
-"""What every part of the configuration is made of: `Section`, its kinds of value, its errors."""
+"""`Section`, the base of every mapping in the configuration, with its value types and errors."""
 
 import difflib
 import re
@@ -85,7 +85,10 @@ def as_name_map(value: Any) -> Any:
 
 
 def split_url(text: str) -> SplitResult:
-    """Its scheme is `http` unless it has one. No error repeats it, since it may hold a password."""
+    """Parses a URL, with `http` as the default scheme.
+
+    Errors never repeat a URL or its password.
+    """
     try:
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         is_whole = url.hostname and url.hostname.encode("idna") and url.port != 0
@@ -99,7 +102,7 @@ def split_url(text: str) -> SplitResult:
 
 
 def plain_url(text: str) -> str:
-    """With a scheme, and no final slash."""
+    """Returns a URL with a scheme and no final slash."""
     url = split_url(text)
     if url.scheme not in ("http", "https") or url.username:
         raise ValueError("expected an address such as http://HOST:PORT")
@@ -107,7 +110,7 @@ def plain_url(text: str) -> str:
 
 
 def url_for_key(text: str, has_key: bool) -> str:
-    """Returns `plain_url`, unless that would send a key in clear without the operator's word."""
+    """Returns `plain_url(text)`. A remote URL that is sent a key must state its scheme."""
     url = plain_url(text)
     if has_key and "://" not in text and not is_loopback(split_url(text).hostname or ""):
         raise ValueError(

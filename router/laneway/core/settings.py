@@ -102,11 +102,11 @@ class TransferProtocol(NamedTuple):
 
     #: Engines are paired only if this is the same.
     name: str
-    #: The `Request.features` that a request cannot have if it is split.
+    #: The `Request.features` that a disaggregated request cannot have.
     lacks: frozenset[str] = frozenset()
-    #: Whether an engine that takes transfers can also serve a request by itself.
+    #: Whether a decode engine can also serve a whole request, including its prefill.
     serves_whole: bool = True
-    #: If the first token has not come this long after the hand-over, the split is given up.
+    #: The attempt fails if the first token has not come this long after the hand-over.
     expires_in_s: float | None = None
 
 
@@ -157,7 +157,10 @@ class BackendSettings(Section):
     _check_variable = field_validator("api_key_env")(lambda value: value and check_variable(value))
 
     def is_hosted(self) -> bool:
-        """Whether prompts sent here leave the operator's network, unless a label says."""
+        """Whether prompts sent to this backend leave the operator's network.
+
+        A label overrides this.
+        """
         return False
 
     def address(self) -> str:
@@ -178,13 +181,14 @@ class BackendSettings(Section):
 
     @property
     def serves_whole(self) -> bool:
-        """Whether it can both read a prompt and write the reply."""
+        """Whether the backend can do both the prefill and the decoding of one request."""
         if not (self.role and self.transfer_protocol):
             return True
         return self.takes_transfers and self.transfer_protocol.serves_whole
 
     def pairing(self, model: str) -> tuple[str, ...]:
-        """Returns all that the configuration says two engines must share to split a request."""
+        """Returns the settings that a prefill engine and a decode engine must share to be
+        paired."""
         protocol = self.transfer_protocol.name if self.transfer_protocol else ""
         return protocol, self.transfer_group or self.hardware, self.models.get(model, model)
 

@@ -5,16 +5,18 @@ HELD_TO_FREE = 4
 
 
 class FairShares:
-    """Lends out what is idle, and always keeps some free, as a switch does with its buffers.
+    """Divides a limit among tenants, so that each may use idle capacity but none may take it all.
 
-    The more that a tenant holds, the more it must leave, so the heaviest is refused first.
+    The more a tenant holds, the more it must leave free, so the heaviest tenant is refused first.
+    Network switches share their buffers in the same way.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.used = 0
         self.by_tenant: dict[str, int] = {}
-        #: If false there is only one tenant, which need leave room only for smaller amounts.
+        #: False if there is only one tenant, which then leaves room only for its own smaller
+        #: requests.
         self.is_shared = True
 
     def take(self, tenant: str, amount: int) -> bool:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 
 class Turns:
-    """Lets a few in at once. Only a few of each tenant's wait in line, so tenants alternate."""
+    """Limits concurrency in all and per tenant, so that waiting tenants take turns."""
 
     def __init__(self, in_all: int, for_each: int) -> None:
         self._all = asyncio.Semaphore(in_all)

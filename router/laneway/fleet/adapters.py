@@ -1,4 +1,4 @@
-"""The life of each backend's adapter: made, started, watched, replaced, drained and closed."""
+"""Creates, starts, replaces, drains and closes each backend's adapter."""
 
 import asyncio
 import logging
@@ -34,7 +34,8 @@ class Instance:
     """One adapter, with the tasks that start it and check its health."""
 
     adapter: Adapter
-    #: All that it was made from.
+    #: The settings and secrets that the adapter was made from. A change in them needs a new
+    #: adapter.
     inputs: object
     is_placeholder: bool
     started: asyncio.Task[None] | None = None

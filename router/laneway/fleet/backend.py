@@ -70,7 +70,11 @@ def _with_detail(error: BackendError) -> str:
 
 
 class Backend:
-    """It is up while its health checks pass, and the breaker of any of its ranks is closed."""
+    """One backend's adapter and health.
+
+    The backend is up while its health checks pass and at least one rank's circuit breaker is
+    closed.
+    """
 
     def __init__(
         self, settings: BackendSettings, adapter: Adapter, on_change: Callable[["Backend"], None]

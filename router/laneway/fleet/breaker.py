@@ -1,8 +1,8 @@
-"""A circuit breaker that asks the backend, or one rank of it, itself. It knows nothing of requests.
+"""A circuit breaker for a backend, or for one data-parallel rank.
 
-A failed request proves little, since its content may be to blame, and so does a silent one. Either
-only prompts a canary: a tiny request of the gateway's own. If that fails the breaker opens, and
-further canaries are the half-open probes that close it.
+A failed or silent request proves little, since its content may be to blame. So either one only
+triggers a canary, which is a tiny request of the gateway's own. If the canary fails, the breaker
+opens. Further canaries are the half-open probes that close it.
 """
 
 import asyncio

@@ -56,7 +56,10 @@ class Discovery:
         return self._sources.get(_origin(entry)) if entry.pool else None
 
     def expand(self, config: Config) -> Config:
-        """A pool with no member stays as it is: a backend that is down, for which work can wait."""
+        """Returns the configuration with each pool replaced by its members.
+
+        An empty pool stays as one backend that is down, so that requests can wait for it.
+        """
         backends = [_backend(entry, member) for entry, member in self._places(config)]
         return config.model_copy(update={"backends": backends})
 

@@ -1,4 +1,4 @@
-"""Keeps the fleet's backends those of the configuration and of its pools, as either changes."""
+"""Keeps the fleet's backends in step with the configuration and with each pool's members."""
 
 import asyncio
 import logging

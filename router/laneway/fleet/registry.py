@@ -1,4 +1,4 @@
-"""All the backends, and which deployments a given request may use. It chooses none of them."""
+"""Holds all the backends, and finds which deployments a request may use."""
 
 import asyncio
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -44,7 +44,7 @@ _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "mess
 
 
 class Fleet:
-    """It tells the scheduler of each backend, its models and its health."""
+    """The set of backends. It keeps the scheduler informed of their models, health and load."""
 
     def __init__(self, scheduler: Scheduler, on_new_version: Callable[[], None]) -> None:
         self.scheduler = scheduler
@@ -154,7 +154,8 @@ class Fleet:
     def eligible(
         self, request: Request, verdict: Verdict, tuned: TunedModel | None = None
     ) -> Eligible:
-        """Returns the deployments that policy opens to a request and that honour all of it."""
+        """Returns the deployments that policy allows for a request and that support its
+        features."""
         eligible = (
             self._with_tuned_model(tuned, verdict)
             if tuned
@@ -230,7 +231,11 @@ class Fleet:
         return [backend for backend in self if not backend.models and not backend.status]
 
     def _with_tuned_model(self, tuned: TunedModel, verdict: Verdict) -> Eligible:
-        """Finds the tiers among all that could load it, so that work does not drift meanwhile."""
+        """Returns the deployments that have loaded a fine-tuned model.
+
+        Tiers are chosen among all backends that could load it, so that traffic does not change tier
+        while it loads.
+        """
         if self.able_to_serve(tuned):
             eligible = self._allowed_by_policy(tuned.base, verdict, needs_loras=True)
             if loaded := eligible.only(lambda each: self._backend(each).lists(tuned.engine_name)):

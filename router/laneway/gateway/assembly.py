@@ -77,6 +77,8 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
+    """One gateway process, or one worker: its servers, scheduler, fleet and background tasks."""
+
     def __init__(
         self,
         config: Config,
@@ -201,7 +203,8 @@ class Gateway:
             raise failures.exceptions[0] from None
 
     async def reload(self, config: Config) -> None:
-        """Applies all of it between two passes of the event loop, or raises and applies none."""
+        """Applies a whole configuration in one pass of the event loop, or raises and applies
+        nothing."""
         check_reloadable(self.config, config)
         tenants = await asyncio.to_thread(self._read_tenants, config)
         tls = config.tls
@@ -291,7 +294,8 @@ class Gateway:
         await self._spending.sync()
 
     async def _catch_up(self) -> None:
-        """Waits until it knows what has been spent, drained and revoked before it started."""
+        """Waits until the gateway knows the spending, drains and revoked keys from before its
+        start."""
         while not await self._learn_from_sibling() and (cause := self._why_behind()):
             if cause != self._waiting_cause:
                 self._waiting_cause = cause
@@ -375,7 +379,10 @@ class Gateway:
             self._certificates.current = certificates
 
     def _join(self, queries: Queries) -> Link | None:
-        """To the other replicas, and to each other, workers are replicas."""
+        """Returns the link to other replicas and workers, if any.
+
+        Each worker counts as a replica.
+        """
         siblings, store = self._siblings, None
         count, family = (siblings.count, siblings.family) if siblings else (1, "")
         if settings := self.config.coordination:

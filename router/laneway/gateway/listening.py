@@ -1,4 +1,4 @@
-"""Opens the three servers at their configured addresses, and sends callers on when it stops."""
+"""Opens the gRPC, HTTP and admin servers, and drains their connections at shutdown."""
 
 import asyncio
 import socket

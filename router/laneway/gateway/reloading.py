@@ -54,7 +54,10 @@ def announce(config: Config) -> None:
 
 
 class Reloader:
-    """It compares contents, not times, so that Kubernetes' swap of a link is a change like any."""
+    """Reloads the configuration when its files change.
+
+    It compares contents and not times, so it also notices when Kubernetes swaps a symbolic link.
+    """
 
     def __init__(self, path: Path) -> None:
         """Make it before the file is first loaded, so that no change can slip between."""

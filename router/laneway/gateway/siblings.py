@@ -20,7 +20,7 @@ class Handover(NamedTuple):
 
 @dataclass(slots=True)
 class Siblings:
-    #: With itself.
+    #: The number of workers, including this one.
     count: int
     #: With every port chosen.
     listen: Listen
@@ -29,7 +29,7 @@ class Siblings:
     #: For the request log, whose hashes must be the same from every worker.
     log_secret: bytes
     write_log_line: Callable[[str], None]
-    #: Begins the name of each of them among the replicas.
+    #: The prefix of every worker's replica name.
     family: str
     broadcast: Callable[[bytes], None]
     #: Gives None if no other worker is serving.

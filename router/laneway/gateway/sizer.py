@@ -1,4 +1,4 @@
-"""How many backends each pool should have, by the time that a new one could have started."""
+"""Computes how many backends each pool will need by the time that a new one could have started."""
 
 import math
 import time

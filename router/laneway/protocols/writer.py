@@ -31,7 +31,7 @@ class WholeWriter(ABC):
 
 
 class Writer(WholeWriter):
-    """One that can also encode it as server-sent events."""
+    """A `WholeWriter` that can also encode a reply as server-sent events."""
 
     def routed(self, route: Route) -> None:
         """Notes where the request has been sent."""
@@ -63,9 +63,10 @@ class Writer(WholeWriter):
 
 
 class BlockWriter(Writer):
-    """For an API whose output is a row of blocks: of text of three kinds, and of whole tool calls.
+    """A writer for APIs whose output is a sequence of blocks: text, reasoning, refusals and tool
+    calls.
 
-    One block at most is open. Its methods return the events that they cause.
+    At most one block is open at a time. Each method returns the events that it causes.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Enters each event of a lease's life in the state that it concerns."""
+"""Updates the scheduler's state when a lease opens, produces its first token or closes."""
 
 import math
 from collections import defaultdict
@@ -40,7 +40,8 @@ class Leases:
     def __init__(self, sessions: SessionTable) -> None:
         #: This replica's open leases on each backend, from the oldest.
         self.on: dict[str, dict[Lease, Holding]] = defaultdict(dict)
-        #: Each with the function that learns from it. Fitted together, they take far less time.
+        #: Samples waiting to be learned from, each with its function. Fitting them in a batch is
+        #: much faster.
         self.samples: list[tuple[Callable[..., None], tuple[object, ...]]] = []
         self._sessions = sessions
 
@@ -91,7 +92,7 @@ class Leases:
         return lease
 
     def prefilled(self, lease: Lease, now: float) -> None:
-        """Ends the lease of a split's prefill, which is done."""
+        """Ends the prefill lease of a disaggregated request, whose prefill has finished."""
         prediction = lease.candidate.prediction
         lease.arrivals.append(now)
         lease.endpoint.end_prefill_for_another(lease, now)
@@ -188,7 +189,7 @@ class Leases:
                 lease.deployment.note_failed_split(prefill.backend, now)
 
     def _start_turn(self, lease: Lease, holding: Holding) -> None:
-        """Enters a lease as a session's turn, unless it is too short to follow."""
+        """Records a lease as a session's turn, unless its prompt is too short to track."""
         queued, is_long = lease.queued, lease.prompt_tokens >= tuning.MIN_SESSION_TOKENS
         if not (queued.session or is_long):
             return
@@ -217,10 +218,11 @@ class Leases:
 
 
 def _stream_interval(queued: QueuedRequest, chosen: Candidate) -> int:
-    """Groups the tokens that nobody is waiting for, except in a few streams that show the pace.
+    """Returns how many tokens the engine should send per chunk.
 
-    An engine's API server has one thread. Busy with an event for each token of bulk work, it takes
-    hundreds of milliseconds to pass an urgent request on to the device.
+    Bulk work that nobody is waiting for is sent in groups, except for a few streams that measure
+    the engine's speed. An engine's API server has one thread. If it sends an event per token of
+    bulk work, it takes hundreds of milliseconds to pass an urgent request to the device.
     """
     endpoint, is_awaited = chosen.endpoint, queued.streaming or queued.due_at < math.inf
     if is_awaited or chosen.deployment.price.metered or "owned" not in chosen.deployment.tags:
@@ -229,7 +231,7 @@ def _stream_interval(queued: QueuedRequest, chosen: Candidate) -> int:
 
 
 def _watch_deadline(lease: Lease, ttft_s: float) -> None:
-    """A request that is late, or on an engine too slow for it, gets deadlines within reach."""
+    """Tracks a stream's token deadlines. They are relaxed if the stream cannot meet its target."""
     queued, target = lease.queued, lease.queued.latency_class
     is_late, due_at = lease.candidate.cost.miss >= 1, queued.due_at
     if is_late:

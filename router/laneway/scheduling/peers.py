@@ -1,8 +1,8 @@
-"""What one replica tells the others of an endpoint, and how they enter it in their own state.
+"""The load that one replica reports to the others for an endpoint, and how they apply it.
 
-A share is a replica's whole present load there, so each replaces the last. Its times are ages, so
-no two clocks need agree. Replicas of different versions exchange these: only add fields, at the end
-and with a default.
+A `Share` is a replica's whole current load on the endpoint, so each replaces the last. Its times
+are relative, so clocks need not agree. Replicas of different versions exchange shares, so only add
+fields, at the end and with a default.
 """
 
 import math
@@ -65,7 +65,10 @@ def own_share(
     with_speeds: bool,
     told: Container[int] | None,
 ) -> Share:
-    """Describes this replica's load. `told` has the turns that were told last time, if known."""
+    """Describes this replica's load.
+
+    `told` holds the turns in its last report, if there was one.
+    """
     backend = scheduler.backends[endpoint.backend_name]
     holdings = scheduler.leases.on[backend.name].items()
     turns = [each.turn for lease, each in holdings if each.turn and lease.endpoint is endpoint]

@@ -31,11 +31,11 @@ FIT_EVERY_S = 0.05
 
 
 class Scheduler:
-    """Tell it what has happened, then act on what `decide` returns."""
+    """Assigns requests to endpoints. Report each event to it, then act on what `decide` returns."""
 
     def __init__(self) -> None:
         self.backends: dict[str, BackendState] = {}
-        #: Those of every backend, by their own names.
+        #: The endpoints of every backend, by name.
         self.endpoints: dict[str, Endpoint] = {}
         self.queue, self.demand, self.sessions = Queue(), Demand(), SessionTable()
         self.leases = Leases(self.sessions)
@@ -44,7 +44,7 @@ class Scheduler:
         self._reply_lengths: dict[str, ReplyLength] = defaultdict(ReplyLength)
         self._touched: set[Endpoint] = set()
         self._decisions: list[Decision] = []
-        #: For each tier of each endpoint's cache index.
+        #: The most blocks that one tier of an endpoint's cache index may hold.
         self._max_blocks = 0
         self._shortlist_start, self._fit_at = 0.0, -math.inf
 
@@ -86,7 +86,10 @@ class Scheduler:
     def set_health(
         self, name: str, down_reason: str, slots: int | None = None, of_ranks: Sequence[str] = ()
     ) -> None:
-        """Marks a backend down for a reason, or with none, up. A rank may have its own reason."""
+        """Marks a backend down, or up if `down_reason` is empty.
+
+        `of_ranks` has each rank's reason.
+        """
         backend, own = self.backends[name], dict(enumerate(of_ranks))
         slots = slots and math.ceil(slots / len(backend.endpoints))
         for rank, endpoint in enumerate(backend.endpoints):
@@ -102,7 +105,7 @@ class Scheduler:
         backend.down_reason = down_reason
 
     def set_paused(self, name: str, is_paused: bool, now: float) -> None:
-        """Notes that an engine stands still, or goes on. The time between teaches nothing."""
+        """Records that an engine has paused or resumed. No speed is learned from the pause."""
         if is_paused != self.backends[name].is_paused:
             self.backends[name].is_paused = is_paused
             for lease in self.leases.on[name]:
@@ -114,7 +117,8 @@ class Scheduler:
             endpoint.cold_since = now
 
     def share_among(self, sharers: int) -> None:
-        """Keeps to this part of each endpoint's slots, while other replicas cannot be heard."""
+        """Limits this replica to one in `sharers` of each endpoint's slots, while peers are
+        unreachable."""
         for backend in self.backends.values():
             for endpoint in backend.endpoints:
                 endpoint.sharers = sharers
@@ -132,7 +136,7 @@ class Scheduler:
             self.tidy(endpoint, now)
 
     def cache_changed(self, name: str, rank: int, events: Sequence[CacheEvent], now: float) -> None:
-        """Takes an engine's own reports of its cache. An empty list says that some will come."""
+        """Applies an engine's KV events. An empty list announces that the engine publishes them."""
         for endpoint in self.backends[name].endpoints[rank : rank + 1]:
             endpoint.events = endpoint.events or CacheEvents(endpoint.memory)
             if events:
@@ -141,7 +145,10 @@ class Scheduler:
                 self.tidy(endpoint, now)
 
     def submit(self, queued: QueuedRequest, now: float) -> None:
-        """Enters a request. It gets a lease or a refusal, unless it is withdrawn first."""
+        """Accepts a request.
+
+        `decide` later returns its lease or its refusal, unless it is withdrawn.
+        """
         self.demand.note(queued, now)
         if not (self.queue and self.queue.has_rival(queued)):
             choice = self._choose(queued, 0.0, now)
@@ -178,7 +185,7 @@ class Scheduler:
             self._changed(lease)
 
     def prefilled(self, lease: Lease, now: float) -> None:
-        """Ends the lease that is a split's `prefill`, since its engine has answered."""
+        """Ends the prefill lease of a disaggregated request, once its engine has answered."""
         if not lease.result:
             self.leases.prefilled(lease, now)
             self.tidy(lease.endpoint, now)
@@ -193,7 +200,10 @@ class Scheduler:
             self._changed(lease)
 
     def hold_back(self, lease: Lease, is_held: bool, now: float) -> None:
-        """Notes that a stream is not being read, or is again. Its pace then says nothing."""
+        """Records that reading a stream was paused or resumed.
+
+        No speed is learned from that stream.
+        """
         lease.held_back_until = math.inf if is_held else now
         if not lease.result:
             lease.endpoint.deadlines.remove(lease, now)
@@ -222,7 +232,10 @@ class Scheduler:
             self._changed(lease)
 
     def explain(self, queued: QueuedRequest, now: float) -> Choice:
-        """Returns what would become of a request, with every candidate. It reserves nothing."""
+        """Returns the choice that would be made for a request, with every candidate.
+
+        Nothing is reserved.
+        """
         choice = explain(self._pricing(queued, now))
         return self.explain(replace(queued, late=True), now) if choice.is_late else choice
 
@@ -262,7 +275,8 @@ class Scheduler:
         return touched
 
     def peers_changed(self, now: float) -> None:
-        """Brings the next decision nearer, but not to now, since peers' updates are frequent."""
+        """Schedules a decision soon after a peer's update, but not at once, since updates are
+        frequent."""
         if self.queue:
             self.wake_at = min(self.wake_at, now + tuning.TICK_S / 2)
 
@@ -276,7 +290,7 @@ class Scheduler:
             self._touched.discard(endpoint)
 
     def _wake(self) -> None:
-        """Has every queue looked at in the next decision, since room may have opened."""
+        """Makes the next `decide` check every queue, since capacity may have been freed."""
         self.wake_at = -math.inf
         self.queue.end_rests()
 
@@ -329,10 +343,11 @@ class Scheduler:
         return not first.has_deadline and is_overdue(pricing, now - queue.moved_at)
 
     def _move_one(self, queue: FairQueue, now: float) -> bool:
-        """Moves the first request that need not stay in this queue, and returns whether any moved.
+        """Sends, refuses or requeues the first request that can leave a queue. Returns whether any
+        left.
 
-        Requests with a target may pass one that cannot start. Others keep their order, so that a
-        long prompt is not starved by short ones.
+        A request with a target may pass one that cannot start. Other requests keep their order, so
+        that short prompts do not starve a long one.
         """
         queue.awaited, queue.draining, rest_s = set(), set(), tuning.MAX_REST_S
         for queued in queue.front(tuning.LOOKAHEAD):
@@ -414,7 +429,7 @@ def _short_of_memory(choice: Choice) -> list[str]:
 
 
 def _awaited(queued: QueuedRequest, choice: Choice) -> list[str]:
-    """Returns the backends to keep for a waiting request. For one that is late, one will do."""
+    """Returns the backends to reserve for a waiting request. A late request reserves only one."""
     usable = [each for each in choice.candidates if each.rejection not in CLOSED]
     if queued.late and usable:
         usable = [min(usable, key=lambda each: each.deployment.backend.name)]

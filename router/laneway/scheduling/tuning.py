@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 # What a miss in a more urgent class counts as.
 URGENT_WEIGHT = 10.0
-# What it costs to wait with no end in sight. It grows without limit as the longest wait runs out.
+# The cost of waiting when no endpoint will be free soon. It grows without limit as the request
+# nears its longest wait.
 WAIT_PRICE = 0.3
 # A wait for room is taken to last this many times its estimate, since others may take the room.
 WAIT_OVERRUN = 2.0
 # Harm to a request's own class counts for nothing once this share of streams fall behind anyway.
 FUTILE_SHARE = 0.5
-# For a delay as long as the class's target, whether in the gateway or on an engine.
+# The cost of a delay as long as the class's target, whether in the gateway or on an engine.
 TIME_PRICE = 0.01
 SPILL_PRICE = 0.03
 # For the delay that a prefill passes on to later prompts, where engines can split a request.
 CONGESTION_PRICE = TIME_PRICE
 # For a backend at its highest heat. At half of that, a paid spill is cheaper.
 HEAT_PRICE = 0.1
-# For the dearest candidate. The others pay their share of this.
+# The cost of the most expensive candidate's dollars. The others pay in proportion.
 DOLLARS_PRICE = 0.01
 # For a provider's rate limit that is nearly used up. It is free while half is left.
 RATE_LIMIT_PRICE = 0.6
@@ -36,15 +37,18 @@ FULLNESS_PRICE = 0.1
 
 # The prefills that a request may queue behind, as a share of `ttft`.
 BACKLOG_SHARE = 0.2
-# What stands for the `ttft` of a class that has none. A fifth of it keeps an engine busy.
+# Stands in for the `ttft` of a class that has none. A backlog of a fifth of this keeps an engine
+# busy.
 BULK_TTFT_S = 2.5
-# The slack that it leaves each stream, as a share of `ttft`, so that an urgent prefill can start.
+# The slack that a prefill must leave each stream, as a share of `ttft`, so that an urgent prefill
+# can start.
 SLACK_SHARE = 0.7
-# How slow it may make a step, as a share of `tpot`.
+# How slow less urgent work may make a step, as a share of `tpot`.
 STEP_SHARE = 0.8
-# The share of each limit a minute that it leaves.
+# The share of each per-minute limit that less urgent work must leave unused.
 LOWER_CLASS_RESERVE = 0.5
-# The requests that it may run on an engine that is full of sessions, whose turns slow steps delay.
+# How many bulk requests may run on an engine that is full of sessions, since slow steps delay the
+# sessions' turns.
 BULK_BESIDE_SESSIONS = 21
 # How often one request may be preempted.
 MAX_PREEMPTIONS = 2
@@ -95,10 +99,10 @@ NOISE_SHARE, NOISE_S = 0.1, 0.02
 
 # ---- Limits.
 
-# The longest wait for KV memory, since proxies cut a silent call at 60 s; for a paused engine; and
-# of a queue with no target that has not moved.
+# The longest waits: for KV memory (proxies close a silent call at 60 s), for a paused engine, and
+# in a queue with no target that has stopped moving.
 MAX_MEMORY_WAIT_S, MAX_RESUME_WAIT_S, MAX_STANDSTILL_S = 50.0, 600.0, 20.0
-# For each class.
+# The limits on each class's queue.
 MAX_QUEUED, MAX_QUEUED_BYTES = 10_000, 512 << 20
 # The most endpoints of one tier that are priced for one decision.
 SHORTLIST = 8
@@ -108,8 +112,8 @@ RECENT_S, HEADROOM_KEPT_S = 30.0, 300.0
 FAILING_PAIR_S = 10.0
 # Running requests may fill this share of an engine's memory, since their replies grow.
 KV_CEILING = 0.92
-# With a host tier, one that is pushed out is only reloaded. So a few more may wait in the engine,
-# already tokenized, for the moment when memory is free.
+# With a host tier, an evicted request only needs a reload. So a few more requests may wait in the
+# engine, already tokenized, until memory is free.
 KV_CEILING_WITH_HOST = 1.2
 # A prompt is followed as a session, and may wait for memory, from this size.
 MIN_SESSION_TOKENS = 1024

@@ -1,1 +1,1 @@
-"""The ways in: gRPC, the OpenAI API and the admin port. They only translate."""
+"""The gRPC, HTTP and admin servers, which translate between their protocols and the gateway."""

@@ -68,7 +68,11 @@ class Port:
         return self._peer._replace(identity=identity)
 
     def opened(self, connection: OpenConnection) -> bool:
-        """Makes room for a connection if it can, at the cost of whoever has the most idle ones."""
+        """Adds a connection, and returns whether it fits. At the limit, an idle connection is
+        closed.
+
+        That connection is taken from the tenant with the most idle ones.
+        """
         self.connections.add(connection)
         has_room = len(self.connections) <= self.max_connections
         if not has_room and (most := max(self._idle.values(), key=len, default=None)):

@@ -1,1 +1,1 @@
-"""A request's life, from its key to its bill."""
+"""Serves a request, from admission through scheduling and retries to its bill."""

@@ -1,4 +1,4 @@
-"""Admission control: what both servers ask of the gateway before they spend time on a call."""
+"""The checks that the HTTP and gRPC servers make before they spend time on a request."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -35,9 +35,10 @@ class AdmissionControl:
     def sheds(
         self, request_id: str, credential: Credential, declared: str, tier: str, is_urgent: bool
     ) -> bool:
-        """Whether to refuse a call as `Saturated`, by a glance at it. If so, it is counted.
+        """Decides whether to refuse a request as `Saturated` before parsing it, and counts it if
+        so.
 
-        `declared` is the class that it names, and `tier` its `service_tier`.
+        `declared` is the class that the request names, and `tier` is its `service_tier`.
         """
         name, likely_class = credential.name, self.classifier.guess(declared, tier, is_urgent)
         if verdict := self.shedder.refuses_unread(name, likely_class):
@@ -52,6 +53,6 @@ class AdmissionControl:
         self.open_requests.observers.request_ended(record)
 
     async def before_refusal(self, credential: Credential, error: GatewayError) -> None:
-        """Delays an error as far as it takes to keep callers who retry at once from the CPU."""
+        """Delays a refusal, so that callers who retry at once cannot use up the gateway's CPU."""
         if not (isinstance(error, Saturated) or self.open_requests.is_closed):
             await self.refusals.wait(credential.name)

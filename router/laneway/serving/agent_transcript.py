@@ -1,4 +1,4 @@
-"""The transcript of an agent's turn, which can go on after a crash in reasoning or a tool call."""
+"""The transcript of an agent's reply, which survives a crash during reasoning or a tool call."""
 
 import os
 import re

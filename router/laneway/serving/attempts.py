@@ -26,6 +26,8 @@ from laneway.telemetry.record import RequestRecord
 
 
 class AttemptLoop(Struct):
+    """Takes one request through the scheduler to a backend, and again after each failure."""
+
     fleet: Fleet
     queueing: Queueing
     splits: Splits
@@ -57,7 +59,10 @@ class AttemptLoop(Struct):
                 self._cancel_others(None)
 
     async def _attempt(self, queued: QueuedRequest) -> Relay | None:
-        """Makes one attempt, whose lease then has its result. Returns None if nothing was sent."""
+        """Makes one attempt, and leaves its result in its lease.
+
+        Returns None if nothing was sent.
+        """
         relay, timer, hold = None, None, self.budgets.hold(queued)
         submission = Submission(self.queueing, queued, self.policy, partial(self._granted, hold))
         try:
@@ -117,7 +122,7 @@ class AttemptLoop(Struct):
         return Relay(lease, route, self.caller, transcript, self.queueing, hold, self._take_lead)
 
     def _request(self, lease: Lease) -> Request:
-        """Fits the request to its deployment. From now on it counts as sent to its first engine."""
+        """Returns the request to send to a lease's deployment, and marks the lease as sent."""
         request, tuned = self.policy.request, self.call.tuned
         (lease.prefill or lease).sent = True
         if hints := self.policy.hints:
@@ -132,7 +137,10 @@ class AttemptLoop(Struct):
         )
 
     def _report(self, lease: Lease) -> None:
-        """Tells the breaker and the observers. A request counts against a backend only once."""
+        """Reports an attempt's result to the circuit breaker and the observers.
+
+        One request counts against a backend only once, however often it fails there.
+        """
         result, tenant = lease.result, lease.queued.tenant
         assert result
         if result.outcome is AttemptOutcome.FINISHED:
@@ -140,13 +148,17 @@ class AttemptLoop(Struct):
             if self.policy.hints:
                 self.policy.hints.served(lease)
         elif isinstance(result.error, BackendError) and not isinstance(result.error, BadReply):
-            # If a split fails before its first token, either engine may be fit for other work.
+            # If a disaggregated request fails before its first token, both engines may still be
+            # able to serve other requests.
             is_excused = (lease.prefill and not lease.arrivals) or self.policy.has_failed_on(lease)
             self.fleet.report_failure(lease.at_fault, counts=not is_excused)
         self.observers.attempt_ended(self.record, lease, result)
 
     async def _recover(self, lease: Lease) -> Finish | None:
-        """Does what the policy says after a failure. Returns a finish if the reply is whole."""
+        """Follows the retry policy after a failure.
+
+        Returns a finish if the reply is already complete.
+        """
         if not (error := lease.result and lease.result.error):
             return None
         step = self.policy.after_failure(lease, error, monotonic())

@@ -10,12 +10,13 @@ from laneway.scheduling.state.queued import Lease
 from laneway.serving.caller import Caller
 from laneway.serving.queueing import Queueing
 
-# What a caller may leave unread before that is counted, and before its backend is paused.
+# Unread output counts against the tenant's memory above the first size, and pauses the backend
+# above the second.
 UNCOUNTED_BYTES, PAUSE_BYTES = 16 << 10, 1 << 20
 
 
 class BackPressure:
-    """That of one attempt. `pause` stops or restarts its adapter's reading, if the adapter can."""
+    """Applies back pressure to one attempt. `pause` is None if the adapter cannot stop reading."""
 
     def __init__(
         self,
@@ -28,7 +29,8 @@ class BackPressure:
         self._waiting: asyncio.Task[None] | None = None
 
     def fell_behind(self, unread_bytes: int) -> int:
-        """Counts what is unread, and returns the amount at which to call this again."""
+        """Accounts for the unread output, and returns the size at which to call this method
+        again."""
         permit, must_wait = self._caller.permit, unread_bytes > PAUSE_BYTES
         try:
             permit.hold("unread output", 2 * unread_bytes)

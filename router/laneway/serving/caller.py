@@ -1,4 +1,4 @@
-"""What a server gives the dispatcher: one caller, whatever protocol it speaks."""
+"""The interface through which the dispatcher reads a request and writes its reply."""
 
 import asyncio
 import random
@@ -13,8 +13,8 @@ from laneway.core.request import Call
 from laneway.serving.permits import Permit
 from laneway.telemetry.record import RequestRecord
 
-# Pings keep proxies from cutting a silent stream. One sends the status, so those before the first
-# token wait out a queue's usual refusals.
+# Pings keep proxies from closing a silent stream. A ping commits the response to a success status,
+# so the first ping waits until a queue would usually have refused the request.
 PING_EVERY_S, FIRST_PING_AFTER_S = 5.0, 14.0
 STALL_TIMEOUT_S = 60.0
 # Where a reader's progress cannot be seen, it is taken to be no slower than this.
@@ -27,20 +27,22 @@ _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a
 
 
 class Caller(ABC):
+    """One request's caller. Each server subclasses this for its protocol."""
+
     request_id: str
     #: On the `time.monotonic` clock.
     arrived_at: float
-    #: Its tenant, and what it holds of the gateway.
+    #: The request's tenant, and the slot and memory that the request holds.
     permit: Permit
     #: Its HTTP headers or gRPC metadata, by lower-case name.
     headers: Mapping[str, str] = {}
     #: From `trace_context`.
     traceparent = ""
-    #: False for a line of a job, whose stored result says all that a log line would.
+    #: False for a line of a batch job, whose stored result makes a log line redundant.
     logs_success = True
     #: Whether `fetch` must be awaited before `read`.
     refers_to_state = False
-    #: The route of its latest attempt, which may not be the last. None until it leaves the queue.
+    #: The route of the latest attempt. None until the request leaves the queue.
     started_on: Route | None = None
     _pinger: asyncio.TimerHandle | None = None
 
@@ -58,7 +60,7 @@ class Caller(ABC):
         return self.record
 
     async def fetch(self) -> None:
-        """Fetches what the request refers to and does not hold, for `read`."""
+        """Loads stored data that `read` needs, such as a previous response."""
         return
 
     @abstractmethod
@@ -66,15 +68,18 @@ class Caller(ABC):
         """Translates the request, or raises `InvalidRequest`. It may run on another thread."""
 
     def accepted(self, call: Call) -> None:
-        """Follows `read`, on the event loop."""
+        """Called on the event loop after `read` has succeeded."""
         return
 
     def started(self, route: Route) -> None:
-        """Tells that it has left the queue for a backend, perhaps not for the last time."""
+        """Called each time that an attempt leaves the queue for a backend."""
         self.started_on = route
 
     def route(self, route: Route) -> None:
-        """Tells where the deltas that follow come from. This and the rest are only for streams."""
+        """Announces which backend the next deltas come from.
+
+        This method and the four after it are called only for streams.
+        """
         raise NotImplementedError
 
     def deltas(self, deltas: Sequence[Delta]) -> int:
@@ -90,7 +95,7 @@ class Caller(ABC):
         raise NotImplementedError
 
     def ping(self, may_begin: bool) -> None:
-        """Shows that the stream is alive. It is the first output only if `may_begin`."""
+        """Sends a keep-alive. If nothing has been sent yet, it does so only with `may_begin`."""
         raise NotImplementedError
 
     def start_pinging(self) -> None:

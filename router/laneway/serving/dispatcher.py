@@ -1,4 +1,4 @@
-"""A request's life, from top to bottom. docs/architecture.md tells the same story."""
+"""Serves a request from start to finish. docs/architecture.md describes the same steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -92,7 +92,8 @@ class Dispatcher:
         return await AttemptLoop(*shared, caller, call, record, policy).run()
 
     async def explain(self, caller: Caller) -> Explanation:
-        """Says what `serve` would do with a call now. Nothing is reserved or observed."""
+        """Returns what `serve` would do with a request now, without reserving or recording
+        anything."""
         record = caller.new_record()
 
         async def explain_for(model: Classified, later: Sequence[Classified] | None) -> Explanation:
@@ -107,7 +108,7 @@ class Dispatcher:
         return replace(found, requested_model=record.requested_model, fallbacks=passed_over)
 
     async def tokenize(self, caller: Caller, may_estimate: bool) -> Tokens:
-        """Reads a call's prompt, as a backend that is open to it would. Nothing is charged."""
+        """Tokenizes a prompt on a backend that the request may use. Nothing is charged."""
         record = caller.new_record()
         read = self._tokenizing.count if may_estimate else self._tokenizing.tokenize
 
@@ -137,6 +138,7 @@ class Dispatcher:
         return self.queueing.scheduler.backends[backend].sequences
 
     def requirement(self, tenant: str, model: str) -> frozenset[str]:
-        """Returns what policy requires of wherever a tenant's bulk work for a model is sent."""
+        """Returns the tags that policy requires of a backend for a tenant's batch work on a
+        model."""
         call = Call(request=Request(model=model), streaming=False)
         return self.resolver.classifier.requirement(call, self.tenants.get(tenant), "batch")

@@ -28,10 +28,11 @@ async def first_answer(
     answer: Callable[[M, Sequence[M] | None], Awaitable[T]],
     may_go_on: Callable[[GatewayError], bool],
 ) -> T:
-    """Tries each model in turn without waiting for any, and returns the first answer.
+    """Tries each model in turn, and returns the first answer.
 
-    If none can answer now, the request waits for the first that was down or over its limits, as it
-    would with no fallback. `answer` gets a model and those after it, or None on the last try.
+    The request does not wait for a model that is down or over its limits. If no model can answer
+    now, the request goes back to the first such model and waits there. `answer` is given a model
+    and the models after it, or None for those on the last try.
     """
     index, wait_for, is_last = 0, None, len(models) == 1
     while True:

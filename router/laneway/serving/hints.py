@@ -1,7 +1,8 @@
-"""Fits to each attempt the parts of an agent's request that no backend is bound to honour.
+"""Adjusts the optional parts of a request to suit the deployment of each attempt.
 
 An agent asks every model for a `reasoning_effort` and for far more `max_tokens` than it will use,
-and shows every model the images that its tools returned.
+and shows every model the images that its tools returned. A request with no `max_tokens` may need
+one to stay within a cap.
 """
 
 import contextlib
@@ -26,19 +27,22 @@ _READ_CHARS = 2000
 
 @dataclass
 class _Refused:
-    """What one deployment has refused of a request."""
+    """The hints of one request that a deployment has refused."""
 
     effort: bool = False
-    #: The effort `none`, in words which suggest that it takes `low`.
+    #: The deployment refused the effort `none`, with a message which suggests that it takes `low`.
     no_reasoning: bool = False
     limit: bool = False
-    #: The identities of parts that tools returned.
+    #: The `id()` of each refused part that a tool returned.
     media: set[int] = field(default_factory=set)
 
 
 class Hints:
-    """The hints of one request: an effort that is not among its features, a `max_tokens` that its
-    request did not reserve, and its tools' media."""
+    """Tracks one request's hints, which are the parts that the gateway may change or leave out.
+
+    They are a reasoning effort that is not among the request's features, a `max_tokens` that was
+    not reserved, and media that tools returned.
+    """
 
     def __init__(self) -> None:
         self._refused: dict[Deployment, _Refused] = {}
@@ -64,13 +68,14 @@ class Hints:
         return replace(request, max_tokens=limit if self._has_limit else None)
 
     def served(self, lease: Lease) -> None:
-        """Remembers for later requests that `low` was taken where `none` was refused."""
+        """Remembers, for later requests, that a deployment refused the effort `none` and took
+        `low`."""
         refused = self._refused[lease.deployment]
         if refused.no_reasoning and not refused.effort:
             lease.deployment.always_reasons = True
 
     def withdraw(self, lease: Lease, error: GatewayError) -> bool:
-        """Keeps from a deployment the hints that its refusal may be about. True if any are."""
+        """Drops the hints that an error may be about. Returns whether to retry without them."""
         refused = self._refused.setdefault(lease.deployment, _Refused())
         words = f"{error.field} {error.detail[:_READ_CHARS]}".lower()
         is_invalid = isinstance(error, InvalidRequest)
@@ -103,7 +108,7 @@ class Hints:
         return replace(request, parameters=others)
 
     def _blamed_media(self, words: str) -> list[Part]:
-        """Gives up images last, and the latest image last of all, since more models read those."""
+        """Returns the media to drop next. Images go last, since more models can read them."""
         if others := [part for part in self._media if feature_of(part) != "images"]:
             return others
         is_too_many = re.search(r"at most [1-9]|too many", words)
@@ -111,7 +116,8 @@ class Hints:
 
 
 def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tuple[Call, Verdict]]:
-    """Puts notes in place of the tools' media that none of a call's models can be sent."""
+    """Replaces media from tools with a note, if none of the request's models can read that
+    media."""
     request = models[0][0].request
     serving: list[Deployment] = []
     for call, verdict in models:

@@ -40,7 +40,10 @@ class OpenRequests:
             raise _shutting_down()
 
     async def drain(self, grace_s: float) -> None:
-        """Waits for a lull. After `grace_s` it ends open calls with an error, and refuses more."""
+        """Waits until no request is open.
+
+        After `grace_s`, fails open requests and refuses new ones.
+        """
         give_up_at = monotonic() + grace_s
         while (now := monotonic()) < give_up_at and (self.open or now < self.ended_at + LULL_S):
             await asyncio.sleep(POLL_S)
@@ -52,9 +55,10 @@ class OpenRequests:
 
 
 class OpenRequest(CancelScope):
-    """The block in which a request is served. However it ends, the request is reported once.
+    """The context manager in which a request is served. It reports the request exactly once.
 
-    A crash becomes an `InternalError`, and a drain that runs out of time an `Unavailable`.
+    An unexpected exception becomes an `InternalError`. A drain that runs out of time raises
+    `Unavailable`.
     """
 
     _held: ExitStack | None = None

@@ -7,17 +7,19 @@ from time import monotonic
 from laneway.core.errors import GatewayFull
 from laneway.scheduling.state.meters import Bucket
 
-# Parsing holds the loop for about a millisecond for each megabyte that it makes.
+# Parsing blocks the event loop for about a millisecond per megabyte of parsed data.
 PARSED_BYTES_A_SECOND = 128 << 20
 FREE_PARSED_BYTES = 1 << 20
-# The delay that one long hold causes grows with its square. From this size, so does its price.
+# The total delay that a long parse causes grows with the square of its length. Above this size, so
+# does the charge for it.
 LONG_HOLD_BYTES = 16 << 20
 CREDIT_S, MAX_PAUSE_S = 0.5, 0.04
 MAX_TURN_WAIT_S = 5.0
 
 REFUSALS_A_SECOND = 50
 REFUSAL_DELAY_S = 0.5
-# Each that is already delayed adds a millisecond, so that more callers do not mean more refusals.
+# Each refusal that is already being delayed adds a millisecond to the next one's delay, so that
+# more callers do not mean more refusals per second.
 MAX_DELAYED_REFUSALS = 4096
 
 
@@ -27,7 +29,7 @@ def pause_after_s(parsed_bytes: int) -> float:
 
 
 class ParsePacer:
-    """Spaces out each tenant's large bodies, so that parsing them takes little of the time."""
+    """Rate-limits each tenant's large bodies, so that parsing takes a small share of the CPU."""
 
     def __init__(self) -> None:
         self._paid_until: dict[str, float] = {}
@@ -53,14 +55,14 @@ def _price_s(parsed_bytes: int) -> float:
 
 
 class RefusalPacer:
-    """Delays the refusals of a tenant that has many, whose callers evidently try again at once."""
+    """Delays refusals to a tenant that gets many, since its callers must be retrying at once."""
 
     def __init__(self) -> None:
         self._buckets: dict[str, Bucket] = {}
         self._delayed = 0
 
     async def wait(self, tenant: str) -> None:
-        """Call it before each refusal. All callers with no valid key count as one."""
+        """Waits before a refusal, if need be. All callers with no valid key count as one tenant."""
         if not (bucket := self._buckets.get(tenant)):
             bucket = self._buckets[tenant] = Bucket(2 * REFUSALS_A_SECOND, 2)
         if bucket.level(now := monotonic()) >= 1:

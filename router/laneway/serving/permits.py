@@ -1,4 +1,4 @@
-"""Lets a call in on its headers, and counts what it holds of the gateway against its tenant."""
+"""Admits a request on its headers, and counts its slot and memory against its tenant."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,24 +14,28 @@ from laneway.serving.tenant_budgets import TenantBudgets
 
 MAX_OPEN_CALLS = 50_000
 SPARE_DESCRIPTORS = 100
-# Of the process's memory. The rest is for its code, gRPC's buffers and one request's brief copies.
+# The share of the process's memory that requests may hold. The rest is for code, gRPC's buffers and
+# short-lived copies.
 CALLS_MEMORY_SHARE = 1 / 3
 # What a call takes with a small body and a short reply.
 CALL_BYTES = 48 << 10
-# Of its descriptors: for calls' connections to backends, and for callers' at each server.
+# The shares of the file descriptors for connections to backends, and for callers' connections to
+# each server.
 CALLS_DESCRIPTOR_SHARE, PORT_DESCRIPTOR_SHARES = 0.4, {"http": 0.4, "grpc": 0.2}
-# The process has this much memory for each connection that it may have at one server.
+# A server may have one connection for each this much of the process's memory.
 BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
 SMALL_BODY_BYTES = 4 << 10
 # A tenant counts as active for this long after a call.
 ACTIVE_S = 10.0
-# Of the memory for calls, the part for those whose tokens wait for the issuer's keys.
+# The share of requests' memory for those whose JWT is waiting for the issuer's signing keys.
 UNVERIFIED_SHARE = 1 / 16
 # No tenant can have this name.
 _UNVERIFIED = "(unverified)"
 
 
 class Permits:
+    """Issues a `Permit` to each request, within the gateway's limits on slots and memory."""
+
     def __init__(
         self, tenants: Tenants, budgets: TenantBudgets, memory_bytes: int, descriptors: int
     ) -> None:
@@ -105,7 +109,7 @@ class Permits:
 
 
 class Permit:
-    """One call's slot and memory. Whoever made it closes it, which a `with` does."""
+    """The slot and memory that one request holds. Its creator must close it, as `with` does."""
 
     __slots__ = ("_parts", "_permits", "_slots", "credential", "held_bytes", "name", "tenant")
 
@@ -117,9 +121,9 @@ class Permit:
         self._parts: dict[str, int] = {}
 
     def hold(self, part: str, size_bytes: int, must: bool = False) -> None:
-        """Sets the memory that one part of the call takes, or raises if there is no room for it.
+        """Sets how much memory one part of the request holds, or raises if there is no room.
 
-        With `must`, it is taken already, and is only counted.
+        With `must`, the memory is already in use, so it is counted and never refused.
         """
         if not self._permits:
             return
@@ -136,7 +140,8 @@ class Permit:
     async def before_parsing(
         self, body: bytes, count_values: Callable[[bytes], int] | None
     ) -> None:
-        """Waits for a body's turn, and if it has JSON values, holds the memory that they take."""
+        """Waits until the tenant may parse a body, and reserves the memory that its JSON will
+        take."""
         await self.take_turn(plain_bytes := BODY_COPIES * len(body))  # Even weighing it takes time.
         if not count_values:
             return
@@ -148,14 +153,14 @@ class Permit:
             await self.take_turn(parsed_bytes)
 
     async def take_turn(self, parsed_bytes: int) -> None:
-        """Waits until its tenant may have the event loop make this much, and charges it that."""
+        """Waits until the tenant may parse this many bytes, and charges the tenant for them."""
         if parsed_bytes > FREE_PARSED_BYTES:
             wait_s = self.parsing_wait_s()
             self.charge_parsing(parsed_bytes)
             await asyncio.sleep(wait_s + pause_after_s(parsed_bytes))
 
     async def give_way(self) -> None:
-        """Lets other calls run between two steps of work on this one, if it is large."""
+        """Lets other requests run between two steps of work on a large request."""
         if self.held_bytes > FREE_PARSED_BYTES:
             await asyncio.sleep(pause_after_s(self.held_bytes))
 

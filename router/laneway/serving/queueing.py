@@ -1,4 +1,4 @@
-"""Joins the scheduler to the event loop: an attempt awaits its lease here, and gives it back."""
+"""Connects the scheduler to the event loop. An attempt waits here for its lease."""
 
 import asyncio
 import math
@@ -17,7 +17,10 @@ _EARLY_S = 0.001  # uvloop rounds a timer to a millisecond, so it can fire this 
 
 
 class Submission(CancelScope):
-    """A request's stay in the scheduler. If its lease is taken away, the block ends."""
+    """A context manager that holds an attempt's place in the queue, and then its lease.
+
+    If the scheduler takes the lease away, the block is cancelled.
+    """
 
     lease: Lease | None = None
     _error: GatewayError | None = None
@@ -78,6 +81,8 @@ class Submission(CancelScope):
 
 
 class Queueing:
+    """Runs the scheduler's decisions, and wakes or cancels the attempts that they concern."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.submissions: dict[QueuedRequest, Submission] = {}
@@ -101,7 +106,7 @@ class Queueing:
                 submission.wake(None)
 
     def decide_soon(self) -> None:
-        """Decides once for all that happens in this pass, since that looks at every queue."""
+        """Schedules one `decide` for this pass of the event loop, since each scans every queue."""
         if not self.scheduler.queue:
             self.decide()
         elif not self._is_due:

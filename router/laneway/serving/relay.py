@@ -29,12 +29,16 @@ from laneway.serving.transcript import Transcript
 
 
 class Relay:
-    """The `Receiver` of one attempt. With no transcript, the call is not streamed, and the deltas
-    are kept. A crash in here is raised as the gateway's own, or the adapter would be blamed."""
+    """The `Receiver` of one attempt, which passes the adapter's output on to the caller.
+
+    A request that is not streamed has no transcript, and its deltas are kept until the end. An
+    unexpected exception here becomes an `InternalError`, so that the adapter is not blamed.
+    """
 
     #: What the adapter returned, if the attempt finished.
     output: Output | None = None
-    # How much more may come before the reply is checked, and be unread before that is counted.
+    # How much more output may arrive before `check_reply` runs, and how much may be unread before
+    # back pressure applies.
     _unchecked, _unread_limit = FIRST_CHECK_BYTES, UNCOUNTED_BYTES
     _kept_bytes = 0
     _pause: Callable[[bool], None] | None = None
@@ -130,7 +134,8 @@ class Relay:
         self._pause = self._back_pressure = None
 
     def finish(self, output: Output, request: Request) -> None:
-        """Ends the attempt with its adapter's output, unless it lost a race at its very end."""
+        """Ends the attempt with the adapter's output, unless a hedge won or it was preempted
+        first."""
         lease, has_reply = self.lease, False
         if lease.result and not lease.arrivals:
             return

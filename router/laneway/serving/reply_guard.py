@@ -1,4 +1,4 @@
-"""Bounds one attempt's reply: by what was asked for, by its tenant's caps, and by memory."""
+"""Limits one attempt's reply by its `max_tokens`, its tenant's caps and the gateway's memory."""
 
 import math
 
@@ -12,7 +12,8 @@ from laneway.scheduling.state.queued import Lease
 from laneway.serving.permits import Permit
 from laneway.serving.tenant_budgets import AttemptHold
 
-# A delta weighs this much beside its text, and a reply is first checked at this weight.
+# A reply's weight is the size of its text plus `DELTA_BYTES` per delta. The first check comes at a
+# weight of `FIRST_CHECK_BYTES`.
 DELTA_BYTES, FIRST_CHECK_BYTES = 32, 8 << 10
 # Some servers do not count reasoning against `max_tokens`, or send a token in pieces.
 TOKENS_FACTOR, SPARE_TOKENS = 2, 8192
@@ -21,18 +22,18 @@ MAX_REPLY_BYTES = 64 << 20
 MAX_USAGE_TOKENS = 100_000_000
 # Text is held as it came, and twice more as it is encoded. A kept delta is an object of its own.
 TEXT_COPIES, STREAMED_DELTA_BYTES, KEPT_DELTA_BYTES = 3, 16, 160
-# And so is a log probability. Extras, mostly numbers, take several times their JSON.
+# The memory per kept log probability. Extras, mostly numbers, take several times their JSON.
 LOGPROB_BYTES, EXTRA_COPIES = 400, 6
 
 
 class CapReached(GatewayError):
-    """Ends a reply that heeds no `max_tokens` where a cap does, as if that had been its limit."""
+    """Ends a reply with the finish reason `length`, because a cap has run out."""
 
 
 def check_reply(lease: Lease, permit: Permit, hold: AttemptHold | None, kept_bytes: int) -> int:
-    """Raises if a reply must end now. Otherwise returns the weight after which to check again.
+    """Raises if a reply must end now, and otherwise returns the weight until the next check.
 
-    `kept_bytes` is what is kept of it beside its text.
+    `kept_bytes` is the memory that the reply's log probabilities and extras hold.
     """
     queued, deltas, tokens = lease.queued, len(lease.arrivals), lease.reply_tokens
     limit = queued.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS

@@ -1,4 +1,4 @@
-"""Works out from policy how urgent a call is, and where it may go."""
+"""Applies the operator's policy to find a request's class, models and eligible deployments."""
 
 import asyncio
 import math
@@ -40,7 +40,7 @@ from laneway.telemetry.record import RequestRecord
 
 # What a usual vector takes as it is read, decoded and written.
 VECTOR_BYTES = 32 << 10
-# A request that takes this much is checked on a thread, from which the loop can take its turns.
+# A request of this size is validated on a thread, so that the event loop can keep running.
 THREAD_BYTES = 32 << 20
 MAX_USER_CHARS = 256
 
@@ -51,6 +51,8 @@ Classified = tuple[Call, Verdict]
 
 
 class Resolver:
+    """Turns a caller's request into what the scheduler and the backends need."""
+
     def __init__(self, config: Config, fleet: Fleet, permits: Permits) -> None:
         self.classifier = Classifier(config)
         self.virtual_models, self._media = VirtualModels(config.models), config.media
@@ -118,11 +120,14 @@ class Resolver:
     def prepare(
         self, model: Classified, record: RequestRecord, later: Sequence[Classified] | None
     ) -> tuple[Request, QueuedRequest, Callable[[], Eligible]]:
-        """Returns a request for its backends, its entry for the scheduler, and a function that
-        finds its eligible deployments again.
+        """Prepares a request for one model.
 
-        `later` are the models to fall back to, or None on the last try. It raises if the prompt is
-        surely too long, and one of them holds more. Nearer the limit, the engine decides.
+        Returns the request for the backend, its entry for the scheduler, and a function that finds
+        its eligible deployments again.
+
+        `later` holds the fallback models, or is None on the last try. If the prompt is clearly too
+        long and a fallback has a larger context, this method raises `ContextTooLong`. Nearer the
+        limit, the engine decides.
         """
         call, verdict = model
         request, tenants = call.request, self._permits.tenants
@@ -131,7 +136,8 @@ class Resolver:
             record.resolved(request)
             self._fleet.check_model(request.model, None)
         text, size, media = read_prompt(request)
-        # One user may have many conversations, so a prompt that can be known by its prefix is.
+        # One user may have many conversations, so the user names the session only if the prompt is
+        # too short to be recognised by its prefix.
         session = call.session or (call.user if size < MIN_SESSION_TOKENS * BYTES_A_TOKEN else "")
         only_reads = request.operation.has_no_reply_tokens
         name = call.tuned.engine_name if call.tuned else request.model

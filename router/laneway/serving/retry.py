@@ -101,17 +101,18 @@ class RetryPolicy:
     deployments that its tenant can pay for. Each raises if there are none.
     """
 
-    #: Why it is not on the backend where it began, if it is not.
+    #: Why the request left its first backend. Empty until then.
     reason = ""
-    #: From the earliest.
+    #: Where the request has failed, from the earliest.
     _failed_on: tuple[Leg, ...] = ()
-    #: Each with whether it said that the prompt was too long, rather than only refusing it.
+    #: The deployments that may be too small, each with whether it said that the prompt was too
+    #: long.
     _too_small: tuple[tuple[Deployment, bool], ...] = ()
     _refused_by: tuple[str, ...] = ()
     #: Where the text that the caller has so far was written.
     _written_by: Deployment | None = None
     _failures = 0.0
-    #: Set once a split has let it down. It is then served whole, wherever it can be.
+    #: Set once a disaggregated attempt has failed. Retries then use a single engine if they can.
     _avoids_splits = False
 
     def __init__(
@@ -125,7 +126,7 @@ class RetryPolicy:
         ),
         agent_mode: bool = False,
     ) -> None:
-        #: What to send on the next attempt, and the request of the latest.
+        #: What to send on the next attempt, and the scheduler's entry for the latest attempt.
         self.request = request
         self.queued = self._first = queued
         #: What a streaming caller has been sent.
@@ -212,7 +213,7 @@ class RetryPolicy:
         return self._start_again(lease, error, now)
 
     def after_health_check(self, lease: Lease, error: GatewayError) -> Retry:
-        """Decides a retry that the budget has not paid for. Leaving a dead backend is free."""
+        """Decides a retry that the retry budget did not cover. Leaving a dead backend is free."""
         if lease.deployment.backend.down_reason or lease.endpoint.down_reason:
             return Retry()
         if self.queued.latency_class.ttft_s is None:
@@ -332,9 +333,11 @@ class RetryPolicy:
         return eligible.with_context_for(self._first.sure_tokens, self._first.max_tokens or 0)
 
     def _avoiding_failures(self, eligible: Eligible) -> Eligible:
-        """Leaves out the backends that have failed this request, if any other is up. Otherwise it
-        leaves out the ranks that have, or at least the last of them. A backend that failed in one
-        part of a split is left out only for that part."""
+        """Leaves out the backends that have failed this request, if another is up.
+
+        Failing that, it leaves out the ranks that failed, or at least the last of them. A backend
+        that failed a prefill or a decode is left out only for that role.
+        """
         if self._avoids_splits and (unsplit := eligible.unsplit()).any_up():
             eligible = unsplit
         if failed := self._failed_on:
@@ -361,7 +364,7 @@ def _leg_to_leave(lease: Lease, hedge: bool) -> Leg:
 
 
 def _with_weights_of(writer: Deployment | None, eligible: Eligible) -> Eligible:
-    """Keeps those that serve the model that began a reply, so that no reply is made of two."""
+    """Keeps the deployments that have the same weights as the one that began the reply."""
     if not writer:
         return eligible
     return eligible.only(

@@ -1,11 +1,11 @@
-"""A block of one task that others can cancel. It costs a fraction of `asyncio.timeout`."""
+"""A block of a task that other tasks can cancel, at a fraction of `asyncio.timeout`'s cost."""
 
 import asyncio
 from typing import Any, Self
 
 
 class CancelScope:
-    """Its own cancellation ends the block and goes no further. Any other passes through."""
+    """A context manager that `cancel` ends early. Any other cancellation propagates as usual."""
 
     cancelled = _delivered = False
     _task: asyncio.Task[Any] | None = None

@@ -54,7 +54,8 @@ class _Queue:
         #: From the oldest, each with when it came.
         self.waiting: deque[tuple[float, _Turn]] = deque()
         self.overloaded_until = -math.inf
-        #: When it last refused a call that had been read, since a glance had not told its class.
+        #: When this queue last refused a request only after parsing it, because its class was
+        #: guessed wrongly.
         self.misjudged_at = -math.inf
         self._longest = self._standing_ticks = 0
 
@@ -71,7 +72,10 @@ class _Queue:
         return is_full
 
     def tick(self, now: float) -> None:
-        """Ticks are counted, and not time, since a process that was stopped is not overloaded."""
+        """Updates the overload state.
+
+        It counts ticks, not time, since a stopped process is not overloaded.
+        """
         length = len(self.waiting)
         if self.delay_s(now) <= TARGET_S or length < DRAINED_SHARE * self._longest:
             self._longest, self._standing_ticks = length, 0
@@ -91,6 +95,8 @@ class _Queue:
 
 
 class LoadShedder:
+    """Decides when each request may start, by tenant and class, so that the event loop keeps up."""
+
     def __init__(self, permits: Permits) -> None:
         self._permits = permits
         #: By tenant and class.
@@ -127,9 +133,10 @@ class LoadShedder:
         return None
 
     def admit(self, verdict: Verdict, tenant: str, is_job: bool = False) -> _Turn | None:
-        """Returns None if a request may start now, and otherwise its turn to await.
+        """Returns None if a request may start now, and otherwise a future to await.
 
-        Either may raise `GatewayFull`. A job limits its own open lines, so they only wait.
+        Both this method and the future may raise `GatewayFull`. A batch job limits its own
+        concurrency, so its requests wait and are not shed.
         """
         if not verdict.target.ttft_s:
             for shares in (self._permits.slots, self._permits.memory):

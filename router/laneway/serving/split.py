@@ -1,4 +1,4 @@
-"""Runs an attempt that is split: its prefill on one engine, and its reply on another."""
+"""Runs a disaggregated attempt, or split: the prefill on one engine and the decoding on another."""
 
 import asyncio
 from collections.abc import Mapping
@@ -16,16 +16,16 @@ from laneway.scheduling.state.queued import NEARLY_DONE_S
 from laneway.serving.queueing import Queueing
 from laneway.serving.relay import Relay
 
-# How long a split that was given up may go on, and how many may do so at once.
+# How long an abandoned split may keep running, and how many may do so at once.
 MAX_WINDING_DOWN_S, MAX_WINDING_DOWN = 10.0, 256
 
 
 class Splits:
-    """Runs each split in a task of its own, which can outlast its attempt.
+    """Runs each split in its own task, which can outlive its attempt.
 
-    A prefill engine keeps a finished prompt's memory until a decode engine has taken it, and has
-    no call by which a gateway could free it. So a split that is given up at that stage goes on
-    until its first token, which the relay then refuses.
+    A prefill engine holds a prompt's KV cache until a decode engine fetches it, and has no API to
+    free it. So a split that is abandoned after its prefill keeps running until its first token,
+    which the relay then discards.
     """
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _Split:
         self.task = asyncio.create_task(self._run())
 
     def time_to_wind_down_s(self) -> float:
-        """Returns how long it should go on, now that its attempt has been given up."""
+        """Returns how long the split should keep running, now that its attempt was abandoned."""
         prefill = self._prefill_lease
         if self._lease.arrivals or self._prefill_has_failed:
             return 0.0

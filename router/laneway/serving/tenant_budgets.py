@@ -1,7 +1,8 @@
-"""The limits of tenants, and of keys that have their own. Each budget is kept under an account.
+"""Enforces the limits of tenants and of API keys.
 
-A request reserves its tokens, and each of its attempts reserves its dollars.
-Its estimates use nothing that was learned, since other tenants could sway that.
+Each budget has an account, which is the name of its tenant or key. A request reserves tokens once,
+and each of its attempts reserves dollars. The estimates use nothing that was learned from traffic,
+since other tenants could influence that.
 """
 
 import math
@@ -37,9 +38,10 @@ class TenantBudgets:
     def __init__(self) -> None:
         #: By account. A key's budget includes its tenant's meters. Any change replaces the mapping.
         self.budgets: dict[str, Budget] = {}
-        #: The tenants' own, without those of keys.
+        #: The budgets of tenants alone, without those of keys.
         self.of_tenants: dict[str, Budget] = {}
-        #: If there are peers: waits until it is known whether charges fit beside theirs.
+        #: Set if there are other replicas. It waits to learn whether charges fit beside those of
+        #: the others.
         self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
         self._touched: set[str] = set()
 
@@ -64,7 +66,7 @@ class TenantBudgets:
     def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
         """Returns the eligible deployments that a request's tenant can pay for now, or raises.
 
-        What `leaving`, a running attempt of the same request, would give back counts as free.
+        `leaving` is a running attempt of the same request. Its unspent reservation counts as free.
         """
         if not (budget := self.budgets.get(queued.account)):
             return queued.eligible
@@ -138,7 +140,8 @@ class TenantBudgets:
 
 
 class TokenHold:
-    """Holds a request's tokens, as a `with`, and then charges those that it used."""
+    """A context manager that reserves a request's tokens, and on exit charges those that it
+    used."""
 
     __slots__ = ("_budgets", "_record", "_reservation", "was_refused")
 
@@ -150,7 +153,10 @@ class TokenHold:
         return self
 
     async def take(self, queued: QueuedRequest) -> None:
-        """Reserves them, or raises. A request that goes on to another model has them already."""
+        """Reserves the tokens, or raises.
+
+        A request that falls back to another model keeps its first reservation.
+        """
         budgets = self._budgets
         while not self._reservation and (budget := budgets.budgets.get(queued.account)):
             self.was_refused = True
@@ -180,21 +186,24 @@ class AttemptHold:
         self._budgets, self._queued = budgets, queued
         self._lease: Lease | None = None
         self._reservation: Reservation | None = None
-        #: The tokens that may come before more must be reserved, and those additions. A count of
-        #: them is an estimate, so a reply is believed to keep its `max_tokens` up to twice that.
+        #: `_covered` is how many tokens may arrive before more must be reserved. The running count
+        #: is an estimate, so a reply with `max_tokens` is trusted up to twice that number.
         each = 2 * queued.max_tokens if queued.max_tokens else tuning.ASSUMED_MAX_TOKENS
         self._covered = each * queued.choice_count
         self._extensions: list[Reservation] = []
         self._hold((queued.fallback or queued.eligible).deployments)
 
     def narrow(self, lease: Lease) -> None:
-        """Gives back what was held for deployments that are dearer than the one chosen."""
+        """Releases what was reserved for deployments that cost more than the chosen one."""
         self._lease = lease
         self._settle(0.0)
         self._hold((lease.deployment,))
 
     async def confirm(self, lease: Lease) -> bool:
-        """Returns whether a lease may be used, or a peer has just taken the room that it needs."""
+        """Returns whether a lease may be used.
+
+        It may not if another replica has just taken its budget.
+        """
         if not (confirm := self._budgets.confirm):
             return True
         of_backend = lease.reservation
@@ -205,7 +214,7 @@ class AttemptHold:
         return not lease.result
 
     def cover(self, lease: Lease, tokens: int) -> float:
-        """Reserves more under every cap as a reply grows, and returns how many may still come."""
+        """Extends the reservation as a reply grows, and returns how many more tokens may arrive."""
         if self._queued.max_tokens and tokens < self._covered:
             return self._covered - tokens
         if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:

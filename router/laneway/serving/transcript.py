@@ -1,4 +1,4 @@
-"""What a streaming caller has been sent, and how to ask another backend for the rest."""
+"""Records what a streaming caller has been sent, so that another backend can continue the reply."""
 
 from collections.abc import Sequence
 
@@ -20,11 +20,12 @@ _STATELESS_FEATURES = frozenset(
 
 
 class Transcript:
-    #: Tokens sent by backends that then failed, which the present one was given as prompt.
+    #: The tokens that failed backends sent. The current backend received them as part of its
+    #: prompt.
     tokens = 0
     #: White space that the caller has, but that the continuing backend was not shown.
     owed_space = ""
-    #: Whether `pass_on` may change plain text. If not, `note_text` will do.
+    #: Whether `pass_on` may change plain text. If not, the relay calls the cheaper `note_text`.
     edits = False
     _has_reasoning = _has_tool_call = _has_other_output = False
 
@@ -35,7 +36,7 @@ class Transcript:
         self._closing: dict[int, list[ToolCall]] = {}
 
     def pass_on(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
-        """Returns what the caller is to be sent of a backend's output, and notes it."""
+        """Records a backend's output, and returns the part of it to send to the caller."""
         if self.owed_space:
             deltas = self._without_owed_space(deltas)
             self.edits = bool(self.owed_space)
@@ -71,7 +72,7 @@ class Transcript:
         ]
 
     def obstacle(self) -> str:
-        """Returns why no other backend could soundly go on with this reply. Empty if one could."""
+        """Returns why another backend cannot continue this reply, or an empty string if one can."""
         if obstacle := self._obstacle_in_request():
             return obstacle
         if self._has_tool_call:
@@ -79,7 +80,8 @@ class Transcript:
         return "it has reasoning" if self._has_reasoning else ""
 
     def carried(self, tokens: int) -> int:
-        """Returns how much of the reply `rest` has as prompt, if this attempt has sent `tokens`."""
+        """Returns how many reply tokens `rest` would put in the prompt, after this attempt's
+        `tokens`."""
         return self.tokens + tokens
 
     def rest(self) -> Request:
@@ -103,7 +105,7 @@ class Transcript:
         self.edits = bool(self.owed_space)
 
     def whole_usage(self, last: Usage | None) -> Usage | None:
-        """Returns the usage of the whole reply. The last backend took its start for prompt."""
+        """Returns the usage of the whole reply, whose start the last backend counted as prompt."""
         if last is None or not self.tokens:
             return last
         prompt_tokens = max(1, last.prompt_tokens - self.tokens)
@@ -132,9 +134,10 @@ class Transcript:
         return ""
 
     def _holding_closing_pieces(self, deltas: Sequence[Delta]) -> Sequence[Delta]:
-        """Holds back a piece that may close a call's JSON, until more of the reply's calls come.
+        """Holds back a piece that may close a tool call's JSON, until more of the calls arrive.
 
-        Engines close the JSON of a call that a limit cut. Without that piece no client can run it.
+        Engines close the JSON of a truncated call. Without the closing piece, no client can run the
+        call by mistake.
         """
         kept = []
         for delta in deltas:

@@ -17,7 +17,7 @@ from laneway.serving.retry import RetryLimits
 
 TICK_S = 0.2
 TICKS_A_SWEEP = 5
-# A silence this long, and this many times what was predicted, prompts a canary.
+# A silence triggers a canary request once it is this long, and this many times the predicted wait.
 MIN_SILENCE_S = 1.0
 SILENCE_FACTOR = 3.0
 SILENT_STEPS = 4
@@ -39,7 +39,7 @@ class _Alarm:
 
 
 class Watchdog:
-    """It reads the times that relays note anyway, so it adds nothing to the token path."""
+    """Ends attempts that are silent or too slow, by reading the token times that relays record."""
 
     def __init__(self, limits: RetryLimits, fleet: Fleet, queueing: Queueing) -> None:
         self._limits = limits
@@ -134,7 +134,7 @@ def _by_endpoint(
 
 
 def _last_sign_at(lease: Lease, excused_s: float) -> float:
-    """Pings show that a stream lives, as while a tool call is held back, but only for a while."""
+    """Returns a stream's last sign of life. Pings count for up to `excused_s` after a token."""
     return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
 

@@ -1,1 +1,1 @@
-"""Where a request goes, and whether it waits: filter, price, pick."""
+"""Decides where a request goes or whether it waits, by pricing each candidate endpoint."""

@@ -1,4 +1,4 @@
-"""Picks the cheapest of a request's candidates, of which waiting is one."""
+"""Picks a request's cheapest option, which is either an endpoint or waiting."""
 
 import math
 from itertools import repeat
@@ -17,13 +17,15 @@ from laneway.scheduling.state.queued import QueuedRequest
 
 
 class Choice(Struct):
-    #: From the cheapest, with those that cannot take it last.
+    """The decision for one request: send it, refuse it or let it wait."""
+
+    #: From the cheapest. Those that cannot take the request come last.
     candidates: list[Candidate]
     #: What waiting would cost. If `chosen` and `refusal` are None, the request waits.
     wait: Cost
     chosen: Candidate | None = None
     refusal: GatewayError | None = None
-    #: No endpoint can keep its target any more.
+    #: Whether no endpoint can meet the request's target any more.
     is_late: bool = False
     waits_for_memory: bool = False
 
@@ -34,7 +36,7 @@ class Choice(Struct):
 
 
 def choose(pricing: Pricing, stuck_s: float) -> Choice:
-    """Decides a request's fate. `stuck_s` is how long its queue has not moved."""
+    """Decides what to do with a request now. `stuck_s` is how long its queue has not moved."""
     queued, now = pricing.queued, pricing.now
     candidates = _candidates(pricing)
     best = candidates[0]
@@ -55,7 +57,7 @@ def choose(pricing: Pricing, stuck_s: float) -> Choice:
 
 
 def explain(pricing: Pricing) -> Choice:
-    """Decides as `choose` does, and also prices whatever that had no need to."""
+    """Decides as `choose` does, and also prices the candidates that `choose` skipped."""
     queued, choice = pricing.queued, choose(pricing, 0.0)
     priced = {each.leg for each in choice.candidates}
     for spill, tier in queued.eligible.tiers:
@@ -111,7 +113,7 @@ def _legs_at(home: Leg | None) -> list[Leg]:
 
 
 def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
-    """Prices each candidate's dollars as a share of the dearest's."""
+    """Prices each candidate's dollars as a share of the most expensive candidate's."""
     dearest = max((each.dollars for each in candidates if each.rejection not in CLOSED), default=0)
     # In a class that picks the fastest, dollars only break ties.
     price = tuning.DOLLARS_PRICE / (100 if queued.latency_class.pick == "fastest" else 1)
@@ -121,10 +123,11 @@ def _price_dollars(queued: QueuedRequest, candidates: list[Candidate]) -> None:
 
 
 def _price_moves(candidates: list[Candidate], home: Leg, now: float) -> None:
-    """Prices a move that would be late anyway as an eviction, since it too throws a cache away.
+    """Adds a cost for moving a session off its cached prefix when it would be late anyway.
 
-    Its prefill would delay the turns that come next, which no running stream's deadline shows.
-    Without a host tier, the sessions that it would evict on a busy engine deter it already.
+    The new prefill would delay later turns, which no running stream's deadline shows. This applies
+    only to engines with a host memory tier. Elsewhere, the cost of evictions already discourages
+    such a move.
     """
     at_home = next((each for each in candidates if each.endpoint is home.endpoint), None)
     if not at_home or at_home.rejection in CLOSED:
@@ -156,7 +159,7 @@ def _may_be_on_time(queued: QueuedRequest, candidate: Candidate, now: float) -> 
 def _cost_of_waiting(
     pricing: Pricing, candidates: list[Candidate], stuck_s: float, for_memory: bool
 ) -> Cost:
-    """Waiting costs the target, unless an endpoint will be clear while that can still be kept."""
+    """Prices waiting. It counts as a missed target, unless an endpoint will be free in time."""
     queued, now = pricing.queued, pricing.now
     longest_s = queued.wait_limit_s(for_memory or queued.waits_for_memory)
     if (left := 1 - _waited_share(pricing, stuck_s, longest_s)) <= 0:
@@ -174,7 +177,7 @@ def _cost_of_waiting(
 
 
 def _waited_share(pricing: Pricing, stuck_s: float, longest_s: float) -> float:
-    """Returns how much of its longest wait a request has had."""
+    """Returns the share of its longest allowed wait that a request has used."""
     queued = pricing.queued
     if not queued.has_deadline and pricing.demand.is_owed(queued):
         return 1.0

@@ -1,4 +1,4 @@
-"""The one cost of sending a request to an endpoint now. docs/scheduling.md lists its terms."""
+"""Computes the cost of sending a request to an endpoint now. docs/scheduling.md lists the terms."""
 
 import math
 from itertools import islice
@@ -35,13 +35,14 @@ class Pricing(Struct):
     now: float
     #: A session that was last used before this is not expected back.
     idle_before: float
-    #: How far into a large tier its shortlist begins, as a share.
+    #: Where the shortlist begins in a large tier, as a share of the tier's length.
     start: float = 0.0
-    #: The places for a prefill that each kind of decode engine has.
+    #: The priced prefill candidates for each kind of decode engine.
     _prefills: dict[object, list[Candidate]] = {}
 
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
-        """Returns the cheapest way to run there, which may be to preempt bulk work."""
+        """Returns the cheapest way to run the request on an endpoint, which may preempt bulk
+        work."""
         prefill = self._best_prefill(leg.deployment) if leg.role is Role.DECODE else None
         best = plain = self._priced(leg, spill, (), prefill)
         if leg.endpoint.preemptible and self.queued.has_deadline and plain.rejection not in CLOSED:
@@ -93,7 +94,7 @@ class Pricing(Struct):
             if endpoint.sequences:
                 self._price_room(candidate)
             self._price_others(candidate, headroom)
-            # However long it has waited, one tenant's backlog is not let out on the others.
+            # A tenant's late requests may not delay other tenants, however long they have waited.
             is_harmful = queued.late and cost.harm + cost.headroom >= 1
             if is_harmful and crowds_others(queued.tenant, endpoint, self.now):
                 candidate.rejection = Rejection.FULL
@@ -112,7 +113,7 @@ class Pricing(Struct):
         return candidate
 
     def _price_time(self, candidate: Candidate) -> None:
-        """Adds the chance that it misses its own target, and a little for how long it takes."""
+        """Adds the chance that the request misses its target, and a small cost for its latency."""
         queued, prediction, cost = self.queued, candidate.prediction, candidate.cost
         target, seconds = queued.latency_class, prediction.ttft_s + prediction.step_s
         if queued.due_at < math.inf:
@@ -152,7 +153,8 @@ class Pricing(Struct):
             candidate.cost.headroom += 0.5
 
     def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
-        """Adds the streams that it would make late, and the room that it takes from urgent work."""
+        """Adds the streams that the request would make late, and the headroom that it would
+        take."""
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         target, cost, speed = queued.latency_class, candidate.cost, candidate.speed
         stalls = speed.shares_device and candidate.leg.role is not Role.DECODE
@@ -179,20 +181,20 @@ class Pricing(Struct):
     def _price_streams(
         self, candidate: Candidate, endpoint: Endpoint, headroom: Headroom | None
     ) -> None:
-        """Adds the streams that its prefill would make late, on an endpoint that it holds up."""
+        """Adds the streams on `endpoint` that the request's prefill would make late."""
         queued, slack_s = self.queued, headroom.ttft_s * tuning.SLACK_SHARE if headroom else 0.0
         rank = rank_of(queued.latency_class.priority)
         own, urgent, clears_in_s = streams_made_late(
             endpoint, candidate.prediction, rank, slack_s, self.now
         )
-        # Where streams fall behind whatever is held back, holding this one buys nothing.
+        # If streams fall behind even while requests are held back, holding this one gains nothing.
         own *= max(0.0, 1 - endpoint.deadlines.lost_share(self.now) / tuning.FUTILE_SHARE)
         candidate.cost.harm += own and own * harm_share(queued.tenant, 1, endpoint.by_tenant)
         candidate.cost.harm += urgent * tuning.URGENT_WEIGHT
         candidate.clears_in_s = max(candidate.clears_in_s, clears_in_s)
 
     def _price_memory(self, candidate: Candidate, headroom: Headroom | None) -> None:
-        """Adds the sessions that it would evict. Each costs more, the busier the engine is."""
+        """Adds the sessions that the request would evict. They cost more on a busier engine."""
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         sessions, priority = endpoint.working_set, queued.latency_class.priority
         new_tokens = prediction.prompt_tokens - prediction.cached_tokens
@@ -210,7 +212,10 @@ class Pricing(Struct):
             candidate.cost.eviction = tuning.EVICTION_PRICE * lost * weight
 
     def _heat(self, candidate: Candidate) -> float:
-        """A hot backend gives up that share of its bulk work, and other work prefers a cool one."""
+        """Prices a backend's temperature.
+
+        A hot one takes less bulk work, and other work avoids it.
+        """
         backend, endpoint = candidate.deployment.backend, candidate.endpoint
         if self.queued.due_at < math.inf:
             return tuning.HEAT_PRICE * backend.heat
@@ -220,9 +225,10 @@ class Pricing(Struct):
         return float(load >= 1 - backend.heat)
 
     def _preemptible(self, candidate: Candidate) -> list[Sequence]:
-        """Returns what might be stopped, from the newest, since that has the least to lose.
+        """Returns the requests that could be preempted, newest first, since those lose the least.
 
-        A request that is decoding is in the way only of a slot, or of a quick enough step.
+        A request that is already decoding is worth preempting only to free a slot or to speed up
+        steps.
         """
         endpoint, target = candidate.endpoint, self.queued.latency_class
         is_crowded = candidate.rejection or candidate.cost.miss >= 0.5

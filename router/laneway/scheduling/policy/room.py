@@ -1,6 +1,6 @@
-"""Whether an endpoint has room for a request: a slot, KV memory, and a short enough queue.
+"""Checks that an endpoint has a slot, KV memory and a short enough queue for a request.
 
-Without room the request would only wait in the engine, where nothing more deserving can pass it.
+Without those, the request would wait inside the engine, where a more urgent one cannot pass it.
 """
 
 import math
@@ -16,11 +16,11 @@ _SOON_S = 1.0
 
 
 def free_slots(queued: QueuedRequest, candidate: Candidate, now: float) -> int:
-    """Returns the slots that would be left for its tenant once it is running."""
+    """Returns how many slots the request's tenant would have left once the request is running."""
     endpoint, victims = candidate.endpoint, candidate.victims
     if not (sequences := endpoint.sequences - sum(each.choice_count for each in victims)):
         return 0
-    # Replicas that cannot be heard are taken to have as many there as this one.
+    # Each unreachable replica is assumed to have as many requests there as this one.
     own = (endpoint.requests - len(victims)) * endpoint.sharers
     taken = max(sequences + endpoint.foreign_running, own) + queued.choice_count
     return endpoint.slots - taken - slots_to_leave(queued.tenant, endpoint, now)
@@ -29,7 +29,7 @@ def free_slots(queued: QueuedRequest, candidate: Candidate, now: float) -> int:
 def lack_of_room(
     queued: QueuedRequest, candidate: Candidate, slots: int, now: float
 ) -> tuple[Rejection, float] | None:
-    """Returns what is lacking, if anything, and for how long. `slots` is from `free_slots`."""
+    """Returns what the endpoint lacks and for how long, or None. `slots` is from `free_slots`."""
     endpoint, victims = candidate.endpoint, candidate.victims
     used = endpoint.used_tokens - sum(each.prompt_tokens for each in victims)
     for_others = tokens_to_leave(queued.tenant, endpoint)
@@ -43,8 +43,8 @@ def lack_of_room(
     # One more slot than was learned may be tried, in case the figure is too low.
     if slots < (0 if endpoint.slots_are_declared else -1):
         return Rejection.FULL, _SOON_S
-    # A prompt that is overdue does not count here, or one that was lost would close the endpoint.
-    # Nor does work that the engine is known to run beside a newcomer, as it does recordings.
+    # An overdue prompt does not count here, or a lost one would block the endpoint for good. Nor
+    # does work that the engine runs in parallel with a new request, such as transcription.
     prediction = candidate.prediction
     backlog_s = min(prediction.backlog_s, prediction.ttft_s, endpoint.prefills.planned_s(now))
     target_s = queued.due_at - queued.arrived_at if queued.due_at < math.inf else tuning.BULK_TTFT_S

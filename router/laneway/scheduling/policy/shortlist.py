@@ -8,7 +8,8 @@ from laneway.scheduling.state.backend import Leg
 
 
 def shortlist(legs: list[Leg], usual: Iterable[Leg], start: float) -> list[Leg]:
-    """Returns the next that are up from the share `start` on, and those of `usual` among `legs`."""
+    """Returns a few healthy legs, counting from the share `start` of `legs`, plus those in
+    `usual`."""
     first = int(start * len(legs))
     rotated = map(legs.__getitem__, chain(range(first, len(legs)), range(first)))
     up = (leg for leg in rotated if not leg.endpoint.down_reason)

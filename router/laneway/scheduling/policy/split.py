@@ -24,7 +24,8 @@ def best_prefill(decoder: Deployment, prefills: Iterable[Candidate], now: float)
 
 
 def add_prefill(candidate: Candidate, prefill: Candidate, now: float) -> None:
-    """Adds to a split all that its prefill costs, but for the time, which its prediction has."""
+    """Adds a prefill's costs to its decode candidate, whose prediction already includes the
+    time."""
     candidate.prefill = prefill
     candidate.cost = candidate.cost.plus(replace(prefill.cost, miss=0.0, time=0.0))
     candidate.cost.transfer = _failing_pair(candidate.deployment, prefill.deployment, now)
@@ -36,10 +37,11 @@ def add_prefill(candidate: Candidate, prefill: Candidate, now: float) -> None:
 def congestion(
     queued: QueuedRequest, candidate: Candidate, headroom: Headroom | None, now: float
 ) -> float:
-    """Prices how prefills and streams will get in each other's way on one endpoint.
+    """Prices the interference between prefills and streams on one endpoint.
 
-    A whole request has the earlier first token. Without this term every request would be served
-    whole until streams were about to be late, and by then the decode engine could not catch up.
+    A request gets its first token sooner on one engine than on two. Without this term, no request
+    would be disaggregated until streams were nearly late, and by then the decode engine could not
+    catch up.
     """
     target = queued.latency_class
     delay_s = delay_to_later_prompts(candidate, (headroom or target).tpot_s, now)

@@ -9,14 +9,14 @@ from laneway.scheduling.state.endpoint import Endpoint
 
 
 def slots_to_leave(tenant: str, endpoint: Endpoint, now: float) -> int:
-    """A tenant leaves others a slot for each four that it holds, up to a sixteenth of them all."""
+    """Returns the slots that a tenant must leave free: one per four it holds, up to a sixteenth."""
     if not _is_shared(tenant, endpoint, now):
         return 0
     return min((endpoint.by_tenant[tenant] + 1) // 4, math.ceil(endpoint.slots / 16))
 
 
 def tokens_to_leave(tenant: str, endpoint: Endpoint) -> int:
-    """A tenant with most of the sessions' memory leaves the others room for their next turns."""
+    """Returns the KV memory that a tenant with most of the sessions must leave for the others."""
     own = (sessions := endpoint.working_set).by_tenant[tenant]
     return others if own > (others := sessions.tokens - own) else 0
 
@@ -32,7 +32,7 @@ def crowds_others(tenant: str, endpoint: Endpoint, now: float) -> bool:
 
 
 def harm_share(tenant: str, more: int, held: Counter[str]) -> float:
-    """Returns how much of a harm counts: little, if one other tenant has most of what is harmed."""
+    """Returns the weight of a harm, which is low if it falls mostly on one heavier tenant."""
     if not held or (len(held) == 1 and tenant in held):
         return 1.0
     heaviest, most = held.most_common(1)[0]

@@ -1,1 +1,1 @@
-"""What would happen to a request on an endpoint. These functions change nothing."""
+"""Predicts what would happen to a request on an endpoint. These functions change no state."""

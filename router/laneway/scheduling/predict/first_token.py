@@ -1,4 +1,4 @@
-"""Predicts a request's own times: its first token, and each one after it."""
+"""Predicts a request's time to first token and its time per output token."""
 
 import math
 
@@ -58,10 +58,10 @@ def predict(
 def after_prefill(
     whole: Prediction, prefill: Prediction, endpoint: Endpoint, speed: Speed
 ) -> Prediction:
-    """Predicts a split from its prefill, and from the whole request on its decode engine.
+    """Predicts a disaggregated request, from its prefill and its prediction on the decode engine.
 
-    That engine reads the request as it would a whole one, and fetches only what it has not cached.
-    It then takes one step, after any that is under way.
+    The decode engine parses the request as usual, and fetches only the tokens that it has not
+    cached. It then takes one step, after any step that is under way.
     """
     terms = 1.0, whole.prompt_tokens - whole.cached_tokens, endpoint.transfers.tokens
     known_s = speed.latency_s(whole.prompt_tokens) + 2 * whole.step_s
@@ -78,9 +78,9 @@ def after_prefill(
 
 
 def chance_late(spare_s: float, margin_s: float) -> float:
-    """Returns the chance of a miss, for something that is expected `spare_s` before its deadline.
+    """Returns the chance of missing a deadline, for an event expected `spare_s` before it.
 
-    The error is taken to be within the margin, and likeliest to be none.
+    The prediction's error is modelled as a triangular distribution within `margin_s`.
     """
     if spare_s >= margin_s:
         return 0.0
@@ -89,9 +89,10 @@ def chance_late(spare_s: float, margin_s: float) -> float:
 
 
 def chance_of_falling_behind(queued: QueuedRequest, candidate: Candidate, now: float) -> float:
-    """Returns the chance that prefills like the recent ones there would make its stream late.
+    """Returns the chance that the endpoint's recent rate of prefills would make a stream late.
 
-    It is late if its reply outlasts the time that it has in hand. Lengths are taken as exponential.
+    The stream is late if its reply lasts longer than its slack. Reply lengths are modelled as
+    exponential.
     """
     prediction, tpot_s = candidate.prediction, queued.latency_class.tpot_s or math.inf
     if candidate.deployment.prefills_for_others:  # It keeps time in hand for those.

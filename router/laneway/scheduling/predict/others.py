@@ -21,9 +21,9 @@ class Misses(NamedTuple):
 def streams_made_late(
     endpoint: Endpoint, prediction: Prediction, rank: int, slack_s: float, now: float
 ) -> Misses:
-    """Counts the streams of this rank or higher that a prefill would make late.
+    """Counts the streams of at least this rank that a prefill would make late.
 
-    Those of a higher rank are also to keep `slack_s` in hand.
+    Streams of a higher rank must also keep `slack_s` of slack.
     """
     backlog_s, step_s, margin_s = prediction.backlog_s, prediction.step_s, prediction.margin_s / 2
     stall_s = backlog_s + prediction.prefill_s + prediction.steps * step_s
@@ -44,10 +44,10 @@ def streams_made_late(
 
 
 def delay_to_later_prompts(candidate: Candidate, tpot_s: float | None, now: float) -> float:
-    """Returns the time that its prefill would add, in all, to the prompts that come after it.
+    """Returns the total delay that a prefill would add to later prompts.
 
-    As in any queue, that grows without limit as the device's spare time runs out. Prefills take
-    part of that time, and so do the steps that keep streams at their pace.
+    As in any queue, the delay grows without limit as the device's spare time runs out. Both
+    prefills and decoding steps use up that time.
     """
     endpoint, prediction = candidate.endpoint, candidate.prediction
     busy = endpoint.prefill_share.per_s(now)
@@ -67,11 +67,11 @@ def unshared_tokens(queued: QueuedRequest, endpoint: Endpoint, prediction: Predi
 def time_lost_to_evictions(
     candidate: Candidate, ttft_s: float, idle_before: float, now: float
 ) -> float:
-    """Returns the sessions in use that a prompt would evict, weighed by what that would cost.
+    """Returns how many active sessions a prompt would evict, weighted by the cost of each.
 
-    One that must be prefilled again counts for the share of its time that the engine spends on
-    prefills. One that the host keeps counts for nothing, while a reload takes under half of the
-    target `ttft_s` with its wait for other reloads. A reload holds up no stream.
+    A session that must be prefilled again is weighted by the share of time that the engine spends
+    on prefills. A session that stays in host memory costs nothing while its reload, including any
+    wait, takes under half of `ttft_s`. A reload delays no stream.
     """
     endpoint, prediction, speed = candidate.endpoint, candidate.prediction, candidate.speed
     memory, sessions = endpoint.memory, endpoint.working_set

@@ -34,7 +34,7 @@ def estimate(
 
 
 def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
-    """Returns the refusal of a request that no wait would let in."""
+    """Returns the error for a request that is too large for a limit, however long it waits."""
     if queued.audio:
         return TooLarge(f"the request is larger than {limit}")
     if queued.max_tokens:

@@ -48,7 +48,7 @@ class FailedSplits(NamedTuple):
 
 
 class BackendState:
-    """It has the health and the limits. Its endpoints have the load."""
+    """A backend's health and limits. Its endpoints hold the load."""
 
     def __init__(self, settings: BackendSettings) -> None:
         self.name, self.settings = settings.name, settings
@@ -61,7 +61,8 @@ class BackendState:
         self.is_paused = False
         #: The limits on all of its models together.
         self.budget = Budget(settings.limits)
-        #: The share of bulk work that it gives up, and the sequences that it ran while it was cool.
+        #: The share of bulk work that the backend sheds while hot, and how many sequences it ran
+        #: while cool.
         self.heat, self.cool_sequences = 0.0, 0
 
     @property
@@ -91,13 +92,16 @@ class Deployment:
         self.always_reasons = False
         #: Each of its endpoints, in the role `WHOLE`.
         self.legs: list[Leg] = []
-        #: By the name of the backend that was to prefill, its recent splits that failed in a row.
+        #: The recent consecutive failures of disaggregated requests, by the prefill backend's name.
         self.failed_splits: dict[str, FailedSplits] = {}
         self._kind: object = None
 
     def configure(self, listing: Listing, providers: dict[str, ProviderLimits]) -> None:
-        """Takes up its backend's present settings. What was spent is kept, and so is what was
-        learned, unless its model, its kind of backend or its ranks have changed."""
+        """Applies the backend's current settings.
+
+        Spending is kept. Learned speeds are kept too, unless the model, the kind of backend or the
+        ranks have changed.
+        """
         backend, settings = self.backend, self.backend.settings
         self._settings = own = model_settings(settings, self.model)
         self.tags, self.hardware, self.role = settings.tags, settings.hardware, settings.role
@@ -129,7 +133,7 @@ class Deployment:
         return missing if self.serves_whole else missing | (features & self.lacks_if_split)
 
     def can_take_from(self, other: "Deployment") -> bool:
-        """Whether it could read a KV cache that another has computed."""
+        """Whether this deployment could read a KV cache that `other` computed."""
         formats = {self.cache_format, other.cache_format} - {""}
         return self.pairing == other.pairing and len(formats) < 2
 

@@ -1,4 +1,4 @@
-"""What a deployment may still be sent, or a tenant still ask for: rate limits, and caps."""
+"""The rate limits and caps of a deployment, a tenant or a key."""
 
 import math
 from collections.abc import Iterator
@@ -20,13 +20,13 @@ class Amount(Struct, frozen=True, gc=False):
     """What a request may use. Tokens are those of its prompt and its reply together."""
 
     requests: int = 0
-    #: With `max_tokens` for the reply, or nothing. A provider admits a request only if this fits.
+    #: The prompt plus any `max_tokens`. A provider admits a request only if this many tokens fit.
     declared_tokens: float = 0.0
     likely_tokens: float = 0.0
     most_tokens: float = 0.0
     likely_dollars: float = 0.0
     most_dollars: float = 0.0
-    #: The estimated tokens of media that a model may not charge. They never bar a request for good.
+    #: The estimated media tokens that a model may not charge. They never make a request too large.
     unsure_tokens: float = 0.0
 
 
@@ -65,9 +65,11 @@ class ProviderLimits:
 
 
 class Budget:
+    """A set of rate limits and caps, from which requests reserve what they may use."""
+
     def __init__(self, limits: Limits, owner: str = "backend") -> None:
         self._owner = owner
-        #: These hold beside the operator's limits, and never replace a lower one.
+        #: The provider's limits apply as well as the operator's, and never replace a lower one.
         self.provider = ProviderLimits()
         #: Its own meters, without those that it shares.
         self.buckets: dict[MeterKey, Bucket] = {}
@@ -112,10 +114,10 @@ class Budget:
         return bool(has_meters) or now < self.provider.paused_until
 
     def wait_s(self, amount: Amount, now: float, leave: float = 0.0) -> float:
-        """Returns how long until a request fits. Infinite if it never can.
+        """Returns how long until a request fits, or infinity if it never can.
 
-        `leave` is the share of each per-minute limit that it must leave to others. A request too
-        large for that needs the limit to be nearly unused.
+        `leave` is the share of each per-minute limit that the request must leave to others. A
+        request too large to leave that share must wait until the limit is nearly unused.
         """
         return max(self.provider.paused_until - now, self.longest_wait(amount, now, leave)[0])
 
@@ -205,7 +207,7 @@ class Reservation(Struct):
     _budget: Budget
     #: Each with its meter's unit.
     _charges: list[tuple[str, Charge]]
-    #: All that had been taken from each of the provider's buckets once this had taken its part.
+    #: The total taken from each of the provider's buckets, just after this reservation was made.
     _marks: dict[MeterKey, float]
 
     def charges(self) -> list[Charge]:

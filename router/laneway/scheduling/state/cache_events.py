@@ -1,9 +1,9 @@
-"""Corrects a cache index with an engine's own reports of the blocks that it stores and removes.
+"""Corrects a cache index with an engine's KV events.
 
-An engine hashes tokens and the gateway hashes text, so their names for a block differ. Each request
-carries a tag, which the engine repeats as it stores that prompt's blocks in order. That pairs one
-of its hashes with each block of the index. The index goes on inferring evictions all the while, so
-nothing changes hands when events stop.
+An engine hashes tokens and the gateway hashes text, so their hashes of a block differ. Each request
+carries a tag, which the engine repeats as it stores that prompt's blocks in order. The tag pairs an
+engine hash with each block of the index. The index keeps inferring evictions meanwhile, so it still
+works if the events stop.
 """
 
 import math

@@ -23,12 +23,15 @@ class _Stream(Struct):
 
 
 def rank_of(priority: int, is_late: bool = False) -> int:
-    """A late stream gives way to its own class, but not to a lower one."""
+    """Ranks a stream. A late stream ranks below its own class, but above any lower class."""
     return 2 * priority - is_late
 
 
 class Deadlines:
-    """A heap for each rank. Tokens only move a deadline later, so it is updated when it is read."""
+    """The next token deadline of each stream, in one heap per rank.
+
+    Tokens only move a deadline later, so a deadline is updated when it is read and not per token.
+    """
 
     def __init__(self) -> None:
         self._heaps: dict[int, list[tuple[float, int, _Stream]]] = {}

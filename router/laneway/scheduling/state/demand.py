@@ -1,4 +1,4 @@
-"""Which classes want which backends, here and on other replicas, and how much each was served."""
+"""Tracks which classes want which backends on every replica, and how much each class was served."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The deployments that are open to a request."""
+"""The deployments that a request may use."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,14 +10,16 @@ from laneway.scheduling.state.backend import Deployment, Leg, Role
 
 @dataclass(frozen=True)
 class Eligible:
-    """Those to use first, and those to use when that keeps the target.
+    """A request's preferred deployments, and those that it may spill to in order to meet its
+    target.
 
-    It may hold a thousand deployments and serve many requests, so it caches what it works out.
+    One instance may hold a thousand deployments and serve many requests, so its properties are
+    cached.
     """
 
     preferred: tuple[Deployment, ...] = ()
     spill: tuple[Deployment, ...] = ()
-    #: Endpoints of those that are not open to it in one role, or with `Role.WHOLE`, in any.
+    #: Endpoints that the request may not use in one role. `Role.WHOLE` excludes every role.
     excluded: frozenset[Leg] = frozenset()
 
     def __hash__(self) -> int:
@@ -35,8 +37,8 @@ class Eligible:
 
     @cached_property
     def tiers(self) -> list[tuple[bool, list[Leg]]]:
-        """The legs that could write the reply, in each tier that has any, with whether the tier is
-        only for spills. The first is not."""
+        """For each non-empty tier, whether it is a spill tier, and the legs that could write the
+        reply."""
         tiers = (
             [leg for each in tier for leg in self._replying_legs(each)]
             for tier in (self.preferred, self.spill)
@@ -99,10 +101,12 @@ class Eligible:
         return (self.without(unable) if unable else self).only(lambda d: not d.missing(features))
 
     def with_context_for(self, prompt_tokens: float, reply_tokens: float) -> "Eligible":
-        """Keeps those whose context should hold a prompt and its reply; failing any, the largest.
+        """Keeps the deployments whose context should hold the prompt and reply, or else the
+        largest.
 
-        The prompt's length is an estimate, which alone must not send it out of the network. So if
-        only hosted deployments are left, the owned ones that may yet hold it are kept too.
+        The prompt's length is an estimate, and an estimate alone must not send a prompt to a
+        provider. So if only hosted deployments remain, the owned ones that might still hold the
+        prompt are kept too.
         """
         if (tokens := prompt_tokens + reply_tokens) <= self._smallest_context:
             return self

@@ -1,6 +1,7 @@
-"""One KV cache and one queue: an engine, one data-parallel rank of one, or a provider's API.
+"""An endpoint is one KV cache with one queue: an engine, a data-parallel rank or a provider's API.
 
-It changes when a request is sent, not at the next scrape, so a burst never lands blind.
+Its load is updated when a request is sent, not at the next scrape, so each request of a burst sees
+those before it.
 """
 
 import math
@@ -41,7 +42,7 @@ class Counts(NamedTuple):
 
 
 class _Window(Struct):
-    """A stretch of time, whose steps are counted by the tokens of one stream."""
+    """A period over which the engine's speed is measured. One stream's tokens count its steps."""
 
     stream: Sequence
     began_at: float
@@ -60,7 +61,7 @@ class Endpoint:
         self.backend_name, self.rank = backend_name, rank
         #: Names it to other replicas.
         self.name = f"{backend_name}#{rank}" if rank else backend_name
-        #: A few of its backend's other ranks, which stand for them all.
+        #: A sample of the backend's other ranks, which stands for all of them.
         self.siblings: list[Endpoint] = []
         #: Its backend's reason, or its own. Empty while it is up.
         self.down_reason = ""
@@ -68,15 +69,15 @@ class Endpoint:
         self.speeds: dict[str, Speed] = {}
         self.memory = CacheIndex()
         self._host_size = HostSize(self.memory)
-        #: Set once its engine is known to publish them.
+        #: Set once the engine is known to publish KV events.
         self.events: CacheEvents | None = None
         #: The engine's own counts, as of the last scrape that had them.
         self.prompt_tokens: PromptTokens | None = None
         self.working_set, self.prefills, self.deadlines = WorkingSet(), Prefills(), Deadlines()
-        #: Those of every replica.
+        #: The sequences and context tokens from every replica.
         self.sequences = self.context_tokens = 0
         self.peers = Counts()
-        #: This replica's requests, and of those past their prefill, the tokens counted so far.
+        #: This replica's requests, and for each that is decoding, the reply tokens counted so far.
         self.requests = 0
         self.decoding: dict[Sequence, int] = {}
         self.transfers = Transfers()
@@ -94,7 +95,8 @@ class Endpoint:
         self.slots, self.slots_are_declared = UNKNOWN_SLOTS, False
         #: Sequences of other clients, as of the last scrape.
         self.foreign_running = self.foreign_waiting = 0
-        #: Above 1 while it is shared with replicas that cannot be heard.
+        #: How many replicas are assumed to share the slots. It is above 1 only while some are
+        #: unreachable.
         self.sharers = 1
         self._peak_sequences = self._stuck_scrapes = self._last_running = 0
         self._full_at = -math.inf
@@ -131,11 +133,17 @@ class Endpoint:
         return max(loads, key=lambda load: speed.step_s(*load))
 
     def warm_slots(self, now: float) -> float:
-        """An engine's first requests compile kernels, so its load may only double each second."""
+        """Returns how many sequences a cold engine may run. The number doubles each second.
+
+        An engine's first requests compile kernels, and so are slow.
+        """
         return 4 * math.pow(2, min(20.0, now - self.cold_since))
 
     def add(self, sequence: Sequence, preemptible_priority: int | None) -> None:
-        """Enters one of this replica's requests, which a higher priority may preempt, if given."""
+        """Adds one of this replica's requests.
+
+        With `preemptible_priority`, a higher one may preempt it.
+        """
         if not sequence.is_transferred:
             self.begin_prefill(sequence)
         self._count(sequence.choice_count, sequence.prompt_tokens)
@@ -229,8 +237,11 @@ class Endpoint:
         self.measure(now, at_first_token=was_answered)
 
     def end_prefill_for_another(self, sequence: Sequence, now: float) -> None:
-        """Ends a prefill whose reply another engine writes. With no stream here to show the
-        device's steps, the time that such prefills take must show its speed."""
+        """Ends the prefill of a request that another engine will decode.
+
+        A prefill engine has no streams to show its steps, so its speed is learned from prefill
+        times.
+        """
         if sequence in self.prefills.pending and not self._all_decoding:
             self._prefill_timer.answered(sequence, self.prefills, now)
         self.answered_at = now
@@ -288,7 +299,10 @@ class Endpoint:
         self.prompt_tokens = load.prompt_tokens or self.prompt_tokens
 
     def _learn_slots(self, load: Load, now: float, takes_transfers: bool) -> None:
-        """Takes the count at which requests keep waiting for the limit, and doubts it later."""
+        """Infers the engine's limit on sequences from the count at which requests keep waiting.
+
+        The limit is doubled after a while, in case it was too low.
+        """
         # An engine counts a request as waiting while its KV cache is on the way.
         of_peers = (self.peers.sequences - self.peers.decoding) * takes_transfers
         has_queue = load.waiting > self.transfers.on_time(now) + of_peers

@@ -24,7 +24,7 @@ class Meter(ABC):
         self.size = size
         #: What a refusal calls it, such as "the tenant's dollars_per_day".
         self.name = ""
-        #: Use counts this many times over. It is above 1 while some replicas cannot be heard.
+        #: Each use counts this many times. It is above 1 while some replicas are unreachable.
         self.sharers = 1.0
         #: What this replica has taken that a peer may not have heard of yet.
         self.unheard = 0.0
@@ -37,7 +37,8 @@ class Meter(ABC):
         """Returns what is left. It is negative if the limit was passed."""
 
     def needed_for(self, amount: float) -> float:
-        """Returns what must be free to take an amount, since unheard replicas may take it too."""
+        """Returns what must be free to take an amount, since unreachable replicas may take it
+        too."""
         return max(amount, min(amount * self.sharers, self.size))
 
 
@@ -86,7 +87,7 @@ class Bucket(Meter):
         self.taken += amount
 
     def report(self, limit: RateLimit, taken_then: float, now: float) -> None:
-        """Believes the provider, less what was sent after the request that it was answering."""
+        """Adopts the provider's figures, less what was sent after the request that they answer."""
         if taken_then >= self._taken_at_last_report:
             self._taken_at_last_report, self.reported_at = taken_then, now
             self.resize(limit.limit)
@@ -116,7 +117,7 @@ class Cap(Meter):
         self.size = size
 
     def end_at(self, moment: float) -> None:
-        """Has all that is spent until a moment stop counting then."""
+        """Makes all spending up to `moment` expire at that moment, as at the end of a month."""
         if (ends_at := math.ceil(moment)) == self._ends_at:
             return
         self._ends_at = ends_at
@@ -135,7 +136,7 @@ class Cap(Meter):
         self.assume(amount, now)
 
     def assume(self, amount: float, now: float) -> None:
-        """Takes the replicas that cannot be heard to have spent as much as those that can."""
+        """Assumes that each unreachable replica has spent the same amount."""
         if more := amount * (self.sharers - 1):
             expiry = self.add(more, self._counted_until(now))
             self._assumed[expiry] = self._assumed.get(expiry, 0.0) + more

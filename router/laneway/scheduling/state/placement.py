@@ -23,7 +23,8 @@ class Prediction(Struct, gc=False):
     margin_s: float
     #: The time per token once it is running.
     step_s: float
-    #: The device's time on the prompts ahead of it, and on its own, and the steps of its own.
+    #: The device time of the prompts ahead, the device time of this prompt, and this prompt's
+    #: steps.
     backlog_s: float
     prefill_s: float
     steps: int
@@ -35,7 +36,10 @@ class Prediction(Struct, gc=False):
 
 
 class Cost(Struct, gc=False):
-    """Each term is in missed targets of the request's own class. docs/scheduling.md has them."""
+    """The terms of a candidate's cost, which docs/scheduling.md explains.
+
+    The unit is one missed target in the request's own class.
+    """
 
     miss: float = 0.0
     harm: float = 0.0
@@ -76,11 +80,13 @@ class Rejection(Enum):
     PINNED = "does not have the rollout's session"
 
 
-#: No request's end will change these.
+#: The rejections that do not clear when a running request ends.
 CLOSED = Rejection.DOWN, Rejection.BUDGET, Rejection.PINNED
 
 
 class Candidate(Struct, eq=False):
+    """One way to run a request, with its prediction and its cost."""
+
     leg: Leg
     #: Those of its leg.
     deployment: Deployment
@@ -96,12 +102,14 @@ class Candidate(Struct, eq=False):
     #: What would be preempted to make room.
     victims: tuple[Sequence, ...] = ()
     total: float = 0.0
-    #: For a split, where its prefill would run. The times, cost and rejection here are the whole's.
+    #: In a disaggregated request, the prefill's candidate. The times, cost and rejection above then
+    #: cover both engines.
     prefill: "Candidate | None" = None
 
     @property
     def rejecting(self) -> "Candidate":
-        """The part of it that has the rejection, if it has one."""
+        """The prefill's candidate if the prefill engine caused the rejection, and otherwise this
+        one."""
         prefill = self.prefill
         return (
             prefill

@@ -4,7 +4,8 @@ import math
 
 from laneway.scheduling.state.sequence import Sequence
 
-# A prompt that one sent this much later has overtaken is stuck, and is in nobody's way.
+# A prompt counts as stuck once a prompt sent this much later is answered. It then leaves the
+# backlog.
 OVERTAKEN_S = 1.0
 
 
@@ -12,7 +13,7 @@ class Prefills:
     def __init__(self) -> None:
         #: From the oldest, each with the device's time that it should take.
         self.pending: dict[Sequence, float] = {}
-        #: That of those that are pending, and of all that there have been.
+        #: The device time of the pending prompts, and of all prompts so far.
         self.work_s = self._all_work_s = 0.0
         #: When the endpoint began on the oldest.
         self.began_at = -math.inf

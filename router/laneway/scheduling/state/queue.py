@@ -1,4 +1,4 @@
-"""The waiting requests. The work here grows with the tenants waiting, not with their requests."""
+"""The queues of waiting requests. Their cost grows with the waiting tenants, not with requests."""
 
 import bisect
 import itertools
@@ -27,7 +27,7 @@ class QueueKey(NamedTuple):
 
 
 class FairQueue:
-    """Tenants take turns by the tokens that they have been served; each goes by deadline."""
+    """A queue that serves the tenant with the fewest tokens first, and each tenant by deadline."""
 
     def __init__(self, key: QueueKey, now: float) -> None:
         self.key = key
@@ -36,7 +36,8 @@ class FairQueue:
         #: Until when it need not be looked at again, and the backends that it waits for.
         self.rests_until = now
         self.awaited: set[str] = set()
-        #: Those that its own class must leave alone too, until an overdue request fits.
+        #: Backends that even this queue's own class must leave alone, until an overdue request
+        #: fits.
         self.draining: set[str] = set()
         self.by_tenant: dict[str, list[_Entry]] = {}
         self._served: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""What the scheduler is told about a request, and what it answers."""
+"""The scheduler's input, `QueuedRequest`, and its decisions: a lease, a refusal or a preemption."""
 
 import itertools
 import math
@@ -54,17 +54,17 @@ class QueuedRequest(Struct, eq=False, kw_only=True):
     audio: AudioSize | None = None
     #: A hash of the caller's name for its conversation, or 0.
     session: int = 0
-    #: Its session stays on its engine however short it is, for that engine's weights.
+    #: An RL rollout stays on its session's engine, which has the right version of the weights.
     is_rollout: bool = False
     #: A TTFT that the caller would like, if tighter than its class's.
     wanted_ttft_s: float | None = None
-    #: It replaces `eligible` if that would refuse the request.
+    #: Replaces `eligible` if the request would otherwise be refused.
     fallback: Eligible | None = None
     #: Another model can answer, so it does not wait for backends that are down or over budget.
     has_next_model: bool = False
     #: A hedge starts at once or not at all.
     hedge: bool = False
-    #: It follows a failed attempt, so it does not wait for KV memory.
+    #: Whether this attempt follows a failed one. A retry does not wait for KV memory.
     retry: bool = False
     #: When its first token is due. Infinite if its class has no target.
     due_at: float = math.nan
@@ -126,7 +126,8 @@ class SplitTimes(NamedTuple):
 
 
 class Lease(Sequence, kw_only=True):
-    """A request's place on an endpoint, held until it is released or preempted."""
+    """The scheduler's grant for one attempt to run on an endpoint, until it is released or
+    preempted."""
 
     queued: QueuedRequest
     candidate: Candidate
@@ -137,14 +138,15 @@ class Lease(Sequence, kw_only=True):
     predicted_ttft_s: float
     #: What it holds of its deployment's budget.
     reservation: Reservation
-    #: The key of its session, or 0, and whether it takes a long one from its last backend.
+    #: The key of the request's session, or 0, and whether the session has moved from another
+    #: endpoint.
     session: int = 0
     moved: bool = False
-    #: Its holder sets this as the request leaves. Until then it costs nothing.
+    #: The attempt sets this when it sends the request. An unsent request is not billed.
     sent: bool = False
     #: False once the backend is known to send this reply whole.
     streamed: bool = True
-    #: Its holder adds the length of each delta's text.
+    #: The relay adds the length of each delta's text.
     reply_bytes: int = 0
     #: Its prompt's counts, if its backend gave them before the reply.
     prompt_usage: Usage | None = None
@@ -155,7 +157,8 @@ class Lease(Sequence, kw_only=True):
     ended_at: float = math.inf
     #: Its holder sets these, one for each choice, when its reply has finished.
     finish_reasons: abc.Sequence[str] = ()
-    #: For a split, its lease on the prefill engine. Until that one ends, it has this as `decode`.
+    #: In a disaggregated request, the decode lease has `prefill`. The prefill lease has `decode`
+    #: until it ends.
     prefill: "Lease | None" = None
     decode: "Lease | None" = None
     #: Names it to other replicas.
@@ -195,14 +198,20 @@ class Lease(Sequence, kw_only=True):
 
     @property
     def reply_tokens(self) -> int:
-        """Estimates what has come: by its deltas, or by its length if they were plainly merged."""
+        """The estimated reply tokens so far.
+
+        If the deltas clearly hold several each, the text's length is used.
+        """
         tokens = self.deployment.tokens.in_deltas(len(self.arrivals))
         is_merged = self.reply_bytes > 3 * BYTES_A_TOKEN * tokens
         return self.reply_bytes // BYTES_A_TOKEN if is_merged else tokens
 
     @property
     def heard_at(self) -> float:
-        """When its backend was last heard, or could last not have been. It needs a first token."""
+        """The time of the last token, or the end of a later pause.
+
+        The lease must have had a first token.
+        """
         return max(self.arrivals[-1], self.held_back_until)
 
 

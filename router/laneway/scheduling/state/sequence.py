@@ -20,12 +20,12 @@ class Sequence(Struct, eq=False, kw_only=True):
     #: Whether those that are not cached come from another engine, and so need no prefill here.
     is_transferred: bool = False
     choice_count: int = 1
-    #: Whose share of the slots it counts against. Work that can be preempted counts against none.
+    #: The tenant whose share of the slots this counts against. Empty for preemptible work.
     tenant: str = ""
     tokens_per_delta: float = 1.0
     #: How many tokens its backend was asked to send together.
     stream_interval: int = 1
-    #: When each delta came. Its holder appends to this, which is all that a token costs here.
+    #: The arrival time of each delta. Appending to this is the scheduler's only cost per token.
     arrivals: MutableSequence[float] = field(default_factory=lambda: array("d"))
     #: Until when it was last held back for a slow caller, or its engine paused. Infinite meanwhile.
     held_back_until: float = -math.inf

@@ -1,4 +1,4 @@
-"""Conversations: which one a prompt continues, and where its last turn ran. It keeps hashes."""
+"""Tracks which conversation a prompt continues, and where its last turn ran. It stores no text."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -31,7 +31,8 @@ class SessionTable:
     """Keys include the tenant and the model, so a session belongs to those alone."""
 
     def __init__(self) -> None:
-        #: Nearly every turn follows the last within this. A longer gap is a person's.
+        #: Nearly every turn follows the last within this time. A longer gap means that a person is
+        #: typing.
         self.idle_limit_s = tuning.RECENT_S / 2
         #: From the least recently used.
         self._sessions: OrderedDict[int, Session] = OrderedDict()

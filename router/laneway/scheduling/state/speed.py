@@ -13,11 +13,12 @@ TRAINED_SAMPLES = 20
 
 
 class Speed:
-    """Two models, so that a slow API server or a busy gateway is never taken for a slow GPU.
+    """Two linear models of an engine's speed: one of device time, and one of time to first token.
 
-    The device's time is fitted to windows of many steps, in which such delays cancel out. It tells
-    how much a request delays the others. The time to a first token is fitted to first tokens, with
-    all their delays, and tells only whether that request will be on time.
+    Device time is fitted to windows of many steps, in which delays outside the device cancel out.
+    It predicts how much a request delays the others. Time to first token includes those delays, and
+    predicts only whether a request will be on time. Keeping the two apart means that a slow API
+    server or a busy gateway is never mistaken for a slow GPU.
     """
 
     def __init__(self, hardware: str, shares_device: bool) -> None:
@@ -126,8 +127,11 @@ class Speed:
         self._transfer.learn(terms, max(0.0, observed_s), noise_s)
 
     def learn_window(self, work: Sequence[float], seconds: float) -> None:
-        """Learns from a stretch of time. `work` has its steps, those times its sequences and its
-        context, its new tokens, their pairs and the cached, and the time of a sibling's prefills.
+        """Learns from one window of time. `work` holds these seven totals, in order.
+
+        They are the steps, steps times sequences, steps times context tokens, new prompt tokens,
+        their attention pairs, cached prompt tokens, and the seconds that another rank spent on
+        prefills.
         """
         work = work if self.shares_device else (work[0], 0, 0, 0, 0, 0, 0)
         self._device.learn(work, seconds, tuning.NOISE_SHARE * seconds / 2 + tuning.NOISE_S)

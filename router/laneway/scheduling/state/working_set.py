@@ -33,7 +33,7 @@ class _Member(NamedTuple):
 
 
 class WorkingSet:
-    """A session belongs to it from a turn until it moves, or stays idle."""
+    """An endpoint's active sessions. A session leaves when it moves elsewhere or stays idle."""
 
     def __init__(self) -> None:
         self.tokens = 0

@@ -1,4 +1,4 @@
-"""An HTTP call that goes to the dispatcher, as its `Caller`."""
+"""The `Caller` of an HTTP request."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -30,7 +30,10 @@ _STREAM_HEADERS = {
 
 
 class HttpCaller(Responder, Caller):
-    """Nothing is sent before the first token or ping, so an error until then gets its status."""
+    """Writes a reply over HTTP.
+
+    Headers wait for the first token or ping, so early errors get a status.
+    """
 
     _writer: Writer
     _streaming = False
@@ -133,7 +136,10 @@ class MessageCaller(HttpCaller):
 
 
 class SpeechCaller(HttpCaller):
-    """Unless it asks for events, it is sent bare audio, which can hold no ping or error."""
+    """Writes speech as plain audio, unless the request asks for events.
+
+    Audio holds no ping or error.
+    """
 
     _is_bare = True
 

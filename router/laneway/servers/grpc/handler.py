@@ -1,4 +1,4 @@
-"""Finds each gRPC call's method, lets the call in on its metadata, and sends its status."""
+"""Routes each gRPC call to its method, admits it on its metadata, and sends its status."""
 
 import asyncio
 import contextlib
@@ -216,7 +216,7 @@ class GrpcHandler:
 
 
 async def _run(method: _Method, request: Any, rpc: Rpc) -> None:
-    """Runs a method. What it has sent stays in its tenant's memory until the caller has that."""
+    """Runs a method. Its output counts against the tenant's memory until the caller has read it."""
     stream = rpc.stream
     try:
         if (response := await method.answer(request, rpc)) is not None:

@@ -47,7 +47,7 @@ class Connection(Protocol):
 
 
 class Stream:
-    """Input that nobody is reading is not acknowledged, so flow control holds the rest back."""
+    """One HTTP/2 stream. Unread input is not acknowledged, so flow control holds back the rest."""
 
     is_closed = has_begun = has_ended = _ignores_input = _shares_link = False
     _task: asyncio.Task[None] | None = None

@@ -40,10 +40,11 @@ class Handler(Protocol):
     max_body_bytes: int
 
     def screen(self, exchange: Exchange, body_bytes: int) -> None:
-        """Gives a request a `permit` or a `refusal`, or neither, before its body is read."""
+        """Admits or refuses a request before its body is read, by setting `permit` or `refusal`."""
 
     def shed(self, exchange: Exchange) -> Callable[[], None] | None:
-        """Returns what refuses a request that has arrived, if there is no time for `handle`."""
+        """Returns a function that refuses a request if the gateway is too busy for it, or else
+        None."""
         return None
 
     async def handle(self, exchange: Exchange) -> None:
@@ -339,9 +340,10 @@ class HttpConnection(asyncio.Protocol):
     def _abort_if_left(
         self, waited_s: float = 0.0, probe_at_s: float = 0.0, delay_s: float = FIRST_CHECK_S
     ) -> None:
-        """Tells a caller that has left, whose work must stop, from one that only stopped sending.
+        """Aborts the connection if the caller has left, and not merely closed its sending side.
 
-        The two look alike until something is sent. Later probes find a caller that left after that.
+        The two cases look alike until something is sent, so this method sends a harmless byte. It
+        repeats that later, in case the caller leaves afterwards.
         """
         if self.transport.is_closing():
             return

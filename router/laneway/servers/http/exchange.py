@@ -34,7 +34,7 @@ class Exchange:
     #: For a route that takes uploads, in place of `body`: the body as it arrives.
     upload: asyncio.StreamReader | None = None
     credential = NOBODY
-    #: What it holds of the gateway; or why it is refused, and any status but the error's own.
+    #: The request's permit, or else its refusal and any status that overrides the error's own.
     permit: Permit | None = None
     refusal: GatewayError | None = None
     refusal_status = 0
