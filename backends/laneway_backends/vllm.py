@@ -215,7 +215,7 @@ class VllmAdapter(EngineAdapter):
         detail = error.detail
         if (reply.status, detail) == (404, "Not Found"):
             raise BackendError(
-                "it loads no adapter at run time; start it with --enable-lora, and either "
+                "it cannot load LoRA adapters at run time; start it with --enable-lora, and either "
                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 or "
                 f"--lora-modules {body['lora_name']}={body.get('lora_path')}"
             )

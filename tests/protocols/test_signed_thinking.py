@@ -218,6 +218,42 @@ async def test_a_cap_must_have_room_for_the_cache_write_that_is_asked_for(serve,
     assert backend.seen[0].body["messages"] == messages
 
 
+def capped(backend, dollars):
+    """Returns a Claude backend whose cap buys 10,000 tokens of reply per dollar."""
+    backend.default = message(text("Hi."))
+    price = {"input_per_mtok": 0, "output_per_mtok": 100}
+    return entry(backend, price=price, limits={"dollars_per_day": dollars})
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
+@pytest.mark.parametrize(("dollars", "limit"), [(0.5, 5000), (1, 10_000), (100, 32_000)])
+async def test_hidden_thinking_is_limited_to_the_room_in_a_cap(
+    serve, backend, path, dollars, limit
+):
+    rig = await serve(capped(backend, dollars))
+    async with rig.post(path, **({"input": HI} if "responses" in path else {})) as reply:
+        assert reply.status == 200
+    assert limit - 1 <= backend.seen[0].body["max_tokens"] <= limit
+
+
+@pytest.mark.parametrize(
+    ("refusal", "status", "limits"),
+    [
+        ("max_tokens: 100000 > 64000, which is the maximum", 200, [100, 32]),
+        ("The maximum tokens you requested exceeds the model limit", 200, [100, 32]),
+        ("`max_tokens` must be greater than `thinking.budget_tokens`", 400, [100]),
+    ],
+)
+async def test_a_caps_limit_is_dropped_only_if_it_is_too_high_for_the_model(
+    serve, backend, refusal, status, limits
+):
+    rig = await serve(capped(backend, 10))
+    backend.answer(failure(400, refusal))
+    async with rig.post("/v1/chat/completions") as reply:
+        assert reply.status == status
+    assert [round(seen.body["max_tokens"] / 1000) for seen in backend.seen] == limits
+
+
 async def test_the_stop_sequence_that_claude_met_is_told(serve, backend):
     backend.default = message(text("Hi."), reason="stop_sequence", stop="END")
     rig = await serve(entry(backend))

@@ -91,7 +91,7 @@ async def test_a_reply_that_had_reached_max_tokens_just_ends(pair, protocol):
         ([tool_piece(0, "{", "f")], {}, {}, "it has a tool call"),
         (BEGUN, {"n": 2}, {}, "it uses 'n'"),
         (BEGUN, {}, {"second_keys": {"lacks": "continue"}}, "no other backend"),
-        (BEGUN, {}, {"failover": {"continue_replies": False}}, "switched off"),
+        (BEGUN, {}, {"failover": {"continue_replies": False}}, "is off"),
         (BEGUN, {}, {"rules": [{"require": "tpu"}]}, "no other backend"),
     ],
 )

@@ -1,6 +1,6 @@
 """Turns the bytes of a reply of the Messages API into deltas and a finish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from laneway.adapter import BackendError, BadReply, Delta, Extras, Finish, Receiver, ToolCall, Usage
-from laneway_backends.wire.connection import Reader, ReadState
-from laneway_backends.wire.failures import StatusOverride, http_failure, stream_failure
+from laneway_backends.wire.connection import ReadState
+from laneway_backends.wire.failures import StatusOverride, stream_failure
 from laneway_backends.wire.finish_reasons import MAX_REASON_CHARS, read_finish_reason
-from laneway_backends.wire.rate_limits import LimitHeader, read_rate_limits
-from laneway_backends.wire.reply import MAX_WHOLE_BYTES
-from laneway_backends.wire.sse import MAX_EVENT_BYTES, EventParser
+from laneway_backends.wire.rate_limits import LimitHeader
+from laneway_backends.wire.reply import EventReader, extend_body
+from laneway_backends.wire.sse import MAX_EVENT_BYTES
 from laneway_backends.wire.tool_calls import MAX_CALLS
 
 # An error within a stream has only a type.
@@ -77,7 +77,7 @@ class _Event(_Piece):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-class MessageReader(Reader):
+class MessageReader(EventReader):
     """Reads one reply, whose blocks come one at a time. It is whole once it has a stop reason.
 
     A thinking block's text is passed on as reasoning. At its end the whole block follows, with its
@@ -90,11 +90,7 @@ class MessageReader(Reader):
         limit_headers: Sequence[LimitHeader] = (),
         status_overrides: Sequence[StatusOverride] = (),
     ) -> None:
-        self._receiver = receiver
-        self._limit_headers, self._status_overrides = limit_headers, status_overrides
-        self._events = EventParser()
-        self._status, self._headers = 200, dict[str, str]()
-        self._unstreamed: bytearray | None = None
+        super().__init__(receiver, limit_headers, status_overrides)
         self._counts: dict[str, Any] = {}
         self._ending: _Piece | None = None
         self.has_begun = False
@@ -110,32 +106,15 @@ class MessageReader(Reader):
     def whole(self) -> bool:
         return bool(self._ending)
 
-    def can_pause(self, pause: Callable[[bool], None]) -> None:
-        self._receiver.can_pause(pause)
-
-    def head(self, status: int, headers: dict[str, str]) -> None:
-        self._status, self._headers = status, headers
-        if limits := read_rate_limits(headers, self._limit_headers):
-            self._receiver.rate_limits(limits)
-        if status != 200 or headers.get("content-type", "").startswith("application/json"):
-            self._unstreamed = bytearray()
-            if status == 200:
-                self._receiver.not_streamed()
-
     def body(self, data: bytes) -> ReadState | None:
         if self._unstreamed is None:
             return self._read_events(self._events.feed(data))
-        self._unstreamed += data
-        if len(self._unstreamed) > MAX_WHOLE_BYTES:
-            raise BadReply(f"its reply is over {MAX_WHOLE_BYTES >> 20} MiB")
+        extend_body(self._unstreamed, data)
         return None
 
     def finish(self) -> Finish:
         if self._unstreamed is not None:
-            body = bytes(self._unstreamed)
-            if self._status != 200:
-                raise http_failure(self._status, self._headers, body, self._status_overrides)
-            self._read_events([(b"", body)])
+            self._read_events(self._as_events(self._unstreamed))
         given = self._ending.stop_reason or "" if self._ending else ""
         if not (self._ending and (reason := read_finish_reason(given, self.has_begun))):
             raise BackendError("its reply ended with no finish reason")

@@ -337,7 +337,7 @@ class CompatibleAdapter(Adapter):
         except (BackendError, InvalidRequest) as error:
             if not (reader.whole and isinstance(error, BackendError)):  # Or only usage was lost.
                 if reader.has_begun and any(self._cures(request, body, error)):
-                    cause = "it refused a reply that had begun"
+                    cause = "it rejected the request after the reply had begun"
                     raise BadReply(cause, detail=error.detail) from None
                 raise
         finish = reader.finish()

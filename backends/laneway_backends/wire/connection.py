@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
                 if self._unzip:
                     body = self._unzip(body, MAX_UNZIPPED_BYTES)
                     if len(body) == MAX_UNZIPPED_BYTES:
-                        raise BackendError(f"one read unpacks to over {len(body) >> 20} MiB")
+                        raise BackendError(f"its reply decompresses to over {len(body) >> 20} MiB")
                 if body and self._reader and (state := self._reader.body(body)):
                     self._linger(state)
         except Exception as error:

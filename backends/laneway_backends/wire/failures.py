@@ -114,11 +114,13 @@ def _failure(
     if status == 402 or is_unpaid:
         return BackendError(f"its account needs payment (status {status})")
     if status in _OVERLOADED or means is Overloaded:
-        return Overloaded(f"it has no room (status {status})", retry_after_s=retry_after_s or 1)
+        return Overloaded(
+            f"it is overloaded or rate-limited (status {status})", retry_after_s=retry_after_s or 1
+        )
     if means is Unreachable:
         return Unreachable("it has no such data-parallel rank")
     if code == "rate_limit_exceeded":  # Groq's 413, which no wait will cure.
-        return Overloaded("the request is larger than its limit of tokens a minute")
+        return Overloaded("the request is larger than the provider's limit on tokens per minute")
     if "failed_generation" in error:
         return BadReply("its model wrote a malformed tool call or JSON", detail=detail)
     if means is NoRoute:

@@ -24,8 +24,49 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
 
-class ReplyReader(Reader):
-    """Reads one reply. It is whole once every choice has finished; `[DONE]` proves nothing."""
+class EventReader(Reader):
+    """The base of readers for a reply that is server-sent events, one JSON document or an error."""
+
+    def __init__(
+        self,
+        receiver: Receiver,
+        limit_headers: Sequence[LimitHeader],
+        status_overrides: Sequence[StatusOverride],
+    ) -> None:
+        self._receiver, self._events = receiver, EventParser()
+        self._limit_headers, self._status_overrides = limit_headers, status_overrides
+        self._status = 200
+        self._headers: dict[str, str] = {}
+        #: The body so far, if it is not a stream of events.
+        self._unstreamed: bytearray | None = None
+
+    def can_pause(self, pause: Callable[[bool], None]) -> None:
+        self._receiver.can_pause(pause)
+
+    def head(self, status: int, headers: dict[str, str]) -> None:
+        self._status, self._headers = status, headers
+        if self._limit_headers and (limits := read_rate_limits(headers, self._limit_headers)):
+            self._receiver.rate_limits(limits)
+        if status != 200 or headers.get("content-type", "").startswith("application/json"):
+            self._unstreamed = bytearray()
+            if status == 200:
+                self._receiver.not_streamed()
+
+    def _as_events(self, body: bytearray) -> list[tuple[bytes, bytes]]:
+        """Returns a whole body as one event, or raises the error that its status means."""
+        if self._status != 200:
+            raise http_failure(self._status, self._headers, bytes(body), self._status_overrides)
+        return [(b"", bytes(body))]
+
+
+def extend_body(body: bytearray, data: bytes) -> None:
+    body += data
+    if len(body) > MAX_WHOLE_BYTES:
+        raise BadReply(f"its reply is over {MAX_WHOLE_BYTES >> 20} MiB")
+
+
+class ReplyReader(EventReader):
+    """Reads one reply. It is complete once every choice has finished, with or without `[DONE]`."""
 
     def __init__(
         self,
@@ -36,16 +77,10 @@ class ReplyReader(Reader):
         keeps_aborts: bool = False,
         forces_tool: bool = False,
     ) -> None:
-        self._limit_headers = limit_headers
-        self._status_overrides = status_overrides
-        self._receiver = receiver
-        self._events = EventParser()
-        #: Whether it had `extra_content`, which is where Gemini puts a thought signature.
+        super().__init__(receiver, limit_headers, status_overrides)
+        #: Whether the reply had `extra_content`, which is where Gemini puts a thought signature.
         self.is_signed = False
         self._choices = ChoiceReader(choice_count, keeps_aborts, forces_tool)
-        self._status = 200
-        self._headers: dict[str, str] = {}
-        self._unstreamed: bytearray | None = None
         #: Set only after the first token, and while no event is half read.
         self._template: ChunkTemplate | None = None
         self._last_template: ChunkTemplate | None = None
@@ -63,18 +98,6 @@ class ReplyReader(Reader):
     def reasoning_key(self) -> str:
         return self._choices.reasoning_key
 
-    def can_pause(self, pause: Callable[[bool], None]) -> None:
-        self._receiver.can_pause(pause)
-
-    def head(self, status: int, headers: dict[str, str]) -> None:
-        self._status, self._headers = status, headers
-        if self._limit_headers and (limits := read_rate_limits(headers, self._limit_headers)):
-            self._receiver.rate_limits(limits)
-        if status != 200 or headers.get("content-type", "").startswith("application/json"):
-            self._unstreamed = bytearray()
-            if status == 200:
-                self._receiver.not_streamed()
-
     def body(self, data: bytes) -> ReadState | None:
         if self._template:
             start, end, string, separator, is_reasoning = self._template
@@ -91,10 +114,7 @@ class ReplyReader(Reader):
 
     def finish(self) -> Finish:
         if self._unstreamed is not None:
-            if self._status != 200:
-                body = bytes(self._unstreamed)
-                raise http_failure(self._status, self._headers, body, self._status_overrides)
-            self._read_events([(b"", bytes(self._unstreamed))])
+            self._read_events(self._as_events(self._unstreamed))
             self._choices.end_whole()
         if not self.whole:
             if any(self._choices.reasons):  # It ignored `n`, which says nothing of its health.
@@ -127,9 +147,7 @@ class ReplyReader(Reader):
 
     def _parse(self, data: bytes) -> ReadState | None:
         if self._unstreamed is not None:
-            self._unstreamed += data
-            if len(self._unstreamed) > MAX_WHOLE_BYTES:
-                raise BadReply(f"its reply is over {MAX_WHOLE_BYTES >> 20} MiB")
+            extend_body(self._unstreamed, data)
             return None
         begun, events = self._choices.has_begun, self._events.feed(data)
         if self._read_events(events):

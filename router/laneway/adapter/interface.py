@@ -17,10 +17,9 @@ from laneway.core.events import (
     Tokens,
     Usage,
 )
+from laneway.core.parameters import OPERATION_FEATURES
 from laneway.core.request import Request
 from laneway.core.settings import BackendSettings, ModelSettings
-
-_OPERATIONS = frozenset({"rerank", "generate", "transcription", "translation", "speech"})
 
 #: A prefill adapter calls this with the fields that the decode engine needs to fetch the KV cache.
 #: The gateway then sends the request to the decode engine.
@@ -51,7 +50,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
             refused |= features - self.only
         if "json_object" in self.lacks and "json_schema" not in features:
             refused |= features & {"response_format"}
-        refused = refused - _OPERATIONS | (features & _OPERATIONS) - self.operations
+        refused = refused - OPERATION_FEATURES | (features & OPERATION_FEATURES) - self.operations
         if "continue" in features:
             return refused - {"continue"} if self.continues else refused | {"continue"}
         return refused
@@ -64,7 +63,9 @@ def corrected(own: Capabilities, settings: ModelSettings) -> Capabilities:
         only=None if own.only is None else own.only.union(supports),
         lacks=own.lacks.difference(supports).union(lacks),
         continues=(own.continues or "continue" in supports) and "continue" not in lacks,
-        operations=own.operations.union(_OPERATIONS.intersection(supports)).difference(lacks),
+        operations=own.operations.union(OPERATION_FEATURES.intersection(supports)).difference(
+            lacks
+        ),
     )
 
 
@@ -95,10 +96,7 @@ class Receiver(Protocol):
     """
 
     def deltas(self, deltas: Sequence[Delta], /) -> None:
-        """Delivers all the output read so far, as one write to the caller.
-
-        Pass at least one delta.
-        """
+        """Delivers all the output read so far as one write. Pass at least one delta."""
 
     def text(self, text: str, parts: int, is_reasoning: bool, /) -> None:
         """Delivers plain text for the first choice, at less cost than `deltas`.
@@ -116,8 +114,8 @@ class Receiver(Protocol):
         return
 
     def prompt_counted(self, usage: Usage, /) -> None:
-        """Reports the prompt's token counts early, so that an interrupted reply is billed
-        exactly."""
+        """Reports the prompt's token counts early, so that an interrupted reply is billed by
+        them."""
         return
 
     def still_working(self) -> None:
@@ -229,8 +227,7 @@ class Adapter(ABC):
         raise NotImplementedError
 
     async def tokenize(self, request: Request) -> Tokens | None:
-        """Tokenizes a prompt with the engine's chat template, or returns None if the engine
-        cannot."""
+        """Tokenizes a prompt with the engine's template. Returns None if the engine cannot."""
         return None
 
     async def load_lora(self, name: str, path: str) -> None:
@@ -242,10 +239,7 @@ class Adapter(ABC):
         raise NotImplementedError
 
     async def unload_lora(self, name: str) -> None:
-        """Unloads a LoRA adapter, or raises `BackendError`.
-
-        One that is not loaded is not an error.
-        """
+        """Unloads a LoRA adapter if it is loaded. On failure, raise `BackendError`."""
         raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027

@@ -51,8 +51,7 @@ class Usage(Struct, frozen=True):
     completion_tokens: int
     cached_tokens: int = 0
     reasoning_tokens: int = 0
-    #: The prompt tokens that a provider wrote to its cache, and how many of those it keeps for an
-    #: hour.
+    #: The prompt tokens that a provider wrote to its cache, and those of them kept for an hour.
     cache_write_tokens: int = 0
     cache_write_1h_tokens: int = 0
     #: The length of the recording that was transcribed.

@@ -79,11 +79,11 @@ KNOWN_PARAMETERS = frozenset(_KNOWN)
 
 # With these a caller could jump an engine's queue or probe another tenant's cache.
 _SET_BY_GATEWAY = frozenset({"priority", "cache_salt"})
+#: The operations that a backend serves only if its adapter lists them. Each is also a feature.
+OPERATION_FEATURES = frozenset({"rerank", "generate", "transcription", "translation", "speech"})
 # Features that say what a request is. A parameter of such a name must not pass for one of them.
-_NOT_PARAMETERS = frozenset(
-    {"embeddings", "token_inputs", "prompt_list", "continue", "rerank", "generate"}
-    | {"transcription", "translation", "speech"}
-)
+_NOT_PARAMETERS = OPERATION_FEATURES | {"embeddings", "token_inputs", "prompt_list", "continue"}
+
 # The servers read these fields for the gateway. Passing them on as parameters would let a caller
 # bypass the gateway's decisions.
 GATEWAY_FIELDS = frozenset(

@@ -13,7 +13,13 @@ from xxhash import xxh3_64_intdigest
 from laneway.core.audio import TOKENS_PER_SECOND, Audio
 from laneway.core.errors import InvalidRequest
 from laneway.core.media_sizes import SIZED_PARTS, size_of
-from laneway.core.parameters import MAX_CHOICES, check_nesting, checked, read_parameters
+from laneway.core.parameters import (
+    MAX_CHOICES,
+    OPERATION_FEATURES,
+    check_nesting,
+    checked,
+    read_parameters,
+)
 from laneway.core.prompt_media import FEWEST_PART_BYTES, NO_MEDIA, PromptMedia, Span
 from laneway.core.tuned import TunedModel
 
@@ -39,7 +45,7 @@ MEDIA_FEATURES = frozenset({"images", "audio", "video", "files"})
 #: What a request can need that is not the name of a parameter.
 SHAPE_FEATURES = MEDIA_FEATURES | (
     {"json_schema", "more_than_4_stops", "prompt", "prompt_list"}
-    | {"embeddings", "token_inputs", "rerank", "generate", "transcription", "translation", "speech"}
+    | {"embeddings", "token_inputs", *OPERATION_FEATURES}
 )
 PART_FEATURES = {"image_url": "images", "input_audio": "audio", "video_url": "video"}
 #: A prompt's media is sized until it has this many parts, or counts for as much as a body of text.
@@ -109,8 +115,7 @@ _Messages = list[_Message]
 
 
 class ClaudeHints(Struct, frozen=True, kw_only=True):
-    """The parts of a Messages API request that Claude can use but OpenAI's chat format cannot
-    hold."""
+    """The parts of a Messages API request that Claude can use but the chat format cannot hold."""
 
     #: If the conversation has cache marks, `Request.messages` with them, and with no texts joined.
     messages: Sequence[Message] = ()
@@ -157,8 +162,7 @@ class Request(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     #: A hash of the prompt, for the engine to repeat in its KV events. It is 0 for a short prompt.
     cache_tag: int = 0
-    #: In a disaggregated request, the fields that the prefill engine's adapter passed to
-    #: `hand_over`.
+    #: In a disaggregated request, the fields that the prefill adapter passed to `hand_over`.
     transfer: Mapping[str, Any] | None = None
     #: The caller's `user`, `safety_identifier`, `prompt_cache_key` and `service_tier`, where given.
     #: They change no answer, so an adapter sends them only to a backend that has a use for them.
@@ -170,8 +174,7 @@ class Request(Struct, frozen=True, kw_only=True):
     #: The images, files and the like in `messages` that tools returned. Each comes with the number
     #: of its result among the `tool` messages. A model that cannot read one gets a note instead.
     tool_media: Sequence[tuple[int, dict[str, Any]]] = ()
-    #: The longest lifetime that the request's cache marks ask for: `5m`, `1h`, or empty if it has
-    #: none.
+    #: The longest lifetime that the request's cache marks ask for: `5m`, `1h` or empty.
     cache_ttl: str = ""
     claude: ClaudeHints | None = None
     #: Set for the three operations on audio, which have no `parameters`.
@@ -343,12 +346,14 @@ def longest_ttl(marks: Iterable[Any]) -> str:
     return "5m" if is_brief else "1h"
 
 
+def too_many_messages() -> InvalidRequest:
+    return InvalidRequest(f"a request may have at most {MAX_MESSAGES} messages", field="messages")
+
+
 def _check_messages(messages: Sequence[Message], features: set[str], marks: list[Any]) -> None:
     """Adds the features that the messages need, and their cache marks."""
     if len(messages) > MAX_MESSAGES:
-        raise InvalidRequest(
-            f"a request may have at most {MAX_MESSAGES} messages", field="messages"
-        )
+        raise too_many_messages()
     check_nesting(messages, "messages")
     for number, message in enumerate(checked(messages, _Messages, "messages")):
         if message.role not in _ROLES:

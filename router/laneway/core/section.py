@@ -85,10 +85,7 @@ def as_name_map(value: Any) -> Any:
 
 
 def split_url(text: str) -> SplitResult:
-    """Parses a URL, with `http` as the default scheme.
-
-    Errors never repeat a URL or its password.
-    """
+    """Parses a URL, whose default scheme is `http`. No error repeats the URL or its password."""
     try:
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         is_whole = url.hostname and url.hostname.encode("idna") and url.port != 0

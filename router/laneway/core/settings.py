@@ -157,10 +157,7 @@ class BackendSettings(Section):
     _check_variable = field_validator("api_key_env")(lambda value: value and check_variable(value))
 
     def is_hosted(self) -> bool:
-        """Whether prompts sent to this backend leave the operator's network.
-
-        A label overrides this.
-        """
+        """Whether prompts sent here leave the operator's network. A label overrides this."""
         return False
 
     def address(self) -> str:
@@ -187,8 +184,7 @@ class BackendSettings(Section):
         return self.takes_transfers and self.transfer_protocol.serves_whole
 
     def pairing(self, model: str) -> tuple[str, ...]:
-        """Returns the settings that a prefill engine and a decode engine must share to be
-        paired."""
+        """Returns the settings that a prefill engine and its decode engine must share."""
         protocol = self.transfer_protocol.name if self.transfer_protocol else ""
         return protocol, self.transfer_group or self.hardware, self.models.get(model, model)
 

@@ -15,8 +15,7 @@ class FairShares:
         self.size = size
         self.used = 0
         self.by_tenant: dict[str, int] = {}
-        #: False if there is only one tenant, which then leaves room only for its own smaller
-        #: requests.
+        #: False if there is only one tenant, which then leaves room only for smaller requests.
         self.is_shared = True
 
     def take(self, tenant: str, amount: int) -> bool:

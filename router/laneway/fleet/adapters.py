@@ -34,8 +34,7 @@ class Instance:
     """One adapter, with the tasks that start it and check its health."""
 
     adapter: Adapter
-    #: The settings and secrets that the adapter was made from. A change in them needs a new
-    #: adapter.
+    #: The settings and secrets that the adapter was made from. A change needs a new adapter.
     inputs: object
     is_placeholder: bool
     started: asyncio.Task[None] | None = None

@@ -1,12 +1,12 @@
 """One backend as the gateway sees it: its adapter, its models and whether it is up."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from laneway.adapter import Adapter, HandOver, Receiver, Status
 from laneway.core.errors import BackendError, GatewayError, shorten
@@ -93,7 +93,7 @@ class Backend:
         self.drained_since: float | None = None
         self._fleet_size = 1
         self._on_change = on_change
-        self._answering: dict[Adapter, int] = {}
+        self._holds: dict[object, Adapter] = {}
         self._unhealthy = STARTING
         self._streak = 0
         self._logged_reason: str | None = None
@@ -172,69 +172,47 @@ class Backend:
 
     @property
     def is_idle(self) -> bool:
-        return not self._answering
+        return not self._holds
 
     def is_using(self, adapter: Adapter) -> bool:
-        return adapter in self._answering
+        return adapter in self._holds.values()
 
     def stop_canaries(self) -> None:
         for breaker in self.breakers:
             breaker.stop()
 
-    async def answer(self, request: Request, receiver: Receiver) -> Output:
-        adapter = self.adapter
-        self._answering[adapter] = self._answering.get(adapter, 0) + 1
+    def answer(self, request: Request, receiver: Receiver) -> Awaitable[Output]:
+        return self._call(_METHODS.get(request.operation, "generate"), request, receiver)
+
+    def prefill(self, request: Request, hand_over: HandOver) -> Awaitable[None]:
+        return self._call("prefill", request, hand_over)
+
+    def tokenize(self, request: Request) -> Awaitable[Tokens | None]:
+        return self._call("tokenize", request)
+
+    def hold_adapter(self) -> Callable[[], None]:
+        """Keeps the current adapter from being closed, until the returned function is called."""
+        self._holds[token := object()] = self.adapter
+        return partial(self._holds.__delitem__, token)
+
+    async def _call(self, method: str, request: Request, *arguments: object) -> Any:
+        """Calls a method of the adapter, and turns an unexpected exception into `BackendError`."""
+        release = self.hold_adapter()
         try:
-            run = getattr(adapter, _METHODS.get(request.operation, "generate"))
-            output: Output = await run(request, receiver)
-            self.breakers[request.rank or 0].alive_at = time.monotonic()
-            return output
+            result = await getattr(self.adapter, method)(request, *arguments)
+            if method != "tokenize":  # An API server can tokenize while its engine hangs.
+                self.breakers[request.rank or 0].alive_at = time.monotonic()
+            return result
         except Exception as error:
             # A failure while cleaning up must not turn a cancellation into a retry.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from error
             if isinstance(error, GatewayError):
                 raise
-            raise self._crashed(error) from error
+            log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
+            raise BackendError(f"its adapter raised {type(error).__name__}") from error
         finally:
-            self._release(adapter)
-
-    async def prefill(self, request: Request, hand_over: HandOver) -> None:
-        with self.in_use() as adapter:
-            try:
-                await adapter.prefill(request, hand_over)
-            except GatewayError:
-                raise
-            except Exception as error:
-                raise self._crashed(error) from error
-        self.breakers[request.rank or 0].alive_at = time.monotonic()
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[Adapter]:
-        """Keeps its adapter open, even if the backend is removed meanwhile."""
-        adapter = self.adapter
-        self._answering[adapter] = self._answering.get(adapter, 0) + 1
-        try:
-            yield adapter
-        finally:
-            self._release(adapter)
-
-    def _release(self, adapter: Adapter) -> None:
-        self._answering[adapter] -= 1
-        if not self._answering[adapter]:
-            del self._answering[adapter]
-
-    async def tokenize(self, request: Request) -> Tokens | None:
-        try:
-            return await self.adapter.tokenize(request)
-        except GatewayError:
-            raise
-        except Exception as error:
-            raise self._crashed(error) from error
-
-    def _crashed(self, error: Exception) -> BackendError:
-        log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
-        return BackendError(f"its adapter raised {type(error).__name__}")
+            release()
 
     async def watch(self) -> None:
         """Probes its adapter, which has been started, until cancelled."""

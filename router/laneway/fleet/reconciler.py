@@ -56,9 +56,9 @@ class Reconciler:
                 await self._update_members()
                 continue
             except SetupError as error:  # A key file is missing, perhaps for a moment.
-                log.warning("a pool's new members must wait", extra={"cause": str(error)})
+                log.warning("cannot add a pool's new members yet", extra={"cause": str(error)})
             except Exception as error:
-                log.error("a pool's new members must wait", extra=describe_crash(error))
+                log.error("cannot add a pool's new members yet", extra=describe_crash(error))
             await asyncio.sleep(RETRY_S)
             self._discovery.changed.set()
 

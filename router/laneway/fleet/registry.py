@@ -15,6 +15,7 @@ from laneway.core.errors import (
     quote,
 )
 from laneway.core.events import CacheEvent, Load
+from laneway.core.parameters import OPERATION_FEATURES
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
@@ -35,7 +36,7 @@ INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 # The part of a request to blame, for each feature that is not itself one.
 _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "messages") | {
     "embeddings": "input",
-    **dict.fromkeys(("generate", "rerank", "transcription", "translation", "speech"), "model"),
+    **dict.fromkeys(OPERATION_FEATURES, "model"),
     "json_schema": "response_format",
     "more_than_4_stops": "stop",
     "prompt_list": "prompt",
@@ -154,8 +155,7 @@ class Fleet:
     def eligible(
         self, request: Request, verdict: Verdict, tuned: TunedModel | None = None
     ) -> Eligible:
-        """Returns the deployments that policy allows for a request and that support its
-        features."""
+        """Returns the deployments that policy allows and that support the request's features."""
         eligible = (
             self._with_tuned_model(tuned, verdict)
             if tuned
@@ -172,7 +172,7 @@ class Fleet:
         lacking = (sorted(each.missing(request.features)) for each in eligible.deployments)
         missing = min(filter(None, lacking), key=len)
         raise Unsupported(
-            f"no backend open to class {verdict.latency_class} supports "
+            f"no backend that class {verdict.latency_class} may use supports "
             f"{' with '.join(map(quote, missing))} for the model {request.model}",
             field=_FIELDS.get(missing[0], missing[0].removeprefix("parameter ")),
         )

@@ -203,8 +203,7 @@ class Gateway:
             raise failures.exceptions[0] from None
 
     async def reload(self, config: Config) -> None:
-        """Applies a whole configuration in one pass of the event loop, or raises and applies
-        nothing."""
+        """Applies a configuration in one pass of the event loop, or raises and applies nothing."""
         check_reloadable(self.config, config)
         tenants = await asyncio.to_thread(self._read_tenants, config)
         tls = config.tls
@@ -294,8 +293,7 @@ class Gateway:
         await self._spending.sync()
 
     async def _catch_up(self) -> None:
-        """Waits until the gateway knows the spending, drains and revoked keys from before its
-        start."""
+        """Waits until the gateway knows of earlier spending, drains and revoked keys."""
         while not await self._learn_from_sibling() and (cause := self._why_behind()):
             if cause != self._waiting_cause:
                 self._waiting_cause = cause
@@ -379,10 +377,7 @@ class Gateway:
             self._certificates.current = certificates
 
     def _join(self, queries: Queries) -> Link | None:
-        """Returns the link to other replicas and workers, if any.
-
-        Each worker counts as a replica.
-        """
+        """Returns the link to other replicas, if there are any. A worker counts as a replica."""
         siblings, store = self._siblings, None
         count, family = (siblings.count, siblings.family) if siblings else (1, "")
         if settings := self.config.coordination:

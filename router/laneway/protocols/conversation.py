@@ -3,7 +3,7 @@
 The form suits strict chat templates, and a history that grows keeps its earlier bytes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
 
@@ -113,6 +113,15 @@ class Conversation:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def read_parts(
+    content: str | list[Any], field: str, read: Callable[[Any, str], Part]
+) -> list[Part]:
+    """Reads content that is a string or a list. `read` gets each entry and its field's name."""
+    if isinstance(content, str):
+        return [content]
+    return [read(given, f"{field}[{place}]") for place, given in enumerate(content)]
 
 
 def arguments_object(arguments: str) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """The fields and headers of an HTTP request that are for the gateway, on every API."""
 
 from operator import attrgetter
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from laneway.core.durations import parse_duration
 from laneway.core.errors import InvalidRequest
+from laneway.core.parameters import GATEWAY_FIELDS
 from laneway.core.request import Call, Request
 from laneway.core.session_headers import session_in
 
@@ -32,6 +33,11 @@ class Envelope(msgspec.Struct):
     ttft_target: str | None = None
     metadata: dict[str, str] | None = None
     agent_mode: bool | None = None
+
+    def parameters(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields of a body that neither the gateway nor this envelope reads."""
+        own = GATEWAY_FIELDS.union(self.__struct_fields__)
+        return {name: value for name, value in fields.items() if name not in own}
 
     def call(self, request: Request, streaming: bool, headers: dict[str, str]) -> Call:
         if any(given := _hints_of(self)):

@@ -7,7 +7,7 @@ from msgspec import Meta
 from laneway.core.choices import best_first
 from laneway.core.errors import InvalidRequest, quote
 from laneway.core.events import Reply
-from laneway.core.parameters import GATEWAY_FIELDS, checked
+from laneway.core.parameters import checked
 from laneway.core.request import Call, build_rerank_request
 from laneway.protocols.agent_request import refuse_unserved
 from laneway.protocols.body import decode_body
@@ -28,8 +28,7 @@ def read_rerank(body: bytes, headers: dict[str, str], request_id: str) -> tuple[
     fields = decode_body(body, headers)
     asked: _Rerank = checked(fields, _Rerank, "")
     refuse_unserved(fields, ["relevant_spans"])
-    own = GATEWAY_FIELDS.union(_Rerank.__struct_fields__)
-    parameters = {name: value for name, value in fields.items() if name not in own}
+    parameters = asked.parameters(fields)
     documents = [asked.documents] if isinstance(asked.documents, str) else asked.documents
     keys = list(dict.fromkeys(asked.rank_fields or ["text"]))
     texts = [_text(each, keys, f"documents[{place}]") for place, each in enumerate(documents)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from laneway.core.events import Delta
-from laneway.core.parameters import GATEWAY_FIELDS, checked
+from laneway.core.parameters import checked
 from laneway.core.request import ONLY_MODEL, Call, build_generate_request, build_request
 from laneway.protocols.body import decode_body
 from laneway.protocols.envelope import Echoed, Envelope
@@ -28,8 +28,7 @@ class _Tokenize(Envelope):
 def read_generate(body: bytes, headers: dict[str, str], request_id: str) -> tuple[Call, Writer]:
     fields = decode_body(body, headers)
     asked: _Generate = checked(fields | {"model": fields.get("model") or ONLY_MODEL}, _Generate, "")
-    own = GATEWAY_FIELDS.union(_Generate.__struct_fields__)
-    parameters = {name: value for name, value in fields.items() if name not in own}
+    parameters = asked.parameters(fields)
     request = build_generate_request(
         asked.model, asked.token_ids, asked.sampling_params, parameters
     )
@@ -41,7 +40,7 @@ def read_generate(body: bytes, headers: dict[str, str], request_id: str) -> tupl
 def read_tokenize(body: bytes, headers: dict[str, str]) -> Call:
     fields = decode_body(body, headers)
     asked: _Tokenize = checked(fields | {"model": fields.get("model") or ONLY_MODEL}, _Tokenize, "")
-    parameters = {name: value for name, value in fields.items() if name not in GATEWAY_FIELDS}
+    parameters = asked.parameters(fields)
     request = build_request(asked.model, asked.messages, asked.prompt, None, parameters)
     return asked.call(request, False, headers)
 

@@ -40,8 +40,7 @@ class Leases:
     def __init__(self, sessions: SessionTable) -> None:
         #: This replica's open leases on each backend, from the oldest.
         self.on: dict[str, dict[Lease, Holding]] = defaultdict(dict)
-        #: Samples waiting to be learned from, each with its function. Fitting them in a batch is
-        #: much faster.
+        #: Samples, each with the function that learns from it. Fitting in batches is much faster.
         self.samples: list[tuple[Callable[..., None], tuple[object, ...]]] = []
         self._sessions = sessions
 
@@ -124,7 +123,7 @@ class Leases:
             # A prompt that came after it may have shared its step, which nobody could foresee.
             # With audio that is usual, since a request stays pending until its text comes.
             is_shared = endpoint.prefills.pending and lease.speed.shares_device
-            is_fair = lease.queued.audio or not is_shared
+            is_fair = bool(lease.queued.audio) or not is_shared
             if (media := lease.queued.media).size:  # A guess at its tokens would mislead.
                 is_fair &= lease.deployment.tokens.media.knows(media)
             if is_fair and lease.held_back_until < 0:

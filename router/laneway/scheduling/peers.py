@@ -65,10 +65,7 @@ def own_share(
     with_speeds: bool,
     told: Container[int] | None,
 ) -> Share:
-    """Describes this replica's load.
-
-    `told` holds the turns in its last report, if there was one.
-    """
+    """Describes this replica's load. `told` holds the turns in its last report, if any."""
     backend = scheduler.backends[endpoint.backend_name]
     holdings = scheduler.leases.on[backend.name].items()
     turns = [each.turn for lease, each in holdings if each.turn and lease.endpoint is endpoint]

@@ -86,10 +86,7 @@ class Scheduler:
     def set_health(
         self, name: str, down_reason: str, slots: int | None = None, of_ranks: Sequence[str] = ()
     ) -> None:
-        """Marks a backend down, or up if `down_reason` is empty.
-
-        `of_ranks` has each rank's reason.
-        """
+        """Marks a backend down, or up if the reason is empty. `of_ranks` has a reason per rank."""
         backend, own = self.backends[name], dict(enumerate(of_ranks))
         slots = slots and math.ceil(slots / len(backend.endpoints))
         for rank, endpoint in enumerate(backend.endpoints):
@@ -117,8 +114,7 @@ class Scheduler:
             endpoint.cold_since = now
 
     def share_among(self, sharers: int) -> None:
-        """Limits this replica to one in `sharers` of each endpoint's slots, while peers are
-        unreachable."""
+        """Divides each endpoint's slots among this many replicas, while peers are unreachable."""
         for backend in self.backends.values():
             for endpoint in backend.endpoints:
                 endpoint.sharers = sharers
@@ -145,10 +141,7 @@ class Scheduler:
                 self.tidy(endpoint, now)
 
     def submit(self, queued: QueuedRequest, now: float) -> None:
-        """Accepts a request.
-
-        `decide` later returns its lease or its refusal, unless it is withdrawn.
-        """
+        """Accepts a request. Unless it is withdrawn, `decide` returns its lease or refusal."""
         self.demand.note(queued, now)
         if not (self.queue and self.queue.has_rival(queued)):
             choice = self._choose(queued, 0.0, now)
@@ -200,10 +193,7 @@ class Scheduler:
             self._changed(lease)
 
     def hold_back(self, lease: Lease, is_held: bool, now: float) -> None:
-        """Records that reading a stream was paused or resumed.
-
-        No speed is learned from that stream.
-        """
+        """Records that reading a stream was paused or resumed. Its speed is then ignored."""
         lease.held_back_until = math.inf if is_held else now
         if not lease.result:
             lease.endpoint.deadlines.remove(lease, now)
@@ -225,17 +215,12 @@ class Scheduler:
     ) -> None:
         """Ends a lease and gives it its result, unless it has ended already."""
         if not lease.result:
-            if lease.decode:
-                self._touched.add(lease.decode.endpoint)
+            self._changed(lease)  # First, since closing a prefill's lease clears its `decode`.
             self.leases.close(lease, outcome, now, usage, error)
             self.tidy(lease.endpoint, now)
-            self._changed(lease)
 
     def explain(self, queued: QueuedRequest, now: float) -> Choice:
-        """Returns the choice that would be made for a request, with every candidate.
-
-        Nothing is reserved.
-        """
+        """Returns the choice for a request, with every candidate. Nothing is reserved."""
         choice = explain(self._pricing(queued, now))
         return self.explain(replace(queued, late=True), now) if choice.is_late else choice
 
@@ -275,8 +260,7 @@ class Scheduler:
         return touched
 
     def peers_changed(self, now: float) -> None:
-        """Schedules a decision soon after a peer's update, but not at once, since updates are
-        frequent."""
+        """Schedules a decision soon but not at once, since peers' updates are frequent."""
         if self.queue:
             self.wake_at = min(self.wake_at, now + tuning.TICK_S / 2)
 
@@ -294,11 +278,12 @@ class Scheduler:
         self.wake_at = -math.inf
         self.queue.end_rests()
 
-    def _changed(self, lease: Lease) -> None:
+    def _changed(self, lease: Lease, may_free_room: bool = True) -> None:
+        """Marks a lease's endpoints for the next update to other replicas, and wakes the queues."""
         self._touched.add(lease.endpoint)
-        if lease.prefill:
-            self._touched.add(lease.prefill.endpoint)
-        if self.queue or self.demand.awaited:
+        if other := lease.prefill or lease.decode:
+            self._touched.add(other.endpoint)
+        if may_free_room and (self.queue or self.demand.awaited):
             self._wake()
 
     def _pricing(self, queued: QueuedRequest, now: float) -> Pricing:
@@ -392,14 +377,12 @@ class Scheduler:
                 victim.queued.preemptions += 1
                 self._decisions.append(Preemption(whole := victim.decode or victim))
                 self.leases.close(whole, AttemptOutcome.PREEMPTED, now)
-                self._touched.update(each.endpoint for each in (whole, whole.prefill) if each)
+                self._changed(whole, may_free_room=False)
         queued.late |= chosen.cost.miss >= 1
         overdue = choice.is_forced
         lease = self.leases.open(queued, chosen, reason_for(queued, chosen, overdue), overdue, now)
         self.tidy(lease.endpoint, now)
-        self._touched.add(lease.endpoint)
-        if lease.prefill:
-            self._touched.add(lease.prefill.endpoint)
+        self._changed(lease, may_free_room=False)
         self.demand.served(queued, lease.prompt_tokens, now)
         self._decisions.append(lease)
 

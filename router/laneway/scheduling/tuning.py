@@ -32,6 +32,12 @@ PREEMPTION_PRICE = 0.01
 EVICTION_PRICE = 20.0
 # For a long prompt on an engine whose memory is full of sessions.
 FULLNESS_PRICE = 0.1
+# For trying one more slot than an engine is believed to have. The odds of a miss are taken as even.
+UNSURE_SLOT_PRICE = 0.5
+# For more sequences than an engine in slow start should run yet.
+COLD_ENGINE_PRICE = 0.5
+# For work with no deadline that would queue behind more prefills than `BACKLOG_SHARE` allows.
+BACKLOG_PRICE = 1.0
 
 # ---- Room for more urgent work, in shares of that work's targets.
 

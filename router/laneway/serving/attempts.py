@@ -59,10 +59,7 @@ class AttemptLoop(Struct):
                 self._cancel_others(None)
 
     async def _attempt(self, queued: QueuedRequest) -> Relay | None:
-        """Makes one attempt, and leaves its result in its lease.
-
-        Returns None if nothing was sent.
-        """
+        """Makes one attempt, whose lease gets the result. Returns None if nothing was sent."""
         relay, timer, hold = None, None, self.budgets.hold(queued)
         submission = Submission(self.queueing, queued, self.policy, partial(self._granted, hold))
         try:
@@ -126,7 +123,7 @@ class AttemptLoop(Struct):
         request, tuned = self.policy.request, self.call.tuned
         (lease.prefill or lease).sent = True
         if hints := self.policy.hints:
-            request = hints.fit(request, lease, self.budgets.spare_tokens(lease))
+            request = hints.fit(request, lease, self.budgets)
         return replace(
             request,
             stream_interval=lease.stream_interval,
@@ -155,10 +152,7 @@ class AttemptLoop(Struct):
         self.observers.attempt_ended(self.record, lease, result)
 
     async def _recover(self, lease: Lease) -> Finish | None:
-        """Follows the retry policy after a failure.
-
-        Returns a finish if the reply is already complete.
-        """
+        """Follows the retry policy after a failure. Returns a finish if the reply is complete."""
         if not (error := lease.result and lease.result.error):
             return None
         step = self.policy.after_failure(lease, error, monotonic())

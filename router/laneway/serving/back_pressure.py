@@ -29,14 +29,13 @@ class BackPressure:
         self._waiting: asyncio.Task[None] | None = None
 
     def fell_behind(self, unread_bytes: int) -> int:
-        """Accounts for the unread output, and returns the size at which to call this method
-        again."""
+        """Accounts for the unread output, and returns the size at which to be called again."""
         permit, must_wait = self._caller.permit, unread_bytes > PAUSE_BYTES
         try:
             permit.hold("unread output", 2 * unread_bytes)
         except GatewayError:
             if not self._pause:
-                raise SlowReader("the gateway has no memory for what is unread") from None
+                raise SlowReader("the gateway has no memory to buffer the reply") from None
             permit.hold("unread output", unread_bytes, must=True)
             must_wait = True
         if must_wait and not self._waiting:

@@ -92,8 +92,7 @@ class Dispatcher:
         return await AttemptLoop(*shared, caller, call, record, policy).run()
 
     async def explain(self, caller: Caller) -> Explanation:
-        """Returns what `serve` would do with a request now, without reserving or recording
-        anything."""
+        """Returns what `serve` would do with a request now. Nothing is reserved or recorded."""
         record = caller.new_record()
 
         async def explain_for(model: Classified, later: Sequence[Classified] | None) -> Explanation:
@@ -138,7 +137,6 @@ class Dispatcher:
         return self.queueing.scheduler.backends[backend].sequences
 
     def requirement(self, tenant: str, model: str) -> frozenset[str]:
-        """Returns the tags that policy requires of a backend for a tenant's batch work on a
-        model."""
+        """Returns the tags that policy requires of a backend for a tenant's batch work."""
         call = Call(request=Request(model=model), streaming=False)
         return self.resolver.classifier.requirement(call, self.tenants.get(tenant), "batch")

@@ -20,6 +20,10 @@ from laneway.policy.classify import Verdict
 from laneway.scheduling.state.backend import Deployment
 from laneway.scheduling.state.queued import Lease
 from laneway.scheduling.tuning import ASSUMED_MAX_TOKENS
+from laneway.serving.tenant_budgets import TenantBudgets
+
+# About the longest reply that hosted models write. A cap with more room needs no `max_tokens`.
+LONGEST_REPLY_TOKENS = 128_000
 
 _EFFORT = "reasoning_effort"
 _READ_CHARS = 2000
@@ -51,25 +55,23 @@ class Hints:
         self._has_limit = False
         self._media: list[Part] = []
 
-    def fit(self, request: Request, lease: Lease, spare_tokens: float) -> Request:
-        """Returns the request for one attempt. `spare_tokens` is the reply that budgets allow."""
+    def fit(self, request: Request, lease: Lease, budgets: TenantBudgets) -> Request:
+        """Returns the request to send on one attempt."""
         refused = self._refused.setdefault(lease.deployment, _Refused())
         if refused.media:
             request = with_notes(request, lambda part: id(part) in refused.media)
         self._media = [part for _, part in request.tool_media]
         request = self._fit_effort(request, lease.deployment, refused)
         self._has_limit = False
-        if not request.max_tokens or lease.queued.max_tokens:
+        if (limit := _affordable_limit(request, lease, budgets)) is None:
             return request
-        limit = int(min(request.max_tokens, max(ASSUMED_MAX_TOKENS, spare_tokens)))
         context_left = (lease.deployment.context_tokens or math.inf) - lease.prompt_tokens
         self._has_limit = limit <= context_left and not refused.limit
         # With no limit, the backend knows exactly what is left.
         return replace(request, max_tokens=limit if self._has_limit else None)
 
     def served(self, lease: Lease) -> None:
-        """Remembers, for later requests, that a deployment refused the effort `none` and took
-        `low`."""
+        """Remembers that a deployment refused the effort `none` and then accepted `low`."""
         refused = self._refused[lease.deployment]
         if refused.no_reasoning and not refused.effort:
             lease.deployment.always_reasons = True
@@ -87,7 +89,7 @@ class Hints:
                 refused.no_reasoning = True
             else:
                 refused.effort = True
-        elif self._has_limit and (is_too_large or (is_invalid and "max_" in words)):
+        elif self._has_limit and (is_too_large or (is_invalid and _blames_limit(words))):
             refused.limit = True
         elif self._media and not is_too_large and (is_invalid or re.search("image|modal", words)):
             refused.media.update(map(id, self._blamed_media(words)))
@@ -116,8 +118,7 @@ class Hints:
 
 
 def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tuple[Call, Verdict]]:
-    """Replaces media from tools with a note, if none of the request's models can read that
-    media."""
+    """Replaces media from tools with a note, if none of the request's models can read it."""
     request = models[0][0].request
     serving: list[Deployment] = []
     for call, verdict in models:
@@ -136,6 +137,29 @@ def fit_tool_media(models: list[tuple[Call, Verdict]], fleet: Fleet) -> list[tup
         (replace(call, request=replace(request, model=call.request.model)), verdict)
         for call, verdict in models
     ]
+
+
+def _affordable_limit(request: Request, lease: Lease, budgets: TenantBudgets) -> int | None:
+    """Returns a `max_tokens` within the budgets, or None if the request needs no other limit.
+
+    A reservation grows only as text arrives, so only the backend can stop hidden reasoning in time.
+    """
+    if lease.queued.max_tokens or request.audio:
+        return None
+    if request.max_tokens:
+        spare = budgets.spare_tokens(lease, within_rate=True)
+        return int(min(request.max_tokens, max(ASSUMED_MAX_TOKENS, spare)))
+    if request.max_tokens is None and lease.deployment.price.metered:
+        limit = ASSUMED_MAX_TOKENS + max(0.0, budgets.spare_tokens(lease, within_rate=False))
+        return int(limit) if limit < LONGEST_REPLY_TOKENS else None
+    return None
+
+
+def _blames_limit(words: str) -> bool:
+    """Whether a refusal may say that `max_tokens` is too high, and not too low for the thinking."""
+    return (
+        bool(re.search(r"max_|max\w* ?(output ?)?tokens", words)) and "budget_tokens" not in words
+    )
 
 
 def _always_reasons(deployment: Deployment) -> bool:

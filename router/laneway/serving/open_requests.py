@@ -40,10 +40,7 @@ class OpenRequests:
             raise _shutting_down()
 
     async def drain(self, grace_s: float) -> None:
-        """Waits until no request is open.
-
-        After `grace_s`, fails open requests and refuses new ones.
-        """
+        """Waits for open requests to end. After `grace_s`, fails them and refuses new ones."""
         give_up_at = monotonic() + grace_s
         while (now := monotonic()) < give_up_at and (self.open or now < self.ended_at + LULL_S):
             await asyncio.sleep(POLL_S)

@@ -140,8 +140,7 @@ class Permit:
     async def before_parsing(
         self, body: bytes, count_values: Callable[[bytes], int] | None
     ) -> None:
-        """Waits until the tenant may parse a body, and reserves the memory that its JSON will
-        take."""
+        """Waits until the tenant may parse a body, and reserves the memory for its JSON."""
         await self.take_turn(plain_bytes := BODY_COPIES * len(body))  # Even weighing it takes time.
         if not count_values:
             return

@@ -134,8 +134,7 @@ class Relay:
         self._pause = self._back_pressure = None
 
     def finish(self, output: Output, request: Request) -> None:
-        """Ends the attempt with the adapter's output, unless a hedge won or it was preempted
-        first."""
+        """Ends the attempt with the adapter's output, unless a hedge has already won."""
         lease, has_reply = self.lease, False
         if lease.result and not lease.arrivals:
             return

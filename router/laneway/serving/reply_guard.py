@@ -38,7 +38,7 @@ def check_reply(lease: Lease, permit: Permit, hold: AttemptHold | None, kept_byt
     queued, deltas, tokens = lease.queued, len(lease.arrivals), lease.reply_tokens
     limit = queued.max_tokens or lease.deployment.context_tokens or UNKNOWN_CONTEXT_TOKENS
     if tokens > TOKENS_FACTOR * limit * queued.choice_count + SPARE_TOKENS:
-        raise RunawayReply("its reply went on far past its limit of tokens")
+        raise RunawayReply("its reply went far past max_tokens or the model's context")
     if lease.reply_bytes > MAX_REPLY_BYTES:
         raise RunawayReply(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
     delta_bytes = STREAMED_DELTA_BYTES if queued.streaming else KEPT_DELTA_BYTES

@@ -178,7 +178,7 @@ class Resolver:
         if later and fewest_tokens(tokens) + reply_tokens > (most := eligible.largest_context):
             others = (d for each, _ in later for d in self._fleet.deployments(each.request.model))
             if any((other.context_tokens or math.inf) > most for other in others):
-                raise ContextTooLong("its context is too small")
+                raise ContextTooLong("the model's context is too small for the request")
         request = replace(
             request,
             cache_salt=salt,

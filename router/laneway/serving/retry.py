@@ -105,8 +105,7 @@ class RetryPolicy:
     reason = ""
     #: Where the request has failed, from the earliest.
     _failed_on: tuple[Leg, ...] = ()
-    #: The deployments that may be too small, each with whether it said that the prompt was too
-    #: long.
+    #: The deployments that may be too small, each with whether it called the prompt too long.
     _too_small: tuple[tuple[Deployment, bool], ...] = ()
     _refused_by: tuple[str, ...] = ()
     #: Where the text that the caller has so far was written.
@@ -129,10 +128,11 @@ class RetryPolicy:
         #: What to send on the next attempt, and the scheduler's entry for the latest attempt.
         self.request = request
         self.queued = self._first = queued
-        #: What a streaming caller has been sent.
         kind = AgentTranscript if agent_mode else Transcript
+        #: What a streaming caller has been sent.
         self.transcript = kind(request) if queued.streaming else None
-        self.hints = Hints() if agent_mode or request.tool_media else None
+        may_need_limit = request.max_tokens is None and queued.eligible.has_prices
+        self.hints = Hints() if agent_mode or request.tool_media or may_need_limit else None
         self._limits = limits
         self._find_eligible, self._affordable = find_eligible, affordable
         self._retries, self._hedges = limits.of(queued.tenant)
@@ -145,7 +145,7 @@ class RetryPolicy:
         whole = self._affordable(queued, None)
         if not (eligible := self._avoiding_failures(whole)):
             raise Unavailable(
-                "the backends that were open to it have been removed", retry_after_s=1
+                "every backend that could serve the request was removed", retry_after_s=1
             )
         fallback = None if eligible is whole else whole
         self.queued = replace(queued, eligible=eligible, fallback=fallback)
@@ -351,7 +351,7 @@ class RetryPolicy:
         if self.transcript is None:
             return ""
         if not self._limits.settings.continue_replies:
-            return "continuing is switched off"
+            return "`failover.continue_replies` is off"
         return self.transcript.obstacle()
 
 

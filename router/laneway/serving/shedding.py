@@ -54,8 +54,7 @@ class _Queue:
         #: From the oldest, each with when it came.
         self.waiting: deque[tuple[float, _Turn]] = deque()
         self.overloaded_until = -math.inf
-        #: When this queue last refused a request only after parsing it, because its class was
-        #: guessed wrongly.
+        #: When this queue last refused a request after parsing it, having misjudged its class.
         self.misjudged_at = -math.inf
         self._longest = self._standing_ticks = 0
 
@@ -72,10 +71,7 @@ class _Queue:
         return is_full
 
     def tick(self, now: float) -> None:
-        """Updates the overload state.
-
-        It counts ticks, not time, since a stopped process is not overloaded.
-        """
+        """Detects overload. It counts ticks and not time, to ignore a process that was stopped."""
         length = len(self.waiting)
         if self.delay_s(now) <= TARGET_S or length < DRAINED_SHARE * self._longest:
             self._longest, self._standing_ticks = length, 0

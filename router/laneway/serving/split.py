@@ -75,23 +75,24 @@ class _Split:
     async def _run(self) -> Output:
         protocol = self._prefiller.settings.transfer_protocol
         prefilling, expiry = asyncio.create_task(self._prefill()), None
+        release = self._decoder.hold_adapter()
         try:
-            with self._decoder.in_use():
-                request = replace(self._request, transfer=await self._transfer)
-                self._lease.sent = True
-                if self._lease.result:
-                    request = replace(request, max_tokens=1)
-                elif protocol and (delay_s := protocol.expires_in_s):
-                    expiry = asyncio.get_running_loop().call_later(delay_s, self._expire)
-                return await self._decoder.answer(request, self._relay)
+            request = replace(self._request, transfer=await self._transfer)
+            self._lease.sent = True
+            if self._lease.result:
+                request = replace(request, max_tokens=1)
+            elif protocol and (delay_s := protocol.expires_in_s):
+                expiry = asyncio.get_running_loop().call_later(delay_s, self._expire)
+            return await self._decoder.answer(request, self._relay)
         finally:
+            release()
             prefilling.cancel()
             if expiry:
                 expiry.cancel()
 
     def _expire(self) -> None:
         if self._lease.streamed and not self._lease.arrivals:
-            error = BackendError("it did not take the prefill's KV cache before that could expire")
+            error = BackendError("it did not fetch the prefill's KV cache before the cache expired")
             self._queueing.interrupt(self._lease, AttemptOutcome.FAILED, error)
 
     async def _prefill(self) -> None:

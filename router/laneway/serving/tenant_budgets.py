@@ -40,8 +40,7 @@ class TenantBudgets:
         self.budgets: dict[str, Budget] = {}
         #: The budgets of tenants alone, without those of keys.
         self.of_tenants: dict[str, Budget] = {}
-        #: Set if there are other replicas. It waits to learn whether charges fit beside those of
-        #: the others.
+        #: If there are other replicas, this waits to learn whether charges fit beside theirs.
         self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
         self._touched: set[str] = set()
 
@@ -104,20 +103,20 @@ class TenantBudgets:
         budget = self.budgets.get(account)
         return budget.dollars_left(monotonic()) if budget else None
 
-    def spare_tokens(self, lease: Lease) -> float:
-        """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
-        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.account)
-        if not (own or deployment.budget.binds(now)):
-            return math.inf
-        dollars_a_token = deployment.price.dollars(0, 1)
-        return (
-            min(
-                deployment.budget.tokens_within_rate(now),
-                deployment.budget.tokens_within_caps(dollars_a_token, now),
-                own.tokens_within_caps(dollars_a_token, now) if own else math.inf,
-            )
-            / lease.queued.choice_count
-        )
+    def spare_tokens(self, lease: Lease, within_rate: bool) -> float:
+        """Returns the tokens per choice that the caps allow, beyond those already reserved.
+
+        With `within_rate`, the tokens must also fit the deployment's rate limits now.
+        """
+        price, now = lease.deployment.price.dollars(0, 1), monotonic()
+        free = min(each.tokens_within_caps(price, now) for each in self.of_lease(lease))
+        if within_rate:
+            free = min(free, lease.deployment.budget.tokens_within_rate(now))
+        return free / lease.queued.choice_count
+
+    def of_lease(self, lease: Lease) -> list[Budget]:
+        """Returns the budgets that a lease draws on: its deployment's, and any of its account."""
+        return [*filter(None, (lease.deployment.budget, self.budgets.get(lease.queued.account)))]
 
     def hold(self, queued: QueuedRequest) -> "AttemptHold | None":
         """Reserves the most that an attempt can cost. Returns None if no limit could apply."""
@@ -140,8 +139,7 @@ class TenantBudgets:
 
 
 class TokenHold:
-    """A context manager that reserves a request's tokens, and on exit charges those that it
-    used."""
+    """A context manager that reserves a request's tokens, and on exit charges those used."""
 
     __slots__ = ("_budgets", "_record", "_reservation", "was_refused")
 
@@ -153,10 +151,7 @@ class TokenHold:
         return self
 
     async def take(self, queued: QueuedRequest) -> None:
-        """Reserves the tokens, or raises.
-
-        A request that falls back to another model keeps its first reservation.
-        """
+        """Reserves the tokens or raises. A fallback model reuses the first reservation."""
         budgets = self._budgets
         while not self._reservation and (budget := budgets.budgets.get(queued.account)):
             self.was_refused = True
@@ -200,10 +195,7 @@ class AttemptHold:
         self._hold((lease.deployment,))
 
     async def confirm(self, lease: Lease) -> bool:
-        """Returns whether a lease may be used.
-
-        It may not if another replica has just taken its budget.
-        """
+        """Returns whether a lease may be used. Another replica may just have taken its budget."""
         if not (confirm := self._budgets.confirm):
             return True
         of_backend = lease.reservation
@@ -219,11 +211,7 @@ class AttemptHold:
             return self._covered - tokens
         if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:
             now, price = monotonic(), lease.deployment.price.dollars(0, 1)
-            budgets = [
-                *filter(
-                    None, (lease.deployment.budget, self._budgets.budgets.get(self._queued.account))
-                )
-            ]
+            budgets = self._budgets.of_lease(lease)
             if (free := min(each.tokens_within_caps(price, now) for each in budgets)) == math.inf:
                 return math.inf
             if (more := int(min(wanted, free))) > 0:
@@ -289,6 +277,6 @@ def _refusal(
         cause = (
             f"{meter.name} has {round(left, 6):,.10g} left, too little to reserve "
             f"{round(wanted, 6):,.10g} for this request{reply}"
-            f"{' beside those that are open' if wanted <= left else ''}"
+            f"{' as well as those already running' if wanted <= left else ''}"
         )
     return OverBudget(f"{cause}; there is room in {rough_duration(wait_s)}", retry_after_s=wait_s)

@@ -37,10 +37,10 @@ class Tokenizing:
                     if tokens := await backend.tokenize(replace(request, model=engine.own_name)):
                         return tokens
         except TimeoutError:
-            raise Unavailable("the engine did not tokenize it in time", retry_after_s=2) from None
+            raise Unavailable("the engine took too long to tokenize", retry_after_s=2) from None
         finally:
             self._at_engines.add(queued.tenant, -1)
-        raise Unsupported("no backend of the model has a tokenizer to offer", field="model")
+        raise Unsupported("no backend that serves the model has a tokenizer", field="model")
 
     async def count(self, request: Request, queued: QueuedRequest, fleet: Fleet) -> Tokens:
         """Tokenizes if it can. Otherwise the count is an estimate, and there are no ids."""

@@ -20,8 +20,7 @@ _STATELESS_FEATURES = frozenset(
 
 
 class Transcript:
-    #: The tokens that failed backends sent. The current backend received them as part of its
-    #: prompt.
+    #: The tokens that failed backends sent, which the current backend received as prompt.
     tokens = 0
     #: White space that the caller has, but that the continuing backend was not shown.
     owed_space = ""
@@ -80,8 +79,7 @@ class Transcript:
         return "it has reasoning" if self._has_reasoning else ""
 
     def carried(self, tokens: int) -> int:
-        """Returns how many reply tokens `rest` would put in the prompt, after this attempt's
-        `tokens`."""
+        """Returns the reply tokens that `rest` would put in the prompt, after `tokens` more."""
         return self.tokens + tokens
 
     def rest(self) -> Request:
@@ -128,7 +126,7 @@ class Transcript:
         if stateful := sorted(request.features - _STATELESS_FEATURES):
             # This goes to the log, and a caller may name a parameter anything.
             known = [name for name in stateful if name in KNOWN_PARAMETERS | SHAPE_FEATURES]
-            return f"it uses {known[0]!r}" if known else "it uses a parameter of the engine's own"
+            return f"it uses {known[0]!r}" if known else "it uses an engine-specific parameter"
         if request.messages and request.messages[-1]["role"] == "assistant":
             return "the conversation ends with an assistant's turn"
         return ""

@@ -107,7 +107,7 @@ class Watchdog:
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
                 moves += 1
                 if self._would_be_on_target_elsewhere(lease, now):
-                    self._give_up(lease, BadReply("it crawls"))
+                    self._give_up(lease, BadReply("its tokens are too slow for the target"))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
         policy, scheduler = (

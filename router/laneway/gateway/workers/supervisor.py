@@ -72,11 +72,8 @@ class Supervisor:
             async with contextlib.AsyncExitStack() as stack:
                 if self._log_file:
                     stack.enter_context(self._log_file)
-                self._listen, port_name = (
-                    reserve_ports(stack, self.config.listen),
-                    AdminHandler(self),
-                )
-                admin = await open_admin_port(stack, self.config, self._certificates, port_name)
+                self._listen, handler = reserve_ports(stack, self.config.listen), AdminHandler(self)
+                admin = await open_admin_port(stack, self.config, self._certificates, handler)
                 self._listen = self._listen.model_copy(update={"admin": admin})
                 group = await stack.enter_async_context(asyncio.TaskGroup())
                 self._slots = [group.create_task(self._keep_one()) for _ in range(self._count)]
@@ -95,7 +92,7 @@ class Supervisor:
         """Has every worker apply it, or raises. The caller then reloads the last good one."""
         check_reloadable(self.config, config)
         if config.runs_an_engine():
-            raise SetupError("an engine of the gateway's own needs one worker, and so a restart")
+            raise SetupError("to have the gateway run an engine, restart it with one worker")
         tls = config.tls
         certificates = await asyncio.to_thread(Certificates.read, tls) if tls else None
         told: set[WorkerProcess] = set()

@@ -1,6 +1,5 @@
 """Reads the `system` and `messages` of the Messages API as a conversation."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -9,7 +8,7 @@ from laneway.core.errors import InvalidRequest, Unsupported, quote
 from laneway.core.parameters import Name, check_nesting, checked
 from laneway.core.tool_media import unreadable_note
 from laneway.protocols.agent_request import unserved_kind
-from laneway.protocols.conversation import Conversation, Part, file_part, image_part
+from laneway.protocols.conversation import Conversation, Part, file_part, image_part, read_parts
 from laneway.protocols.thinking import UNSIGNED, RedactedThinking, Thinking
 from laneway.protocols.tools import function_name
 from laneway.protocols.writer import encode
@@ -181,7 +180,7 @@ def _add(conversation: Conversation, role: str, block: Any, field: str) -> None:
             conversation.call(use.id, use.name, use.input)
     elif kind in ("tool_result", "mcp_tool_result"):
         result: _ToolResult = checked(block, _ToolResult, field)
-        parts = _parts(result.content or "", f"{field}.content", _result_part)
+        parts = read_parts(result.content or "", f"{field}.content", _result_part)
         has_failed = result.is_error or result.status == "failed"
         conversation.result(result.tool_use_id, ["Error:", *parts] if has_failed else parts)
     elif kind.endswith(_READABLE_RESULTS):
@@ -207,12 +206,6 @@ def _result_part(block: Any, field: str) -> Part:
         return _part(block, field)
     except Unsupported:
         return unreadable_note(f"a block of type {quote(block['type'])}")
-
-
-def _parts(content: _Content, field: str, read: Callable[[Any, str], Part]) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    return [read(block, f"{field}[{place}]") for place, block in enumerate(content)]
 
 
 def _part(block: Any, field: str) -> Part:

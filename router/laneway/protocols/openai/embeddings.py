@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from laneway.core.events import Reply, vector_floats
 from laneway.core.extras import Extras
-from laneway.core.parameters import GATEWAY_FIELDS, checked
+from laneway.core.parameters import checked
 from laneway.core.request import Call, build_embedding_request
 from laneway.protocols.body import decode_body
 from laneway.protocols.envelope import Envelope
@@ -20,8 +20,7 @@ class _Embedding(Envelope, kw_only=True):
 def read_embeddings(body: bytes, headers: dict[str, str], _: str) -> tuple[Call, WholeWriter]:
     fields = decode_body(body, headers)
     envelope: _Embedding = checked(fields, _Embedding, "")
-    own = GATEWAY_FIELDS.union(_Embedding.__struct_fields__)
-    parameters = {name: value for name, value in fields.items() if name not in own}
+    parameters = envelope.parameters(fields)
     as_base64 = envelope.encoding_format == "base64"
     if as_base64 and parameters.keys() & {"embed_dtype", "endianness"}:
         parameters["encoding_format"] = "base64"  # The vectors then stay as the backend packs them.

@@ -1,6 +1,5 @@
 """Reads the input items of the Responses API into a conversation."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -15,6 +14,7 @@ from laneway.protocols.conversation import (
     arguments_object,
     file_part,
     image_part,
+    read_parts,
 )
 from laneway.protocols.responses.tools import TOOL_SEARCH, Toolbox
 from laneway.protocols.thinking import unpacked
@@ -108,10 +108,10 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
     match kind := checked(item, _Item, field).type or "message":
         case "message":
             message: _Message = checked(item, _Message, field)
-            conversation.say(message.role, _parts(message.content, f"{field}.content", _part))
+            conversation.say(message.role, read_parts(message.content, f"{field}.content", _part))
         case "agent_message":  # From another of Codex's agents.
             conversation.say(
-                "user", _parts(checked(item, _Note, field).content, f"{field}.content", _part)
+                "user", read_parts(checked(item, _Note, field).content, f"{field}.content", _part)
             )
         case "reasoning":
             thought: _Reasoning = checked(item, _Reasoning, field)
@@ -126,7 +126,7 @@ def add_item(conversation: Conversation, toolbox: Toolbox, item: Any, field: str
             conversation.call(call.call_id, call.name, arguments, call.namespace)
         case "function_call_output" | "custom_tool_call_output":
             result: _Output = checked(item, _Output, field)
-            parts = _parts(result.output, f"{field}.output", _result_part)
+            parts = read_parts(result.output, f"{field}.output", _result_part)
             if result.call_id:
                 conversation.result(result.call_id, parts)
             else:
@@ -156,12 +156,6 @@ def _add_trace(conversation: Conversation, kind: str, item: Json, field: str) ->
     arguments = arguments_object(str(given or "{}")) if asked == "arguments" else {asked: given}
     conversation.call(trace.id, trace.name or kind.removesuffix("_call"), arguments)
     conversation.result(trace.id, [output if isinstance(output, str) else encode(output).decode()])
-
-
-def _parts(content: _Content, field: str, read: Callable[[Any, str], Part]) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    return [read(given, f"{field}[{place}]") for place, given in enumerate(content)]
 
 
 def _result_part(given: Any, field: str) -> Part:

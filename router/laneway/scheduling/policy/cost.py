@@ -41,8 +41,7 @@ class Pricing(Struct):
     _prefills: dict[object, list[Candidate]] = {}
 
     def candidate(self, leg: Leg, spill: bool) -> Candidate:
-        """Returns the cheapest way to run the request on an endpoint, which may preempt bulk
-        work."""
+        """Returns the cheapest way to run on an endpoint, which may be to preempt bulk work."""
         prefill = self._best_prefill(leg.deployment) if leg.role is Role.DECODE else None
         best = plain = self._priced(leg, spill, (), prefill)
         if leg.endpoint.preemptible and self.queued.has_deadline and plain.rejection not in CLOSED:
@@ -148,13 +147,12 @@ class Pricing(Struct):
         if lack := lack_of_room(queued, candidate, free, self.now):
             candidate.rejection, candidate.clears_in_s = lack
         elif free < 0 and queued.has_deadline:
-            candidate.cost.miss = 0.5
+            candidate.cost.miss = tuning.UNSURE_SLOT_PRICE
         if endpoint.sequences + queued.choice_count > endpoint.warm_slots(self.now):
-            candidate.cost.headroom += 0.5
+            candidate.cost.headroom += tuning.COLD_ENGINE_PRICE
 
     def _price_others(self, candidate: Candidate, headroom: Headroom | None) -> None:
-        """Adds the streams that the request would make late, and the headroom that it would
-        take."""
+        """Adds the streams that the request would make late, and the headroom it would take."""
         queued, endpoint, prediction = self.queued, candidate.endpoint, candidate.prediction
         target, cost, speed = queued.latency_class, candidate.cost, candidate.speed
         stalls = speed.shares_device and candidate.leg.role is not Role.DECODE
@@ -175,7 +173,7 @@ class Pricing(Struct):
         elif speed.shares_device and not queued.has_deadline:
             ttft_s = target.ttft_s or tuning.BULK_TTFT_S
             if (over_s := prediction.backlog_s - ttft_s * tuning.BACKLOG_SHARE) > prediction.step_s:
-                cost.headroom += 1
+                cost.headroom += tuning.BACKLOG_PRICE
                 candidate.clears_in_s = max(candidate.clears_in_s, over_s)
 
     def _price_streams(
@@ -212,10 +210,7 @@ class Pricing(Struct):
             candidate.cost.eviction = tuning.EVICTION_PRICE * lost * weight
 
     def _heat(self, candidate: Candidate) -> float:
-        """Prices a backend's temperature.
-
-        A hot one takes less bulk work, and other work avoids it.
-        """
+        """Prices heat. A hot backend takes less bulk work, and other work avoids it."""
         backend, endpoint = candidate.deployment.backend, candidate.endpoint
         if self.queued.due_at < math.inf:
             return tuning.HEAT_PRICE * backend.heat
@@ -231,7 +226,7 @@ class Pricing(Struct):
         steps.
         """
         endpoint, target = candidate.endpoint, self.queued.latency_class
-        is_crowded = candidate.rejection or candidate.cost.miss >= 0.5
+        is_crowded = candidate.rejection or candidate.cost.miss >= tuning.UNSURE_SLOT_PRICE
         pending, victims = endpoint.prefills.pending, []
         for sequence, priority in islice(reversed(endpoint.preemptible.items()), tuning.LOOKAHEAD):
             if isinstance(sequence, Lease) and sequence.may_be_prefilled(self.now):

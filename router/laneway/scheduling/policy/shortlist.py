@@ -8,8 +8,7 @@ from laneway.scheduling.state.backend import Leg
 
 
 def shortlist(legs: list[Leg], usual: Iterable[Leg], start: float) -> list[Leg]:
-    """Returns a few healthy legs, counting from the share `start` of `legs`, plus those in
-    `usual`."""
+    """Returns a few healthy legs from the share `start` of `legs` on, plus those in `usual`."""
     first = int(start * len(legs))
     rotated = map(legs.__getitem__, chain(range(first, len(legs)), range(first)))
     up = (leg for leg in rotated if not leg.endpoint.down_reason)

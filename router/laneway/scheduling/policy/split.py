@@ -24,8 +24,7 @@ def best_prefill(decoder: Deployment, prefills: Iterable[Candidate], now: float)
 
 
 def add_prefill(candidate: Candidate, prefill: Candidate, now: float) -> None:
-    """Adds a prefill's costs to its decode candidate, whose prediction already includes the
-    time."""
+    """Adds a prefill's costs to its decode candidate, whose prediction already has the time."""
     candidate.prefill = prefill
     candidate.cost = candidate.cost.plus(replace(prefill.cost, miss=0.0, time=0.0))
     candidate.cost.transfer = _failing_pair(candidate.deployment, prefill.deployment, now)

@@ -41,6 +41,6 @@ def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
         subject = "with its max_tokens, the request is"
     else:
         subject = (
-            f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
+            f"with no max_tokens, the request and a {tuning.ASSUMED_MAX_TOKENS:,}-token reply are"
         )
     return TooLarge(f"{subject} larger than {limit}", field="max_tokens")

@@ -61,8 +61,7 @@ class BackendState:
         self.is_paused = False
         #: The limits on all of its models together.
         self.budget = Budget(settings.limits)
-        #: The share of bulk work that the backend sheds while hot, and how many sequences it ran
-        #: while cool.
+        #: The share of bulk work that the backend sheds while hot, and its sequences while cool.
         self.heat, self.cool_sequences = 0.0, 0
 
     @property

@@ -37,8 +37,7 @@ class Tier:
         self.idle_tokens = 0
 
     def wanted_among(self, used_tokens: float, since: float) -> float:
-        """Returns how many tokens of recent sessions would be evicted if `used_tokens` were in
-        use."""
+        """Returns the tokens of recent sessions that using `used_tokens` would evict."""
         excess, wanted = used_tokens + self.idle_tokens - self.size, 0.0
         for tokens, wanted_at in self.idle.values():
             if excess <= 0:

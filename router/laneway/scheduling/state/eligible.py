@@ -37,8 +37,7 @@ class Eligible:
 
     @cached_property
     def tiers(self) -> list[tuple[bool, list[Leg]]]:
-        """For each non-empty tier, whether it is a spill tier, and the legs that could write the
-        reply."""
+        """For each non-empty tier, whether it is for spills, and the legs that could reply."""
         tiers = (
             [leg for each in tier for leg in self._replying_legs(each)]
             for tier in (self.preferred, self.spill)

@@ -95,8 +95,7 @@ class Endpoint:
         self.slots, self.slots_are_declared = UNKNOWN_SLOTS, False
         #: Sequences of other clients, as of the last scrape.
         self.foreign_running = self.foreign_waiting = 0
-        #: How many replicas are assumed to share the slots. It is above 1 only while some are
-        #: unreachable.
+        #: How many replicas are assumed to share the slots: 1, unless some are unreachable.
         self.sharers = 1
         self._peak_sequences = self._stuck_scrapes = self._last_running = 0
         self._full_at = -math.inf
@@ -140,9 +139,9 @@ class Endpoint:
         return 4 * math.pow(2, min(20.0, now - self.cold_since))
 
     def add(self, sequence: Sequence, preemptible_priority: int | None) -> None:
-        """Adds one of this replica's requests.
+        """Adds a request of this replica.
 
-        With `preemptible_priority`, a higher one may preempt it.
+        A priority above `preemptible_priority` may preempt it.
         """
         if not sequence.is_transferred:
             self.begin_prefill(sequence)

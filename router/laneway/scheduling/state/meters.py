@@ -37,8 +37,7 @@ class Meter(ABC):
         """Returns what is left. It is negative if the limit was passed."""
 
     def needed_for(self, amount: float) -> float:
-        """Returns what must be free to take an amount, since unreachable replicas may take it
-        too."""
+        """Returns what must be free to take an amount that unreachable replicas may take too."""
         return max(amount, min(amount * self.sharers, self.size))
 
 

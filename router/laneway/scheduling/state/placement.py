@@ -23,8 +23,7 @@ class Prediction(Struct, gc=False):
     margin_s: float
     #: The time per token once it is running.
     step_s: float
-    #: The device time of the prompts ahead, the device time of this prompt, and this prompt's
-    #: steps.
+    #: The device time of the prompts ahead and of this prompt, and this prompt's steps.
     backlog_s: float
     prefill_s: float
     steps: int
@@ -108,8 +107,7 @@ class Candidate(Struct, eq=False):
 
     @property
     def rejecting(self) -> "Candidate":
-        """The prefill's candidate if the prefill engine caused the rejection, and otherwise this
-        one."""
+        """The prefill's candidate if that caused the rejection, and otherwise this one."""
         prefill = self.prefill
         return (
             prefill

@@ -4,8 +4,7 @@ import math
 
 from laneway.scheduling.state.sequence import Sequence
 
-# A prompt counts as stuck once a prompt sent this much later is answered. It then leaves the
-# backlog.
+# A prompt is stuck, and leaves the backlog, once a prompt sent this much later is answered.
 OVERTAKEN_S = 1.0
 
 

@@ -36,8 +36,7 @@ class FairQueue:
         #: Until when it need not be looked at again, and the backends that it waits for.
         self.rests_until = now
         self.awaited: set[str] = set()
-        #: Backends that even this queue's own class must leave alone, until an overdue request
-        #: fits.
+        #: Backends that even this queue's class must leave alone, until an overdue request fits.
         self.draining: set[str] = set()
         self.by_tenant: dict[str, list[_Entry]] = {}
         self._served: dict[str, float] = {}

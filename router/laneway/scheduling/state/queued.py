@@ -126,8 +126,7 @@ class SplitTimes(NamedTuple):
 
 
 class Lease(Sequence, kw_only=True):
-    """The scheduler's grant for one attempt to run on an endpoint, until it is released or
-    preempted."""
+    """The grant for one attempt to run on an endpoint, until it is released or preempted."""
 
     queued: QueuedRequest
     candidate: Candidate
@@ -138,8 +137,7 @@ class Lease(Sequence, kw_only=True):
     predicted_ttft_s: float
     #: What it holds of its deployment's budget.
     reservation: Reservation
-    #: The key of the request's session, or 0, and whether the session has moved from another
-    #: endpoint.
+    #: The key of the request's session or 0, and whether the session has changed endpoint.
     session: int = 0
     moved: bool = False
     #: The attempt sets this when it sends the request. An unsent request is not billed.
@@ -198,20 +196,14 @@ class Lease(Sequence, kw_only=True):
 
     @property
     def reply_tokens(self) -> int:
-        """The estimated reply tokens so far.
-
-        If the deltas clearly hold several each, the text's length is used.
-        """
+        """The reply's tokens so far, estimated by its deltas, or by length if they are merged."""
         tokens = self.deployment.tokens.in_deltas(len(self.arrivals))
         is_merged = self.reply_bytes > 3 * BYTES_A_TOKEN * tokens
         return self.reply_bytes // BYTES_A_TOKEN if is_merged else tokens
 
     @property
     def heard_at(self) -> float:
-        """The time of the last token, or the end of a later pause.
-
-        The lease must have had a first token.
-        """
+        """The time of the last token or the end of a later pause. It needs a first token."""
         return max(self.arrivals[-1], self.held_back_until)
 
 

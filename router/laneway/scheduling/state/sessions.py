@@ -31,8 +31,7 @@ class SessionTable:
     """Keys include the tenant and the model, so a session belongs to those alone."""
 
     def __init__(self) -> None:
-        #: Nearly every turn follows the last within this time. A longer gap means that a person is
-        #: typing.
+        #: Nearly every turn follows the last within this time. Longer gaps wait for a person.
         self.idle_limit_s = tuning.RECENT_S / 2
         #: From the least recently used.
         self._sessions: OrderedDict[int, Session] = OrderedDict()

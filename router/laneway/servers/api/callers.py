@@ -30,10 +30,7 @@ _STREAM_HEADERS = {
 
 
 class HttpCaller(Responder, Caller):
-    """Writes a reply over HTTP.
-
-    Headers wait for the first token or ping, so early errors get a status.
-    """
+    """Writes an HTTP reply. Headers wait for a token or ping, so early errors get a status."""
 
     _writer: Writer
     _streaming = False
@@ -136,10 +133,7 @@ class MessageCaller(HttpCaller):
 
 
 class SpeechCaller(HttpCaller):
-    """Writes speech as plain audio, unless the request asks for events.
-
-    Audio holds no ping or error.
-    """
+    """Writes speech as events if asked, or else as plain audio, which holds no ping or error."""
 
     _is_bare = True
 

@@ -102,7 +102,7 @@ class ResponseCaller(HttpCaller):
         self._size_bytes += len(json)
         if self._size_bytes > MAX_REQUEST_BYTES:
             cause = (
-                f"with what it refers to, a request may be at most {MAX_REQUEST_BYTES >> 20} MiB"
+                f"with its stored history, a request may be at most {MAX_REQUEST_BYTES >> 20} MiB"
             )
             raise InvalidRequest(cause, field="input")
         self._fetched_bytes += parsed_size(json, count_values(json))

@@ -55,7 +55,7 @@ class AdminService:
         if not (tenants.names and (credential := tenants.authenticate(authorization, certificate))):
             raise Unauthenticated("the admin key is not valid")
         if method != "GetUsage":
-            raise Forbidden("this needs the admin key, and that is a tenant's")
+            raise Forbidden("this method needs the admin key, not a tenant's key")
         return self.permits.enter(credential, 0, generates=False)
 
     async def GetUsage(self, request: pb.GetUsageRequest, rpc: Rpc) -> pb.GetUsageResponse:

@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from laneway.core.errors import BadFraming, InvalidRequest, UnsupportedEncoding, quote
-from laneway.core.request import BODY_COPIES, MAX_MESSAGES, MAX_VALUES, parsed_size
+from laneway.core.request import (
+    BODY_COPIES,
+    MAX_MESSAGES,
+    MAX_VALUES,
+    parsed_size,
+    too_many_messages,
+)
 from laneway.servers.grpc.stream import too_large
 from laneway.serving.permits import Permit
 
@@ -108,8 +114,7 @@ async def _count_values(data: bytes, root: Any) -> int:
         if len(stack) > MAX_DEPTH + 1:
             raise InvalidRequest(f"a Struct may be nested at most {MAX_DEPTH // 3 - 1} deep")
         if messages > MAX_MESSAGES:
-            cause = f"a request may have at most {MAX_MESSAGES} messages"
-            raise InvalidRequest(cause, field="messages")
+            raise too_many_messages()
         if values > MAX_VALUES:
             raise InvalidRequest(
                 f"a request may have at most {MAX_VALUES:,} values, counting the commas and "

@@ -20,6 +20,7 @@ from laneway.core.request import (
     build_embedding_request,
     build_request,
     build_rerank_request,
+    too_many_messages,
 )
 from laneway.protocols.conversation import chat_content
 from laneway.v1 import inference_pb2 as pb
@@ -44,9 +45,7 @@ _OWN_FIELDS = ("input", "encoding_format", "query", "documents", "top_n", "file"
 
 def read_call(request: pb.GenerateRequest, streaming: bool, timeout_s: float | None) -> Call:
     if len(request.messages) > MAX_MESSAGES:  # Before each is made into a dictionary.
-        raise InvalidRequest(
-            f"a request may have at most {MAX_MESSAGES} messages", field="messages"
-        )
+        raise too_many_messages()
     built = build_request(
         request.model,
         [_message(message, number) for number, message in enumerate(request.messages)],

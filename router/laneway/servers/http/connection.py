@@ -43,8 +43,7 @@ class Handler(Protocol):
         """Admits or refuses a request before its body is read, by setting `permit` or `refusal`."""
 
     def shed(self, exchange: Exchange) -> Callable[[], None] | None:
-        """Returns a function that refuses a request if the gateway is too busy for it, or else
-        None."""
+        """Returns a function that refuses a request, if the gateway is too busy for it."""
         return None
 
     async def handle(self, exchange: Exchange) -> None:
