@@ -246,10 +246,10 @@ async def test_thinking_that_claude_refuses_is_left_out_of_a_second_try(adapter,
 @pytest.mark.parametrize(
     ("answer", "kind", "words"),
     [
-        (failure(529, "Overloaded"), Overloaded, "no room"),
+        (failure(529, "Overloaded"), Overloaded, "overloaded"),
         (failure(400, "prompt is too long: 9 tokens > 8 maximum"), ContextTooLong, "too long"),
         (failure(400, "Your credit balance is too low"), BackendError, "needs payment"),
-        ([named("error", error={"type": "overloaded_error"})], Overloaded, "no room"),
+        ([named("error", error={"type": "overloaded_error"})], Overloaded, "overloaded"),
         ([named("error", error={"type": "api_error", "message": "x"})], BackendError, "an error"),
         (message(text("Hi."))[:-2], BackendError, "no finish reason"),
         ([b"data: [1]\n\n"], BackendError, "malformed"),

@@ -20,7 +20,7 @@ async def test_a_reply_that_ignores_max_tokens_is_ended(rig, backend, protocol, 
     backend.default = [step] * 1000
     result = await rig.ask(protocol, stream, max_tokens=16)
     assert (result.error, len(backend.seen)) == ("backend_failed", 1)
-    assert "past its limit" in result.message
+    assert "far past max_tokens" in result.message
     assert await rig.metric("backend_up") == 1
 
 
