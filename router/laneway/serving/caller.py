@@ -110,13 +110,17 @@ class Caller(ABC):
         self.ping(monotonic() - self.arrived_at >= FIRST_PING_AFTER_S)
 
 
+def stall_timeout_s(unseen_bytes: int) -> float:
+    return STALL_TIMEOUT_S + unseen_bytes / SLOWEST_BYTES_A_SECOND
+
+
 async def until_read(unread: Callable[[], int], unseen_bytes: int = 0) -> None:
     """Waits until nothing is unread. Raises `SlowReader` if that stops falling for too long."""
     last, moved_at, poll_s = 0, monotonic(), FIRST_POLL_S
     while left := unread():
         if left < last:
             moved_at = monotonic()
-        elif monotonic() - moved_at > STALL_TIMEOUT_S + unseen_bytes / SLOWEST_BYTES_A_SECOND:
+        elif monotonic() - moved_at > stall_timeout_s(unseen_bytes):
             raise SlowReader(f"the caller has read nothing for {STALL_TIMEOUT_S:g} s")
         await asyncio.sleep(poll_s)
         last, poll_s = left, min(1.5 * poll_s, LAST_POLL_S)
