@@ -1,4 +1,4 @@
-"""All the backends, and which deployments a given request may use. It chooses none of them."""
+"""Holds all the backends, and finds which deployments a request may use."""
 
 import asyncio
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from laneway.core.errors import (
     quote,
 )
 from laneway.core.events import CacheEvent, Load
+from laneway.core.parameters import OPERATION_FEATURES
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
 from laneway.fleet.backend import PAUSED, Backend
@@ -35,7 +36,7 @@ INDEX_AT_ONCE_UP_TO, INDEX_DELAY_S = 32, 0.5
 # The part of a request to blame, for each feature that is not itself one.
 _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "messages") | {
     "embeddings": "input",
-    **dict.fromkeys(("generate", "rerank", "transcription", "translation", "speech"), "model"),
+    **dict.fromkeys(OPERATION_FEATURES, "model"),
     "json_schema": "response_format",
     "more_than_4_stops": "stop",
     "prompt_list": "prompt",
@@ -44,7 +45,7 @@ _FIELDS = dict.fromkeys(("images", "audio", "video", "files", "continue"), "mess
 
 
 class Fleet:
-    """It tells the scheduler of each backend, its models and its health."""
+    """The set of backends. It keeps the scheduler informed of their models, health and load."""
 
     def __init__(self, scheduler: Scheduler, on_new_version: Callable[[], None]) -> None:
         self.scheduler = scheduler
@@ -154,7 +155,7 @@ class Fleet:
     def eligible(
         self, request: Request, verdict: Verdict, tuned: TunedModel | None = None
     ) -> Eligible:
-        """Returns the deployments that policy opens to a request and that honour all of it."""
+        """Returns the deployments that policy allows and that support the request's features."""
         eligible = (
             self._with_tuned_model(tuned, verdict)
             if tuned
@@ -171,7 +172,7 @@ class Fleet:
         lacking = (sorted(each.missing(request.features)) for each in eligible.deployments)
         missing = min(filter(None, lacking), key=len)
         raise Unsupported(
-            f"no backend open to class {verdict.latency_class} supports "
+            f"no backend that class {verdict.latency_class} may use supports "
             f"{' with '.join(map(quote, missing))} for the model {request.model}",
             field=_FIELDS.get(missing[0], missing[0].removeprefix("parameter ")),
         )
@@ -230,7 +231,11 @@ class Fleet:
         return [backend for backend in self if not backend.models and not backend.status]
 
     def _with_tuned_model(self, tuned: TunedModel, verdict: Verdict) -> Eligible:
-        """Finds the tiers among all that could load it, so that work does not drift meanwhile."""
+        """Returns the deployments that have loaded a fine-tuned model.
+
+        Tiers are chosen among all backends that could load it, so that traffic does not change tier
+        while it loads.
+        """
         if self.able_to_serve(tuned):
             eligible = self._allowed_by_policy(tuned.base, verdict, needs_loras=True)
             if loaded := eligible.only(lambda each: self._backend(each).lists(tuned.engine_name)):

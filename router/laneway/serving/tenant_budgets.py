@@ -1,7 +1,8 @@
-"""The limits of tenants, and of keys that have their own. Each budget is kept under an account.
+"""Enforces the limits of tenants and of API keys.
 
-A request reserves its tokens, and each of its attempts reserves its dollars.
-Its estimates use nothing that was learned, since other tenants could sway that.
+Each budget has an account, which is the name of its tenant or key. A request reserves tokens once,
+and each of its attempts reserves dollars. The estimates use nothing that was learned from traffic,
+since other tenants could influence that.
 """
 
 import math
@@ -37,9 +38,9 @@ class TenantBudgets:
     def __init__(self) -> None:
         #: By account. A key's budget includes its tenant's meters. Any change replaces the mapping.
         self.budgets: dict[str, Budget] = {}
-        #: The tenants' own, without those of keys.
+        #: The budgets of tenants alone, without those of keys.
         self.of_tenants: dict[str, Budget] = {}
-        #: If there are peers: waits until it is known whether charges fit beside theirs.
+        #: If there are other replicas, this waits to learn whether charges fit beside theirs.
         self.confirm: Callable[[Sequence[Charge]], Awaitable[bool]] | None = None
         self._touched: set[str] = set()
 
@@ -64,7 +65,7 @@ class TenantBudgets:
     def affordable(self, queued: QueuedRequest, leaving: Lease | None = None) -> Eligible:
         """Returns the eligible deployments that a request's tenant can pay for now, or raises.
 
-        What `leaving`, a running attempt of the same request, would give back counts as free.
+        `leaving` is a running attempt of the same request. Its unspent reservation counts as free.
         """
         if not (budget := self.budgets.get(queued.account)):
             return queued.eligible
@@ -102,20 +103,20 @@ class TenantBudgets:
         budget = self.budgets.get(account)
         return budget.dollars_left(monotonic()) if budget else None
 
-    def spare_tokens(self, lease: Lease) -> float:
-        """Returns how long a reply the deployment's limits and its tenant's caps have room for."""
-        now, deployment, own = monotonic(), lease.deployment, self.budgets.get(lease.queued.account)
-        if not (own or deployment.budget.binds(now)):
-            return math.inf
-        dollars_a_token = deployment.price.dollars(0, 1)
-        return (
-            min(
-                deployment.budget.tokens_within_rate(now),
-                deployment.budget.tokens_within_caps(dollars_a_token, now),
-                own.tokens_within_caps(dollars_a_token, now) if own else math.inf,
-            )
-            / lease.queued.choice_count
-        )
+    def spare_tokens(self, lease: Lease, within_rate: bool) -> float:
+        """Returns the tokens per choice that the caps allow, beyond those already reserved.
+
+        With `within_rate`, the tokens must also fit the deployment's rate limits now.
+        """
+        price, now = lease.deployment.price.dollars(0, 1), monotonic()
+        free = min(each.tokens_within_caps(price, now) for each in self.of_lease(lease))
+        if within_rate:
+            free = min(free, lease.deployment.budget.tokens_within_rate(now))
+        return free / lease.queued.choice_count
+
+    def of_lease(self, lease: Lease) -> list[Budget]:
+        """Returns the budgets that a lease draws on: its deployment's, and any of its account."""
+        return [*filter(None, (lease.deployment.budget, self.budgets.get(lease.queued.account)))]
 
     def hold(self, queued: QueuedRequest) -> "AttemptHold | None":
         """Reserves the most that an attempt can cost. Returns None if no limit could apply."""
@@ -138,7 +139,7 @@ class TenantBudgets:
 
 
 class TokenHold:
-    """Holds a request's tokens, as a `with`, and then charges those that it used."""
+    """A context manager that reserves a request's tokens, and on exit charges those used."""
 
     __slots__ = ("_budgets", "_record", "_reservation", "was_refused")
 
@@ -150,7 +151,7 @@ class TokenHold:
         return self
 
     async def take(self, queued: QueuedRequest) -> None:
-        """Reserves them, or raises. A request that goes on to another model has them already."""
+        """Reserves the tokens or raises. A fallback model reuses the first reservation."""
         budgets = self._budgets
         while not self._reservation and (budget := budgets.budgets.get(queued.account)):
             self.was_refused = True
@@ -180,21 +181,21 @@ class AttemptHold:
         self._budgets, self._queued = budgets, queued
         self._lease: Lease | None = None
         self._reservation: Reservation | None = None
-        #: The tokens that may come before more must be reserved, and those additions. A count of
-        #: them is an estimate, so a reply is believed to keep its `max_tokens` up to twice that.
+        #: `_covered` is how many tokens may arrive before more must be reserved. The running count
+        #: is an estimate, so a reply with `max_tokens` is trusted up to twice that number.
         each = 2 * queued.max_tokens if queued.max_tokens else tuning.ASSUMED_MAX_TOKENS
         self._covered = each * queued.choice_count
         self._extensions: list[Reservation] = []
         self._hold((queued.fallback or queued.eligible).deployments)
 
     def narrow(self, lease: Lease) -> None:
-        """Gives back what was held for deployments that are dearer than the one chosen."""
+        """Releases what was reserved for deployments that cost more than the chosen one."""
         self._lease = lease
         self._settle(0.0)
         self._hold((lease.deployment,))
 
     async def confirm(self, lease: Lease) -> bool:
-        """Returns whether a lease may be used, or a peer has just taken the room that it needs."""
+        """Returns whether a lease may be used. Another replica may just have taken its budget."""
         if not (confirm := self._budgets.confirm):
             return True
         of_backend = lease.reservation
@@ -205,16 +206,12 @@ class AttemptHold:
         return not lease.result
 
     def cover(self, lease: Lease, tokens: int) -> float:
-        """Reserves more under every cap as a reply grows, and returns how many may still come."""
+        """Extends the reservation as a reply grows, and returns how many more tokens may arrive."""
         if self._queued.max_tokens and tokens < self._covered:
             return self._covered - tokens
         if (wanted := tokens + tuning.ASSUMED_MAX_TOKENS // 2 - self._covered) > 0:
             now, price = monotonic(), lease.deployment.price.dollars(0, 1)
-            budgets = [
-                *filter(
-                    None, (lease.deployment.budget, self._budgets.budgets.get(self._queued.account))
-                )
-            ]
+            budgets = self._budgets.of_lease(lease)
             if (free := min(each.tokens_within_caps(price, now) for each in budgets)) == math.inf:
                 return math.inf
             if (more := int(min(wanted, free))) > 0:
@@ -280,6 +277,6 @@ def _refusal(
         cause = (
             f"{meter.name} has {round(left, 6):,.10g} left, too little to reserve "
             f"{round(wanted, 6):,.10g} for this request{reply}"
-            f"{' beside those that are open' if wanted <= left else ''}"
+            f"{' as well as those already running' if wanted <= left else ''}"
         )
     return OverBudget(f"{cause}; there is room in {rough_duration(wait_s)}", retry_after_s=wait_s)

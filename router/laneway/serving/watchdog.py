@@ -17,7 +17,7 @@ from laneway.serving.retry import RetryLimits
 
 TICK_S = 0.2
 TICKS_A_SWEEP = 5
-# A silence this long, and this many times what was predicted, prompts a canary.
+# A silence triggers a canary request once it is this long, and this many times the predicted wait.
 MIN_SILENCE_S = 1.0
 SILENCE_FACTOR = 3.0
 SILENT_STEPS = 4
@@ -39,7 +39,7 @@ class _Alarm:
 
 
 class Watchdog:
-    """It reads the times that relays note anyway, so it adds nothing to the token path."""
+    """Ends attempts that are silent or too slow, by reading the token times that relays record."""
 
     def __init__(self, limits: RetryLimits, fleet: Fleet, queueing: Queueing) -> None:
         self._limits = limits
@@ -107,7 +107,7 @@ class Watchdog:
             elif moves < MOVES_A_SWEEP and _crawls(lease, now):
                 moves += 1
                 if self._would_be_on_target_elsewhere(lease, now):
-                    self._give_up(lease, BadReply("it crawls"))
+                    self._give_up(lease, BadReply("its tokens are too slow for the target"))
 
     def _would_be_on_target_elsewhere(self, lease: Lease, now: float) -> bool:
         policy, scheduler = (
@@ -134,7 +134,7 @@ def _by_endpoint(
 
 
 def _last_sign_at(lease: Lease, excused_s: float) -> float:
-    """Pings show that a stream lives, as while a tool call is held back, but only for a while."""
+    """Returns a stream's last sign of life. Pings count for up to `excused_s` after a token."""
     return max(lease.heard_at, min(lease.pinged_at, lease.heard_at + excused_s))
 
 

@@ -35,7 +35,7 @@ def estimate(
 
 
 def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
-    """Returns the refusal of a request that no wait would let in."""
+    """Returns the error for a request that is too large for a limit, however long it waits."""
     if queued.audio:
         return TooLarge(f"the request is larger than {limit}")
     if media_tokens := queued.media.size // BYTES_A_TOKEN:
@@ -44,6 +44,6 @@ def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
         subject = "with its max_tokens, the request is"
     else:
         subject = (
-            f"with no max_tokens, the request and a reply of {tuning.ASSUMED_MAX_TOKENS:,} are"
+            f"with no max_tokens, the request and a {tuning.ASSUMED_MAX_TOKENS:,}-token reply are"
         )
     return TooLarge(f"{subject} larger than {limit}", field="max_tokens")

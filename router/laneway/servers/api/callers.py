@@ -1,4 +1,4 @@
-"""An HTTP call that goes to the dispatcher, as its `Caller`."""
+"""The `Caller` of an HTTP request."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _STREAM_HEADERS = {
 
 
 class HttpCaller(Responder, Caller):
-    """Nothing is sent before the first token or ping, so an error until then gets its status."""
+    """Writes an HTTP reply. Headers wait for a token or ping, so early errors get a status."""
 
     _writer: Writer
     _streaming = False
@@ -133,7 +133,7 @@ class MessageCaller(HttpCaller):
 
 
 class SpeechCaller(HttpCaller):
-    """Unless it asks for events, it is sent bare audio, which can hold no ping or error."""
+    """Writes speech as events if asked, or else as plain audio, which holds no ping or error."""
 
     _is_bare = True
 
