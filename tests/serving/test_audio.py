@@ -351,7 +351,8 @@ async def test_speech_is_relayed_as_it_arrives_and_billed_by_the_character(serve
 @pytest.mark.parametrize(
     "sample", [{"ref_audio": ["http://10.0.0.5/a.wav"]}, {"references": [{"audio_path": "/a.wav"}]}]
 )
-async def test_a_voice_sample_may_not_name_a_private_host_or_a_file(rig, backend, sample):
+async def test_a_voice_sample_may_not_name_a_private_host_or_a_file(serve, entry, backend, sample):
+    rig = await serve(entry)
     async with rig.post("/v1/audio/speech", messages=None, input="a", **sample) as reply:
         assert "`data:` URL" in await reply.text()
         assert (reply.status, backend.seen) == (400, [])

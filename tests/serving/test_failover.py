@@ -354,7 +354,7 @@ async def test_a_reply_that_has_finished_is_not_continued_when_its_usage_never_c
 async def test_an_engine_that_only_embeds_is_warmed_by_embedding(serve, backend):
     backend.canary = failure(400)
     rig = await serve({"name": "only", "url": backend.url})
-    assert (backend.canaries, await rig.metric("backend_up")) == (3, 1)
+    assert (backend.canaries, await rig.metric("backend_up")) == (4, 1)
 
 
 async def test_a_reply_cut_at_max_tokens_still_has_usage(pair):

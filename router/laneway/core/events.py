@@ -54,10 +54,10 @@ class Usage(Struct, frozen=True):
     #: The prompt tokens that a provider wrote to its cache, and those of them kept for an hour.
     cache_write_tokens: int = 0
     cache_write_1h_tokens: int = 0
-    #: The length of the recording that was transcribed.
-    audio_seconds: float = 0.0
     #: Set by the gateway in a `Reply`: what all of the request's attempts cost.
     dollars: float = 0.0
+    #: The length of the recording that was transcribed.
+    audio_seconds: float = 0.0
 
 
 class Finish(Struct, frozen=True):
