@@ -7,6 +7,8 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ.pop("LANEWAY_API_KEY", None)
 os.environ.pop("LANEWAY_ADDRESS", None)
+# Containers often set this, and each `laneway` that a test starts would compile all its source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import aiohttp
 import pytest

@@ -65,7 +65,11 @@ async def test_a_waiting_request_shows_what_it_waits_for(company, backend):
     backend.default = [HANG]
     calls = [asyncio.create_task(send(rig, name, latency_class="batch")) for name in ("r1", "r2")]
     await rig.until_metric("queued_requests", 1)
-    await asyncio.sleep(0.05)
+
+    async def has_a_reason():
+        return (await report(rig, "r2")).get("queue_reason")
+
+    await until(has_a_reason)
     found = await report(rig, "r2")
     assert (found["outcome"], found["queue_reason"]) == ("open", "gpu is full")
     for call in calls:

@@ -3,13 +3,14 @@
 import asyncio
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
 
 from laneway.adapter import BackendError, SetupError, Unreachable
-from laneway_backends.wire import endpoint
+from laneway_backends.wire import endpoint, pool
 from laneway_backends.wire.connection import TURN_BYTES
 from laneway_backends.wire.endpoint import BufferedReply, Endpoint
 from laneway_backends.wire.pool import SPARES
@@ -209,9 +210,10 @@ async def test_requests_over_tls_find_their_connections_already_open(fake, autho
 
 
 async def test_a_connection_that_has_been_idle_too_long_is_not_used(backend, monkeypatch):
-    monkeypatch.setattr("laneway_backends.wire.pool.IDLE_TIMEOUT_S", 0.01)
     target = Endpoint(backend.url, {})
     await post(target)
-    await asyncio.sleep(0.03)
+    await until(lambda: target._pool._idle)
+    later = time.monotonic() + pool.IDLE_TIMEOUT_S + 1
+    monkeypatch.setattr(pool, "monotonic", lambda: later)
     await post(target)
     assert backend.connections == 2

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.backend import DROP, delta, ending, failure, tool_piece, words
+from tests.support.backend import HANG, delta, ending, failure, tool_piece, words
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(180)]
 
@@ -67,7 +67,7 @@ class Model:
         if self.dies_in_call:
             self.dies_in_call = False
             asyncio.get_running_loop().call_later(0.1, backend.stop)
-            return [*start, 10.0, DROP]
+            return [*start, HANG]
         return [*start, tool_piece(0, arguments[9:]), *ending("tool_calls")]
 
 

@@ -68,7 +68,7 @@ async def test_a_rolling_restart_loses_no_call(launch, backend):
         callers = [asyncio.create_task(keep_asking(protocol)) for protocol in ("grpc", "http") * 20]
         for old, _ in replicas:
             balancer.replicas.append((await launch(**keys))[1])
-            await asyncio.sleep(0.5)
+            await until(lambda: balancer.replicas[-1] in balancer.ready)
             old.terminate()
             assert await asyncio.to_thread(old.wait) == 0
         going = False

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,12 +11,21 @@ import pytest
 
 from laneway.client import RerankRequest
 from tests.engines.vllm import MODEL, running_vllm
+from tests.support.process import get
 from tests.support.rig import until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PAUSE_S = 30
+
+
+async def until_generating(url):
+    async def is_generating():
+        metrics = await asyncio.to_thread(get, f"{url}/metrics")
+        return re.search(r"(?m)^vllm:num_requests_running\S* [1-9]", metrics)
+
+    await until(is_generating, 120)
 
 
 async def roll_out(url):
@@ -31,8 +41,7 @@ async def test_a_rollout_is_the_same_through_the_gateway_also_across_a_pause(ser
     assert await roll_out(rig.url) == direct
 
     paused = asyncio.create_task(roll_out(rig.url))
-    await until(lambda: not rig.gateway.fleet.backends["gpu"].is_idle, 120)
-    await asyncio.sleep(0.3)
+    await until_generating(exact_vllm)
     async with rig.session.post(f"{exact_vllm}/pause?mode=keep&clear_cache=false") as reply:
         assert reply.status == 200
     late = asyncio.create_task(rig.ask("grpc", model=MODEL, max_tokens=2, latency_class="batch"))
@@ -52,8 +61,7 @@ async def test_a_pause_changes_no_log_probability(serve, exact_vllm):
     """Nothing else runs here, since a batch of two rounds differently from a batch of one."""
     rig = await serve({"name": "gpu", "url": exact_vllm})
     direct, paused = await roll_out(exact_vllm), asyncio.create_task(roll_out(rig.url))
-    await until(lambda: not rig.gateway.fleet.backends["gpu"].is_idle, 120)
-    await asyncio.sleep(0.3)
+    await until_generating(exact_vllm)
     for route in ("pause?mode=keep&clear_cache=false", "resume"):
         async with rig.session.post(f"{exact_vllm}/{route}") as reply:
             assert reply.status == 200

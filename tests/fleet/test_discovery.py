@@ -4,11 +4,13 @@ import sys
 
 import pytest
 
+import laneway.fleet.dns
 from laneway.config.schema import Config
-from laneway.fleet.dns import resolve
+from laneway.fleet.dns import ABSENCES, resolve
 from tests.support.backend import HANG, delta, ending
 from tests.support.jobs import numbered, submit
 from tests.support.rig import until
+from tests.support.spying import until_called
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
 ONE, TWO = "127.0.0.1", "127.0.0.2"
@@ -83,7 +85,7 @@ async def test_a_name_servers_failure_removes_nobody(serve, pool, caplog):
     rig = await serve(entry)
     dns["answer"] = socket.gaierror(socket.EAI_AGAIN, "try again")
     await until(lambda: "cannot be found" in caplog.text)
-    await asyncio.sleep(0.2)
+    await until_called(laneway.fleet.dns, "resolve", ABSENCES + 1)
     await rig.reload(entry | {"labels": "eu"})
     assert len(members(rig)) == 2
 

@@ -3,10 +3,12 @@ import asyncio
 import pytest
 
 from laneway.core.settings import Dcgm
+from laneway.fleet import thermal
 from laneway.fleet.thermal import COOLING_S, ThermalState
 from laneway.telemetry.dcgm import read_exporter
 from tests.support.backend import HANG, Answer
 from tests.support.rig import free_port, until
+from tests.support.spying import until_called
 
 
 def exposition(gpu=0, **fields):
@@ -126,10 +128,11 @@ async def test_exporters_that_hang_do_not_delay_the_others(serve, fake, exporter
 
 async def test_a_reload_stops_the_reading_of_an_exporter(serve, backend, exporter):
     entry = {"name": "a", "url": backend.url}
+    still_read = {"name": "b", "url": backend.url, "dcgm": exporter.url}
     exporter.show(88)
-    rig = await serve(entry | {"dcgm": exporter.url})
-    await rig.until_metric("backend_heat_ratio", 1)
-    await rig.reload(entry)
-    await rig.until_metric("backend_heat_ratio", 0)
-    await asyncio.sleep(0.1)
+    rig = await serve(entry | {"dcgm": exporter.url}, still_read)
+    await rig.until_metric("backend_heat_ratio", 1, backend="a")
+    await rig.reload(entry, still_read)
+    await rig.until_metric("backend_heat_ratio", 0, backend="a")
+    await until_called(thermal, "try_reading", 4)
     assert rig.gateway.scheduler.backends["a"].heat == 0

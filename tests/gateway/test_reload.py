@@ -5,6 +5,7 @@ import pytest
 from laneway.core.errors import SetupError
 from tests.support.backend import DROP, delta, ending
 from tests.support.rig import Result, until
+from tests.support.spying import until_called
 
 
 async def open_stream(rig, protocol, backend, *then, **fields):
@@ -27,7 +28,7 @@ async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, prot
     assert (await stream).text == "one two"
     await until(lambda: not old._writers)
     connections = old.connections
-    await asyncio.sleep(0.1)
+    await until_called(new, "_page", 10)  # These are probes.
     assert old.connections == connections
     assert 'laneway_backend_up{backend="old"}' not in await rig.scrape()
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support.backend import HANG, delta, ending
 from tests.support.process import serving
 from tests.support.rig import HI, Result, Rig, until
+from tests.support.spending import stored_spending
 
 WORDS = "word " * 8000
 
@@ -45,7 +46,7 @@ async def test_kill_9_loses_only_the_last_moments(rig, backend, tmp_path):
         process, listen = await asyncio.to_thread(running.__enter__)
         other = Rig.at(listen, rig.session)
         assert (await other.ask("http", max_tokens=9)).error == error
-        await asyncio.sleep(0 if error else 3)
+        await until(lambda: stored_spending(tmp_path / "kept") >= 1000)
         process.kill()
         await asyncio.to_thread(running.__exit__, None, None, None)
         await other.close()

@@ -47,6 +47,10 @@ async def start(backend, tmp_path, monkeypatch):
         yield start
 
 
+def draining_workers(folder):
+    return (folder / "log").read_text().count("draining")
+
+
 def connections(process, port):
     own = process.net_connections()
     return sum(each.laddr.port == port and each.status == "ESTABLISHED" for each in own)
@@ -61,7 +65,6 @@ async def test_they_share_keys_caps_metrics_the_page_and_the_log(start, tmp_path
     for n in range(24):
         async with rig.post(headers={"x-api-key": key, "x-request-id": f"r{n}"}) as reply:
             errors.append(reply.status)
-        await asyncio.sleep(0.03)
     assert errors[:20] == [200] * 20
     assert 429 in errors
     assert await rig.metric("requests_total") == 24
@@ -107,7 +110,7 @@ async def test_grpc_connections_spread_and_a_dead_worker_costs_only_its_own(
         await channel.close()
 
 
-async def test_one_reload_and_one_shutdown(start, backend):
+async def test_one_reload_and_one_shutdown(start, backend, tmp_path):
     rig = await start()
     rig.write(models={"new": "m"})
     rig.process.send_signal(signal.SIGHUP)
@@ -124,19 +127,21 @@ async def test_one_reload_and_one_shutdown(start, backend):
             return reply.status == 503
 
     await until(is_unready)
-    await asyncio.sleep(0.5)  # A second signal must not cut the streams short.
+    await until(lambda: draining_workers(tmp_path) == 2)
+    # A worker answers this after the supervisor's own order to stop, which must cut nothing short.
+    assert await rig.metric("inflight_requests") == 8
     go_on.set()
     assert {result.text for result in await calls} == {"ab"}
     assert not (await asyncio.to_thread(psutil.wait_procs, [rig.process, *workers], 20))[1]
 
 
-async def test_it_is_ready_while_one_worker_is(start, backend):
+async def test_it_is_ready_while_one_worker_is(start, backend, tmp_path):
     rig = await start()
     backend.default = [delta(content="a"), go_on := asyncio.Event(), *ending()]
     calls = asyncio.gather(*(rig.ask("http") for _ in range(12)))
     await until(lambda: len(backend.seen) == 12)
     rig.process.children()[0].terminate()
-    await asyncio.sleep(0.3)
+    await until(lambda: draining_workers(tmp_path))
     async with rig.session.get(f"{rig.admin}/readyz") as reply:
         assert reply.status == 200
     go_on.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import random
 import signal
 
@@ -13,8 +14,8 @@ from laneway.core.errors import Unavailable
 from laneway.jobs.store import lines
 from laneway.state import database
 from tests.support.jobs import answer_of, echo, numbered, results_of, submit
-from tests.support.process import serving
-from tests.support.rig import until
+from tests.support.process import get, serving
+from tests.support.rig import total, until
 
 pytestmark = pytest.mark.timeout(120)
 LINES = 1500
@@ -77,7 +78,13 @@ async def test_a_job_waits_out_a_disk_that_takes_no_more(gateway, backend, tmp_p
         await until(lambda: len(backend.seen) > 100, 30)
         limit = psutil.Process(process.pid).rlimit
         limit(psutil.RLIMIT_FSIZE, (1, psutil.RLIM_INFINITY))
-        await asyncio.sleep(2)
+        admin = json.loads((tmp_path / "laneway.yaml").read_text())["listen"]["admin"]
+
+        async def is_waiting():
+            metrics = await asyncio.to_thread(get, f"http://{admin}/metrics")
+            return not total(metrics, "job_storage_up") + total(metrics, "inflight_requests")
+
+        await until(is_waiting, 30)
         assert (await client.get_job(job.id)).batch.succeeded < len(backend.seen) < LINES
         limit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
         await assert_whole(client, job)
@@ -90,10 +97,9 @@ async def test_a_job_waits_out_a_crash_of_postgresql(gateway, backend, postgres,
         job = await submit(client, tmp_path, numbered(LINES))
         await until(lambda: len(backend.seen) > 100, 30)
         await asyncio.to_thread(postgres.crash)
-        await asyncio.sleep(2)
+        await until(lambda: "jobs are waiting" in (tmp_path / "log").read_text(), 30)
         await asyncio.to_thread(postgres.start)
         await assert_whole(client, job)
-    assert "jobs are waiting" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.services

@@ -31,6 +31,7 @@ from tests.support.jobs import (
     submit,
 )
 from tests.support.rig import until
+from tests.support.spying import until_called
 
 
 def hanging_after(count):
@@ -174,7 +175,8 @@ async def test_losing_a_paced_job_while_leaving_crashes_nothing(rig, tmp_path, m
     await jobs.database.write(
         store.change, await jobs.of(jobs.dispatcher.permits.hold_for("")).job(job.id), owner=1
     )
-    await asyncio.sleep(0.3)
+    await until(lambda: not jobs.worker._runs)
+    await until_called(jobs.worker, "_poll", 2)
     assert not (await rig.ask("http")).error
 
 

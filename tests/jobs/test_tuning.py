@@ -11,12 +11,14 @@ import pytest
 
 from laneway.client import AsyncClient, Client, JobSpec, LanewayError, TuningSpec
 from laneway.core.errors import Unavailable
+from laneway.jobs.tuning.ray import Ray
 from laneway.jobs.tuning.workspace import Workspace
 from tests.support.backend import delta, ending
 from tests.support.fake_ray import FakeRay
 from tests.support.jobs import batch_line, ended, results_of, state_of, submit
 from tests.support.process import run, serving, wait_for
 from tests.support.rig import until
+from tests.support.spying import until_called
 
 EXAMPLE = '{"prompt": "Hi", "completion": "Ahoy"}\n'
 
@@ -205,7 +207,7 @@ async def test_a_lost_machine_is_tried_again_but_not_for_ever(rig, ray, tune):
     folder = await ray.submitted()
     ray.end("FAILED", error_type="JOB_SUPERVISOR_ACTOR_DIED")
     assert await ray.submitted(2) == folder
-    await asyncio.sleep(0.3)
+    await until_called(Ray, "find", 2)
     ray.jobs.clear()
     await ray.submitted(3)
     ray.end("FAILED", error_type="JOB_SUPERVISOR_ACTOR_DIED", message="the node died")
@@ -295,7 +297,7 @@ async def test_a_backend_is_returned_even_while_the_store_is_away(sharing, ray, 
         raise Unavailable("the store is away")
 
     monkeypatch.setattr("laneway.jobs.store.jobs.active", away)
-    await asyncio.sleep(0.2)
+    await rig.until_metric("job_storage_up", 0)
     other.healthy = False
     await rig.until_metric("backend_up", 1, backend="Shared")
 
@@ -342,7 +344,7 @@ async def test_an_adapter_that_is_found_only_after_the_window_is_kept(rig, ray, 
         return state_of(await rig.grpc.get_job(job.id)) != "running"
 
     await until(expiring)
-    await asyncio.sleep(0.2)
+    await until_called(Ray, "_call", 3)
     ray.status = 200
     assert state_of(await ended(rig.grpc, job)) == "completed"
 

@@ -21,6 +21,7 @@ from tests.support.fake_ray import FakeRay
 from tests.support.jobs import echo, ended, numbered, prompt_of, submit
 from tests.support.process import run, serving
 from tests.support.rig import until
+from tests.support.spending import stored_spending
 
 CENTURY_S = 100 * 365 * 86_400
 KEPT_HOUR = 24 * 365 * 99  # Late in 2068, so that no retention removes it.
@@ -52,7 +53,7 @@ async def fill(folder, listen, ray):
             return (await client.get_job(job.id)).batch.succeeded == 10
 
         await until(is_half_done, 30)
-        await asyncio.sleep(2)  # Its spending is stored each second.
+        await until(lambda: stored_spending(folder))
 
 
 def administer(folder, url):

@@ -86,7 +86,7 @@ async def test_a_gateway_is_not_ready_before_it_has_checked_its_backends(backend
         return not await gateway.why_unready(needs_backend=False)
 
     async with gateway.running():
-        await asyncio.sleep(0.05)
+        await until(lambda: backend.connections)
         assert not await is_ready()
         answer.set()
         await until(is_ready, 2)

@@ -53,7 +53,9 @@ async def connect():
         writers.append(writer)
         return reader, writer
 
-    async with Listener(partial(connection.HttpConnection, Handler()), listener, max_connections=8):
+    server = Listener(partial(connection.HttpConnection, Handler()), listener, max_connections=8)
+    async with server:
+        connect.port = server.port
         yield connect
         for writer in writers:
             writer.close()
@@ -143,7 +145,7 @@ async def test_large_headers_share_a_bound_and_small_ones_still_pass(connect, se
     large = POST + CLOSE + b"x: " + b"y" * 60_000
     reader, slow = await connect()
     slow.write(large)
-    await asyncio.sleep(0.05)
+    await until(lambda: connect.port._head_bytes >= 60_000)
     refused, writer = await connect()
     writer.write(large)
     assert b" 503 " in await refused.readline()

@@ -10,9 +10,11 @@ import pytest
 
 from laneway.client import GenerateRequest
 from laneway.servers.grpc import connection
+from laneway.servers.grpc.connection import GrpcConnection
 from tests.support.backend import HANG, delta, ending
 from tests.support.http2 import framed, head, http2_caller
 from tests.support.rig import HI, until
+from tests.support.spying import until_called
 
 REQUEST = GenerateRequest(model="m", messages=HI).SerializeToString()
 MIB = 1 << 20
@@ -132,7 +134,7 @@ async def test_a_drain_takes_calls_until_the_caller_has_heard_of_it(rig, caller)
     await status(caller, framed(REQUEST))
     caller.transport.pause_reading()
     drain = asyncio.create_task(rig.gateway.drain())
-    await asyncio.sleep(0.02)
+    await until_called(GrpcConnection, "retire")
     stream = caller.call(framed(REQUEST))
     caller.transport.resume_reading()
     await until(lambda: caller.is_lost)

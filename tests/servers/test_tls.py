@@ -146,7 +146,8 @@ async def test_a_large_reply_counts_until_it_is_read(serve, backend, authority):
     url, context = rig.url.replace("http:", "https:"), ssl.create_default_context(cafile=own.ca)
     body = {"model": "m", "messages": HI}
     async with rig.session.post(f"{url}/v1/chat/completions", json=body, ssl=context) as reply:
-        await asyncio.sleep(0.1)
+        async with rig.session.get(f"{url}/v1/models", ssl=context) as later:
+            assert later.status == 200
         assert rig.gateway.permits.memory.used > 16 << 20
         assert len(await reply.read()) > 16 << 20
     await until(lambda: not rig.gateway.permits.memory.used)

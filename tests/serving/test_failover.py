@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from laneway.client import GenerateRequest
-from laneway.serving.retry import HEDGES_IN_RESERVE
+from laneway.serving.retry import HEDGES_IN_RESERVE, RetryPolicy
 from tests.support.backend import DONE, DROP, HANG, delta, ending, event, failure, tool_piece, words
 from tests.support.rig import HI, until
+from tests.support.spying import calls_of, until_called
 
 BEGUN = [delta(content="one"), delta(content=" two")]
 REST = [delta(content=" three"), *ending(prompt=9, completion=1)]
@@ -142,13 +143,14 @@ async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol):
     await rig.until_idle()
 
 
-async def test_hedges_are_capped(pair):
+async def test_hedges_are_capped(pair, monkeypatch):
+    due = calls_of(monkeypatch, RetryPolicy, "hedge")
     rig, first, second = await pair(interactive={"hedge": True, "prefer": "owned"})
     go_on = asyncio.Event()
     first.default = second.default = [go_on, *words("slow")]
     calls = asyncio.gather(*(rig.ask("grpc") for _ in range(60)))
     await until(lambda: len(first.seen) + len(second.seen) >= 60 + HEDGES_IN_RESERVE)
-    await asyncio.sleep(0.5)  # Time for more hedges, of which the cap allows hardly any.
+    await until(lambda: len(due) >= 60)
     go_on.set()
     assert {result.text for result in await calls} == {"slow"}
     assert len(first.seen) + len(second.seen) <= 60 + 12
@@ -311,13 +313,17 @@ async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, p
 
 async def test_a_hedges_rate_limit_is_honoured(pair):
     rig, first, second = await pair(interactive={"hedge": True})
-    go_on = asyncio.Event()
-    first.answer([go_on, *words("slow")], [0.5, *words("slow")])
+    go_on, again = asyncio.Event(), asyncio.Event()
+    first.answer([go_on, *words("slow")], [again, *words("slow")])
     second.default = failure(429, headers={"retry-after": "60"})
     call = asyncio.create_task(rig.ask("grpc"))
     await rig.until_metric("hedges_total", 1)
     go_on.set()
-    assert [(await call).text, (await rig.ask("grpc")).text] == ["slow"] * 2
+    assert (await call).text == "slow"
+    call = asyncio.create_task(rig.ask("grpc"))
+    await until_called(RetryPolicy, "hedge")
+    again.set()
+    assert (await call).text == "slow"
     assert len(second.seen) == 1
 
 

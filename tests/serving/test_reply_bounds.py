@@ -1,6 +1,5 @@
 """A backend that sends too much, and a caller that reads too little."""
 
-import asyncio
 import logging
 
 import pytest
@@ -9,6 +8,7 @@ from laneway.client import GenerateRequest, LanewayError
 from tests.support.backend import DROP, delta, ending, words
 from tests.support.jobs import ended, numbered, state_of, submit
 from tests.support.rig import HI, until
+from tests.support.spying import watchdog_sweeps
 
 PIECE = "x" * 1000
 LONG = [delta(content=PIECE) * 100] * 300
@@ -56,7 +56,7 @@ async def test_a_slow_reader_holds_its_backend_back_and_gets_all(serve, backend,
     stream = stream_of(rig, protocol)
     first = await anext(stream)
     await until(lambda: is_held_back(rig))
-    await asyncio.sleep(2.2)
+    await watchdog_sweeps(after_s=10)
     (lease,) = rig.gateway.scheduler.leases.on["only"]
     assert lease.reply_bytes < 20_000_000
     assert (first + "".join([text async for text in stream])).count("x") == 30_000_000

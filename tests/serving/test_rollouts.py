@@ -9,6 +9,7 @@ from laneway.client import GenerateRequest
 from tests.support.backend import DONE, DROP, delta, ending, event, whole
 from tests.support.jobs import ended, results_of, submit
 from tests.support.rig import HI, until
+from tests.support.spying import watchdog_sweeps
 
 GENERATE = "/inference/v1/generate"
 ASKED = {"token_ids": [1, 2], "sampling_params": {"max_tokens": 2, "logprobs": 1}}
@@ -101,7 +102,9 @@ async def test_a_paused_engine_keeps_its_open_requests_and_new_ones_wait(
     backend.pages["/is_paused"] = whole(is_paused=True)
     await rig.until_metric("backend_up", 0)
     new = asyncio.create_task(rig.ask("http"))
-    await asyncio.sleep(3)
+    await rig.until_metric("queued_requests", 1)
+    await watchdog_sweeps(after_s=10)
+    await rig.until_metric("inflight_requests", 1)
     assert (held.done(), new.done(), len(backend.seen)) == (False, False, 1)
     backend.pages["/is_paused"] = whole(is_paused=False)
     resumed.set()

@@ -252,7 +252,13 @@ async def test_running_out_of_descriptors_is_not_the_backends_fault(rig, backend
 
 
 async def test_the_loops_lag_is_exported(rig):
-    await asyncio.sleep(0.06)
+    async def lag(part):
+        return await rig.metric(f"event_loop_lag_seconds_{part}")
+
+    async def shows_the_stop():
+        return await lag("sum") >= before + 0.1
+
+    await until(lambda: lag("count"))
+    before = await lag("sum")
     time.sleep(0.2)
-    await asyncio.sleep(0.06)
-    assert await rig.metric("event_loop_lag_seconds_sum") >= 0.1
+    await until(shows_the_stop)

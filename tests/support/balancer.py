@@ -12,7 +12,7 @@ PROBE_EVERY_S = 0.25
 class Balancer:
     def __init__(self, replicas):
         self.replicas, self.listen = replicas, {"admin": ""}
-        self._ready, self.connections = list(replicas), 0
+        self.ready, self.connections = list(replicas), 0
 
     async def __aenter__(self):
         self._servers = []
@@ -36,12 +36,12 @@ class Balancer:
                     with contextlib.suppress(aiohttp.ClientError):
                         async with session.get(f"http://{listen['admin']}/readyz") as reply:
                             ready += [listen] * reply.ok
-                self._ready = ready
+                self.ready = ready
                 await asyncio.sleep(PROBE_EVERY_S)
 
     async def _relay(self, protocol, reader, writer):
         self.connections += 1
-        host, port = self._ready[self.connections % len(self._ready)][protocol].split(":")
+        host, port = self.ready[self.connections % len(self.ready)][protocol].split(":")
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             their_reader, their_writer = await asyncio.open_connection(host, int(port))
             await asyncio.gather(_copy(reader, their_writer), _copy(their_reader, writer))

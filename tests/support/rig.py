@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
-import os
 import socket
+import threading
 from dataclasses import dataclass, field
 
 import openai
@@ -15,16 +14,37 @@ from laneway.client import AsyncClient, GenerateRequest, LanewayError
 
 HI = [{"role": "user", "content": "hi"}]
 ANY_PORTS = dict.fromkeys(("grpc", "http", "admin"), "127.0.0.1:0")
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-_ports = itertools.count(12_000 + 2000 * (_WORKER % 10))
+PORTS_PER_BLOCK = 100
+
+
+def _own_ports():
+    """Yields ports that no other test process on this machine is given while this one lives.
+
+    A process claims a block of TCP ports by holding the UDP port that has the block's first number.
+    All are below the ports that the kernel hands out.
+    """
+    with contextlib.ExitStack() as claims:
+        for first in range(11_000, 32_000, PORTS_PER_BLOCK):
+            claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            try:
+                claim.bind(("127.0.0.1", first))
+            except OSError:
+                claim.close()
+            else:
+                yield from range(first, first + PORTS_PER_BLOCK)
+
+
+_ports = _own_ports()
+_taking_port = threading.Lock()
 
 
 def free_port():
-    """The server that is given one may take a while to bind it. So none is given twice, each test
-    process has its own, and they are below those that the kernel hands out."""
-    while True:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as own:
-            return own.getsockname()[1]
+    """Returns a port that is never given again, since its server may take a while to bind it."""
+    with _taking_port:
+        for port in _ports:
+            with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                return port
+    raise OSError("every port for tests is taken")
 
 
 async def until(condition, timeout_s=10):

@@ -30,8 +30,10 @@ class Version:
 @pytest.fixture(scope="session")
 def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("old")
-    archive = subprocess.check_output(["git", "archive", LAST_RELEASE])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    archive = subprocess.run(["git", "archive", LAST_RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this clone lacks {LAST_RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return Version.of(folder, folder)
 
 
