@@ -8,7 +8,7 @@ from laneway.client import GenerateRequest
 from laneway.config.schema import Config
 from laneway.core.request import Call, Request
 from laneway.policy.classify import Classifier
-from laneway.servers.api.callers import SpeechCaller
+from laneway.servers.api.callers import HttpCaller
 from tests.support.agent_apis import ask
 from tests.support.backend import DROP, Answer, delta, ending, failure, tool_piece, words
 from tests.support.rig import HI, until
@@ -114,9 +114,9 @@ async def test_pings_cover_a_wait(rig, backend, api, monkeypatch, before):
     monkeypatch.setattr("laneway.serving.caller.PING_EVERY_S", 0.005)
     monkeypatch.setattr("laneway.serving.caller.FIRST_PING_AFTER_S", 0.05)
     backend.answer([*before, go_on := asyncio.Event(), *CALL[len(before) :], *END])
-    pings, call = calls_of(monkeypatch, SpeechCaller, "ping"), asyncio.create_task(ask(rig, api))
+    pings, call = calls_of(monkeypatch, HttpCaller, "ping"), asyncio.create_task(ask(rig, api))
     await until(lambda: any(caller.exchange.begun for caller, *_ in pings))
-    await until_called(SpeechCaller, "ping")
+    await until_called(HttpCaller, "ping")
     go_on.set()
     turn = await call
     assert turn.blocks == [CALLED]
