@@ -38,7 +38,7 @@ def succeed(program, *arguments, **options):
 def source(request, tmp_path_factory):
     """The URL of a wheel built from the source distribution, or of the checkout's last commit."""
     if request.param == "git":
-        return f"git+{Path.cwd().as_uri()}"
+        return f"git+file://localhost{Path.cwd()}"  # An older pip refuses a URL with no host.
     folder = tmp_path_factory.mktemp("dist")
     succeed(sys.executable, "-m", "build", "--outdir", folder)
     (wheel,) = folder.glob("*.whl")
