@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from laneway.config.media import Media
 from laneway.core.errors import InvalidRequest, Unavailable, quote
 from laneway.core.hosts import address_of, is_private
-from laneway.core.request import Operation, Request
+from laneway.core.request import Request
 
 MAX_HOSTS = 32
 MAX_URL_CHARACTERS = 16_384
@@ -44,8 +44,8 @@ async def check_media_urls(request: Request, settings: Media) -> None:
 
 def _urls(request: Request) -> Iterator[str]:
     """Yields the URLs of every part, whatever its `type`, since vLLM may go by its keys alone."""
-    if request.operation is Operation.SPEECH:
-        yield from _urls_in(request.parameters)
+    if request.audio:
+        yield from _urls_in(request.audio.fields)
     contents = [message.get("content") for message in request.messages]
     for content in (*contents, request.parameters.get("content_parts")):
         for part in content if isinstance(content, list) else ():

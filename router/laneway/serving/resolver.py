@@ -103,8 +103,7 @@ class Resolver:
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
         verdict = self.classifier.classify(call, tenant, caller.arrived_at)
         record.classified(verdict)
-        is_speech = call.request.operation is Operation.SPEECH
-        if is_speech or not MEDIA_FEATURES.isdisjoint(call.request.features):
+        if call.request.audio or not MEDIA_FEATURES.isdisjoint(call.request.features):
             await check_media_urls(call.request, self._media)
         if call.request.operation is Operation.EMBEDDING:
             caller.permit.hold("reply", VECTOR_BYTES * len(call.request.prompt or ()))
