@@ -3,7 +3,9 @@
 listen:
   grpc: 0.0.0.0:50051
   http: 0.0.0.0:8080
-  admin: 0.0.0.0:9464 # Asks for no key: keep it inside your network.
+  # Anyone who can reach the admin port sees backends, prices and metrics, so keep it inside your
+  # network. Tenants' names, spending and requests are shown only with the admin key.
+  admin: 0.0.0.0:9464
 
 backends:
   - name: h100-a

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from laneway.policy.overview import describe_routing
+from laneway.policy.pairs import mismatches
 from laneway.policy.warnings import find_warnings
 from tests.support.engine import vllm_pages
 from tests.support.fleets import configure
@@ -50,3 +51,9 @@ async def test_a_probe_finds_engines_that_could_not_pair(fake, tmp_path):
     assert "decode (vLLM 0.33.0" in result.stderr
     assert "cannot take prefills from prefill (vLLM 0.32.0" in result.stderr
     assert result.stdout.count("no NixlConnector") == 1
+
+
+@pytest.mark.parametrize(("other", "count"), [("v1", 0), ("", 0), ("v2", 1)])
+def test_only_cache_formats_that_are_both_known_can_differ(other, count):
+    config = configure("gpu-a gpu-b", {"gpu-a": {"role": "prefill"}, "gpu-b": {"role": "decode"}})
+    assert len(list(mismatches(config, {"gpu-a": "v1", "gpu-b": other}))) == count

@@ -88,3 +88,16 @@ def test_bulk_work_that_falls_to_a_provider_is_doubted_unless_it_is_preferred():
     (warning,) = warnings(backends=paid)
     assert warning.startswith("m: batch goes to g, which is paid by the token")
     assert not warnings(backends=paid, classes={"batch": {"prefer": "g"}})
+
+
+@pytest.mark.parametrize(
+    ("agent", "is_ignored"),
+    [
+        ({"priority": 60}, True),
+        ({"ttft": "9s", "priority": 10}, True),
+        ({"ttft": "9s", "priority": 60}, False),
+    ],
+)
+def test_an_agent_class_that_agents_would_not_get_is_reported(agent, is_ignored):
+    found = warnings(classes={"agent": agent})
+    assert any("coding agents will use class standard" in each for each in found) == is_ignored

@@ -106,7 +106,7 @@ async def test_a_conversation_past_the_limit_is_not_stored_and_removes_nothing(c
 
 
 async def test_what_one_write_cannot_evict_is_evicted_later(chains, monkeypatch):
-    monkeypatch.setattr("laneway.state.conversations.ROWS_A_STEP", 1)
+    monkeypatch.setattr("laneway.state.conversations.ROWS_PER_STEP", 1)
     monkeypatch.setattr("laneway.state.responses.PURGE_EVERY_S", 0.01)
     chains.store.settings = ResponseSettings(storage=5100)
     for number in range(5):

@@ -23,7 +23,7 @@ from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 
 WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
-MAX_WAITING_ROWS, ROWS_A_BATCH = 50_000, 2000
+MAX_WAITING_ROWS, ROWS_PER_BATCH = 50_000, 2000
 #: For each tenant in each hour. The usage of any further user is counted as that of none.
 MAX_USERS = 10_000
 DEFAULT_PERIOD_S = 30 * 86_400
@@ -84,7 +84,7 @@ class Ledger(Observer):
         """Stores all that has been counted, or keeps it for the next call."""
         self._flush()
         async with self.health.trying(), self._writing:
-            for _ in range(2 + len(self._rows) // ROWS_A_BATCH):
+            for _ in range(2 + len(self._rows) // ROWS_PER_BATCH):
                 if self._is_written:
                     self._make_batch()
                 if self._batch.rows or self._batch.prices:
@@ -99,11 +99,8 @@ class Ledger(Observer):
     ) -> dict[tuple[str, ...], usage.Amounts]:
         for name in by:
             if name not in usage.GROUPS or by.count(name) > 1:
-                hint = (
-                    "it is named twice"
-                    if name in usage.GROUPS
-                    else did_you_mean(name[:80], usage.GROUPS)
-                )
+                known = name in usage.GROUPS
+                hint = "it is named twice" if known else did_you_mean(name[:80], usage.GROUPS)
                 raise InvalidRequest(f"cannot group by {quote(name)}; {hint}", field="group_by")
         until = time.time() if until is None else until
         since = until - DEFAULT_PERIOD_S if since is None else since
@@ -141,7 +138,7 @@ class Ledger(Observer):
         for backend in self._fleet if self.settings else ():
             if backend.dollars_per_hour:
                 prices[backend.settings.entry] += backend.dollars_per_hour
-        rows = {group: self._rows.pop(group) for group in list(self._rows)[:ROWS_A_BATCH]}
+        rows = {group: self._rows.pop(group) for group in list(self._rows)[:ROWS_PER_BATCH]}
         last, self._is_written = self._batch, False
         self._batch = usage.Batch(
             last.writer, last.number + 1, rows, prices, last.until, time.time()

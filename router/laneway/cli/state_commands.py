@@ -66,15 +66,17 @@ def _clean_up_when_stopped() -> None:
 def _chosen_state(config: Path | None, state: str | None) -> str:
     from laneway.config.loading import load_config
     from laneway.config.schema import Config
+    from laneway.config.storage import check_state
 
     if config and state is not None:
         raise SetupError("give --config or --state, and not both")
     if state is None:
         return load_config(config).state if config else str(Config.model_fields["state"].default)
-    scheme, is_url, _ = (state := state.strip()).partition("://")
-    if not scheme or (is_url and scheme.lower() not in ("postgresql", "postgres")):
-        raise SetupError("--state: expected a folder, or a URL that begins with postgresql://")
-    if not is_url and Path(state).expanduser().is_file():
+    try:
+        state = check_state(state)
+    except ValueError as error:
+        raise SetupError(f"--state: {error}") from None
+    if "://" not in state and Path(state).expanduser().is_file():
         raise SetupError(f"--state: {state} is a file; give the folder that has laneway.db")
     return state
 

@@ -1,8 +1,8 @@
 """The client for asyncio."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import grpc
 
@@ -29,6 +29,8 @@ from laneway.v1.inference_pb2 import (
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
+T = TypeVar("T")
+
 
 class AsyncClient(Stubs):
     """`Client` for asyncio. Create it on the loop that will use it."""
@@ -46,26 +48,17 @@ class AsyncClient(Stubs):
     async def generate_unary(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> GenerateUnaryResponse:
-        response: GenerateUnaryResponse = await self._unary(
-            self._inference.GenerateUnary, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.GenerateUnary, request, timeout_s, request_id)
 
     async def embed(
         self, request: EmbedRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> EmbedResponse:
-        response: EmbedResponse = await self._unary(
-            self._inference.Embed, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.Embed, request, timeout_s, request_id)
 
     async def rerank(
         self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> RerankResponse:
-        response: RerankResponse = await self._unary(
-            self._inference.Rerank, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.Rerank, request, timeout_s, request_id)
 
     async def transcribe(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -78,10 +71,7 @@ class AsyncClient(Stubs):
     async def transcribe_unary(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> TranscribeUnaryResponse:
-        response: TranscribeUnaryResponse = await self._unary(
-            self._inference.TranscribeUnary, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.TranscribeUnary, request, timeout_s, request_id)
 
     async def speak(
         self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -101,8 +91,7 @@ class AsyncClient(Stubs):
     ) -> ExplainResponse:
         """Says where a request would go, were it given `request_timeout_s` as its timeout."""
         asked = explain_request(request, unary, request_timeout_s)
-        response: ExplainResponse = await self._unary(self._inference.Explain, asked, timeout_s)
-        return response
+        return await self._unary(self._inference.Explain, asked, timeout_s)
 
     async def count_tokens(
         self, request: GenerateRequest, *, timeout_s: float | None = None
@@ -184,8 +173,12 @@ class AsyncClient(Stubs):
         await self.close()
 
     async def _unary(
-        self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
-    ) -> Any:
+        self,
+        method: Callable[..., Awaitable[T]],
+        request: object,
+        timeout_s: float | None,
+        request_id: str = "",
+    ) -> T:
         with typed_errors():
             return await method(
                 request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)

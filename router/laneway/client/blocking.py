@@ -1,8 +1,8 @@
 """The client for code that may block."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import grpc
 
@@ -29,6 +29,8 @@ from laneway.v1.inference_pb2 import (
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
+T = TypeVar("T")
+
 
 class Client(Stubs):
     """A blocking client for the gRPC server.
@@ -51,24 +53,17 @@ class Client(Stubs):
     def generate_unary(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> GenerateUnaryResponse:
-        response: GenerateUnaryResponse = self._unary(
-            self._inference.GenerateUnary, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.GenerateUnary, request, timeout_s, request_id)
 
     def embed(
         self, request: EmbedRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> EmbedResponse:
-        response: EmbedResponse = self._unary(self._inference.Embed, request, timeout_s, request_id)
-        return response
+        return self._unary(self._inference.Embed, request, timeout_s, request_id)
 
     def rerank(
         self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> RerankResponse:
-        response: RerankResponse = self._unary(
-            self._inference.Rerank, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.Rerank, request, timeout_s, request_id)
 
     def transcribe(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -80,10 +75,7 @@ class Client(Stubs):
     def transcribe_unary(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> TranscribeUnaryResponse:
-        response: TranscribeUnaryResponse = self._unary(
-            self._inference.TranscribeUnary, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.TranscribeUnary, request, timeout_s, request_id)
 
     def speak(
         self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -102,8 +94,7 @@ class Client(Stubs):
     ) -> ExplainResponse:
         """Says where a request would go, were it given `request_timeout_s` as its timeout."""
         asked = explain_request(request, unary, request_timeout_s)
-        response: ExplainResponse = self._unary(self._inference.Explain, asked, timeout_s)
-        return response
+        return self._unary(self._inference.Explain, asked, timeout_s)
 
     def count_tokens(self, request: GenerateRequest, *, timeout_s: float | None = None) -> int:
         """Returns the length of a request's prompt, or an estimate if no engine can count it."""
@@ -179,8 +170,12 @@ class Client(Stubs):
         self.close()
 
     def _unary(
-        self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
-    ) -> Any:
+        self,
+        method: Callable[..., T],
+        request: object,
+        timeout_s: float | None,
+        request_id: str = "",
+    ) -> T:
         with typed_errors():
             return method(
                 request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)

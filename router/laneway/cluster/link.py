@@ -17,7 +17,7 @@ from laneway.cluster.update import ReplicaUpdate, decode, encode
 from laneway.telemetry.logs import describe_crash
 
 # Each replica publishes at most this often, and less so among many, to bound what each must hear.
-TICK_S, TICK_S_A_PEER = 0.005, 0.001
+TICK_S, TICK_S_PER_PEER = 0.005, 0.001
 RETRY_S = 0.5
 COMPARE_EVERY_S = 600.0
 
@@ -101,7 +101,7 @@ class Link:
         while True:
             self._publish()
             peers = len(self.member.peers)
-            await asyncio.sleep(TICK_S + peers * TICK_S_A_PEER if peers else HEARTBEAT_S / 5)
+            await asyncio.sleep(TICK_S + peers * TICK_S_PER_PEER if peers else HEARTBEAT_S / 5)
 
     async def _keep_reviewing(self) -> None:
         await asyncio.sleep(HEARTBEAT_S)  # By then every sibling has answered.

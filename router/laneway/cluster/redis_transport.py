@@ -19,7 +19,7 @@ from laneway.core.errors import SetupError
 from laneway.core.files import read_keys
 
 TIMEOUT_S = 1.5
-CAPS_A_TRIP = 50
+CAPS_PER_TRIP = 50
 # After its last change, a cap's spending is kept for longer than the longest window.
 KEPT_S = 32 * 86_400
 
@@ -54,8 +54,8 @@ class RedisTransport(Transport):
 
     async def compare_caps(self, budget_sync: BudgetSync, before: float) -> None:
         due = budget_sync.to_compare(before)
-        for start in range(0, len(due), CAPS_A_TRIP):
-            caps = due[start : start + CAPS_A_TRIP]
+        for start in range(0, len(due), CAPS_PER_TRIP):
+            caps = due[start : start + CAPS_PER_TRIP]
             pipeline = self._store.pipeline(transaction=False)
             for key, _, known in caps:
                 self._store_spent(pipeline, key, known)

@@ -54,6 +54,12 @@ def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClas
     return classes if "agent" in classes else classes | {"agent": standard.changed(**changes)}
 
 
+def class_for_agents(classes: dict[str, LatencyClass]) -> str:
+    """Returns the class for agents' turns. A file's own `agent` may be meant for slow work."""
+    agent, standard = classes["agent"], classes["standard"]
+    return "agent" if agent.ttft_s and agent.priority >= standard.priority else "standard"
+
+
 ClassMap = Annotated[
     dict[Tag, LatencyClass],
     BeforeValidator(_over_default_classes),

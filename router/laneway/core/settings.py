@@ -297,6 +297,11 @@ def is_metered(backend: BackendSettings) -> bool:
     return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
 
 
+def cache_formats_match(one: str, other: str) -> bool:
+    """Whether two engines can share a KV cache. An engine that reports no format matches any."""
+    return one == other or not (one and other)
+
+
 def is_priced(backend: BackendSettings, model: str) -> bool:
     """Whether a model has a stated price, which covers all of its tokens if it covers any."""
     own = backend.per_model.get(model) or ModelSettings()

@@ -38,10 +38,10 @@ RATE_WINDOW_S = 60.0
 # Lines that are running, or whose results are not yet saved.
 MAX_OPEN_LINES = 8192
 MAX_UNSAVED_BYTES = 16 << 20
-STARTS_A_TURN = 8
+STARTS_PER_TURN = 8
 SAVE_EVERY_S = 0.25
 LAST_SAVE_S = 5.0
-ANSWERS_A_SAVE = 1000
+ANSWERS_PER_SAVE = 1000
 IDLE_POLL_S = 0.5
 BACKEND_FAILURES = 3
 LONGEST_PAUSE_S = 30.0
@@ -143,7 +143,7 @@ class BatchRun:
         database, counter = self._context.database, self._context.metrics.job_lines
         async with self._saving:
             while self._unsaved or self._unsaved_dollars:
-                answers, dollars = self._unsaved[:ANSWERS_A_SAVE], self._unsaved_dollars
+                answers, dollars = self._unsaved[:ANSWERS_PER_SAVE], self._unsaved_dollars
                 await database.write(results.save, self.job.key, answers, dollars, time.time())
                 del self._unsaved[: len(answers)]
                 self._unsaved_dollars -= dollars
@@ -175,7 +175,7 @@ class BatchRun:
                 self._room.clear()
                 await self._room.wait()
             async with context.starts.take(self.job.tenant):
-                for _ in range(STARTS_A_TURN):
+                for _ in range(STARTS_PER_TURN):
                     if claimed and claimed[0].model_key in self._waiting.stalled:
                         passed_over.append(claimed.popleft().number)
                     elif claimed and self._has_room() and not self._leaving:

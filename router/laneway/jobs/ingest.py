@@ -22,8 +22,8 @@ from laneway.jobs.store import files, jobs, lines
 from laneway.state.database import Database
 
 SMALL_FILE_BYTES = 32 << 10
-LINES_A_WRITE = 2000
-BYTES_A_WRITE = 4 << 20
+LINES_PER_WRITE = 2000
+BYTES_PER_WRITE = 4 << 20
 
 _STORAGE_FAILED = 75
 
@@ -87,7 +87,7 @@ class _Ingestion:
         try:
             try:
                 total = self._store_lines()
-                if total > LINES_A_WRITE:
+                if total > LINES_PER_WRITE:
                     with self._database.transaction(writes=True) as db:
                         lines.refresh_statistics(db)
                 self._refuse_duplicates()
@@ -112,7 +112,7 @@ class _Ingestion:
             if total > stored:
                 unstored.append(line)
                 size += len(line.body)
-            if len(unstored) == LINES_A_WRITE or size > BYTES_A_WRITE:
+            if len(unstored) == LINES_PER_WRITE or size > BYTES_PER_WRITE:
                 with self._owning() as (db, _):
                     lines.add(db, job.key, unstored)
                 unstored, size = [], 0
@@ -143,7 +143,7 @@ class _Ingestion:
     @contextmanager
     def _owning(self) -> Iterator[tuple[Connection, Job]]:
         with self._database.transaction(writes=True) as db:
-            job = jobs.locked(db, self._job.key)
+            job = jobs.by_key(db, self._job.key, lock=True)
             if not job or (job.state, job.owner) != (State.VALIDATING, self._worker):
                 raise _Superseded
             yield db, job

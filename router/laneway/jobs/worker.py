@@ -18,6 +18,7 @@ from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
 from laneway.jobs.job import Job, JobBacklog, State
 from laneway.jobs.store import jobs, lines, retention
+from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.tuner import Tuner
 from laneway.serving.dispatcher import Dispatcher
 from laneway.state.database import Database
@@ -28,7 +29,7 @@ POLL_S = 1.0
 BUSY_POLL_S = 0.25
 PURGE_EVERY_S = 30.0
 # Files that are read at once, in all and for one tenant.
-READERS, READERS_A_TENANT = 3, 2
+READERS, READERS_PER_TENANT = 3, 2
 
 # A file is read even past a short window, so that each of its lines can be told that it expired.
 _OVERTIME_S = {State.RUNNING: 0.0, State.VALIDATING: 3600.0}
@@ -45,7 +46,7 @@ class Worker:
         self.tuner = Tuner(self.context)
         self._runs: dict[int, BatchRun] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._readers = Turns(READERS, READERS_A_TENANT)
+        self._readers = Turns(READERS, READERS_PER_TENANT)
         self._purge_due = asyncio.Event()
         self._woken = asyncio.Event()
         self._renewed_at = 0.0
@@ -136,7 +137,7 @@ class Worker:
         if job.state is State.VALIDATING:
             self._start(job, self._read(job))
         elif not job.is_batch:
-            self._start(job, self.tuner.run_job(job))
+            self._start(job, TuningRun(context, self.tuner.trainers, job).run())
         else:
             self._runs[job.key] = run = BatchRun(context, job)
             self._start(job, run.run())

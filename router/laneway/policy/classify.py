@@ -8,7 +8,7 @@ from itertools import accumulate
 from msgspec import Struct
 from msgspec.structs import replace
 
-from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS
+from laneway.config.classes import AGENT_TTFT_S_PER_1K_TOKENS, class_for_agents
 from laneway.config.rules import Rule
 from laneway.config.schema import Config
 from laneway.config.tenants import Tenant
@@ -52,9 +52,7 @@ class Classifier:
 
     def configure(self, config: Config) -> None:
         self._classes = config.classes
-        # A file's own class of that name may be meant for work that can wait.
-        suits_turns = self._classes["agent"].ttft_s and not self._is_below("agent", "standard")
-        self._agent = "agent" if suits_turns else "standard"
+        self._agent = class_for_agents(config.classes)
         self._rules = RuleIndex(config.rules)
         self._has_rules = bool(config.rules)
         self._rules_set_classes = any(rule.latency_class for rule in config.rules)

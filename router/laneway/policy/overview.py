@@ -119,8 +119,8 @@ def _describe(backend: BackendSettings) -> str:
 
 
 def _describe_caps(limits: Limits) -> str:
-    caps = {"an hour": limits.dollars_per_hour, "a day": limits.dollars_per_day}
-    set_caps = [f"${dollars:g} {period}" for period, dollars in caps.items() if dollars is not None]
+    caps = limits.model_dump(exclude_none=True).items()
+    set_caps = [f"${n:g} per {key.split('_')[-1]}" for key, n in caps if key.startswith("dollars_")]
     return f"at most {' and '.join(set_caps)}" if set_caps else ""
 
 

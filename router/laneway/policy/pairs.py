@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from laneway.config.schema import Config
-from laneway.core.settings import BackendSettings
+from laneway.core.settings import BackendSettings, cache_formats_match
 
 
 def find_pairs(config: Config) -> dict[str, list[BackendSettings]]:
@@ -41,8 +41,8 @@ def mismatches(config: Config, formats: Mapping[str, str]) -> Iterator[str]:
     """Yields the pairs that the file allows and whose `Status.cache_format` differs."""
     for name, prefillers in find_pairs(config).items():
         for each in prefillers:
-            own, other = formats.get(name), formats.get(each.name)
-            if own and other and own != other:
+            own, other = formats.get(name, ""), formats.get(each.name, "")
+            if not cache_formats_match(own, other):
                 yield f"{name} ({own}) cannot take prefills from {each.name} ({other})"
 
 

@@ -19,9 +19,6 @@ class RuleIndex:
             for key in _keys_of(rule.when):
                 self._numbers.setdefault(key, []).append(number)
 
-    def __bool__(self) -> bool:
-        return bool(self._rules)
-
     def matching(
         self, call: Call, tenant: Tenant | None, prompt_tokens: int
     ) -> list[tuple[int, Rule]]:

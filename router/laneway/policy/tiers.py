@@ -39,14 +39,11 @@ def find_tiers(
 ) -> Tiers[T]:
     """Sorts the backends that are `serving` a model into a class's tiers.
 
-    `unlisted` are the backends that have not yet said which models they serve.
+    `unlisted` are the backends that have not yet said which models they serve. They count as
+    possible matches, so that a GPU that is down at start-up does not send bulk work to a paid API.
 
-    A class whose lists match none of a model's backends uses them all, or if it has no target, all
-    the owned ones. Unlisted backends count, or a GPU that is down at start-up would send bulk work
-    to a paid API.
-
-    The lists are of where a reply may be written. An engine that only prefills goes with the first
-    tier that has a decode engine.
+    `prefer` and `spill` choose the backend that writes the reply. An engine that only prefills
+    joins the first tier that has a decode engine.
     """
     allowed = [b for b in serving if b.tags.issuperset(require)]
     prefillers = tuple(b for b in allowed if b.role == "prefill")
@@ -62,36 +59,38 @@ def _sort(latency_class: LatencyClass, allowed: list[T], awaited: Sequence[Tagge
     candidates: list[Tagged] = [*allowed, *awaited]
     owned = [b for b in candidates if "owned" in b.tags]
     if latency_class.ttft_s is None and owned:
-        has_own_kind = any(b.hardware in wanted for b in owned)
-        allowed = [b for b in allowed if _takes_bulk(b, latency_class, has_own_kind)]
+        owned_hardware = {b.hardware for b in owned}
+        allowed = [b for b in allowed if _takes_bulk(b, latency_class, owned_hardware)]
     preferred = tuple(b for b in allowed if not b.tags.isdisjoint(latency_class.prefer))
     others = (b for b in allowed if b.tags.isdisjoint(latency_class.prefer))
     spill = tuple(b for b in others if not b.tags.isdisjoint(latency_class.spill))
-    if preferred or spill or any(not b.tags.isdisjoint(wanted) for b in awaited):
-        return Tiers(preferred, spill)
-    return Tiers(tuple(allowed), ())
+    if not (preferred or spill or any(not b.tags.isdisjoint(wanted) for b in awaited)):
+        return Tiers(tuple(allowed), ())
+    if not preferred and all(b.tags.isdisjoint(wanted) for b in owned):
+        # Otherwise a hosted `spill` backend would get all the work while owned hardware sat idle.
+        preferred = tuple(b for b in allowed if "owned" in b.tags)
+    return Tiers(preferred, spill)
 
 
 def may_fall_back(
     latency_class: LatencyClass, earlier: Iterable[Sequence[Tagged]], serving: Sequence[Tagged]
 ) -> bool:
-    """Whether a class may go on from some models to another, given the backends of each.
+    """Whether a class may fall back from `earlier` models to another, given each one's backends.
 
-    Work with no target waits for an owned model, and does not go on to a hosted backend that its
-    class does not name. A model with no known backend is owned, since hosted ones are listed.
+    Bulk work waits for an owned model rather than use a hosted backend that its class does not
+    name. A model with no known backend counts as owned, since hosted backends list their models.
     """
     if latency_class.ttft_s is not None or not serving:
         return True
     if all(each and all("hosted" in b.tags for b in each) for each in earlier):
         return True
-    return any(_takes_bulk(b, latency_class, has_own_kind=False) for b in serving)
+    return any(_takes_bulk(b, latency_class) for b in serving)
 
 
-def _takes_bulk(backend: Tagged, latency_class: LatencyClass, has_own_kind: bool) -> bool:
-    """Whether work with no target may use a backend, when there is owned hardware for it.
+def _takes_bulk(backend: Tagged, latency_class: LatencyClass, owned: Iterable[str] = ()) -> bool:
+    """Whether bulk work may use a backend, when the `owned` kinds of hardware can also serve it.
 
-    A hosted backend must be named. Its hardware does not name it if that is `gpu`, the default, or
-    if the class also names a kind of owned hardware.
+    The class must name a hosted backend. The word `gpu` and the `owned` kinds do not name it.
     """
-    words = backend.tags - {"gpu", backend.hardware if has_own_kind else ""}
+    words = backend.tags - ({backend.hardware} & {*owned}) - {"gpu"}
     return "owned" in words or not words.isdisjoint(latency_class.prefer + latency_class.spill)

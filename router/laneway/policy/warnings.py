@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from itertools import combinations
 
-from laneway.config.classes import DEFAULT_CLASSES
+from laneway.config.classes import DEFAULT_CLASSES, class_for_agents
 from laneway.config.schema import Config
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES
@@ -31,6 +31,11 @@ def find_warnings(config: Config) -> Iterator[str]:
     yield from _paid_bulk(config)
     yield from _mixed_models(config)
     yield from unpaired(config)
+    if config.classes["standard"].ttft_s and class_for_agents(config.classes) != "agent":
+        yield (
+            "coding agents will use class standard, because class agent has no `ttft` or a lower "
+            "`priority` than standard; change those keys, or rename the class"
+        )
     if config.coordination and config.jobs.max_active and "://" not in config.state:
         yield "`state` is a folder, so each replica has its own jobs; PostgreSQL would share them"
     if config.coordination and config.admin and "://" not in config.state:

@@ -4,10 +4,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, delete, func, insert, inspect, or_, select, update
+from sqlalchemy import Connection, delete, func, insert, inspect, select, update
 from sqlalchemy.exc import DBAPIError
 
-from laneway.state.tables import api_keys, drains, jobs, spending, tenants, upsert
+from laneway.state.tables import api_keys, drains, jobs, key_outlasts, spending, tenants, upsert
 from laneway.state.tenants import read_tenants
 
 
@@ -47,8 +47,7 @@ def _keys(old: Connection, new: Connection, carried: Carried) -> None:
             if not revoked and (ends_at is None or ends_at > now):
                 carried.lost_keys.append(name)
         elif ends_at is not None:
-            lasts_longer = or_(api_keys.c.ends_at.is_(None), api_keys.c.ends_at > ends_at)
-            ending = update(api_keys).where(api_keys.c.id == name, lasts_longer)
+            ending = update(api_keys).where(api_keys.c.id == name, key_outlasts(ends_at))
             if new.execute(ending.values(ends_at=ends_at, revoked=revoked)).rowcount:
                 carried.ended_keys.append(name)
 

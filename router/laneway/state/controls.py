@@ -3,10 +3,10 @@
 import time
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from laneway.core.errors import NotFound, OverQuota, quote
-from laneway.state.tables import api_keys, counters, drains, upsert
+from laneway.state.tables import api_keys, counters, drains, key_outlasts, upsert
 from laneway.state.tenants import Change, ReplicaView, TenantRow, apply_changes, read_tenants
 
 MAX_KEYS = 10_000
@@ -64,10 +64,8 @@ def end_key(db: Connection, key_id: str, now: float, delay_s: float) -> KeyRow:
     """Revokes a key, or with a delay, has it expire. It never makes one last longer."""
     _revise(db, now)
     own, ends_at = api_keys.c.id == key_id, now + delay_s
-    lasts_longer = or_(api_keys.c.ends_at.is_(None), api_keys.c.ends_at > ends_at)
-    db.execute(
-        update(api_keys).where(own, lasts_longer), {"ends_at": ends_at, "revoked": not delay_s}
-    )
+    ending = update(api_keys).where(own, key_outlasts(ends_at))
+    db.execute(ending, {"ends_at": ends_at, "revoked": not delay_s})
     if not (row := db.execute(select(api_keys).where(own)).first()):
         raise NotFound(f"no issued key has the id {quote(key_id)}", field="id")
     return KeyRow(*row)

@@ -23,7 +23,7 @@ from laneway.core.errors import InvalidRequest, NotFound, OverQuota
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.state.tables import responses
 
-ROWS_A_STEP = 200
+ROWS_PER_STEP = 200
 #: The `created_at` of a deleted response that is kept for those that follow it.
 DELETED_AT = 0.0
 
@@ -142,8 +142,8 @@ def purge_some(db: Connection, expired_until: float) -> int:
 def _remove_some(db: Connection, among: ColumnElement[bool], until: float, wanted: float) -> int:
     """Removes conversations from their last turn backwards, the oldest conversation first."""
     ends = select(responses.c.id).where(among, _IS_LAST).order_by(responses.c.created_at)
-    waiting, freed = [*reversed(db.scalars(ends.limit(ROWS_A_STEP)).all())], 0
-    for _ in range(ROWS_A_STEP):
+    waiting, freed = [*reversed(db.scalars(ends.limit(ROWS_PER_STEP)).all())], 0
+    for _ in range(ROWS_PER_STEP):
         if not waiting or freed >= wanted:
             break
         previous_id, size = _remove_if_last(db, waiting.pop(), until)

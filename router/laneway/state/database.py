@@ -23,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_WAITING = 1000
-CALLS_A_TENANT = 2
+CALLS_PER_TENANT = 2
 WARN_EVERY_S = 30.0
 
 # Or a replica that froze or vanished in mid-transaction would hold up all the others for hours.
@@ -50,7 +50,7 @@ class Database:
         self._waiting = 0
         self._warned_at = -math.inf
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(CALLS_A_TENANT)
+            lambda: asyncio.Semaphore(CALLS_PER_TENANT)
         )
 
     def of(self, tenant: str) -> "TenantDatabase":

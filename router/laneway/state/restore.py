@@ -20,7 +20,6 @@ from sqlalchemy import (
     func,
     inspect,
     literal,
-    or_,
     select,
     table,
     text,
@@ -176,7 +175,7 @@ def _complete(copy: Path, old: Connection | None, is_damaged: bool) -> Restored:
             return db.scalar(select(func.count()).select_from(of).where(*conditions)) or 0
 
         carried, keys = carry_over(old, db, is_damaged) if old else Carried(), tables.api_keys.c
-        works = ~keys.revoked & or_(keys.ends_at.is_(None), keys.ends_at > time.time())
+        works = ~keys.revoked & tables.key_outlasts(time.time())
         return Restored(
             carried,
             files=count(tables.files, tables.files.c.expires_at > time.time()),

@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Connection,
     Double,
     Index,
@@ -183,3 +184,7 @@ counters = Table(
 
 def upsert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def key_outlasts(moment: float) -> ColumnElement[bool]:
+    return api_keys.c.ends_at.is_(None) | (api_keys.c.ends_at > moment)

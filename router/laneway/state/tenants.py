@@ -14,10 +14,10 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, or_, select, union, update
+from sqlalchemy import Connection, select, union, update
 
 from laneway.policy.tenants import is_certificate_name
-from laneway.state.tables import api_keys, files, jobs, responses, tenants, upsert
+from laneway.state.tables import api_keys, files, jobs, key_outlasts, responses, tenants, upsert
 
 #: The time within which every running replica has read a mark and answered it.
 ANSWER_S = 3.0
@@ -97,8 +97,7 @@ def apply_changes(db: Connection, view: ReplicaView, now: float) -> list[Change]
     for row, event, moved_to in made:
         rows[row.name] = row
         if event:
-            is_active = or_(api_keys.c.ends_at.is_(None), api_keys.c.ends_at > now)
-            keys = update(api_keys).where(api_keys.c.tenant == row.name, is_active)
+            keys = update(api_keys).where(api_keys.c.tenant == row.name, key_outlasts(now))
             db.execute(keys.values(revoked=True, ends_at=now))
         for table in _OWNED if moved_to else ():
             db.execute(update(table).where(table.c.tenant == row.name).values(tenant=moved_to))

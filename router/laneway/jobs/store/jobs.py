@@ -70,14 +70,10 @@ def active(db: Connection) -> list[Job]:
     return [from_row(row) for row in db.execute(select(jobs).where(jobs.c.ended_at.is_(None)))]
 
 
-def by_key(db: Connection, key: int) -> Job | None:
-    row = db.execute(select(jobs).where(jobs.c.key == key)).first()
-    return from_row(row) if row else None
-
-
-def locked(db: Connection, key: int) -> Job | None:
-    """Reads a job, and locks it until this transaction ends."""
-    row = db.execute(select(jobs).where(jobs.c.key == key).with_for_update()).first()
+def by_key(db: Connection, key: int, lock: bool = False) -> Job | None:
+    """Reads a job. With `lock`, its row stays locked until the transaction ends."""
+    query = select(jobs).where(jobs.c.key == key)
+    row = db.execute(query.with_for_update() if lock else query).first()
     return from_row(row) if row else None
 
 
@@ -90,7 +86,7 @@ def change(db: Connection, job: Job, **values: Any) -> Job:
 def cancel(db: Connection, tenant: str, job_id: str, now: float) -> Job:
     """Cancels a job, unless it has ended or is already stopping."""
     job = get(db, tenant, job_id, now)
-    job = locked(db, job.key) or job
+    job = by_key(db, job.key, lock=True) or job
     if job.state is State.VALIDATING:
         return end(db, change(db, job, stopping_at=now), State.CANCELLED, now)
     if job.state is State.RUNNING:
@@ -99,7 +95,7 @@ def cancel(db: Connection, tenant: str, job_id: str, now: float) -> Job:
 
 
 def expire(db: Connection, key: int, now: float) -> None:
-    if (job := locked(db, key)) and job.state is State.RUNNING:
+    if (job := by_key(db, key, lock=True)) and job.state is State.RUNNING:
         change(db, job, state=State.EXPIRING, stopping_at=now)
     elif job and job.state is State.VALIDATING:
         end(db, change(db, job, problem="its file could not be read in time"), State.FAILED, now)

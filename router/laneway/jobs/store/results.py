@@ -37,7 +37,7 @@ def save(
     `dollars` is added to the job's cost in any case: an attempt is paid for, whether or not it
     gave the result that is kept.
     """
-    if (job := jobs.locked(db, job_key)) and dollars:
+    if (job := jobs.by_key(db, job_key, lock=True)) and dollars:
         job = jobs.change(db, job, cost_dollars=job.cost_dollars + dollars)
     if not job or job.ended_at:
         return

@@ -7,8 +7,8 @@ from sqlalchemy import Column, Connection, delete, exists, select
 from laneway.jobs.job import State
 from laneway.state.tables import chunks, files, jobs, lines, results
 
-ROWS_A_STEP = 2000
-CHUNKS_A_STEP = 4
+ROWS_PER_STEP = 2000
+CHUNKS_PER_STEP = 4
 # A deleted job's or file's own row stays this long, since it may be the place held in a listing.
 TOMBSTONE_S = 3600.0
 
@@ -21,9 +21,9 @@ def purge_some(db: Connection, now: float) -> bool:
     unwanted = select(files.c.id).where(files.c.expires_at <= now, files.c.id.not_in(awaited))
     over = select(jobs.c.key).where(jobs.c.ended_at + jobs.c.keep_results_s <= now)
     for owners, column, rows in (
-        (unwanted, chunks.c.file_id, CHUNKS_A_STEP),
-        (over, lines.c.job_key, ROWS_A_STEP),
-        (over, results.c.job_key, ROWS_A_STEP),
+        (unwanted, chunks.c.file_id, CHUNKS_PER_STEP),
+        (over, lines.c.job_key, ROWS_PER_STEP),
+        (over, results.c.job_key, ROWS_PER_STEP),
     ):
         # A file's row is locked, so that no job can be made from it meanwhile.
         with_rows = owners.where(exists().where(column == owners.selected_columns[0]))

@@ -33,14 +33,14 @@ def assign_trainer(
 
 def note(db: Connection, key: int, worker: int, tuning: Tuning) -> Job | None:
     """Stores a job's progress. Returns None if it has ended, or is another worker's."""
-    job = jobs.locked(db, key)
+    job = jobs.by_key(db, key, lock=True)
     if job and job.owner == worker and not job.ended_at:
         return jobs.change(db, job, tuning=tuning)
     return None
 
 
 def end(db: Connection, key: int, worker: int, state: State, problem: str, now: float) -> None:
-    if (job := jobs.locked(db, key)) and job.owner == worker and not job.ended_at:
+    if (job := jobs.by_key(db, key, lock=True)) and job.owner == worker and not job.ended_at:
         job = jobs.change(db, job, problem=problem, tuning=replace(job.tuning, note=""))
         jobs.end(db, job, state, now)
 

@@ -11,7 +11,6 @@ from laneway.jobs.job import Job
 from laneway.jobs.store import tuning
 from laneway.jobs.tuning.lender import Lender
 from laneway.jobs.tuning.loader import Loader
-from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.trainers import Trainers
 from laneway.jobs.tuning.workspace import Workspace
 
@@ -36,9 +35,6 @@ class Tuner:
         if ended or time.monotonic() - self._models_read_at >= READ_MODELS_EVERY_S:
             fleet.set_tuned(await self.context.database.read(tuning.models))
             self._models_read_at = time.monotonic()
-
-    async def run_job(self, job: Job) -> None:
-        await TuningRun(self.context, self.trainers, job).run()
 
     async def remove_unused_folders(self) -> None:
         """Removes the folders of deleted and failed jobs.

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from laneway.adapter.interface import Capabilities, corrected
 from laneway.core.limits import Limits
-from laneway.core.settings import BackendSettings, TransferProtocol, is_priced, model_settings
+from laneway.core.settings import (
+    BackendSettings,
+    TransferProtocol,
+    cache_formats_match,
+    is_priced,
+    model_settings,
+)
 from laneway.scheduling import tuning
 from laneway.scheduling.state.budget import Budget, ProviderLimits
 from laneway.scheduling.state.endpoint import Endpoint
@@ -130,8 +136,8 @@ class Deployment:
 
     def can_take_from(self, other: "Deployment") -> bool:
         """Whether it could read a KV cache that another has computed."""
-        formats = {self.cache_format, other.cache_format} - {""}
-        return self.pairing == other.pairing and len(formats) < 2
+        formats_match = cache_formats_match(self.cache_format, other.cache_format)
+        return formats_match and self.pairing == other.pairing
 
     def note_failed_split(self, prefiller: str, now: float) -> None:
         recent = self.failed_splits.items()
