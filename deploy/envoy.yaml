@@ -29,7 +29,7 @@ static_resources:
                           route:
                             cluster: http
                             timeout: 0s # The default would cut each reply at 15 s.
-                            # Only calls that no replica has seen, so that nothing runs twice.
+                            # Retry only calls that no replica has seen, so that nothing runs twice.
                             retry_policy: &retry_policy
                               retry_on: connect-failure,refused-stream,reset-before-request
                               num_retries: 2

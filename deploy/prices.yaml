@@ -3,7 +3,7 @@
 prices: # In dollars, for one unit: one modelled device, as in docs/simulation.md.
   gpu: {per_hour: 12, max_units: 10} # A server with four H100s
   tpu: {per_hour: 10.8, max_units: 10} # A v6e-8 slice
-  lpu: {input_per_mtok: 0.59, output_per_mtok: 0.79, max_units: 4} # 250,000 tokens a minute
+  lpu: {input_per_mtok: 0.59, output_per_mtok: 0.79, max_units: 4} # 250,000 tokens per minute
 
 classes:
   # Without the allowance, no number of GPUs starts a prompt of 7,000 tokens in time.

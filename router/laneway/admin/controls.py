@@ -1,4 +1,4 @@
-"""Makes the admin's changes in the state, and follows those made through any replica."""
+"""Stores the admin's changes to keys and drains, and applies those made on any replica."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ from laneway.state.tenants import Change, TenantRow
 from laneway.telemetry.logs import AUDIT
 
 READ_EVERY_S = 1.0
-# By then every replica has read a drain, and told of what it sent before that.
+# After this time, every replica has read a drain and reported the requests that it still has.
 SETTLED_AFTER_S = 2.5
 MAX_NAME_CHARS = 200
 
@@ -61,18 +61,18 @@ class Controls:
         self._database, self._issued, self._permits, self._fleet = database, issued, permits, fleet
         self._queries, queries.handlers[_TOPIC] = queries, lambda _: self.refresh()
         self._stored, self._roster, self._budgets = _NOTHING, Roster(), budgets
-        #: What the keys and drains in effect were last worked out from.
+        #: The inputs from which the current keys and drains were computed.
         self._in_effect: object = None
         self._reading = asyncio.Lock()
         self._empty: set[str] = set()
 
     @property
     def known(self) -> controls.Stored | None:
-        """What it holds, or None until it has read the state or been told by a sibling."""
+        """The stored controls, or None until they come from the state or a sibling worker."""
         return None if self._issued.by_hash is None else self._stored
 
     def adopt(self, stored: controls.Stored) -> None:
-        """Takes what a sibling worker holds, unless this one has read the state itself."""
+        """Adopts a sibling worker's controls, unless this worker has read the state itself."""
         if self.known is None:
             self._stored = stored
             self._roster.follow(self._permits.tenants)
@@ -85,7 +85,7 @@ class Controls:
             self._log_emptied()
 
     async def refresh(self) -> None:
-        """Takes up any change. While the state is out of reach, what was known holds."""
+        """Applies any stored change. While the state is unreachable, the last values stay."""
         self._follow_tenants()
         tenants = self._permits.tenants
         if self.known and self._roster.is_settled and not (tenants.has_admin or tenants.names):
@@ -129,7 +129,7 @@ class Controls:
     async def revoke_key(self, key_id: str, delay_s: float, peer: str) -> KeyRow:
         if any(each.key_id == key_id for each in self._permits.tenants.configured_keys()):
             raise Conflict(
-                "that one is in the configuration, a file or a variable; remove it there",
+                "that key is set in the configuration, a file or a variable; remove it there",
                 field="id",
             )
         if key_id.startswith(ISSUED_PREFIX) or not key_id.isprintable():
@@ -159,7 +159,7 @@ class Controls:
         named = self._named(name, must_exist=name.lower() not in drains)
         for pool in {each.settings.entry.lower() for each in named} - {name.lower()}:
             if pool in drains:
-                raise Conflict(f"its whole pool is drained; resume {pool}", field="name")
+                raise Conflict(f"the backend's whole pool is drained; resume {pool}", field="name")
         for each in {name.lower(), *(each.name.lower() for each in named)} & drains.keys():
             await self._database.write(controls.resume, each, time.time())
         await self._changed("backend resumed", peer, backend=name)
@@ -207,7 +207,7 @@ class Controls:
         if self._in_effect == (inputs := (stored, has_admin, former)):
             return
         self._in_effect = inputs
-        if not has_admin:  # Nobody could undo what is stored.
+        if not has_admin:  # Stored keys and drains are ignored, since no admin could undo them.
             stored = _NOTHING
         # A key that has ended keeps its budget, since its jobs go on.
         limited = {key_account(k.tenant, k.id): k.limits for k in stored.keys if k.limits}
@@ -244,7 +244,7 @@ class Controls:
         count = self._fleet.scheduler.backends[backend.name].sequences
         reason = backend.down_reason if state == "down" else ""
         if state in ("up", "draining") and self._queries.unheard:
-            reason = "another replica cannot be heard, and may still be using it"
+            reason = "another replica cannot be heard, and may still be using the backend"
         elif state == "draining" and not count and (since := backend.drained_since):
             has_peers = self._queries.peers or "://" in self._database.state
             is_settled = not has_peers or time.time() - since > SETTLED_AFTER_S

@@ -24,7 +24,7 @@ from laneway.telemetry.record import RequestRecord
 
 WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
 MAX_WAITING_ROWS, ROWS_PER_BATCH = 50_000, 2000
-#: For each tenant in each hour. The usage of any further user is counted as that of none.
+#: The limit is per tenant per hour. Further users' usage is recorded with no user.
 MAX_USERS = 10_000
 DEFAULT_PERIOD_S = 30 * 86_400
 
@@ -41,9 +41,9 @@ class Ledger(Observer):
         flush: Callable[[], None],
         on_drop: Callable[[], None],
     ) -> None:
-        """`flush` delivers the events that observers have yet to hear of."""
+        """`flush` delivers the events that are still queued for observers."""
         self._flush = flush
-        #: With none, nothing is counted.
+        #: Usage is counted only while `admin` is configured.
         self.settings: Admin | None = None
         self.health = StorageHealth("usage")
         self._database, self._fleet, self._on_drop = database, fleet, on_drop
@@ -52,7 +52,7 @@ class Ledger(Observer):
         #: By tenant, the hashes of the end users that have been counted in the present hour.
         self._users: defaultdict[str, set[int]] = defaultdict(set)
         self._hour = 0
-        #: The last one that was made. It is written again until that is known to have worked.
+        #: The latest batch. It is written again until the write is known to have succeeded.
         self._batch = usage.Batch(secrets.token_hex(8), 0, {}, {}, 0.0, time.time())
         self._is_written = True
         self._purged_at = -math.inf
@@ -124,7 +124,7 @@ class Ledger(Observer):
         return row
 
     def _counted_user(self, tenant: str, user: str, hour: int) -> str:
-        """Callers choose these names, so they must not crowd out the rest of the ledger."""
+        """Returns the user, or "" once callers have sent so many names that rows may run out."""
         if hour != self._hour:
             self._hour = hour
             self._users.clear()

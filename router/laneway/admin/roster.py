@@ -8,7 +8,7 @@ from laneway.policy.tenants import Tenants
 from laneway.state.controls import KeyRow
 from laneway.state.tenants import ReplicaView, TenantRow, find_changes
 
-# How often an unchanged record is compared again, for the changes that come with time alone.
+# An unchanged record is compared again this often, because some changes are timeouts.
 RECHECK_S = 30.0
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ class Roster:
             self._configured[key.name].append(key.key_id)
 
     def spare_holders_of(self, keys: Iterable[KeyRow]) -> None:
-        """Keeps a start with no tenants and no admin, as with no file, from revoking `keys`."""
+        """Protects `keys` from revocation when the gateway runs with no tenants and no admin."""
         is_trial = self._tenants and not (self._configured or self._tenants.has_admin)
         self._spared = {key.tenant for key in keys} if is_trial else set()
 
     def compare(self, rows: Mapping[str, TenantRow]) -> dict[str, list[str]]:
-        """Begins to serve each configured tenant whose record is not in doubt.
+        """Starts serving each configured tenant that is not recorded as missing or removed.
 
-        Returns the names that it does not serve and that are in doubt, with their known key ids.
+        Returns the unserved names that are missing or removed, with their known key ids.
         """
         for name in self._configured.keys() - self._served.keys() - self._dropped.keys():
             if (row := rows.get(name, TenantRow(name))).is_present:
@@ -72,15 +72,15 @@ class Roster:
         return differs
 
     def recorded(self, view: ReplicaView) -> None:
-        """Forgets the dropped tenants of a view that the state has taken in."""
+        """Forgets a view's dropped tenants, once their removal has been stored."""
         for name in view.dropped:
             self._dropped.pop(name, None)
 
     def add_anew(self, name: str) -> None:
-        """Treats a tenant that another replica has removed as if this one had just gained it."""
+        """Treats a tenant that another replica has removed as newly configured here."""
         self._served.pop(name, None)
 
     @property
     def is_settled(self) -> bool:
-        """Whether it serves exactly the configured tenants, and has no removal to record."""
+        """Whether exactly the configured tenants are served, and every removal is stored."""
         return len(self._served) == len(self._configured) and not self._dropped

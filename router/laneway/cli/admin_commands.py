@@ -9,8 +9,10 @@ from laneway.cli.options import DEFAULT_ADDRESS, Address, AsJson, as_text, plain
 keys = typer.Typer(help="Issue, list and revoke tenants' keys.", no_args_is_help=True)
 backends = typer.Typer(help="List, drain and resume backends.", no_args_is_help=True)
 
-_Backend = Annotated[str, typer.Argument(metavar="NAME", callback=as_text, help="Or a pool.")]
-_MOMENT = "A date or a time, in UTC unless it says, or an age such as 7d."
+_Backend = Annotated[
+    str, typer.Argument(metavar="NAME", callback=as_text, help="The name of a backend or a pool.")
+]
+_MOMENT = "The start: a date or time, in UTC by default, or an age such as 7d."
 
 
 def usage(
@@ -18,16 +20,17 @@ def usage(
         list[str] | None,
         typer.Option(
             metavar="NAMES",
-            help="Of tenant (the default), key, user, model, backend, class, hour, day, month.",
+            help="Group by any of tenant (the default), key, user, model, backend, class, hour, "
+            "day and month.",
         ),
     ] = None,
-    since: Annotated[str, typer.Option(help=f"{_MOMENT} By default, 30 days.")] = "",
-    until: Annotated[str, typer.Option(help="The same. It is not included. By default, now.")] = "",
+    since: Annotated[str, typer.Option(help=f"{_MOMENT} The default is 30d.")] = "",
+    until: Annotated[str, typer.Option(help="The end, not included. The default is now.")] = "",
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, not a table.")] = False,
 ) -> None:
-    """Show requests, tokens and dollars. A tenant's key shows that tenant alone."""
+    """Show requests, tokens and dollars. A tenant's key shows only that tenant's usage."""
     from laneway.cli.usage import show_usage
 
     if as_json and as_csv:
@@ -38,11 +41,11 @@ def usage(
 
 
 def why(
-    request_id: Annotated[str, typer.Argument(callback=as_text, help="Its x-request-id.")],
+    request_id: Annotated[str, typer.Argument(callback=as_text, help="The x-request-id header.")],
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
-    """Tell what became of a recent request, and why."""
+    """Show how a recent request was routed, and why."""
     from laneway.cli.why import show_why
 
     with plain_errors():
@@ -52,16 +55,20 @@ def why(
 @keys.command("create")
 def create_key(
     tenant: Annotated[str, typer.Option(metavar="NAME", callback=as_text)],
-    name: Annotated[str, typer.Option(callback=as_text, help="A note of what it is for.")] = "",
-    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="Such as 90d.")] = "",
+    name: Annotated[str, typer.Option(callback=as_text, help="A note on the key's purpose.")] = "",
+    expires_in: Annotated[
+        str, typer.Option(metavar="DURATION", help="The key's lifetime, such as 90d.")
+    ] = "",
     limit: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=AMOUNT", help="For this key, such as dollars_per_month=50."),
+        typer.Option(
+            metavar="NAME=AMOUNT", help="A limit on this key, such as dollars_per_month=50."
+        ),
     ] = None,
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
-    """Issue a key. It is shown only this once."""
+    """Issue a key for a tenant. The key is shown only once."""
     from laneway.cli import keys
 
     with plain_errors():
@@ -74,7 +81,7 @@ def list_keys(
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
 ) -> None:
-    """List keys by their ids."""
+    """List keys, with their ids, tenants and limits."""
     from laneway.cli import keys
 
     with plain_errors():
@@ -85,11 +92,11 @@ def list_keys(
 def revoke_key(
     key_id: Annotated[str, typer.Argument(metavar="ID", callback=as_text)],
     after: Annotated[
-        str, typer.Option(metavar="DURATION", help="Have it expire then, not now.")
+        str, typer.Option(metavar="DURATION", help="Let the key work for this much longer.")
     ] = "",
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """End a key. Calls that are open go on."""
+    """Revoke a key. Calls that are already running continue."""
     from laneway.cli import keys
 
     with plain_errors():
@@ -108,10 +115,10 @@ def list_backends(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -
 @backends.command()
 def drain(
     name: _Backend,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only once it is empty.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for its requests to end.")] = False,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """Send a backend no new work, and let its open requests end."""
+    """Stop sending new requests to a backend, and let its running requests finish."""
     from laneway.cli import backends
 
     with plain_errors():
@@ -120,7 +127,7 @@ def drain(
 
 @backends.command()
 def resume(name: _Backend, address: Address = DEFAULT_ADDRESS) -> None:
-    """Send a drained backend work again."""
+    """Start sending requests to a drained backend again."""
     from laneway.cli import backends
 
     with plain_errors():

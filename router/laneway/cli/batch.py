@@ -47,7 +47,7 @@ def run_batch(address: str, file: Path, out: Path, spec: JobSpec, overwrite: boo
                 with terminal.status(f"Sending {file}" if is_new else "Finding the job"):
                     job = client.create_job(source, spec)
             except LanewayError as error:
-                if is_new and error.reason not in ("", "UNAVAILABLE"):  # Surely no job was made.
+                if is_new and error.reason not in ("", "UNAVAILABLE"):  # No job was created.
                     marker.unlink()
                 raise
         terminal.print(f"{'Job' if is_new else 'Attached to job'} {job.id}")
@@ -111,7 +111,7 @@ def _key(marker: Path, source: Path, spec: JobSpec) -> tuple[str, bool]:
         if not key.startswith(fingerprint):
             raise SetupError(
                 f"{marker} belongs to an unfinished job with another file or other options. "
-                "`laneway jobs` lists it. To start a new one, delete that marker"
+                "`laneway jobs` lists it. To start a new job, delete that marker file"
             )
         return key, False
     key = f"{fingerprint}-{secrets.token_hex(8)}"
@@ -138,9 +138,9 @@ def _watch(client: Client, job_id: str) -> Job:
 
 
 def _download(client: Client, job: Job, out: Path) -> list[str]:
-    """Writes the results, and returns the first few errors. OUT is replaced only when whole.
+    """Writes the results, and returns the first few errors.
 
-    A new file is private, as the results are in the gateway.
+    OUT is replaced only once the download is complete. Only its owner can read a new file.
     """
     errors: list[str] = []
     part = out.resolve().with_name(f"{out.name}.part")
@@ -154,7 +154,7 @@ def _download(client: Client, job: Job, out: Path) -> list[str]:
                     errors.append(json.loads(result.output_json)["error"]["message"])
             file.flush()
             os.fsync(file.fileno())
-        if out.exists():  # Its owner may have shared it.
+        if out.exists():  # Keep any permissions that the user has set.
             shutil.copymode(out, part)
         part.replace(out.resolve())
     finally:

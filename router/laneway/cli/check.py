@@ -1,4 +1,4 @@
-"""Judges a configuration before it is used, and asks its backends how they are."""
+"""Validates a configuration, and optionally probes its backends."""
 
 import asyncio
 import os
@@ -92,12 +92,12 @@ async def _probe_all(config: Config) -> list[_Finding]:
     if config.jwt and not config.jwt.jwks_file:
         findings.append(await _probe_issuer(config.jwt.issuer))
     if config.tracing and not find_spec("opentelemetry"):
-        findings.append((False, "tracing: it needs Laneway's `otel` extra"))
+        findings.append((False, "tracing needs Laneway's `otel` extra"))
     return findings + [(False, mismatch) for mismatch in mismatches(config, formats)]
 
 
 async def _probe(settings: BackendSettings, formats: dict[str, str]) -> list[_Finding]:
-    """Nothing is generated or launched. `formats` gains the backend's cache format."""
+    """Probes a backend without generating tokens, and records its cache format in `formats`."""
     name = f"backend {settings.name}"
     if not (getattr(settings, "url", None) or settings.is_hosted()):
         return [(True, f"{name} has no `url`, and is not probed")]

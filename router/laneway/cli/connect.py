@@ -1,4 +1,4 @@
-"""Reaches a running gateway for a command, with a plain error if there is none."""
+"""Connects a command to a running gateway, with a plain error if no gateway answers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,5 +54,5 @@ def call_admin(address: str, method: str, request: Message) -> Any:
 
 def _no_answer(address: str) -> SetupError:
     return SetupError(
-        f"no gRPC server answers at {address}; is `laneway serve` running, with the same TLS?"
+        f"no gRPC server answers at {address}; is `laneway serve` running, with matching TLS?"
     )

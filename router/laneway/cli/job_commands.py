@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _OUT = typer.Option("--out", "-o", metavar="OUT", help="The file for the results.")
 JobId = Annotated[str, typer.Argument(metavar="ID", callback=as_text)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
-# It may stand before or after the subcommand.
+# `--address` may come before or after the subcommand.
 OwnAddress = Annotated[str | None, typer.Option("--address", metavar="HOST:PORT")]
 
 jobs = typer.Typer(help="List jobs; or show, attach to, cancel or delete one.")
@@ -32,20 +32,20 @@ def _window(text: str) -> timedelta:
         raise typer.BadParameter(str(error)) from None
 
 
-def _number(default: str) -> Any:
+def _number(default: str, help_text: str) -> Any:
     """Declares an option that fits 32 bits. The gateway checks its true bounds."""
 
     def fits(number: int | None) -> int | None:
         if number is not None and abs(number) >= 2**31:
-            raise typer.BadParameter("it is too large")
+            raise typer.BadParameter("the number is too large")
         return number
 
-    return typer.Option(callback=fits, show_default=default, metavar="N")
+    return typer.Option(callback=fits, show_default=default, metavar="N", help=help_text)
 
 
 Window = Annotated[
     timedelta | None,
-    typer.Option(parser=_window, metavar="TIME", help="When to give up. 24h by default."),
+    typer.Option(parser=_window, metavar="TIME", help="The job's time limit, by default 24h."),
 ]
 
 
@@ -58,7 +58,7 @@ def batch(
     ],
     out: Annotated[Path, _OUT],
     address: Address = DEFAULT_ADDRESS,
-    model: Annotated[str, typer.Option(callback=as_text, help="Replaces each line's.")] = "",
+    model: Annotated[str, typer.Option(callback=as_text, help="The model for all lines.")] = "",
     max_tokens: MaxTokens = None,
     temperature: float | None = None,
     endpoint: Annotated[
@@ -74,18 +74,18 @@ def batch(
         typer.Option(help="The form of each recording's transcript."),
     ] = None,
     column: Annotated[
-        str, typer.Option(callback=as_text, help="Where the prompt is, if not under `prompt`.")
+        str, typer.Option(callback=as_text, help="The prompts' column, by default `prompt`.")
     ] = "",
     id_column: Annotated[
-        str, typer.Option(callback=as_text, help="Where each line's id is, if not under `id`.")
+        str, typer.Option(callback=as_text, help="The ids' column, by default `id`.")
     ] = "",
     overwrite: Overwrite = False,
-    rate: Annotated[float | None, typer.Option(help="The most lines to start a second.")] = None,
+    rate: Annotated[float | None, typer.Option(help="The most lines to start per second.")] = None,
     window: Window = None,
 ) -> None:
     """Run a file of prompts or a folder of recordings as a job, and write the results in order.
 
-    If it is interrupted, the job goes on; the same command attaches to it again.
+    If you interrupt the command, the job continues. Run the same command to attach to it again.
     """
     from laneway.cli.batch import run_batch
     from laneway.client import BatchSpec, JobSpec, LanewayError
@@ -122,12 +122,12 @@ def tune(
     name: Annotated[
         str, typer.Option(callback=as_text, help="The new model is ft:MODEL:NAME.")
     ] = "",
-    epochs: Annotated[int | None, _number("3")] = None,
+    epochs: Annotated[int | None, _number("3", "The number of passes over the examples.")] = None,
     learning_rate: Annotated[float | None, typer.Option(show_default="0.0002")] = None,
-    batch_size: Annotated[int | None, _number("8")] = None,
-    rank: Annotated[int | None, _number("16")] = None,
-    max_example_tokens: Annotated[int | None, _number("2048")] = None,
-    seed: Annotated[int | None, _number("0")] = None,
+    batch_size: Annotated[int | None, _number("8", "The number of examples per step.")] = None,
+    rank: Annotated[int | None, _number("16", "The rank of the LoRA adapter.")] = None,
+    max_example_tokens: Annotated[int | None, _number("2048", "Longer examples are cut.")] = None,
+    seed: Annotated[int | None, _number("0", "The random seed.")] = None,
     window: Window = None,
 ) -> None:
     """Fine-tune a model on a file of examples, and print the new model's name."""
@@ -164,7 +164,7 @@ def _list(
 
 @jobs.command()
 def show(context: typer.Context, job_id: JobId, address: OwnAddress = None) -> None:
-    """Show how a job stands."""
+    """Show a job's state and progress."""
     from laneway.cli.jobs import print_job
 
     with _client(context, address) as client:

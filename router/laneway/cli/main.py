@@ -50,7 +50,7 @@ def _options(
 def serve(
     config: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The configuration. With none, the embedded model."),
+        typer.Option(metavar="FILE", help="The configuration. By default, a small model is run."),
     ] = None,
     log_level: Annotated[
         Literal["info", "warning", "error"], typer.Option(help="`info` logs every request.")
@@ -90,7 +90,7 @@ def schema() -> None:
 @app.command()
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="Ask once. With none: converse, or read standard input.")
+        str | None, typer.Argument(help="A single question. Omit it to chat, or to pipe one in.")
     ] = None,
     address: Address = DEFAULT_ADDRESS,
     model: Model = "",
@@ -128,7 +128,7 @@ app.command()(state_commands.restore)
 @app.command()
 def explain(
     message: Annotated[
-        str, typer.Argument(callback=as_text, help="`-` reads standard input.")
+        str, typer.Argument(callback=as_text, help="The prompt, or `-` for standard input.")
     ] = "Hi",
     address: Address = DEFAULT_ADDRESS,
     model: Model = "",
@@ -155,9 +155,9 @@ def simulate(
     config: Annotated[Path, typer.Option(metavar="FILE", help="The fleet and its policy.")],
     trace: options.Traces = None,
     bulk: Annotated[
-        int, typer.Option(min=0, max=10_000, help="Batch calls that a script keeps open beside it.")
+        int, typer.Option(min=0, max=10_000, help="The number of concurrent batch calls to add.")
     ] = 0,
-    model: Annotated[str, typer.Option(help="The name asked for, where a trace has none.")] = "",
+    model: Annotated[str, typer.Option(help="The model, if the trace names none.")] = "",
     start: options.Start = 0,
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
@@ -166,7 +166,7 @@ def simulate(
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Play traffic through the scheduler on modelled devices, beside two simple policies."""
+    """Simulate traffic on modelled devices, and compare Laneway with two simple routers."""
     from laneway.cli.simulate import build_scenario, run_simulation
     from laneway.cli.traffic import Traffic
     from laneway.config.loading import load_config
@@ -181,7 +181,7 @@ def simulate(
 def plan(
     prices: Annotated[Path, typer.Option(metavar="FILE", help="The price list and the targets.")],
     trace: options.Traces = None,
-    max_trials: Annotated[int, typer.Option(min=1, help="Fleets that each search may try.")] = 60,
+    max_trials: Annotated[int, typer.Option(min=1, help="The most fleets to try per search.")] = 60,
     start: options.Start = 0,
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
@@ -190,7 +190,7 @@ def plan(
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Search for the cheapest mix of GPUs, TPUs and LPU quota that keeps the targets."""
+    """Search for the cheapest mix of GPUs, TPUs and LPU quota that meets the targets."""
     from laneway.cli.plan import run_plan
     from laneway.cli.traffic import Traffic
 
@@ -206,9 +206,9 @@ def demo(
         bool,
         typer.Option("--fleet", help="Show the status page over emulated GPUs, a TPU and an LPU."),
     ] = False,
-    seconds: Annotated[float, typer.Option(min=1, max=3600, help="How long --fleet runs.")] = 120,
+    seconds: Annotated[float, typer.Option(min=1, max=3600, help="The duration of --fleet.")] = 120,
 ) -> None:
-    """Stream real tokens beside bulk work, then show TTFT by class."""
+    """Run chats and a batch job on a small local model, then show TTFT by class."""
     from laneway.cli.demo import run_demo
     from laneway.client import LanewayError
     from laneway.tools.fleet_demo.show import run_fleet_demo

@@ -24,29 +24,31 @@ def read_stdin() -> str:
 
 
 Model = Annotated[
-    str, typer.Option(callback=as_text, help="Needed only if the gateway has several.")
+    str,
+    typer.Option(callback=as_text, help="The model. It is needed only if the gateway has several."),
 ]
 LatencyClass = Annotated[str, typer.Option("--class", callback=as_text, help="The latency class.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, max=2**31 - 1)]
 Address = Annotated[
-    str, typer.Option(metavar="HOST:PORT", envvar="LANEWAY_ADDRESS", help="The gRPC server.")
+    str,
+    typer.Option(metavar="HOST:PORT", envvar="LANEWAY_ADDRESS", help="The gateway's gRPC address."),
 ]
 Traces = Annotated[
     list[str] | None,
     typer.Option(
         metavar="FILE|NAME",
-        help="Azure CSV, Mooncake JSONL or a request log; or steady, bursty (the default), "
-        "agents or coding-agents. Repeat it to play several at once.",
+        help="A trace file (Azure CSV, Mooncake JSONL or a request log), or generated traffic: "
+        "steady, bursty (the default), agents or coding-agents. Repeat the option to mix traces.",
     ),
 ]
-Start = Annotated[float, typer.Option(min=0, help="Seconds of each file to skip.")]
-Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="How long to play.")]
-Speed = Annotated[float, typer.Option(min=0.001, max=1000, help="Multiplies the rate of arrivals.")]
+Start = Annotated[float, typer.Option(min=0, help="The seconds to skip in each trace file.")]
+Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="The duration to simulate.")]
+Speed = Annotated[float, typer.Option(min=0.001, max=1000, help="A factor on the request rate.")]
 Devices = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Speeds and sizes of the modelled devices.")
+    Path | None, typer.Option(metavar="FILE", help="A YAML file of device speeds and sizes.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
-Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Save a PNG, SVG or PDF plot.")]
 
 
 @contextmanager

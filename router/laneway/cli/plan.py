@@ -82,12 +82,12 @@ def _table(report: Report) -> Table:
         cells = columns[name] = {"units": "none found"}
         if choice := option.cheapest:
             cells["units"] = choice.describe("\n")
-            cells["an hour"] = f"${choice.dollars_per_hour:,.2f}"
+            cells["cost per hour"] = f"${choice.dollars_per_hour:,.2f}"
             cells["Laneway saves"] = (
                 f"{report.savings[name]:.1%}" if name in report.savings else "-"
             )
             cells |= {f"{c}: on target": f"{share:.1%}" for c, share in choice.on_target.items()}
-            cells["bulk tokens a second"] = f"{choice.bulk_tokens_per_s:,}"
+            cells["bulk tokens per second"] = f"{choice.bulk_tokens_per_s:,}"
     table = side_by_side(columns)
     table.add_row("fleets tried", *(str(len(option.tried)) for option in report.options.values()))
     return table

@@ -44,7 +44,7 @@ class Bar:
 
     def move(self, doing: str, done: int, total: int) -> None:
         task = self._task
-        if not task.description:  # What was done earlier must not count toward the rate.
+        if not task.description:  # Work from before attaching must not count toward the rate.
             self._progress.reset(task.id, completed=done)
         self._progress.update(task.id, description=doing, completed=done, total=total or None)
 

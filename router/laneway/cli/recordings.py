@@ -10,7 +10,7 @@ from pathlib import Path
 from laneway.cli.options import as_text
 from laneway.core.errors import SetupError
 
-# In base64 and with its other fields, such a recording still fits a line of a job.
+# A recording of this size still fits in one line of a job once it is encoded in base64.
 MAX_RECORDING_BYTES = 25_000_000
 MAX_FOLDER_BYTES = 750 << 20
 EXTENSIONS = "aac aif aiff flac m4a mp3 mp4 mpeg mpga oga ogg opus wav webm"
@@ -43,7 +43,7 @@ def find_recordings(folder: Path) -> dict[str, Path]:
 
 @contextmanager
 def packed(folder: Path, endpoint: str) -> Iterator[Path]:
-    """Yields a temporary batch file, which is the same for as long as the recordings are."""
+    """Yields a temporary batch file. The same recordings always give the same file."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         for name, path in find_recordings(folder).items():
             body = {"filename": name, "file": base64.b64encode(path.read_bytes()).decode()}

@@ -78,9 +78,9 @@ def _table(summaries: Mapping[str, Summary]) -> Table:
             if len(figures.models) > 1:
                 cells |= {f"{name}: by {model}": f"{n:,}" for model, n in figures.models.items()}
             cells |= {f"{name}: TTFT {p}": f"{ms:,} ms" for p, ms in figures.ttft_ms.items()}
-        cells["bulk tokens a second"] = f"{summary.bulk_tokens_per_s:,}"
+        cells["bulk tokens per second"] = f"{summary.bulk_tokens_per_s:,}"
         if any(each.hedges or each.failovers for each in summaries.values()):
             cells["hedges, failovers"] = f"{summary.hedges:,}, {summary.failovers:,}"
-        cells["providers, an hour"] = f"${summary.provider_dollars_per_hour:,.2f}"
-        cells["whole fleet, an hour"] = f"${summary.total_dollars_per_hour:,.2f}"
+        cells["providers, per hour"] = f"${summary.provider_dollars_per_hour:,.2f}"
+        cells["whole fleet, per hour"] = f"${summary.total_dollars_per_hour:,.2f}"
     return side_by_side(columns)

@@ -19,16 +19,16 @@ MAX_NAMES_SHOWN = 20
 
 _File = Annotated[Path, typer.Argument(metavar="FILE")]
 _Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The configuration that names the state.")
+    Path | None, typer.Option(metavar="FILE", help="Use this configuration's `state`.")
 ]
 _State = Annotated[
     str | None,
-    typer.Option(metavar="FOLDER|URL", help="The state itself. By default, ./laneway-state."),
+    typer.Option(metavar="FOLDER|URL", help="The state to use, by default ./laneway-state."),
 ]
 
 
 def backup(file: _File, config: _Config = None, state: _State = None) -> None:
-    """Write the state to one file. The gateway may be running."""
+    """Back up the state (jobs, keys and usage) to one file. The gateway may be running."""
     from laneway.state.backup import back_up
 
     _clean_up_when_stopped()
@@ -45,7 +45,7 @@ def restore(
         bool, typer.Option("--force", help="Replace a state that is damaged or not empty.")
     ] = False,
 ) -> None:
-    """Put a backup into SQLite or PostgreSQL. Stop the gateway first."""
+    """Restore a backup into SQLite or PostgreSQL. Stop the gateway first."""
     from laneway.cli.text import one_line
     from laneway.state.restore import restore as restore_state
 
@@ -82,7 +82,7 @@ def _chosen_state(config: Path | None, state: str | None) -> str:
 
 
 def _shown(state: str) -> str:
-    """Names a state with none of the passwords that a URL can have."""
+    """Returns the state's folder, or its URL without any password."""
     from sqlalchemy import make_url
 
     from laneway.state.engines import sqlite_file
@@ -102,8 +102,12 @@ def _report(restored: "Restored") -> Iterator[str]:
         yield f"Unfinished jobs, which go on from where the backup was: {restored.unfinished_jobs}."
     yield from _listed("Keys revoked since the backup, which stay revoked", carried.ended_keys)
     yield from _listed("Keys issued since the backup, which no longer work", carried.lost_keys)
-    yield from _listed("Jobs cancelled since the backup, which stay so", carried.cancelled_jobs)
-    yield from _listed("Tenants removed since the backup, which stay so", carried.removed_tenants)
+    yield from _listed(
+        "Jobs cancelled since the backup, which stay cancelled", carried.cancelled_jobs
+    )
+    yield from _listed(
+        "Tenants removed since the backup, which stay removed", carried.removed_tenants
+    )
     yield from _listed("Drained backends", restored.drains)
     if carried.is_complete:
         yield "Spending that the replaced state recorded still counts against budgets."

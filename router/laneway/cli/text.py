@@ -1,4 +1,4 @@
-"""Text that is fit for a terminal."""
+"""Formats text and tables for a terminal."""
 
 import re
 import time

@@ -89,7 +89,7 @@ class AsyncClient(Stubs):
         request_timeout_s: float | None = None,
         timeout_s: float | None = None,
     ) -> ExplainResponse:
-        """Says where a request would go, were it given `request_timeout_s` as its timeout."""
+        """Explains where a request would go, if its timeout were `request_timeout_s`."""
         asked = explain_request(request, unary, request_timeout_s)
         return await self._unary(self._inference.Explain, asked, timeout_s)
 
@@ -156,7 +156,7 @@ class AsyncClient(Stubs):
         as_completed: bool = False,
         timeout_s: float | None = None,
     ) -> AsyncGenerator[jobs.BatchResult, None]:
-        """Follows the job to its end. To resume, `skip` as many as you have had."""
+        """Yields results until the job ends. To resume, set `skip` to the number received."""
         request = jobs.ReadResultsRequest(id=job_id, skip=skip, as_completed=as_completed)
         with self._stream(self._jobs.ReadResults, request, timeout_s) as call:
             async for response in call:

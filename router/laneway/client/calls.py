@@ -18,9 +18,9 @@ from laneway.v1.jobs_pb2_grpc import JobServiceStub
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", 256 << 20),
-    ("grpc.max_reconnect_backoff_ms", 2000),  # By default it would wait up to two minutes.
+    ("grpc.max_reconnect_backoff_ms", 2000),  # The default backoff reaches two minutes.
     ("grpc.lb_policy_name", "round_robin"),  # A name with several addresses is several replicas.
-    # Or a stream from a replica that has vanished would wait for ever.
+    # Without keepalives, a stream from a replica that has vanished would wait forever.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.ping_timeout_ms", 20_000),
@@ -56,7 +56,7 @@ class Stubs:
             call.cancel()
 
     def _metadata_for(self, request: object, request_id: str) -> tuple[tuple[str, str], ...]:
-        """Repeats the request's class, so that an overloaded gateway need not read it to know."""
+        """Builds the metadata. The class lets an overloaded gateway shed a call unparsed."""
         if not (request_id.isascii() and request_id.isprintable()):
             raise LanewayError(
                 grpc.StatusCode.INVALID_ARGUMENT, "request_id must be printable ASCII"
@@ -69,7 +69,7 @@ class Stubs:
 def open_channel(
     api: Any, address: str | None, credentials: grpc.ChannelCredentials | None, has_key: bool
 ) -> Any:
-    """Raises if a key would leave this machine in clear, unless the address begins with http://."""
+    """Opens a channel. A key may leave this machine without TLS only for an http:// address."""
     address = (address or os.environ.get("LANEWAY_ADDRESS") or "127.0.0.1:50051").strip()
     scheme, target = _split_scheme(address)
     credentials = credentials or _tls_from_environment(scheme)

@@ -1,1 +1,1 @@
-"""Makes several gateways act as one. No request ever waits for anything here."""
+"""Shares load and budgets among several gateway replicas, so that they act as one."""

@@ -20,7 +20,7 @@ from laneway.serving.tenant_budgets import TenantBudgets
 
 @dataclass(slots=True)
 class _CapLedger:
-    """Who has spent what of one cap. It outlives them, unlike what they have set aside."""
+    """Each replica's spending against one cap. It outlasts the replica; its reservations do not."""
 
     author: str = field(default_factory=lambda: secrets.token_hex(6))
     spent: dict[str, float] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     name: str
     amount: float
     expires_at: float
-    #: When its slice ends, after which its amount stays as it is.
+    #: The end of the slice, after which the amount no longer changes.
     final_at: float
 
 
@@ -49,7 +49,7 @@ class BudgetSync:
         self._tenants = tenant_budgets
         self._last_told: WeakKeyDictionary[Bucket, dict[str, BucketUpdate]] = WeakKeyDictionary()
         self._ledgers: WeakKeyDictionary[Cap, _CapLedger] = WeakKeyDictionary()
-        #: The budgets whose last update had pending requests. Their end must be told too.
+        #: The budgets whose last update had pending requests. Peers must also hear when those end.
         self._told_pending: dict[str, Budget] = {}
         self._sharers = 1.0
         #: All caps, and the backends' caps and the accounts' budgets from which they were listed.
@@ -65,7 +65,7 @@ class BudgetSync:
         now: float,
         unix_now: float,
     ) -> dict[str, BudgetUpdate]:
-        """Returns what to tell other replicas of these backends' and tenants' budgets."""
+        """Returns the updates to publish for these backends' and tenants' budgets."""
         updates, retold, self._told_pending = {}, self._told_pending, {}
         for owner, budget in (retold | dict(self._accounts(backends, tenants))).items():
             provider = budget.provider
@@ -117,7 +117,7 @@ class BudgetSync:
         return added
 
     def to_compare(self, before: float) -> list[tuple[str, Cap, dict[str, float]]]:
-        """Returns the caps last compared with the store before then, with their entries."""
+        """Returns the caps not compared with the store since `before`, with their entries."""
         return [
             (key, cap, dict(ledger.spent))
             for key, cap in self.caps().items()
@@ -127,7 +127,7 @@ class BudgetSync:
     def compared(
         self, cap: Cap, stored: Mapping[str, float], now: float, unix_now: float
     ) -> list[str]:
-        """Returns the names of the entries that count no longer."""
+        """Merges the stored entries of a cap, and returns the names of those that have expired."""
         self.merge(cap, stored, now, unix_now)
         ledger = self._ledger(cap)
         ledger.spent = {k: v for k, v in ledger.spent.items() if _expiry(k, cap) > unix_now}
@@ -135,7 +135,7 @@ class BudgetSync:
         return [name for name in stored if _expiry(name, cap) <= unix_now]
 
     def caps(self) -> Mapping[str, Cap]:
-        """Returns the same mapping until they change, since thousands of keys may have caps."""
+        """Returns all caps. The mapping is cached, since thousands of keys may have caps."""
         of_backends = _caps_of(self._accounts(self._scheduler.backends, ()))
         budgets = self._tenants.budgets
         if budgets is not self._caps_listed_from or of_backends != self._caps_of_backends:
@@ -165,8 +165,10 @@ class BudgetSync:
             cap.reserved_by_peers = sum(ledger.reserved.values())
 
     def share_among(self, sharers: float, unix_now: float) -> None:
-        """Splits each limit among replicas that cannot be heard. Call it each second, so that
-        what is spent meanwhile is entered under its own time."""
+        """Divides each limit among replicas that cannot reach each other.
+
+        Call this every second, so that spending is recorded in the right time slice.
+        """
         if sharers == self._sharers == 1:
             return
         self._sharers = sharers
@@ -213,7 +215,7 @@ class BudgetSync:
             bucket.set_level(told.level, now)
 
     def _enter_own(self, cap: Cap, unix_now: float) -> dict[str, float]:
-        """Returns its entry for the present slice, if it has one."""
+        """Records this process's new spending, and returns its entry for the current slice."""
         ledger = self._ledger(cap)
         name = f"{ledger.author}:{_slice_number(cap, unix_now)}"
         if more := cap.own_spent - ledger.entered:
@@ -249,7 +251,7 @@ def follow_calendar(caps: Iterable[Cap], now: float, unix_now: float) -> None:
 
 
 def _slice_number(cap: Cap, unix_now: float) -> int:
-    """A monthly cap has one slice for each month."""
+    """Returns the current time slice of a cap. A monthly cap has one slice per month."""
     if cap.window_s == MONTH_S:
         return _month_number(unix_now)
     return math.ceil(unix_now * CAP_SLICES / cap.window_s)

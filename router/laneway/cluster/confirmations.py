@@ -1,9 +1,9 @@
-"""Keeps replicas that decide at the same moment from passing a limit together.
+"""Keeps replicas that decide at the same moment from exceeding a limit together.
 
-Until its peers have heard of it, a replica may take only an equal share of what is left of a limit.
-A request that takes more is pending: it waits for every peer's receipt. A receipt comes with all
-that the peer took before it heard, so the replica then knows whether the request fits. If pending
-requests on two replicas want the same room, the replica whose name sorts first has it.
+A replica may take an equal share of what is left of a limit without telling its peers first. A
+request that needs more is pending: it waits for a receipt from every peer. Each receipt comes with
+everything that the peer has taken so far, so the replica then knows whether the request fits. If
+pending requests on two replicas compete, the replica whose name sorts first wins.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from laneway.scheduling.state.meters import Charge, Meter
 
 # Receipts are asked for this often while no request waits for them.
 ASK_EVERY_S = 0.25
-# A replica that has been silent for this long was paused, and its peers may have gone on alone.
-# Every request then waits for receipts, for as long again.
+# A replica that has not run for this long was paused, and its peers may have dropped it. For the
+# same time again, every request then waits for receipts.
 PAUSED_AFTER_S = 1.0
 
 _DIGITS = 9
@@ -26,7 +26,7 @@ _DIGITS = 9
 
 @dataclass(slots=True)
 class _Round:
-    """What one update asks a receipt for."""
+    """The charges for which one update asks a receipt."""
 
     number: int = 0
     taken: dict[Meter, float] = field(default_factory=lambda: defaultdict(float))
@@ -43,7 +43,7 @@ class Confirmations:
         self._ticked_at = math.inf
 
     async def confirm(self, charges: Sequence[Charge]) -> bool:
-        """Returns whether charges that have been made may stand. If not, refund them at once."""
+        """Returns whether charges already made fit. If not, the caller must refund them."""
         if not self.receipts:
             return True
         now = self._clock()
@@ -51,7 +51,7 @@ class Confirmations:
         for meter, taken, _ in charges:
             self._next.taken[meter] += taken
             meter.unheard += taken
-            # Each peer may have taken as much, unheard.
+            # Each peer may have taken as much without this replica knowing yet.
             within_share &= meter.free(now) >= meter.unheard * meter.sharers * len(self.receipts)
         if within_share:
             return True
@@ -66,7 +66,7 @@ class Confirmations:
                 _add_pending(charges, -1)
 
     def start_round(self, number: int, now: float) -> bool:
-        """Call it before each update. Returns whether that one must go out, to ask receipts."""
+        """Starts a round before an update. Returns whether the update must be sent now."""
         if now - self._ticked_at >= PAUSED_AFTER_S:
             self._resumed_at = now
         self._ticked_at = now

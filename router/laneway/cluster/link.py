@@ -1,4 +1,4 @@
-"""Exchanges a member's updates with its peers, and finds them again if they are lost."""
+"""Exchanges a replica's updates with its peers, and reconnects to the store after an outage."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from laneway.cluster.member import HEARTBEAT_S, SETTLE_S, Member
 from laneway.cluster.update import ReplicaUpdate, decode, encode
 from laneway.telemetry.logs import describe_crash
 
-# Each replica publishes at most this often, and less so among many, to bound what each must hear.
+# The interval between updates. It grows with the number of peers, to bound the traffic.
 TICK_S, TICK_S_PER_PEER = 0.005, 0.001
 RETRY_S = 0.5
 COMPARE_EVERY_S = 600.0
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Transport(ABC):
-    """A store that gives each update to every member, its sender too."""
+    """A store that delivers each update to every replica, including its sender."""
 
-    #: Those that it raises in an outage.
+    #: The exceptions that the transport raises in an outage.
     errors: tuple[type[Exception], ...] = (OSError,)
 
     @abstractmethod
@@ -38,7 +38,7 @@ class Transport(ABC):
 
     @abstractmethod
     async def compare_caps(self, budget_sync: BudgetSync, before: float) -> None:
-        """Merges spending both ways with the store, so that one that comes back empty is filled."""
+        """Merges spending both ways with the store, which refills a store that has lost data."""
 
     @abstractmethod
     async def disconnect(self) -> None: ...
@@ -53,13 +53,13 @@ class Link:
         tell_siblings: Callable[[bytes], None] | None,
     ) -> None:
         self.member = member
-        #: Why the store is not being heard. Empty while it is.
+        #: The reason that the store is unreachable, or "" while it works.
         self.error_message = "it has not been tried" if store else ""
         #: Set once the peers have had time to answer, or the store has failed.
         self.tried = asyncio.Event()
         self.has_read_store = False
         self._store, self._tell_siblings, self._on_update = store, tell_siblings, on_update
-        #: What waits to be published to the store, while that is connected.
+        #: The updates that are waiting to be published, while the store is connected.
         self._outbox: asyncio.Queue[ReplicaUpdate] | None = None
 
     async def run(self) -> None:
@@ -116,7 +116,7 @@ class Link:
         while True:
             try:
                 await self._run_connected(store)
-            except* Exception as failures:  # No fault here is worth the gateway's life.
+            except* Exception as failures:  # A fault here must not stop the gateway.
                 self._lost(store, failures.exceptions[0])
             self._outbox = None
             if (task := asyncio.current_task()) and task.cancelling():
@@ -165,7 +165,7 @@ class Link:
             await store.compare_caps(member.budget_sync, before)
             await asyncio.sleep(1)
             unechoed = unechoed + 1 if member.echo_at == echo_at else 0
-            if unechoed == 2:  # Once may be this process's own pause.
+            if unechoed == 2:  # A single miss may be a pause of this process.
                 raise TimeoutError
 
     def _lost(self, store: Transport, error: BaseException) -> None:

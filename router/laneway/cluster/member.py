@@ -21,12 +21,12 @@ from laneway.serving.tenant_budgets import TenantBudgets
 
 HEARTBEAT_S = 0.25
 EXPIRY_S = 2.0
-#: After the store returns, peers have this long to be heard before their share is used.
+#: After the store comes back, peers have this long to report before their share is reused.
 SETTLE_S = 3.0
-#: A replica that falls silent may only be cut off, so it counts as unheard for this long.
+#: A replica that falls silent may still be serving, so it counts as unheard for this long.
 MISSED_S = 60.0
-# Slack grows with every token, which no event announces, so a tight stream's is told often, and
-# more so where a peer's work is waiting for it.
+# A stream's slack grows with every token, and no event reports that. So the slack of a stream that
+# is near its deadline is sent often, especially if a peer has work waiting for that backend.
 MIN_RETELL_S, MAX_RETELL_S = 0.025, 2.0
 RETELL_SPEEDS_S = 10.0
 RETELL_WANTS_S = 30.0
@@ -52,21 +52,21 @@ class Member:
         queries: Queries | None = None,
         family: str = "",
     ) -> None:
-        """`family` begins the names of a worker and its siblings."""
+        """`family` is the prefix that a worker's name shares with its siblings' names."""
         self.name, self._family = family + secrets.token_hex(6), family
         self.confirmations = Confirmations(self.name)
         self.budget_sync = BudgetSync(scheduler, tenant_budgets)
         self.peers: dict[str, _Peer] = {}
         self._queries = queries or Queries()
         self._queries.peers = self.peers
-        #: How many replicas there are taken to be while it keeps to a safe share, and otherwise 1.
+        #: The number of replicas that limits are divided by without coordination, and otherwise 1.
         self.sharers = assumed_replicas
         self.echo_at = -math.inf
         self._untold_work: dict[str, float] = {}
         self._scheduler, self._tenant_budgets, self._on_work = scheduler, tenant_budgets, on_work
         self._joined_at = math.inf
         self._reviewed_at = -math.inf
-        #: The peers that went without saying so, and when.
+        #: The peers that vanished without a last update, with the time of each.
         self._missed: dict[str, float] = {}
         self._owed_receipts: dict[str, int] = {}
         self._asks = self._owes_whole = False
@@ -93,7 +93,7 @@ class Member:
         self._count_unheard()
 
     def cut_off(self, now: float, unix_now: float) -> None:
-        """Drops all peers but its siblings, since the store is lost, and keeps to a safe share."""
+        """Handles the loss of the store: drops all peers but siblings, and divides the limits."""
         self.sharers, self._joined_at = max(self.sharers, len(self.peers) + 1), math.inf
         lost = [name for name in self.peers if not self.is_sibling(name)]
         wants = (want for name in lost for want in self.peers[name].wants)
@@ -103,8 +103,10 @@ class Member:
         self._share_limits(now, unix_now)
 
     def review(self, now: float, unix_now: float) -> None:
-        """Expires silent peers, and ends the safe share once all are heard. Call it each second,
-        with or without the store."""
+        """Expires silent peers, and stops dividing limits once all are heard.
+
+        Call it every second, with or without the store.
+        """
         for name, peer in list(self.peers.items()):
             # Neither time has moved on if it was this process that paused.
             listened_at = self._reviewed_at if self.is_sibling(name) else self.echo_at
@@ -149,7 +151,7 @@ class Member:
             return
         if name not in self.peers and len(self.peers) >= MAX_PEERS:
             return
-        # One that was taken for dead sees no gap, though nothing is told while nobody listens.
+        # A peer that was dropped has missed updates without seeing a gap, so it needs a whole one.
         self._owes_whole |= replica_update.asks or name not in self.peers
         peer = self.peers.get(name) or self.peers.setdefault(name, _Peer())
         self._asks |= not replica_update.whole and replica_update.number != peer.number + 1
@@ -175,7 +177,7 @@ class Member:
 
     @property
     def _weight(self) -> float:
-        """How many replicas each one that is heard stands for."""
+        """The number of replicas that each reachable replica stands for."""
         return max(1.0, self.sharers / (len(self.peers) + 1))
 
     def _share_limits(self, now: float, unix_now: float) -> None:

@@ -14,7 +14,7 @@ MAX_ANSWERING = 100
 
 class Answers(NamedTuple):
     given: list[bytes]
-    #: How many replicas gave none in time, or could not be asked.
+    #: The number of replicas that did not answer in time, or could not be asked.
     missing: int
 
 
@@ -27,7 +27,7 @@ class _Open:
 
 class Queries:
     def __init__(self) -> None:
-        #: By topic. Each takes a question's subject, and returns this replica's answer, if any.
+        #: A handler per topic. It takes a question's subject, and returns any answer.
         self.handlers: dict[str, Callable[[str], Awaitable[bytes | None]]] = {}
         self.peers: Collection[str] = ()
         #: How many more replicas may be serving that cannot be heard now.
@@ -53,7 +53,7 @@ class Queries:
             self._questions.pop(name, None)
 
     def tell(self, update: ReplicaUpdate) -> bool:
-        """Puts what is waiting in an update, and returns whether anything was."""
+        """Adds queued questions and answers to an update, and returns whether there were any."""
         if not (self._questions or self._answers):
             return False
         update.questions, self._questions = self._questions, {}

@@ -1,4 +1,4 @@
-"""What a replica broadcasts. Versions meet in a rolling upgrade: only add fields, with defaults."""
+"""The messages that replicas broadcast. For rolling upgrades, only add fields, with defaults."""
 
 from typing import Annotated
 
@@ -14,9 +14,9 @@ class BucketUpdate(Struct, array_like=True, gc=False):
     window_s: _Positive
     size: _Positive
     level: float
-    #: By the sender, since it made the bucket.
+    #: The amount that the sender has taken since it created the bucket.
     taken: float
-    #: Since the provider last gave its own figure. None for a limit of the operator's.
+    #: The age of the provider's last figure, or None for a limit that the operator has set.
     reported_ago_s: float | None
     #: It changes if a reload makes the bucket afresh, so that `taken` starts again.
     serial: int
@@ -49,12 +49,12 @@ class WantUpdate(Struct, array_like=True, gc=False):
 
 
 class ReplicaUpdate(Struct, omit_defaults=True, gc=False):
-    """It holds what has changed since the sender's last, unless it is `whole`."""
+    """The changes since the sender's last update, or its full state if `whole` is set."""
 
     sender: str
     number: int
     whole: bool = False
-    #: The sender has missed something, and would like a whole one from everybody.
+    #: The sender has missed an update, and asks every peer for a whole one.
     asks: bool = False
     leaving: bool = False
     shares: dict[str, Share] = {}
@@ -62,14 +62,14 @@ class ReplicaUpdate(Struct, omit_defaults=True, gc=False):
     budgets: dict[str, BudgetUpdate] = {}
     wants: list[WantUpdate] | None = None
     awaited: dict[str, int] | None = None
-    #: The seconds of a backend that have been asked of each pool.
+    #: The demand on each pool, in seconds of one backend's time.
     work: dict[str, float] = {}
     #: By a random name: a question's topic and subject, and its answer.
     questions: dict[str, tuple[str, str]] = {}
     answers: dict[str, bytes] = {}
     wants_receipts: bool = False
-    #: By peer that asked, the number of its last update that the sender has heard. A whole
-    #: update always has the field, which tells peers that they can expect receipts.
+    #: Maps each peer that asked to the number of its last update that the sender received. A whole
+    #: update always has this field, which tells peers that they can expect receipts.
     receipts: dict[str, int] | None = None
 
 

@@ -23,7 +23,7 @@ def find_problems(config: Sections) -> Iterator[_Problem]:
     if not unknown:
         yield from _uncounted_spending(config)
     if config.workers not in (1, "auto") and config.runs_an_engine():
-        cause = "each worker would start its own engine; run that apart, and give its `url`"
+        cause = "each worker would start its own engine; run the engine yourself, and set its `url`"
         yield ("workers",), cause
 
 
@@ -62,7 +62,7 @@ def _unknown_names(config: Sections) -> Iterator[_Problem]:
 def _unknown(
     at: _Keys, kind: str, names: Iterable[str | None] | None, known: Collection[str] | None
 ) -> Iterator[_Problem]:
-    """`known` is None where any name may turn out to be right."""
+    """Yields a problem for each name that is not `known`, unless `known` is None."""
     if names and known is not None:
         for name in sorted({name for name in names if name is not None and name not in known}):
             yield at, f"no {kind} {name!r}; {did_you_mean(name, known)}"
@@ -87,28 +87,28 @@ def _credentials(config: Sections) -> Iterator[_Problem]:
         if tenant.claims and not config.jwt:
             yield (*at, "claims"), "add `jwt`, with the `issuer` and `audience` of the tokens"
         if tenant.certificate and not (config.tls and config.tls.client_ca):
-            yield (*at, "certificate"), "add `tls.client_ca`, so that callers show certificates"
+            yield (*at, "certificate"), "add `tls.client_ca`, so that callers send certificates"
         for name in sorted(tenant.certificate):
             if (holder := holders.setdefault(name, tenant.name)) != tenant.name:
                 yield (*at, "certificate"), f"tenant {holder} already has the name {name!r}"
-    if config.jwt and not config.tenants:  # Nobody would be asked for a token.
-        yield ("jwt",), "add a tenant with `claims`, which say whose tokens are accepted"
+    if config.jwt and not config.tenants:  # With no tenants, no call is asked for a token.
+        yield ("jwt",), "add a tenant with `claims`, to choose which tokens are accepted"
 
 
 def _access(config: Sections) -> Iterator[_Problem]:
     if config.tenants and config.allow_anonymous:
-        cause = "with tenants every call needs a key; remove one or the other"
+        cause = "with tenants, every call needs a key; remove `tenants` or `allow_anonymous`"
         yield ("allow_anonymous",), cause
     if config.tenants or config.allow_anonymous:
         return
     for port_name, address in config.listen:
         tls = config.tls
-        # Off loopback, the admin port shows nothing of callers without the admin key.
+        # Off loopback, the admin port shows data about callers only to the admin key.
         is_guarded = tls and tls.client_ca and port_name in {*tls.doors, "admin"}
         if not (address.is_loopback or is_guarded or (port_name == "admin" and config.admin)):
             cause = (
                 f"{address} is reachable from other machines, and no key would be asked for; "
-                "add `tenants`, or `allow_anonymous: true` if that is meant"
+                "add `tenants`, or `allow_anonymous: true` to let anyone call"
             )
             yield ("listen", port_name), cause
 
@@ -119,7 +119,7 @@ def _uncounted_spending(config: Sections) -> Iterator[_Problem]:
     for rule in config.rules:
         for name in (rule.when.tenant or [""]) if rule.when.has_only("tenant") else ():
             required[name].update(rule.require)
-    # Tenants that are alike are judged once.
+    # Tenants with the same requirements and models are checked only once.
     capped = {
         (frozenset(required[t.name] | required[""] | {*t.require}), _reach(t, config)): t
         for t in config.tenants
@@ -139,7 +139,7 @@ def _uncounted_spending(config: Sections) -> Iterator[_Problem]:
 
 
 def _reach(tenant: Tenant, config: Sections) -> frozenset[str] | None:
-    """Returns the models that a tenant's `models` can lead to. None if that may be any."""
+    """Returns the served models that a tenant can reach, or None if it can reach any."""
     if tenant.models is None:
         return None
     names = [*tenant.models, *(name for name in config.models if "*" in name)]

@@ -1,4 +1,4 @@
-"""The top-level `classes`: the defaults, and how a file's own are laid over them."""
+"""The top-level `classes`: the default classes, and how a file overrides their keys."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ def _over_default_classes(given: Any) -> Any:
 
 
 def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClass]:
-    """Adds the class `agent` between the file's `standard` and `interactive`, if it has none."""
+    """Derives the class `agent` from `standard` and `interactive`, unless the file defines it."""
     standard, interactive = classes["standard"], classes["interactive"]
     changes = {
         "priority": max(standard.priority, (standard.priority + interactive.priority) // 2),

@@ -1,4 +1,4 @@
-"""The configuration's JSON Schema, for editors. It knows the usual spelling of each key alone."""
+"""The configuration's JSON Schema, for editors. It has only the usual spelling of each key."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class _AsTyped(GenerateJsonSchema):
         return {"anyOf": [item, {"type": "array", "items": item}]}
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """A default is held as it was parsed, which is not how anyone would type it."""
+        """Omits defaults, because their parsed form is not what a user would type."""
         return self.generate_inner(schema["schema"])
 
     def field_title_should_be_set(self, schema: Any) -> bool:

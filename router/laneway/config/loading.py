@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 4 << 20
 
 T = TypeVar("T")
 
-# The keys that hold names, which YAML could change: NO to false, 0123 to 83, or 3.10 to 3.1.
+# These keys hold names, which YAML could change: NO to false, 0123 to 83, or 3.10 to 3.1.
 _NAMES = {"metadata", "user", "tenant", "model", "models", "name", "tags", "require"}
 _CHANGED = re.compile(r"yes|no|on|off|0[\dxb]\w*|\d+[_:][\d_:]+|\d*\.\d*0", re.IGNORECASE)
 
@@ -115,7 +115,7 @@ def _plain(key: object) -> str:
 
 
 def _locate(node: yaml.Node, detail: ErrorDetails) -> tuple[int, str]:
-    """Returns an error's line and message. The line is of the deepest key that the file has."""
+    """Returns an error's message, and the line of the deepest key of its path in the file."""
     line, path = node.start_mark.line, ""
     for step in detail["loc"]:
         if step == "[key]":

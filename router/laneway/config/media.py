@@ -1,4 +1,4 @@
-"""The top-level `media`: the private places from which backends may fetch images and the like."""
+"""The top-level `media`: the private hosts from which backends may fetch a request's media."""
 
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any

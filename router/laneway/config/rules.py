@@ -1,4 +1,4 @@
-"""The sections that give requests their class: the rules, and the limit on floods."""
+"""The sections that assign classes to requests: `rules` and `flood`."""
 
 from typing import Annotated, Any, Self
 
@@ -9,14 +9,14 @@ from laneway.core.section import AnyOf, Section, Tag, Tags
 
 
 def _as_typed(value: Any) -> Any:
-    """A caller's metadata is all text, but YAML takes `true` for a truth value."""
+    """Turns YAML's booleans back into text, because a caller's metadata is all text."""
     if isinstance(value, list):
         return [_as_typed(each) for each in value]
     return str(value).lower() if isinstance(value, bool) else value
 
 
 class Span(Section):
-    """Both ends are included."""
+    """A range that includes both of its ends."""
 
     min: int = Field(0, ge=0)
     max: int = Field(2**31, ge=0)
@@ -29,7 +29,7 @@ class Span(Section):
 
 
 class Condition(Section):
-    """Matches when all the keys that are set do. A list matches any of its values."""
+    """A request matches if it matches every key that is set. A list matches any of its values."""
 
     tenant: AnyOf | None = None
     model: AnyOf | None = None
@@ -40,7 +40,7 @@ class Condition(Section):
     features: Tags | None = None
 
     def has_only(self, key: str) -> bool:
-        """Whether it asks nothing of a call, except perhaps under this key."""
+        """Whether the condition sets no key other than `key`."""
         return self.model_fields_set <= {key}
 
 
@@ -59,7 +59,7 @@ class Rule(Section):
 
 
 class FloodSettings(Section):
-    """When one named user's unlabelled calls are taken for a script's."""
+    """The thresholds at which a user is treated as a script, whose calls are then `batch`."""
 
     open_calls: int = Field(32, ge=2)
     sustained_s: Duration = Field(10.0, alias="sustained")

@@ -49,7 +49,7 @@ def _workers(value: Any) -> int | str:
 
 
 class Tracing(Section):
-    #: An OTLP/HTTP collector. Left out, OpenTelemetry's own environment variables say.
+    #: An OTLP/HTTP collector. By default, OpenTelemetry's environment variables name it.
     endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     sample: float = Field(1.0, ge=0, le=1)
 
@@ -101,7 +101,7 @@ class Sections(Section):
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_sections(cls, given: Any) -> Any:
-        """`rules:` with all of its entries commented out is read by YAML as null."""
+        """Drops null sections, such as a `rules:` whose entries are all commented out."""
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if value is not None}
@@ -110,7 +110,7 @@ class Sections(Section):
         return {model for backend in self.backends for model in backend.models}
 
     def lists_every_model(self) -> bool:
-        """If not, some backend will be asked for its models, and may serve any."""
+        """Whether every backend has `models`. A backend without that key may serve any model."""
         return all(backend.models for backend in self.backends)
 
     def runs_an_engine(self) -> bool:
@@ -119,7 +119,7 @@ class Sections(Section):
         )
 
     def files(self) -> list[Path]:
-        """The keys and certificates that it names. A change in one is a change in it."""
+        """Returns the key and certificate files. A change to any of them causes a reload."""
         named = [tenant.api_key_file for tenant in self.tenants]
         named += [path for backend in self.backends for path in files_of(backend)]
         named.append(self.admin.api_key_file if self.admin else None)

@@ -1,4 +1,4 @@
-"""The sections that say where the servers listen, with which certificate, and for which pages."""
+"""The sections that configure the servers: `listen`, `tls` and `cors`."""
 
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -25,7 +25,7 @@ def _address(value: Any) -> Address:
     host, colon, port = str(value).strip().lower().rpartition(":")
     if not (port.isdecimal() and int(port) < 65536) or (colon and not host) or "/" in host:
         raise ValueError(f"{value!r} is not an address; write HOST:PORT, as in 127.0.0.1:8080")
-    # A name with two addresses would bind one and hide that the other's port is taken.
+    # `localhost` has two addresses, and binding just one would hide a port conflict on the other.
     return Address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"), int(port))
 
 
@@ -48,7 +48,7 @@ class Listen(Section):
 class ServerTls(Section):
     cert: File
     key: File
-    #: Callers must then show a certificate that this authority has signed.
+    #: If this is set, callers must send a certificate that this authority has signed.
     client_ca: File | None = None
     doors: Annotated[frozenset[Literal["grpc", "http", "admin"]], BeforeValidator(as_list)] = Field(
         frozenset(("grpc", "http")), min_length=1

@@ -25,17 +25,17 @@ def _store_url(text: str) -> str:
 
 
 class Coordination(Section):
-    """The Redis or Valkey through which replicas act as one."""
+    """The Redis or Valkey server through which replicas share their load and budgets."""
 
     url: Annotated[str, AfterValidator(_store_url)]
     password_env: Variable | None = None
     namespace: Word = "laneway"
-    #: How many there are taken to be, by one that has not yet been able to count them.
+    #: The number of replicas to assume until this replica has been able to count them.
     assumed_replicas: int = Field(2, ge=1, le=1000)
 
 
 class JobSettings(Section):
-    """The limits are for each tenant."""
+    """The limits on jobs and files. Each limit applies per tenant."""
 
     retention_s: Annotated[Duration, Field(ge=1)] = Field(30 * 86_400.0, alias="retention")
     storage: ByteSize = ByteSize(10 << 30)
@@ -43,7 +43,7 @@ class JobSettings(Section):
 
 
 class ResponseSettings(Section):
-    """The storing of the Responses API's replies. `storage` is for each tenant."""
+    """How replies of the Responses API are stored. `storage` applies per tenant."""
 
     store: bool = True
     retention_s: Annotated[Duration, Field(ge=1)] = Field(30 * 86_400.0, alias="retention")

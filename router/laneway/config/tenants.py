@@ -9,12 +9,12 @@ from laneway.core.hosts import is_loopback
 from laneway.core.limits import Limits
 from laneway.core.section import AnyOf, File, Section, Tag, Tags, Variable, Word, split_url
 
-#: For each claim, the values of which it must have one, or the claims that must be inside it.
+#: Maps each claim to its accepted values, or to the claims that must be nested in it.
 Claims = dict[str, "tuple[str, ...] | Claims"]
 
 
 def claim_text(value: object) -> str:
-    """Claims are compared as text, since YAML reads an id of digits as a number."""
+    """Returns a claim as text for comparison, since YAML reads an id of digits as a number."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -34,7 +34,7 @@ def _claims(given: Any) -> Claims:
 
 
 def is_safe_for_keys(url: str) -> bool:
-    """Whether nobody on the network could replace the signing keys that come from an address."""
+    """Whether a URL uses HTTPS or loopback, so that its signing keys cannot be forged."""
     parts = split_url(url)
     return "://" in url and (
         parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname or ""))
@@ -46,7 +46,7 @@ class Jwt(Section):
 
     issuer: Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
     audience: Annotated[AnyOf, Field(min_length=1)]
-    #: Left out, the keys are found by OpenID Connect discovery.
+    #: By default, the keys are found by OpenID Connect discovery.
     jwks_file: File | None = None
     #: The claim that names the end user, for a request that names none.
     user_claim: str = "sub"
@@ -62,13 +62,13 @@ class Tenant(Section):
     name: Word
     api_key_env: Variable | None = None
     api_key_file: File | None = None
-    #: A token with all of these claims is this tenant's.
+    #: A token that has all of these claims authenticates as this tenant.
     claims: Annotated[
         dict[str, Any] | None, PlainValidator(_claims, json_schema_input_type=dict[str, Any])
     ] = None
-    #: A client certificate with one of these names is this tenant's.
+    #: A client certificate that has one of these names authenticates as this tenant.
     certificate: AnyOf = frozenset()
-    #: Left out, it may use them all.
+    #: The models that the tenant may use. By default, it may use all of them.
     models: AnyOf | None = None
     limits: Limits = Limits()
     max_class: Tag | None = None
@@ -86,5 +86,5 @@ class Admin(Section):
     @model_validator(mode="after")
     def _has_a_key(self) -> Self:
         if not (self.api_key_env or self.api_key_file):
-            raise ValueError("it needs `api_key_env` or `api_key_file`")
+            raise ValueError("the admin needs `api_key_env` or `api_key_file`")
         return self

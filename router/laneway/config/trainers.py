@@ -23,7 +23,9 @@ from laneway.core.section import (
 
 def _absolute(path: Path) -> Path:
     if not path.is_absolute():
-        raise ValueError("give a whole path, which is the same on the trainer and the engines")
+        raise ValueError(
+            "give an absolute path, which must be the same on the trainer and the engines"
+        )
     return path
 
 
@@ -32,7 +34,7 @@ class Trainer(Section):
     api_key_env: Variable | None = None
     url: str
     labels: Tags = ()
-    #: For each public name, the weights that transformers is to load.
+    #: Maps each public model name to the weights that `transformers` loads.
     models: ModelNames = Field(min_length=1)
     folder: Annotated[File, AfterValidator(_absolute)]
     gpus: int = Field(1, ge=0, le=16)
@@ -61,6 +63,6 @@ class Trainer(Section):
 
     @cached_property
     def tags(self) -> frozenset[str]:
-        """The words by which `require` can name it."""
+        """The words that `require` can match: the trainer's name, hardware and labels."""
         owned = () if "hosted" in self.labels else ("owned",)
         return frozenset({self.name.lower(), "gpu" if self.gpus else "cpu", *self.labels, *owned})

@@ -1,4 +1,4 @@
-"""The top-level `models`: names for callers, over the models that backends serve."""
+"""The top-level `models`: aliases, fallbacks and splits over the models that backends serve."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Self
@@ -9,7 +9,7 @@ from laneway.core.section import Amount, Section, as_list, did_you_mean
 
 MAX_DEPTH, MAX_PATHS = 8, 64
 
-#: The names from one that a caller may ask for down to a model that a backend serves.
+#: A chain of names, from the name that a caller asks for to a model that a backend serves.
 Path = tuple[str, ...]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -19,7 +19,7 @@ def _as_weight(value: Any) -> Any:
 
 
 class VirtualModel(Section):
-    #: To be tried in order. An alias is a list of one.
+    #: The models to try, in order. An alias is a list of one model.
     fallback: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     #: Relative weights.
     split: dict[Name, Annotated[Amount, BeforeValidator(_as_weight, float | str)]] = {}
@@ -47,7 +47,7 @@ VirtualModelMap = dict[
 
 
 def paths_from(models: Mapping[str, VirtualModel], path: Path) -> Iterator[Path]:
-    """Yields every way down from a path. A name that refers to itself means the served model."""
+    """Yields every path to a served model. A name that refers to itself means the served model."""
     name = path[-1]
     if name not in models or name in path[:-1] or len(path) > MAX_DEPTH + 1:
         yield path
@@ -59,7 +59,7 @@ def paths_from(models: Mapping[str, VirtualModel], path: Path) -> Iterator[Path]
 def unsound_names(
     models: Mapping[str, VirtualModel], listed: Collection[str], lists_all: bool
 ) -> Iterator[tuple[str, str]]:
-    """Yields each name that is unsound, and why. `listed` are the models that backends name."""
+    """Yields each invalid name with its problem. `listed` are the models that backends list."""
     for name, model in models.items():
         for target in model.targets:
             if "*" in target:

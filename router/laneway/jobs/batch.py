@@ -1,7 +1,7 @@
-"""One worker's part in one batch job: it claims lines, has them answered, and saves the results.
+"""Runs one batch job on one worker: claims lines, sends them, and saves the results.
 
 Each job keeps the same amount of work waiting in the scheduler's queue, which is first come, first
-served. So jobs share the fleet evenly, and none needs to know how large the fleet is.
+served. Jobs therefore share the fleet evenly, without knowing its size.
 """
 
 import asyncio
@@ -73,7 +73,7 @@ class BatchRun:
         self._model = ""
 
     def update(self, job: Job, now: float) -> None:
-        """Takes the job as the store now has it, with the work of every replica."""
+        """Takes in the job's stored state, which includes the progress of every replica."""
         if job.state is not self.job.state:
             for task in self._open:
                 task.cancel()
@@ -83,7 +83,7 @@ class BatchRun:
             history.popleft()
         if (span_s := now - history[0][0]) > 0:
             rate = (job.answered - history[0][1]) / span_s
-            # Slow lines leave it no rate at first, which says nothing while time is plentiful.
+            # With slow lines the rate is 0 at first, which means nothing while much time is left.
             known = rate or span_s > min(RATE_WINDOW_S / 2, (job.deadline - now) / 10)
             reach = rate * AT_RISK_SHARE * (job.deadline - now)
             self.at_risk = bool(known) and reach < job.total - job.answered
@@ -129,7 +129,7 @@ class BatchRun:
                 await self._save()
         except (GatewayError, TimeoutError):
             pass  # Those lines will be run again.
-        except Exception:  # Raised, it would take the place of a cancellation.
+        except Exception:  # Raising here would replace a cancellation.
             log.exception("the last results were not saved")
 
     async def _keep_saving(self) -> None:
@@ -215,7 +215,7 @@ class BatchRun:
             self._keep(caller.unasked(*stop))
         else:
             if not self._model:
-                with contextlib.suppress(GatewayError):  # It will be told when it is run.
+                with contextlib.suppress(GatewayError):  # The line reports its error when it runs.
                     model = caller.read().request.model
                     tuned = self._context.dispatcher.fleet.find_tuned(self.job.tenant, model)
                     self._model = tuned.base if tuned else model
@@ -225,7 +225,7 @@ class BatchRun:
             task.add_done_callback(partial(self._ended, caller))
 
     async def _answer(self, line: Line, caller: LineCaller) -> None:
-        """Sends a line, and retries it until the job ends if the gateway cannot take it on."""
+        """Sends a line. While the gateway has no capacity, it retries until the job ends."""
         failures = 0
         while not self._leaving:
             if self._throttle:

@@ -11,11 +11,11 @@ from laneway.telemetry.metrics import Metrics
 
 @dataclass(slots=True)
 class WorkerContext:
-    #: Its id in the store, as the owner of lines and jobs.
+    #: The worker's id in the store, where it owns lines and jobs.
     worker_id: int
     database: Database
     dispatcher: Dispatcher
     metrics: Metrics
     backoff: Backoff = field(default_factory=Backoff)
-    #: Batch jobs start their lines in turns by tenant, a few to each pass of the event loop.
+    #: Tenants take turns to start batch lines, a few per pass of the event loop.
     starts: Turns = field(default_factory=lambda: Turns(1, 1))

@@ -1,6 +1,6 @@
-"""Reads a job's file into lines. A large one is read by a process of its own.
+"""Reads a job's file into lines. A large file is read by a separate process.
 
-A thread would hold the interpreter's lock, which the event loop needs after every system call.
+A thread would hold the GIL, which the event loop needs after every system call.
 """
 
 import asyncio
@@ -56,7 +56,7 @@ async def ingest(database: Database, job: Job, worker: int) -> None:
     if job.file_bytes <= SMALL_FILE_BYTES:
         await asyncio.to_thread(_Ingestion(database, job, worker).run)
         return
-    # Ctrl-C at a terminal is for the gateway, and the URL may hold a password.
+    # A new session keeps Ctrl-C from the child. The URL goes by stdin, as it may hold a password.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,

@@ -15,7 +15,7 @@ ADAPTER_FOLDER = "adapter"
 class State(StrEnum):
     VALIDATING = "validating"
     RUNNING = "running"
-    # In these two, each line that has no result yet is being given an error.
+    # In these two states, each line that has no result yet is being given an error.
     CANCELLING = "cancelling"
     EXPIRING = "expiring"
     COMPLETED = "completed"
@@ -27,9 +27,9 @@ class State(StrEnum):
 class BatchSpec(Struct, frozen=True, kw_only=True, tag="batch"):
     """A batch job's options. They are stored as JSON: add fields with defaults, rename none."""
 
-    #: For lines that do not name one. If empty, each line's shape decides.
+    #: The endpoint for lines that name none. If this is empty, each line's shape decides.
     endpoint: str = ""
-    #: These replace those of each line.
+    #: These parameters override those of each line.
     parameters: dict[str, Any] = {}
     #: For lines that name no model.
     default_model: str = ""
@@ -79,10 +79,10 @@ class Tuning(Struct, frozen=True, kw_only=True):
 
     stage: Stage = Stage.WAITING
     trainer: str = ""
-    #: Each has its own id on the trainer. A further one goes on from the last checkpoint.
+    #: Each attempt has its own id on the trainer, and resumes from the last checkpoint.
     attempt: int = 1
     is_submitted: bool = False
-    #: Why it is not moving, if that is known.
+    #: The reason that the job is waiting, if known.
     note: str = ""
     report: Report = Report()
 
@@ -100,14 +100,14 @@ class Job(Struct, frozen=True, kw_only=True):
     file_name: str
     file_bytes: int
     state: State = State.VALIDATING
-    #: The worker that is reading its file, or pacing it; otherwise 0.
+    #: The only worker that may run the job, or 0 if any worker may.
     owner: int = 0
     created_at: float
     deadline: float
     started_at: float | None = None
     stopping_at: float | None = None
     ended_at: float | None = None
-    #: How long after its end the job is kept, and its results.
+    #: How long the job and its results are kept after the job ends.
     keep_s: float
     keep_results_s: float
     total: int = 0
@@ -126,7 +126,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tuning: Tuning = Tuning()
     #: The public name that a fine-tuning job holds, until it fails, is stopped or is deleted.
     tuned_model: str | None = None
-    #: Its files on the trainer's shared folder, until they are removed.
+    #: The job's folder on the trainer's shared storage, until the folder is removed.
     folder: str | None = None
 
     @property
@@ -147,12 +147,12 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class JobBacklog(NamedTuple):
-    """What is left of a job, for those who size the fleet."""
+    """The remaining work of a job, from which pool sizes are computed."""
 
     #: Empty if it is not known yet.
     model: str
     lines: int
-    #: For each line. The reply's length is 0 until one has been seen.
+    #: Averages per line. `reply_tokens` is 0 until a reply has been seen.
     prompt_tokens: float
     reply_tokens: float
     max_tokens: float
@@ -170,7 +170,7 @@ class File(Struct, frozen=True, kw_only=True):
     expires_at: float
     #: False while it is being uploaded.
     whole: bool = False
-    #: If set, it has no content of its own, but shows that job's answers or errors.
+    #: If this is set, the file has no content of its own, but shows that job's results.
     job_key: int | None = None
     shows_errors: bool = False
 
@@ -186,7 +186,7 @@ class Line(NamedTuple):
     endpoint: str
     #: A JSON object, to which the job's parameters are yet to be added.
     body: bytes
-    #: Why it cannot be run, if it cannot.
+    #: The reason that the line cannot be run, or "".
     problem: str
 
     @property

@@ -1,4 +1,4 @@
-"""What a caller asks of a new job, checked once for both servers."""
+"""Validates the options of a new job, for both the gRPC and the HTTP server."""
 
 import math
 import re
@@ -18,7 +18,7 @@ MAX_PARAMETER_BYTES = 64 << 10
 MAX_METADATA = 16
 MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 64, 512
 MAX_NAME_CHARACTERS = 255
-#: The default, the least and the most of each.
+#: The default, minimum and maximum of each hyperparameter.
 HYPERPARAMETERS: dict[str, tuple[float, float, float]] = {
     "epochs": (3, 1, 20),
     "learning_rate": (2e-4, 1e-6, 1e-2),

@@ -1,4 +1,4 @@
-"""What a tenant can do with jobs and files. Both servers call this, and it knows neither."""
+"""A tenant's operations on jobs and files, shared by the gRPC and HTTP servers."""
 
 import asyncio
 import contextlib
@@ -66,7 +66,7 @@ class Jobs:
 
     @contextlib.contextmanager
     def counted(self, kind: str, most: int, tenant: str) -> Iterator[None]:
-        """Counts an open upload or stream. A tenant may not take more than is left to others."""
+        """Counts an open upload or stream. A tenant may not hold more than remain free."""
         by_tenant = self._open[kind]
         if most - by_tenant.total() <= (by_tenant[tenant] if tenant else 0):
             raise Overloaded(f"too many {kind} of jobs are open already", retry_after_s=5)
@@ -79,7 +79,7 @@ class Jobs:
 
 @dataclass(slots=True)
 class Account:
-    """One tenant's access to its jobs and files. Another's job or file is not found."""
+    """One tenant's access to its jobs and files. Other tenants' are reported as not found."""
 
     _jobs: Jobs
     _permit: Permit
@@ -245,7 +245,7 @@ class Account:
         model = spec.model or (min(known) if len(known) == 1 else "")
         if model not in known:
             choice = (
-                f"choose from {', '.join(sorted(known))}" if known else "`trainers` offer no model"
+                f"choose from {', '.join(sorted(known))}" if known else "no trainer offers a model"
             )
             asked = f"{quote(model)} cannot be fine-tuned" if model else "name a model to fine-tune"
             raise UnknownModel(f"{asked}; {choice}", field="model")

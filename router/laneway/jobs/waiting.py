@@ -4,13 +4,13 @@ from collections import Counter
 
 from laneway.jobs.job import Line
 
-#: What a line weighs beside its body, so that tiny prompts are not free.
+#: The bytes that each line counts for beyond its body, so that tiny prompts still count.
 REPLY_BYTES = 2048
 STALLED_AFTER_S = 2.0
 
 
 class WaitingLines:
-    """Weighs the lines by model, so that a model that is down holds up no other."""
+    """Counts waiting bytes per model, so that a model that is down holds up no other."""
 
     def __init__(self) -> None:
         #: The keys of the models whose lines have stood still. Those lines go on waiting, but do

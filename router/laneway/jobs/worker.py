@@ -1,4 +1,4 @@
-"""Keeps this gateway at work on every job in the store that has not ended."""
+"""Polls the store for unfinished jobs, and runs this gateway's part of each."""
 
 import asyncio
 import contextlib
@@ -28,10 +28,10 @@ from laneway.telemetry.snapshot import JobsView
 POLL_S = 1.0
 BUSY_POLL_S = 0.25
 PURGE_EVERY_S = 30.0
-# Files that are read at once, in all and for one tenant.
+# The number of files that may be read at once, in total and per tenant.
 READERS, READERS_PER_TENANT = 3, 2
 
-# A file is read even past a short window, so that each of its lines can be told that it expired.
+# A file is read even after a short window ends, so that each line gets an expiry error.
 _OVERTIME_S = {State.RUNNING: 0.0, State.VALIDATING: 3600.0}
 _ACTIVE = (State.VALIDATING, State.RUNNING, State.CANCELLING, State.EXPIRING)
 
@@ -144,7 +144,7 @@ class Worker:
 
     async def _read(self, job: Job) -> None:
         async def attempt() -> None:
-            # Not between tries: a file that keeps failing would keep it.
+            # The slot is released between tries, or a failing file would hold it forever.
             async with self._readers.take(job.tenant):
                 await ingest(self.context.database, job, self.context.worker_id)
 
@@ -194,5 +194,5 @@ class Worker:
                 await self.context.database.write(lines.release_leases, self.context.worker_id)
         except (GatewayError, TimeoutError):
             pass  # They will lapse.
-        except Exception:  # Raised, it would take the place of a cancellation.
+        except Exception:  # Raising here would replace a cancellation.
             log.exception("the leases on jobs were not released")

@@ -1,1 +1,1 @@
-"""What the operator's policy says of a call: its tenant, its class and where it may go."""
+"""Applies the operator's policy to a call, to find its tenant, its class and its backends."""

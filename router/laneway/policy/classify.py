@@ -1,4 +1,4 @@
-"""Decides how urgent a call is, and says why. It does not know the backends."""
+"""Assigns a latency class to each call, with the reason. Backends play no part in this."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,9 +23,9 @@ from laneway.policy.rules import RuleIndex
 SHORT_DEADLINE_S = 10.0
 # From this size, a prompt's prefill alone takes much of an interactive target.
 AGENT_PROMPT_TOKENS = 4000
-# A turn in a conversation is at most this long. Anything longer is a recording or a narration.
+# Audio up to these lengths counts as a turn in a conversation, and is interactive.
 SHORT_CLIP_S, SHORT_SPEECH_CHARACTERS = 30.0, 1000
-# In a class that nobody named, a longer recording has a tenth of its own length more.
+# If its class was inferred, a longer recording gets a tenth of its duration as extra TTFT.
 RECORDING_TTFT_S_PER_1K_TOKENS = 1000 / TOKENS_PER_SECOND / 10
 _SERVICE_TIERS = {"flex": "batch"} | dict.fromkeys(
     ("priority", "fast", FASTEST_TIER), "interactive"
@@ -41,7 +41,7 @@ class Verdict(Struct, frozen=True):
     target: LatencyClass
     reason: str
     require: frozenset[str]
-    #: A hash of the user, if the class rests on its behaviour; otherwise 0.
+    #: A hash of the user if flood detection applies to the call, and otherwise 0.
     watched_user: int = 0
 
 
@@ -63,9 +63,9 @@ class Classifier:
     def classify(
         self, call: Call, tenant: Tenant | None, now: float, prompt_tokens: int | None = None
     ) -> Verdict:
-        """Gives a call its class: by a rule, else as declared, else by signs of urgency.
+        """Returns a call's class: from a rule, else from the caller, else inferred from the call.
 
-        The tenant's `max_class` is a ceiling on all three.
+        The tenant's `max_class` caps the result in all three cases.
         """
         rules = self._matching(call, tenant, prompt_tokens) if self._has_rules else []
         ruled, declared = _ruled(rules) if rules else None, self._declared(call)
@@ -79,7 +79,7 @@ class Classifier:
             reason = "its user keeps so many calls open that it is taken for a script"
         else:
             name, reason = declared or self._by_signs(call)
-        # In a class that nobody named, a long turn has the time that an agent's would.
+        # If its class was inferred, an agent's long turn gets as much time as in class `agent`.
         is_named = bool(ruled or call.declared_class)
         if tenant and tenant.max_class and self._is_below(tenant.max_class, name):
             is_named = True
@@ -111,7 +111,7 @@ class Classifier:
         )
 
     def class_for(self, objective: Objective) -> str:
-        """Returns the class that an objective names, or that its times need, if it has either."""
+        """Returns the class that an objective names or that its targets need, or else ""."""
         if objective.name in self._classes:
             return objective.name
         standard = self._classes["standard"]
@@ -120,17 +120,17 @@ class Classifier:
         return "" if not fits else "standard" if all(fits) else "interactive"
 
     def guess(self, declared_class: str, service_tier: str, is_urgent: bool) -> str:
-        """Returns the class that a call is likely to get, or nothing if a rule may decide it."""
+        """Returns the class that a call is likely to get, or "" if a rule may decide it."""
         if declared := declared_class.strip().lower() or _SERVICE_TIERS.get(service_tier):
             return declared
         return "" if self._rules_set_classes else "interactive" if is_urgent else "standard"
 
     def requirement(self, call: Call, tenant: Tenant | None, class_name: str) -> frozenset[str]:
-        """Returns what policy now requires of a call that was classified under an earlier one."""
+        """Returns what the current policy requires of a call that was classified earlier."""
         return self._required(self._matching(call, tenant, None), tenant, class_name)
 
     def opened(self, verdict: Verdict, now: float) -> None:
-        """Counts a call against its user until `closed`, if its class rests on their behaviour."""
+        """Counts a call as open for flood detection, until `closed` is called."""
         if verdict.watched_user:
             self._floods.opened(verdict.watched_user, now)
 
@@ -159,7 +159,7 @@ class Classifier:
             require.update(own.require)
         for _, rule in rules:
             require.update(rule.require)
-        # Asking for less than a rule gives must not shed what the rule's class requires.
+        # A caller that asks for a lower class than a rule's must still meet that class's `require`.
         if rules and (ruled := _ruled(rules)):
             require.update(self._classes[ruled[0]].require)
         return frozenset(require)
@@ -207,7 +207,7 @@ class Classifier:
 
 
 def _fastest(target: LatencyClass) -> LatencyClass:
-    """Has all of a class's backends compete on speed."""
+    """Returns a copy of a class that picks the fastest of all of its backends."""
     return target.changed(pick="fastest", prefer=target.prefer + target.spill, spill=())
 
 
@@ -216,7 +216,7 @@ def _is_short(size: AudioSize) -> bool:
 
 
 def _for_audio(target: LatencyClass, size: AudioSize, may_stretch: bool) -> LatencyClass:
-    """Audio comes in pieces of any size, so only its first text or byte has a deadline."""
+    """Adapts a class to audio. Its chunks have any size, so only the first has a deadline."""
     per_1k_tokens = target.ttft_s_per_1k_tokens
     if may_stretch and size.seconds > SHORT_CLIP_S:
         per_1k_tokens = max(per_1k_tokens, RECORDING_TTFT_S_PER_1K_TOKENS)
@@ -225,7 +225,7 @@ def _for_audio(target: LatencyClass, size: AudioSize, may_stretch: bool) -> Late
 
 def _is_long_turn(call: Call) -> bool:
     long_bytes = AGENT_PROMPT_TOKENS * BYTES_A_TOKEN
-    # Most turns are long by their first texts alone, which saves measuring the whole.
+    # The first messages often reach the size already, which saves measuring the whole prompt.
     sizes = accumulate(len(message_text(each)) for each in call.request.messages)
     return any(size >= long_bytes for size in sizes) or prompt_bytes(call.request)[1] >= long_bytes
 

@@ -11,7 +11,7 @@ from laneway.config.tenants import Tenant
 from laneway.core.request import Call, Request
 from laneway.policy.rules import RuleIndex
 
-#: A rule that needs more examples than this is given the benefit of the doubt.
+#: A rule that needs more example calls than this is assumed to be reachable.
 MAX_EXAMPLES = 2000
 
 _Example = tuple[Call, Tenant | None, int]
@@ -42,7 +42,7 @@ def _sets_a_target(class_name: str | None, rule: Rule) -> bool:
 def _hiding(
     index: RuleIndex, number: int, examples: Iterable[_Example], is_rival: Callable[[Rule], bool]
 ) -> str:
-    """Returns the numbers of the earlier rivals that between them match every example, if any."""
+    """Returns the numbers of the earlier rules that together take every example, or ""."""
     winners = set()
     for tried, example in enumerate(examples):
         winner = next((n for n, rule in index.matching(*example) if is_rival(rule)), number)
@@ -53,7 +53,7 @@ def _hiding(
 
 
 class _Examples:
-    """No condition asks for something to be absent, so the barest calls are the hardest to hide."""
+    """Builds the smallest calls that match a condition. They match the fewest other rules."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

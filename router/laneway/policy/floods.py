@@ -1,4 +1,4 @@
-"""Tells a script from a person by how many unlabelled calls one named user keeps open."""
+"""Detects scripts, by the number of calls with no declared class that a user keeps open."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ MAX_REMEMBERED = 10_000
 class _User:
     seen_at: float
     open_calls: int = 0
-    #: Rises while the user is at the threshold, and falls as fast while it is not.
+    #: This grows with time while the user is at the threshold, and shrinks as fast otherwise.
     flooding_s: float = 0.0
 
 
 class Floods:
-    """Detects floods by user, which is a hash of tenant and name. It reads no clock."""
+    """Tracks each user, identified by a hash of tenant and name. Callers pass in the time."""
 
     def __init__(self, settings: FloodSettings) -> None:
         self.configure(settings)
@@ -50,7 +50,8 @@ class Floods:
     def is_flooding(self, user: int, now: float) -> bool:
         """Whether the user has stayed at the threshold for long, and still has many calls open.
 
-        An agent's fan-out is too brief for the first, and a stopped script fails the second.
+        The first test spares an agent's brief fan-out, and the second spares a script that has
+        stopped.
         """
         state = self._active.get(user)
         if state is None or state.open_calls < self._threshold / 4:

@@ -1,4 +1,4 @@
-"""Tells an operator, before any traffic, where each class can go."""
+"""Describes where each class can be routed, for `laneway check`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from laneway.policy.tiers import find_tiers, may_fall_back
 
 
 def describe_routing(config: Config) -> Iterator[str]:
-    """Yields a line for each class, under each name or set of names that are treated alike."""
+    """Yields a line per class, for each group of models that are routed alike."""
     by_name = {backend.name: backend for backend in config.backends}
     for (names, require), models in model_groups(config, without=config.models).items():
         for class_name, latency_class in config.classes.items():
@@ -77,7 +77,7 @@ class _VirtualRouting:
     def describe(
         self, path: Path, latency_class: LatencyClass, earlier: list[Sequence[BackendSettings]]
     ) -> str:
-        """Describes all that lies below a path. `earlier` gains the backends of each model."""
+        """Describes the routes behind a path, and appends each model's backends to `earlier`."""
         if (name := path[-1]) in self._models and name not in path[:-1]:
             model, before = self._models[name], len(earlier)
             steps = [self.describe((*path, to), latency_class, earlier) for to in model.fallback]

@@ -1,4 +1,4 @@
-"""Tells an operator which engines can split a request between them."""
+"""Finds the prefill and decode engines that can work together, for `laneway check`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,7 +7,7 @@ from laneway.core.settings import BackendSettings, cache_formats_match
 
 
 def find_pairs(config: Config) -> dict[str, list[BackendSettings]]:
-    """Returns, by the name of each decode engine, the prefill engines that the file allows it."""
+    """Maps each decode engine's name to the prefill engines that its configuration matches."""
     prefillers = [each for each in config.backends if each.prefills_for_others]
     return {
         decoder.name: [each for each in prefillers if _may_pair(each, decoder)]
@@ -49,7 +49,7 @@ def mismatches(config: Config, formats: Mapping[str, str]) -> Iterator[str]:
 def _may_pair(prefiller: BackendSettings, decoder: BackendSettings) -> bool:
     if prefiller is decoder and not decoder.pool:
         return False
-    # One that lists no models may turn out to have any.
+    # An engine that lists no models may turn out to serve any model.
     listed = [each.models.keys() for each in (prefiller, decoder) if each.models]
     models = set(listed[0]).intersection(listed[-1]) if listed else {""}
     return any(prefiller.pairing(model) == decoder.pairing(model) for model in models)

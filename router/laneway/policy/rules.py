@@ -10,7 +10,7 @@ _ANY = ("any", "")
 
 
 class RuleIndex:
-    """Files each rule under the values of one key of its `when`."""
+    """Indexes each rule by the values of one key of its `when`."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules

@@ -20,7 +20,7 @@ from laneway.core.section import split_url
 from laneway.core.text import decode_text
 
 REFRESH_EVERY_S = 300.0
-#: The least time between two fetches that callers cause, and the time until a failure is retried.
+#: The minimum time between fetches that callers trigger, and the delay after a failed fetch.
 RETRY_AFTER_S = 5.0
 TIMEOUT_S = 5.0
 MAX_DOCUMENT_BYTES, MAX_KEYS, MIN_RSA_BITS = 1 << 20, 200, 2048
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 class SigningKey(NamedTuple):
     public_key: Any
-    #: The key decides these. A token cannot choose another.
+    #: The algorithms come from the key, so that a token cannot choose a weaker one.
     algorithms: tuple[str, ...]
 
 
-#: By key id, which is empty for a key that has none.
+#: The keys by their ids. A key with no id is under the empty string.
 SigningKeys = dict[str, SigningKey]
 
 
@@ -59,10 +59,10 @@ class _Discovery(msgspec.Struct):
 
 
 class IssuerKeys:
-    """Follows an issuer's keys. While the issuer is down, the last known keys stay."""
+    """Keeps an issuer's keys up to date. While the issuer is down, the last keys stay in use."""
 
     def __init__(self) -> None:
-        #: It is replaced only when it changes, so its identity tells whether it has.
+        #: This dict is replaced only when the keys change, so `is` detects a change.
         self.keys: SigningKeys = {}
         self.issuer = ""
         #: Why the last fetch failed, if it did.
@@ -71,13 +71,13 @@ class IssuerKeys:
         self._was_asked, self._quiet_until = False, -math.inf
 
     def follow(self, issuer: str) -> None:
-        """Turns to another issuer, or with an empty one, to none."""
+        """Switches to another issuer. An empty string means no issuer."""
         if issuer != self.issuer:
             self.issuer, self.keys, self.problem = issuer, {}, ""
             self._wanted.set()
 
     def look_again(self) -> None:
-        """Raises if a key that is not known may still turn out to be the issuer's."""
+        """Starts a fetch for an unknown key id. Raises while a fetch is pending or has failed."""
         if not self._wanted.is_set() and monotonic() >= self._quiet_until:
             self._was_asked = True
             self._wanted.set()
@@ -149,7 +149,7 @@ def _get(url: str) -> str:
 
 
 def _parse_keys(document: str) -> SigningKeys:
-    """Skips shared secrets, short keys and keys for encryption, which issuers may list too."""
+    """Parses a key set, skipping shared secrets, short keys and encryption keys."""
     import jwt  # A gateway with no issuer does not load it.
 
     if len(listed := msgspec.json.decode(document, type=_KeySet).keys) > MAX_KEYS:

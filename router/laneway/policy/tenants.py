@@ -1,4 +1,4 @@
-"""Turns a key, a token or a client certificate into a tenant, and knows the admin's key."""
+"""Authenticates a tenant by its key, token or client certificate, and the admin by its key."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ from laneway.policy.signing_keys import SigningKeys
 from laneway.policy.tokens import TokenVerifier, has_claims
 
 ISSUED_PREFIX = "lw-"
-#: Stands for a key in the usage of jobs, which outlive the key that made them.
+#: The key id under which jobs' usage is recorded, since a job can outlive its key.
 JOB_KEY_ID = "jobs"
 MAX_VERIFIED_TOKENS = 20_000
 _SECRET = os.urandom(32)
@@ -29,7 +29,7 @@ _CERTIFICATE_NAME = re.compile(r"cert:.*:[\da-f]{24}")
 
 
 class Credential(Struct, frozen=True):
-    """Whose a call is. With no tenants and no client certificate, it is nobody's."""
+    """The identity behind a call. It is empty if there are no tenants and no certificate."""
 
     tenant: Tenant | None = None
     key_id: str = ""
@@ -37,7 +37,7 @@ class Credential(Struct, frozen=True):
     user: str = ""
     #: The name of its key's own budget, if the key has limits.
     account: str = ""
-    #: Whether a browser could send it for any page, as it does a certificate.
+    #: Whether a browser would send it unasked from any web page, as it does a certificate.
     is_ambient: bool = False
 
     @property
@@ -51,7 +51,7 @@ NOBODY = Credential(is_ambient=True)
 class Certificate(NamedTuple):
     """What a client certificate says of its holder."""
 
-    #: The holder's name as a tenant, where none is configured.
+    #: The tenant name that the holder gets when no tenants are configured.
     holder: str
     #: Its subject alternative names, or if it has none, its common name.
     names: tuple[str, ...] = ()
@@ -60,14 +60,14 @@ class Certificate(NamedTuple):
 class _VerifiedToken(NamedTuple):
     credential: Credential
     expires_at: float
-    #: The keys that the issuer had then. If those change, the token is verified again.
+    #: The issuer's keys at the time of verification. If they change, the token is verified again.
     keys: SigningKeys
 
 
 class IssuedKey(Struct, frozen=True):
     id: str
     tenant: str
-    #: On the Unix clock.
+    #: A Unix time.
     ends_at: float = math.inf
     account: str = ""
 
@@ -78,13 +78,13 @@ class IssuedKeys:
     def __init__(self) -> None:
         #: None until they have been read.
         self.by_hash: Mapping[bytes, IssuedKey] | None = None
-        #: The names under which the state may still hold a removed tenant's data, each with the ids
-        #: of the keys that that tenant had. Other keys wait until the data has been moved.
+        #: Maps each name that may still hold a removed tenant's data to that tenant's key ids. Any
+        #: other key under the name is refused until the data has been moved.
         self.former_tenants: Mapping[str, Collection[str]] = {}
 
 
 class Tenants:
-    """Keys are compared as digests, so the time taken tells nothing about them.
+    """Authenticates calls. Keys are compared as digests, which prevents timing attacks.
 
     With no tenant configured, the holder of each client certificate is a tenant with no limits.
     """
@@ -96,9 +96,10 @@ class Tenants:
         issued: IssuedKeys | None = None,
         tokens: TokenVerifier | None = None,
     ) -> None:
-        """Reads the keys. It raises only for a variable, which cannot change while a gateway runs.
+        """Reads the keys, and raises if an environment variable is at fault.
 
-        A fault in a key file stops that file's keys and no others, and is listed in `problems`.
+        A bad key file can be mended while the gateway runs, so it only disables its own keys, and
+        is listed in `problems`.
         """
         self.problems: list[str] = [tokens.problem] if tokens and tokens.problem else []
         self.has_admin = admin is not None
@@ -109,7 +110,7 @@ class Tenants:
         self._by_certificate: dict[str, Credential] = {}
         self._verified: OrderedDict[bytes, _VerifiedToken] = OrderedDict()
         self._salts = {"": ""}
-        # By digest: a key's first owner, and whether that has it from a variable.
+        # Maps a key's digest to its first owner, and to whether it came from a variable.
         self._owners: dict[bytes, tuple[str, bool]] = {}
         self._shared: set[bytes] = set()
         admin_keys = self._read(admin, "admin") if admin else []
@@ -170,7 +171,7 @@ class Tenants:
                 return self._by_issued_key(self._issued, key)
             if self._tokens and key.count(".") == 2:
                 credential = self._by_token(self._tokens, key, digest)
-            else:  # SDKs insist on some key, so one that means nothing does not hide a certificate.
+            else:  # SDKs always send a key, so an unknown key must not hide a certificate.
                 credential = self._by_names(certificate.names if certificate else (), key)
         former_ids = self._issued.former_tenants.get(credential.name) if self._issued else None
         if former_ids is not None and credential.key_id not in former_ids:
@@ -186,7 +187,7 @@ class Tenants:
         return Credential(self._by_name[issued.tenant], issued.id, account=issued.account)
 
     def _by_token(self, tokens: TokenVerifier, token: str, digest: bytes) -> Credential:
-        """The first tenant whose claims a token has is its tenant."""
+        """Verifies a token, and returns the first tenant whose claims it has."""
         known = self._verified.get(digest)
         if known and known.keys is tokens.keys and time.time() < known.expires_at:
             return known.credential
@@ -214,23 +215,23 @@ class Tenants:
             how = "send `authorization: Bearer KEY` or `x-api-key`"
             return Unauthenticated(f"{wanted} is required; {how}")
         if _digest(key) in self._admin_digests:
-            return Unauthenticated("this needs a tenant's key, and that is the admin's")
+            return Unauthenticated("this call needs a tenant's key, but it has the admin's key")
         return Unauthenticated("the API key is not valid")
 
     def is_admin(self, authorization: str) -> bool:
         return _digest(_bearer(authorization)) in self._admin_digests
 
     def configured_keys(self) -> list[Credential]:
-        """Returns each way in that the configuration names: keys, claims and certificates."""
+        """Returns a credential for each key, set of claims and certificate in the configuration."""
         return [*self._by_digest.values(), *self._by_claims, *self._by_certificate.values()]
 
     def cache_salt(self, name: str, callers_salt: str = "") -> str:
-        """Returns what keeps a tenant from sharing, and so from probing, others' cached prompts.
+        """Returns the salt that keeps a tenant from sharing or probing others' cached prompts.
 
-        It comes from the tenant's first key, or else the admin's, so that every replica has the
-        same, also after a restart. With neither, it comes from the name, which is enough because no
-        caller can choose its tenant's salt. A caller's salt divides its tenant's cache further, as
-        a trainer's does for each version of the weights.
+        The salt is derived from the tenant's first key, or else from the admin's, so it is the same
+        on every replica and after a restart. With neither key it is derived from the name, which is
+        safe because callers cannot choose their tenant's salt. `callers_salt` divides the tenant's
+        cache further, for example by version of the weights.
         """
         if (salt := self._salts.get(name)) is None:
             salt = _keyed(self._admin_secret or b"certificate", name)
@@ -250,7 +251,7 @@ class Tenants:
         return self._by_name.get(name)
 
     def knows(self, name: str) -> bool:
-        """Whether a tenant exists. With none configured, the nameless one and certificates do."""
+        """Whether a tenant exists. With none configured, "" and certificate holders exist."""
         if self._issued and name in self._issued.former_tenants:
             return False  # The work may be that of a removed tenant of the same name.
         return self.get(name) is not None or not (name or self._by_name)
@@ -278,13 +279,13 @@ def _certificate_tenant(name: str) -> Tenant:
 
 
 def authorization_in(headers: Mapping[str, str]) -> str:
-    """Returns the `authorization` of lower-case headers or metadata, or its like for a key."""
+    """Returns the `authorization` header, or builds it from an API key header."""
     key = headers.get("x-api-key") or headers.get("api-key")
     return headers.get("authorization") or (f"Bearer {key}" if key else "")
 
 
 def stored_hash(key: str) -> bytes:
-    """An issued key is long and random, so a fast hash is enough."""
+    """Hashes an issued key for storage. The key is long and random, so a fast hash is enough."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 

@@ -1,4 +1,4 @@
-"""Where a class may go, from `prefer`, `spill` and `require`. It does not know health or load."""
+"""Chooses a class's backends by `prefer`, `spill` and `require`, ignoring health and load."""
 
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar

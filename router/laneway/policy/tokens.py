@@ -8,10 +8,10 @@ from laneway.core.errors import SetupError, Unauthenticated
 from laneway.policy.signing_keys import IssuerKeys, SigningKey, SigningKeys, read_key_set
 
 MAX_TOKEN_CHARS = 16 << 10
-#: A token may seem this much too new, since its issuer's clock may be ahead. Its expiry is exact.
+#: A token may be dated this far ahead, to allow for clock skew. Its expiry gets no leeway.
 CLOCK_SKEW_S = 60
 
-# By the name of PyJWT's exception. Its own messages may repeat parts of the token.
+# Messages by the name of PyJWT's exception, whose own messages may quote the token.
 _CAUSES = {
     "ExpiredSignatureError": "has expired",
     "ImmatureSignatureError": "is not valid yet",
@@ -25,7 +25,7 @@ _CAUSES = {
 
 class TokenVerifier:
     def __init__(self, settings: Jwt, issuer_keys: IssuerKeys) -> None:
-        """Reads any file of keys. A fault in it stops all tokens, and is kept in `problem`."""
+        """Reads `jwks_file`, if set. A bad file disables all tokens, and sets `problem`."""
         self.settings, self.problem = settings, ""
         self._issuer_keys = issuer_keys
         self._from_file: SigningKeys | None = None

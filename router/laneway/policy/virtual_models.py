@@ -16,7 +16,7 @@ _LONGEST_NAME = 1024
 class VirtualModels:
     def __init__(self, models: Mapping[str, VirtualModel]) -> None:
         self._models = models
-        #: By name or pattern, all that it can lead to.
+        #: Maps each name or pattern to the served models that it can lead to.
         self.served = {name: {p[-1] for p in paths_from(models, (name,))} for name in models}
         patterns = sorted((n for n in models if "*" in n), key=lambda n: -len(n.replace("*", "")))
         self._patterns = {name: _matcher(name) for name in patterns}
@@ -32,7 +32,8 @@ class VirtualModels:
     def allowed(self, name: str, listed: Collection[str] | None, asked: str = "") -> set[str]:
         """Returns the models behind a name that a tenant with these `models` may use.
 
-        A list that has the name, or one `asked` that it matches, and none of those, allows all.
+        If the tenant's list has any of those models, only they are allowed. Otherwise, a listed
+        virtual name allows every model behind it.
         """
         served = self.served[name]
         if listed is None:
@@ -54,7 +55,7 @@ class VirtualModels:
     def contexts(
         self, served: Mapping[str, int | None], listed: Collection[str] | None
     ) -> dict[str, int | None]:
-        """Returns each exact name that a tenant can use, with the context that it can count on."""
+        """Maps each exact name that a tenant can use to its guaranteed context length."""
         names = (name for name in self._models if name not in self._patterns)
         usable = {name: self.allowed(name, listed) & served.keys() for name in names}
         return {name: self._context((name,), served, own) for name, own in usable.items() if own}
@@ -85,7 +86,7 @@ class VirtualModels:
 
 
 def _matcher(pattern: str) -> Callable[[str], object]:
-    """Only `*` is special."""
+    """Compiles a pattern in which only `*` is special."""
     return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", pattern))).match
 
 

@@ -1,4 +1,4 @@
-"""Finds what is valid in a configuration, but probably not meant."""
+"""Finds the parts of a configuration that are valid, but probably mistaken."""
 
 import difflib
 import os
@@ -20,7 +20,7 @@ from laneway.policy.virtual_models import VirtualModels
 
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 
-#: Whose requests, the models that they can name, and their possible classes.
+#: A description of some requests, the models that they can name, and their possible classes.
 _Asker = tuple[str, frozenset[str] | None, list[str]]
 
 
@@ -39,14 +39,14 @@ def find_warnings(config: Config) -> Iterator[str]:
     if config.coordination and config.jobs.max_active and "://" not in config.state:
         yield "`state` is a folder, so each replica has its own jobs; PostgreSQL would share them"
     if config.coordination and config.admin and "://" not in config.state:
-        yield "`state` is a folder, so a key, a drain or usage is known to one replica alone"
+        yield "`state` is a folder, so replicas do not share issued keys, drains or usage"
     for backend in config.backends:
         if is_metered(backend) and "owned" in backend.tags and "owned" not in backend.labels:
-            yield f"{backend.name} is paid by the token but counts as owned; give it a label"
+            yield f"{backend.name} is paid by the token but counts as owned; label it `hosted`"
 
 
 def absent_secrets(config: Config) -> Iterator[str]:
-    """These are facts of this machine, where the gateway may never run, and not of the file."""
+    """Yields a note for each variable or file that is missing on this machine."""
     variables: list[str | None] = [name for b in config.backends for name in b.variables()]
     variables += [tenant.api_key_env for tenant in config.tenants]
     variables += [trainer.api_key_env for trainer in config.trainers]
@@ -90,7 +90,7 @@ def _likely_slips(config: Config) -> Iterator[str]:
 
 
 def _dead_ends(config: Config) -> Iterator[str]:
-    """Requests that policy would always refuse. A rule's and a tenant's needs are taken apart."""
+    """Finds requests that policy always refuses. Rules and tenants are checked separately."""
     by_name, classes = {backend.name: backend for backend in config.backends}, config.classes
     unlisted = {backend.name for backend in config.backends if not backend.models}
     askers: dict[frozenset[str], list[_Asker]] = {frozenset(): [("", None, list(classes))]}
@@ -131,18 +131,18 @@ def _paid_bulk(config: Config) -> Iterator[str]:
                 if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
                         f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "
-                        "token, for want of anything that it prefers; if that is meant, prefer it"
+                        "token, because no backend matches `prefer`; to allow it, add it there"
                     )
 
 
 def _mixed_models(config: Config) -> Iterator[str]:
-    """Finds a name that backends seem to give to different weights, going by their own names."""
+    """Finds a public model name that seems to mean different weights on different backends."""
     for model, backends in sorted(backends_by_model(config).items()):
         for one, other in combinations(sorted({each.models[model] for each in backends}), 2):
             if not may_be_same_weights(model, one, other):
                 yield (
                     f"{model} is {one} on one backend and {other} on another, so a reply that "
-                    "begins on one will not go on with the other. If they are different models, "
+                    "fails on one cannot continue on the other. If they are different models, "
                     f"give each its own name, and add `models: {{{model}: {{fallback: [A, B]}}}}`"
                 )
                 break

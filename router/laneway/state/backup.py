@@ -56,7 +56,7 @@ def unpack(backup: Path, copy: Path) -> None:
             checksum = opened.read()
             opened.truncate(length)
         damage = "" if checksum == _checksum(copy) else "its checksum does not match"
-    elif read_header(log):  # It is in a copy of a state's folder, and its log has the latest.
+    elif read_header(log):  # This is a copy of a state's folder, whose log has the latest writes.
         shutil.copyfile(log, engines.beside(copy, "-wal"))
     elif extra or not length:
         damage = "it has been cut short or added to"
@@ -66,7 +66,7 @@ def unpack(backup: Path, copy: Path) -> None:
 
 @contextmanager
 def explained(outcome: str) -> Iterator[None]:
-    """Turns a store's fault into a message that begins with what came of it."""
+    """Turns a database error into a `SetupError` whose message begins with `outcome`."""
     try:
         yield
     except engines.FAULTS as error:
@@ -92,7 +92,7 @@ def writing(file: Path) -> Iterator[Connection]:
 
 
 def move_into_place(file: Path, destination: Path) -> None:
-    """Renames a file so that, even after a power cut, the destination is the old one or the new."""
+    """Renames a file durably: after a power cut, the destination is the old or the new file."""
     _sync(file)
     file.replace(destination)
     _sync(destination.parent)
@@ -115,7 +115,7 @@ def _is_backup_or_empty(file: Path) -> bool:
 
 
 def _snapshot_sqlite(file: Path, copy: Path) -> None:
-    if damage := damage_of(file):  # Or it could take the place of the last good backup.
+    if damage := damage_of(file):  # A damaged copy must not replace the last good backup.
         raise SetupError(f"no backup was written: {file} is damaged: {damage}")
     if not read_header(file):
         raise SetupError(f"nothing is stored in {file.parent}; name the state with --config")

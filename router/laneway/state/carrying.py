@@ -1,4 +1,4 @@
-"""Carries into a restored state what must not be undone: revocations, spending and the like."""
+"""Copies into a restored state what a restore must not undo, such as revocations."""
 
 import time
 from contextlib import suppress
@@ -17,17 +17,17 @@ class Carried:
 
     #: Whether the replaced state had anything, and all of it could be read.
     is_complete: bool = False
-    #: The keys of which it had a record. A state that began afresh has none of the backup's.
+    #: The ids of the keys in the replaced state.
     known_keys: set[str] = field(default_factory=set)
     ended_keys: list[str] = field(default_factory=list)
-    #: Those issued since the backup, which are not carried.
+    #: The keys that were issued after the backup, and so are lost.
     lost_keys: list[str] = field(default_factory=list)
     removed_tenants: list[str] = field(default_factory=list)
     cancelled_jobs: list[str] = field(default_factory=list)
 
 
 def carry_over(old: Connection, new: Connection, is_damaged: bool) -> Carried:
-    """Reads `old`, of any version. Of a damaged state, it takes the tables that can be read."""
+    """Copies from `old`, of any schema version. If it is damaged, bad tables are skipped."""
     carried = Carried(is_complete=not is_damaged)
     steps = {api_keys: _keys, drains: _drains, spending: _spending, jobs: _cancellations}
     for table, step in (steps | {tenants: _removed_tenants}).items():
@@ -53,7 +53,7 @@ def _keys(old: Connection, new: Connection, carried: Carried) -> None:
 
 
 def _removed_tenants(old: Connection, new: Connection, carried: Carried) -> None:
-    """Marks them as removed, so that a later tenant of the same name inherits nothing."""
+    """Marks tenants as removed, so that a later tenant of the same name inherits nothing."""
     restored = read_tenants(new)
     for now in old.execute(select(tenants)):
         then = restored.get(now.name)
@@ -79,7 +79,7 @@ def _spending(old: Connection, new: Connection, _: Carried) -> None:
 
 
 def _cancellations(old: Connection, new: Connection, carried: Carried) -> None:
-    """Cancels each job as the job store would have, had it been asked at the time of the backup."""
+    """Cancels in the restored state each job that was cancelled after the backup."""
     cancelled = jobs.c.state.in_(("cancelling", "cancelled"))
     for name, at in old.execute(select(jobs.c.id, jobs.c.stopping_at).where(cancelled)):
         ended = {"state": "cancelled", "ended_at": at, "keep_results_s": 0, "tuned_model": None}

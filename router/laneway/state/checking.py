@@ -15,7 +15,7 @@ _JOURNAL_BYTE = 18
 
 
 def check_state(state: str) -> None:
-    """Refuses a state that no wait would mend. One that is only out of reach is let through."""
+    """Raises if the state is damaged or fails TLS. A state that is only unreachable passes."""
     try:
         if not (file := engines.sqlite_file(state)):
             engine = engines.postgres_engine(state)
@@ -32,9 +32,9 @@ def check_state(state: str) -> None:
 
 
 def damage_of(file: Path) -> str:
-    """Says what is wrong with a SQLite database, or nothing. It reads all, and changes nothing.
+    """Returns what is wrong with a SQLite database, or "". It reads the whole file.
 
-    This process may have no connection to the file, as closing the file would drop its locks.
+    This process must have no connection to the file, since closing the file would drop its locks.
     """
     log = engines.beside(file, "-wal")
     has_log, header = bool(read_header(log)), read_header(file)

@@ -1,4 +1,4 @@
-"""The time by which expired state is removed, which does not follow a brief jump of the clock."""
+"""The clock for purging expired data, which ignores a brief jump of the system clock."""
 
 import time
 

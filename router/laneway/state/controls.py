@@ -31,7 +31,7 @@ class KeyRow(NamedTuple):
 class Stored(NamedTuple):
     revision: int
     keys: list[KeyRow]
-    #: Since when each has been drained.
+    #: Maps each drained backend to the time when it was drained.
     drains: dict[str, float]
     tenants: dict[str, TenantRow]
 
@@ -82,7 +82,7 @@ def resume(db: Connection, backend: str, now: float) -> None:
 
 
 def _revise(db: Connection, now: float) -> None:
-    """Tells readers of a change. Its row's lock also has writers take turns."""
+    """Increments the revision that readers poll. Its row lock also serialises writers."""
     first = upsert(db, counters).values(name=_REVISION, value=1, updated_at=now)
     db.execute(
         first.on_conflict_do_update(index_elements=["name"], set_={"value": counters.c.value + 1})

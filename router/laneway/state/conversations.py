@@ -103,7 +103,7 @@ def items(db: Connection, kept: ColumnElement[bool], name: str, with_output: boo
 
 
 def delete_one(db: Connection, kept: ColumnElement[bool], name: str) -> list[str] | None:
-    """Deletes a response. Returns some of those that follow it, or None if there is no such one."""
+    """Deletes a response. Returns some ids that follow it, or None if it does not exist."""
     hidden = update(responses).where(kept, responses.c.id == name)
     if not db.execute(hidden.values(created_at=DELETED_AT, response=b"")).rowcount:
         return None
@@ -127,7 +127,7 @@ def evict_some(db: Connection, tenant: str, excess_bytes: int, spared_id: str) -
 
 
 def take_eviction_turn(db: Connection, tenant: str) -> bool:
-    """Returns false while another writer evicts for the tenant: both would remove the excess."""
+    """Takes the tenant's eviction lock, or returns False if another writer holds it."""
     if db.dialect.name == "sqlite":
         return True
     return bool(db.scalar(select(func.pg_try_advisory_xact_lock(func.hashtext(tenant)))))

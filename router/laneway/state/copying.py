@@ -25,7 +25,7 @@ def copy_rows(source: Connection, target: Connection, table: Table) -> None:
 
 
 def copy_job_sequence(source: Connection, target: Connection) -> None:
-    """Has the target number its next job past every key that either database has given out."""
+    """Sets the target's next job key past every key that either database has used."""
     last = {"last": max(_last_job_key(source), _last_job_key(target))}
     if target.dialect.name == "sqlite":
         target.execute(text("DELETE FROM sqlite_sequence WHERE name = 'jobs'"))

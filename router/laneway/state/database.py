@@ -26,7 +26,7 @@ MAX_WAITING = 1000
 CALLS_PER_TENANT = 2
 WARN_EVERY_S = 30.0
 
-# Or a replica that froze or vanished in mid-transaction would hold up all the others for hours.
+# Without these, a replica that froze in mid-transaction would block the others for hours.
 _POSTGRES_TIMEOUTS = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{LOCK_TIMEOUT_S}s', true), "
     f"set_config('lock_timeout', '{2 * LOCK_TIMEOUT_S}s', true)"
@@ -39,7 +39,7 @@ class Database:
     """The store at `state`, a folder or a PostgreSQL URL. Its faults all raise `Unavailable`."""
 
     def __init__(self, state: str, *, is_migrated: bool = False) -> None:
-        """A gateway's child process passes `is_migrated`, or it would undo a rollback under way."""
+        """Child processes pass `is_migrated`, so that they cannot undo a rollback."""
         self.state = state
         self._file = file = engines.sqlite_file(state)
         self.engine = engines.sqlite_engine(file) if file else engines.postgres_engine(state)
@@ -143,7 +143,7 @@ class Database:
     @contextmanager
     def _begin(self, writes: bool) -> Iterator[Connection]:
         with self.engine.begin() as connection:
-            if self._file:  # A reader that turned writer would fail at once, and not wait its turn.
+            if self._file:  # Upgrading a read transaction to a write fails instead of waiting.
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             elif writes:
                 connection.exec_driver_sql(_POSTGRES_TIMEOUTS)
@@ -164,7 +164,7 @@ class Database:
 
 @dataclass(slots=True)
 class TenantDatabase:
-    """Makes only a few of a tenant's calls at once, so that others' are not queued behind all."""
+    """Limits a tenant's concurrent calls, so that other tenants' calls are not starved."""
 
     _database: Database
     _turns: asyncio.Semaphore

@@ -19,7 +19,7 @@ def free_bytes(db: Connection) -> float:
         int(db.exec_driver_sql(f"PRAGMA {name}").scalar_one())
         for name in ("page_size", "page_count", "freelist_count")
     )
-    log = Path(f"{db.engine.url.database}-wal")  # It is written over, again and again.
+    log = Path(f"{db.engine.url.database}-wal")  # The log's space is reused.
     room = shutil.disk_usage(log.parent).free + min(log.stat().st_size, RESERVED_BYTES)
     if (largest := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
         room = min(room, largest - pages * page_bytes)

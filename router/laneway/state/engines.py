@@ -17,7 +17,7 @@ from laneway.core.hosts import is_loopback
 
 FILE_NAME = "laneway.db"
 LOCK_TIMEOUT_S = 20
-#: All that a store raises when it cannot be used.
+#: The exceptions that a database raises when it cannot be used.
 FAULTS = (DBAPIError, TimeoutError, OSError, alembic.util.CommandError)
 
 _POSTGRES_OPTIONS = {
@@ -35,7 +35,7 @@ _SQLITE_PRAGMAS = (
 _TLS_FAILURE = re.compile("certificate|does not support SSL")
 _TLS_ADVICE = (
     "PostgreSQL off loopback is verified unless its URL has an sslmode. Add "
-    "?sslrootcert=/path/to/ca.pem to name its authority, ?sslmode=require to encrypt without "
+    "?sslrootcert=/path/to/ca.pem to name its CA, ?sslmode=require to encrypt without "
     "verifying, or ?sslmode=disable for no TLS"
 )
 
@@ -115,7 +115,7 @@ def is_tls_failure(error: Exception) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """Describes one of `FAULTS` for the log. One about a statement could quote a prompt."""
+    """Describes one of `FAULTS` for the log, omitting any text that could quote a prompt."""
     if isinstance(error, alembic.util.CommandError):
         return "it was written by a later version of Laneway"
     if isinstance(error, OSError):

@@ -21,7 +21,7 @@ from laneway.state.disk import free_bytes
 # A reply's last event waits this long at most for its write, and then says `store: false`.
 WAIT_FOR_WRITE_S = 5.0
 PURGE_EVERY_S = 30.0
-# A tenant's bytes are counted again each time that this share of its room has been written.
+# A tenant's bytes are recounted each time that this share of its quota has been written.
 RECOUNT_SHARE = 1 / 16
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
@@ -77,7 +77,7 @@ class ResponseStore:
         )
 
     async def delete(self, tenant: str, name: str) -> list[str] | None:
-        """Returns the responses for whose sake its items stay, or None if there is no such one."""
+        """Deletes a response. Returns the ids that follow it, or None if it is not found."""
         if not self._may_have(name):
             return None
         followers = await self._database.of(tenant).write(
@@ -118,7 +118,7 @@ class ResponseStore:
             or tally.counted + tally.added + stored.size > free
             or tally.added + stored.size >= min(storage, free) * RECOUNT_SHARE
         )
-        # That leaves room for other tenants. A shortage may pass, so nothing is removed for it.
+        # This leaves room for other tenants. A full disk may be temporary, so nothing is evicted.
         if is_due and conversations.used_bytes(db, tenant) + stored.size > free:
             raise OverQuota("a tenant may keep no more than the disk has free")
         conversations.add(db, tenant, stored, storage, time.time())

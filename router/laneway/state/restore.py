@@ -87,7 +87,7 @@ def _into_sqlite(file: Path, copy: Path, force: bool) -> Restored:
         if os.geteuid() == 0:  # Under sudo, the gateway's user must still be able to open it.
             owner = (file if file.exists() else file.parent).stat()
             os.chown(copy, owner.st_uid, owner.st_gid)
-        if old and not damage:  # So that it is whole without its log, should the rest fail.
+        if old and not damage:  # Merge the log, so the old state survives a later failure.
             old.exec_driver_sql("PRAGMA journal_mode = delete").all()
         elif old:
             old.close()

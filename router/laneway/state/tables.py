@@ -1,4 +1,4 @@
-"""The tables as they are now. Each change needs a migration, which a test holds to these."""
+"""The current tables. Each change needs a migration, and a test checks that the two agree."""
 
 from typing import Any
 
@@ -122,7 +122,7 @@ spending = Table(
 
 
 def _usage(name: str, groups: str) -> Table:
-    """`hour` counts from 1970. Everything is there twice: in rows of 1 `hours`, and of 24."""
+    """Defines a usage table, with hourly and daily rows. `hour` counts hours since 1970."""
     return Table(
         name,
         schema,

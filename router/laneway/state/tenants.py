@@ -30,12 +30,12 @@ _OWNED = files, jobs, responses
 
 class TenantRow(NamedTuple):
     name: str
-    #: It grows each time that the name is added anew.
+    #: This is incremented each time that the name is added again.
     generation: int = 0
-    #: Of the keys that it has had in a file or a variable, with spaces between them.
+    #: The ids of the keys that the tenant has had in files or variables, separated by spaces.
     key_ids: str = ""
     removed: bool = False
-    #: 0 if it is known only from what is stored for it.
+    #: This is 0 if the tenant is known only from its stored data.
     added_at: float = 0.0
     missing_since: float | None = None
 
@@ -49,11 +49,11 @@ class ReplicaView(NamedTuple):
 
     #: The key ids of each tenant in its file.
     configured: Mapping[str, list[str]]
-    #: Those that it serves, and those that it has stopped serving, as they were when it began.
+    #: The tenants that it serves and has stopped serving, as recorded when it began to.
     served: Mapping[str, TenantRow]
     dropped: Mapping[str, TenantRow]
     started_at: float
-    #: Those whose absence from its file is no removal.
+    #: The tenants whose absence from its file does not count as a removal.
     spared: Collection[str]
 
 
@@ -61,12 +61,12 @@ class Change(NamedTuple):
     row: TenantRow
     #: `removed`, `added again`, or empty if only the record changes.
     event: str = ""
-    #: The name to which the files, jobs and responses of the name's last tenant go, if they do.
+    #: The name to which the previous tenant's files, jobs and responses are moved, if any.
     data_moved_to: str = ""
 
 
 def read_tenants(db: Connection) -> dict[str, TenantRow]:
-    """Until a tenant has been recorded, the tenants are those for which something is stored."""
+    """Reads the recorded tenants. If there are none, they are inferred from stored data."""
     if rows := db.execute(select(tenants)).all():
         return {row.name: TenantRow(*row) for row in rows}
     owners = union(*(select(table.c.tenant) for table in (api_keys, *_OWNED)))
@@ -115,7 +115,7 @@ def _next(row: TenantRow, view: ReplicaView, now: float) -> Change:
     key_ids, served = view.configured.get(row.name), view.served.get(row.name)
     missing_s = 0.0 if row.missing_since is None else now - row.missing_since
     if key_ids is None:
-        # A trial run on a state is no removal.
+        # Running a gateway with no tenants on a state does not remove the stored ones.
         if row.name in view.spared or not (row.added_at or view.configured):
             return Change(row)
         if missing_s > ROLLOUT_S:

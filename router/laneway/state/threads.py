@@ -1,5 +1,4 @@
-"""A pool of threads that cannot keep the process alive, as the standard library's would if a
-database hung."""
+"""A pool of daemon threads. The standard pool would block exit while a database hangs."""
 
 import asyncio
 import queue
@@ -22,7 +21,7 @@ class Threads:
         self._threads: list[threading.Thread] = []
 
     async def run(self, call: Callable[[], T]) -> T:
-        """A call that is cancelled before it has begun never runs."""
+        """Runs a call on a thread. A call that is cancelled before it starts never runs."""
         if len(self._threads) < self._count:
             self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
             self._threads[-1].start()

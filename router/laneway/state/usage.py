@@ -30,7 +30,7 @@ SUMS = ("requests", "errors", "prompt_tokens", "cached_tokens", "completion_toke
 
 #: An hour, a backend, a tenant, a key's id, a model, a class and an end user or "".
 Group = tuple[int, str, str, str, str, str, str]
-#: `SUMS`, and then the seconds that its attempts took, or in a report, its hardware's dollars.
+#: `SUMS`, followed by the seconds that attempts took, or in a report by the hardware's cost.
 Amounts = list[float]
 
 _AMOUNTS = (*SUMS, "seconds")
@@ -40,12 +40,12 @@ _MAX_NAME_CHARS = 256
 
 
 class Batch(NamedTuple):
-    """It is added once, however often it is written."""
+    """A batch of usage. It is counted once, however often it is written."""
 
     writer: str
     number: int
     rows: Mapping[Group, Amounts]
-    #: Each backend's price for an hour, and the time that it held for.
+    #: Each backend's price per hour, which applied from `since` to `until`.
     prices: Mapping[str, float]
     since: float
     until: float
@@ -115,7 +115,7 @@ def _label(name: str, value: Any) -> str:
 
 def _add_rows(db: Connection, table: Table, gains: Sequence[tuple[Any, Amounts]]) -> None:
     key = [column.name for column in table.primary_key]
-    rows = sorted(  # Or two writers could deadlock.
+    rows = sorted(  # A fixed order keeps two writers from deadlocking.
         (hours, hour - hour % hours, *map(_storable, names), *amounts)
         for hours in (1, DAY_HOURS)
         for (hour, *names), amounts in gains
@@ -130,7 +130,7 @@ def _add_rows(db: Connection, table: Table, gains: Sequence[tuple[Any, Amounts]]
 
 
 def _add_costs(db: Connection, batch: Batch) -> None:
-    """Counts only the time that no other replica has."""
+    """Adds hardware costs, for only the time that no other replica has counted."""
     day_s, counted = HOUR_S * DAY_HOURS, hardware_costs.c.counted_until
     for day in (
         range(int(batch.since // day_s), int(batch.until // day_s) + 1) if batch.prices else ()
@@ -161,13 +161,13 @@ def _add_costs(db: Connection, batch: Batch) -> None:
 
 
 def _rows(first: int, end: int, by: Sequence[str], tenant: str | None) -> Subquery:
-    """Takes whole days from their own rows, which are far fewer."""
+    """Selects a period's usage. Whole days come from the daily rows, which are far fewer."""
     first_day, end_day = first + -first % DAY_HOURS, end - end % DAY_HOURS
     spans = [(1, first, end)]
     if first_day < end_day and "hour" not in by:
         spans = [(1, first, first_day), (DAY_HOURS, first_day, end_day), (1, end_day, end)]
     sources: list[tuple[Table, Any, int]] = [(usage, literal(""), 1)]
-    if "user" in by:  # What has no user is the whole, less what has one.
+    if "user" in by:  # Usage with no user is the total less the usage with a user.
         sources += (usage_by_user, usage_by_user.c.end_user, 1), (usage_by_user, literal(""), -1)
 
     def part(table: Table, user: Any, sign: int, hours: int, start: int, stop: int) -> Select[Any]:
@@ -208,5 +208,5 @@ def _unused(
 
 
 def _storable(name: object) -> str:
-    """A backend may list a model under any name, and a caller may name any user."""
+    """Makes a name safe to store, since backends and callers may send any text."""
     return str(name)[:_MAX_NAME_CHARS].encode(errors="replace").decode().replace("\0", "")

@@ -1,4 +1,4 @@
-"""Runs a one-machine Ray that listens on loopback, and calls out to nothing."""
+"""Runs a single-node Ray cluster that listens on loopback and makes no outside calls."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def local_ray(programs: Path) -> Iterator[tuple[str, str]]:
     """Starts Ray from the `bin` folder `programs`, and yields its URL and its key."""
     key, ports = secrets.token_hex(16), _free_ports()
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Its sockets need a short path.
-        # Without this file Ray asks the clouds' metadata addresses where it is, statistics or not.
+        # Without this file, Ray queries the clouds' metadata addresses, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         environment = {"HF_HOME": str(cache / "huggingface"), **os.environ} | {

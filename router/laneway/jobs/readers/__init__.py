@@ -1,1 +1,1 @@
-"""Reads the files that people bring. Nothing here knows the store."""
+"""Parses the input files of jobs, without using the store."""

@@ -15,7 +15,7 @@ LIMITS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens"})
 COUNTS = LIMITS | {"n", "seed", "top_k", "top_logprobs", "best_of", "dimensions", "top_n"}
 #: These are for the gateway's own rules and routing.
 ROUTING = frozenset({"user", "safety_identifier", "session_id", "prompt_cache_key", "service_tier"})
-# Those of engines' own parameters that no data set would name a column.
+# The engine-specific parameters whose names are unlikely to be a data set's columns.
 _ENGINE_PARAMETERS = frozenset(
     {"chat_template_kwargs", "add_generation_prompt", "continue_final_message", "cache_salt"}
     | {"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"}
@@ -29,7 +29,7 @@ GENERATING = KNOWN_PARAMETERS | LIMITS | _ENGINE_PARAMETERS
 EMBEDDING = frozenset(
     {"dimensions", "encoding_format", "embed_dtype", "truncate_prompt_tokens", "add_special_tokens"}
 )
-#: What the Responses API has in place of some of `GENERATING`, or beside them.
+#: The Responses API's parameters that `GENERATING` lacks.
 RESPONDING = frozenset(
     {"instructions", "reasoning", "text", "include", "max_tool_calls", "previous_response_id"}
 )
@@ -42,13 +42,13 @@ COLUMNS = _TEXT | _TYPED | {"messages", "stop"}
 
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("nan", "na", "n/a", "#n/a", "null"))
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
-# In a count, this could be a thousand or one.
+# In a count, a number such as 1,000 is ambiguous: it could be a thousand or one.
 _GROUPED = re.compile(r".*[.,]\d{3}")
 _MAX_PYTHON_LITERAL = 64 << 10
 
 
 def cell_value(column: str, cell: str) -> Any:
-    """Returns what JSON Lines would have in a cell's place."""
+    """Converts a table's cell to the value that it would have in JSON Lines."""
     if column in _LISTS and cell.startswith("[") and isinstance(found := _literal(cell), list):
         return found
     return typed_value(column, cell)

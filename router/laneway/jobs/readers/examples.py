@@ -1,4 +1,4 @@
-"""Turns the records of a training file into conversations. One that is wrong refuses the file."""
+"""Turns the records of a training file into conversations. Any bad record fails the file."""
 
 import json
 from collections.abc import Iterable, Iterator

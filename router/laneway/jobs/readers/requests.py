@@ -21,9 +21,9 @@ MAX_LINES = 5_000_000
 MAX_ID_CHARACTERS = 512
 
 _ID_KEYS = ("custom_id", "id")
-# What stands for a byte that was not UTF-8.
+# The surrogates that stand for bytes that were not UTF-8.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# Engines cache nothing shorter than about the first; past the second, keys would only grow.
+# Engines cache no prefix much shorter than the first size. The second bounds the sort key.
 _FIRST_PREFIX_BYTES, _LAST_PREFIX_BYTES = 128, 256 << 10
 
 
@@ -76,7 +76,7 @@ def _encoded(endpoint: str, fields: dict[str, Any], spec: BatchSpec) -> bytes:
         k: _whole_number(v) if k in COUNTS else v for k, v in fields.items() if k not in replaced
     }
     own["model"] = spec.parameters.get("model") or fields.get("model") or spec.default_model
-    # These two endpoints look for them in other places.
+    # These two endpoints expect the parameters under other keys.
     if endpoint == RESPONSES and limit:
         own["max_output_tokens"] = limit
     if endpoint == GENERATE and isinstance(sampling := own.get("sampling_params", {}), dict):
@@ -93,7 +93,7 @@ def _encoded(endpoint: str, fields: dict[str, Any], spec: BatchSpec) -> bytes:
 
 
 def _whole_number(value: Any) -> Any:
-    """pandas writes a column of whole numbers as floats if any is missing."""
+    """Turns 3.0 into 3. pandas writes a column of integers as floats if a value is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

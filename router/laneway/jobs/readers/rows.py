@@ -1,7 +1,7 @@
-"""Says which request an entry of a batch file stands for, whatever the file's format.
+"""Converts an entry of a batch file to a request, whatever the file's format.
 
-An entry with a `body` is a request as it stands. Any other is a row of a data set: its prompt, its
-system prompt and its parameters make the request, and its other keys stay behind.
+An entry with a `body` is used as it is. Any other entry is a row of a data set: its prompt, system
+prompt and parameters make the request, and its other keys are ignored.
 """
 
 from typing import Any
@@ -66,7 +66,7 @@ def request_of(entry: Any, spec: BatchSpec) -> tuple[str, Row]:
 
 
 def _prompt_key(row: Row, spec: BatchSpec) -> str:
-    """Returns the key that holds what a row asks, or nothing."""
+    """Returns the key that holds a row's prompt, or "" if there is none."""
     if spec.prompt_column:
         return spec.prompt_column if spec.prompt_column in row else ""
     if "prompt" in row:  # A data set may have `messages` too, which then end with its answer.

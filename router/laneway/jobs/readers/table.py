@@ -1,4 +1,4 @@
-"""Reads CSV and its kin. A table is known by the heading of its prompt column."""
+"""Reads CSV and similar tables, which are recognised by the heading of the prompt column."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -78,7 +78,7 @@ def _read_rows(
             return
         except csv.Error:
             cause = 'a quote is out of place; inside a quoted cell, write it twice ("")'
-            if len(row_lines) > 1:  # It has swallowed the lines that follow.
+            if len(row_lines) > 1:  # The open quote has consumed the following lines.
                 raise BadFile(cause, line) from None
             yield InputRecord(line, None, cause)
             continue

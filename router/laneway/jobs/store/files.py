@@ -1,4 +1,4 @@
-"""Files, kept in chunks so that none is ever held whole. An expired file is as good as gone."""
+"""Stores files in chunks, so that no file is ever whole in memory. Expired files are hidden."""
 
 from msgspec.structs import asdict
 from sqlalchemy import Connection, insert, select, tuple_, update
@@ -28,7 +28,7 @@ def append(
 def change(db: Connection, file_id: str, now: float, **values: object) -> None:
     alive = update(files).where(files.c.id == file_id, files.c.expires_at > now)
     if not db.execute(alive.values(values)).rowcount:
-        raise Unavailable("the upload stood still for too long; send it again")
+        raise Unavailable("the upload stalled for too long; send it again")
 
 
 def finish(db: Connection, file: File, now: float) -> None:
@@ -56,7 +56,7 @@ def page(
     order = files.c.created_at, files.c.id
     if purpose:
         query = query.where(files.c.purpose == purpose)
-    if after:  # It may have been deleted since, as a loop that deletes each file will have done.
+    if after:  # The file `after` may have been deleted since the previous page was read.
         last = db.execute(
             select(*order).where(files.c.id == after, files.c.tenant == tenant)
         ).first()
@@ -72,7 +72,7 @@ def page(
 def delete(db: Connection, tenant: str, file_id: str, now: float) -> None:
     """Deletes a file. A job's results go with the last of the files that show them."""
     job_key = get(db, tenant, file_id, now).job_key
-    if job_key is not None:  # The job first, as its own deletion does, or the two could deadlock.
+    if job_key is not None:  # Lock the job first, as its deletion does, to avoid a deadlock.
         db.execute(select(jobs.c.key).where(jobs.c.key == job_key).with_for_update())
     db.execute(update(files).where(files.c.id == file_id).values(expires_at=now))
     others = select(files.c.id).where(

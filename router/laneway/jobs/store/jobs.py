@@ -117,9 +117,9 @@ def end(db: Connection, job: Job, state: State, now: float) -> Job:
                 shows_errors=not succeeded,
             )
             db.execute(insert(files_table), asdict(file))
-    # One that ends with no result may have left lines behind, which can go at once.
+    # A job that ends with no result may have left lines behind, which can be removed at once.
     keep_results_s = job.keep_results_s if job.answered else 0.0
-    if job.tuned_model and state is State.COMPLETED:  # It stays for as long as its model does.
+    if job.tuned_model and state is State.COMPLETED:  # The job is kept as long as its model.
         job = change(db, job, keep_s=_FOR_GOOD_S)
     elif job.tuned_model:
         job = change(db, job, tuned_model=None)

@@ -1,6 +1,6 @@
-"""The work still to do, and who is doing it.
+"""Stores the lines that have no result yet, and the workers' leases on them.
 
-A lease only saves effort. That each line gets one result rests on `results.save` alone.
+A lease only avoids repeated work. `results.save` alone ensures that each line gets one result.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -14,7 +14,7 @@ from laneway.state.tables import jobs, lines, workers
 LEASE_S = 10.0
 PAGE_ROWS = 256
 PAGE_BYTES = 1 << 20
-#: What a page, or a chunk of a file, takes with its copies.
+#: The memory that a page of lines or a chunk of a file takes, including its copies.
 PAGE_MEMORY_BYTES = 4 * PAGE_BYTES
 
 # After a model's key, this sorts past every line for that model.
@@ -49,7 +49,7 @@ def claim_job(db: Connection, job_key: int, worker: int, now: float) -> bool:
 def claim(
     db: Connection, job_key: int, worker: int, skipped_models: Collection[bytes] = ()
 ) -> list[Line]:
-    """Leases the next page of lines that nobody holds, but for those with these model keys."""
+    """Leases the next page of free lines, except those for `skipped_models`."""
     of_job, skipped = lines.c.job_key == job_key, sorted(skipped_models)
     starts, ends = [b"", *(key + _PAST_ALL for key in skipped)], [*skipped, _PAST_ALL]
     for start, end in zip(starts, ends, strict=True):  # Each range is one seek in the index.
@@ -75,7 +75,7 @@ def give_back(db: Connection, job_key: int, worker: int, numbers: Sequence[int])
 
 
 def free(db: Connection, job_key: int, idle_worker: int, now: float, paced: bool = False) -> None:
-    """Frees the lines of dead workers, and any that `idle_worker` claimed unawares."""
+    """Frees the lines of dead workers, and any lines that `idle_worker` has lost track of."""
     alive = select(workers.c.id).where(workers.c.alive_until > now, workers.c.id != idle_worker)
     if paced:  # A worker that lost the job while its lease had lapsed may be alive again.
         alive = alive.where(workers.c.id.in_(select(jobs.c.owner).where(jobs.c.key == job_key)))
@@ -102,7 +102,7 @@ def add(db: Connection, job_key: int, new: Sequence[Line]) -> None:
 
 
 def refresh_statistics(db: Connection) -> None:
-    """Has PostgreSQL sample the lines, or it would scan a new job's for every page."""
+    """Updates PostgreSQL's statistics, or it would scan all of a new job's lines per page."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql("ANALYZE lines (job_key, number, owner)")
 

@@ -35,9 +35,11 @@ def check_room(db: Connection, quota: Quota, more_bytes: int, now: float) -> Non
             f"this would pass the storage quota of {quota.bytes / 2**20:,.1f} MiB, of which "
             f"{used / 2**20:,.1f} MiB is in use; delete files or ended jobs"
         )
-    # That leaves room for other tenants, and for a job's lines, which are a copy of its file.
+    # This leaves room for other tenants, and for a job's lines, which are a copy of its file.
     if used + more_bytes > free_bytes(db) - more_bytes:
-        raise OverQuota("a tenant may keep no more than the gateway's disk has free; delete some")
+        raise OverQuota(
+            "a tenant may keep no more than the gateway's disk has free; delete some files"
+        )
 
 
 def check_file_count(db: Connection, quota: Quota, now: float) -> None:

@@ -9,7 +9,7 @@ from laneway.state.tables import chunks, files, jobs, lines, results
 
 ROWS_PER_STEP = 2000
 CHUNKS_PER_STEP = 4
-# A deleted job's or file's own row stays this long, since it may be the place held in a listing.
+# A deleted job's or file's row is kept this long, since a listing may use it as its cursor.
 TOMBSTONE_S = 3600.0
 
 

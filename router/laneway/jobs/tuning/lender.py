@@ -13,7 +13,7 @@ class Lender:
         fleet.listeners.append(self._on_backend_change)
 
     def lend(self, entries: Collection[str]) -> None:
-        """Takes these out of use, and returns all others. The last owned one of a model stays."""
+        """Lends out these backends and takes back all others, but keeps one per model."""
         self._entries, fleet = entries, self._fleet
         wanted = [backend for backend in fleet if backend.settings.entry.lower() in entries]
         lent = set(wanted)

@@ -11,7 +11,7 @@ from laneway.fleet.registry import Fleet, down_reasons
 
 POLL_S = 0.5
 TIMEOUT_S = 120.0
-# Long enough for a health check to show that a load has worked; and the wait after one has not.
+# The wait for a health check to confirm a load, and the wait after a failed load.
 SETTLE_S, RETRY_S = 5.0, 30.0
 
 _UNTRIED = 0.0, ""
@@ -45,7 +45,7 @@ class Loader:
                 await asyncio.sleep(POLL_S)
 
     def serving_status(self, model: TunedModel) -> tuple[list[str], str]:
-        """Returns the backends that serve it, and why others do not. Both start out empty."""
+        """Returns the backends that serve a model, and why the others do not."""
         served, problems = [], []
         for backend in (able := self._fleet.able_to_serve(model)):
             if backend.down_reason:
@@ -62,7 +62,7 @@ class Loader:
         return served, shorten("; ".join(problems), 2000)
 
     def unload(self, engine_name: str) -> bool:
-        """Has a deleted model unloaded, and returns whether it is surely on no backend."""
+        """Schedules a model's unloading, and returns whether no backend can still have it."""
         self._known.add(engine_name)
         return not any(
             backend.lists(engine_name) if backend.status else backend.settings.enabled
@@ -76,7 +76,7 @@ class Loader:
         wanted = {model.engine_name for model in models}
         for model in models:
             for backend in self._fleet.able_to_serve(model):
-                # One that is lent may be the only one that can have it, and is then returned.
+                # A lent backend is included, since it may be the only one that can serve it.
                 if backend.is_sound and not backend.lists(model.engine_name):
                     changes[backend.name, model.engine_name] = model.path
         for gone in self._known - wanted:

@@ -26,7 +26,7 @@ class TrainerUnavailable(Exception):
 class Submission(NamedTuple):
     is_over: bool
     succeeded: bool
-    #: It ended through no fault of its own.
+    #: The job ended because of the cluster, and not because of an error of its own.
     was_cut_off: bool
     cause: str
     is_pending: bool = False
@@ -43,7 +43,7 @@ class Ray:
         self._settings = settings
 
     async def submit(self, name: str, script: Path) -> None:
-        """Submits a script. Ray refuses a name that it has, so doing this twice runs it once."""
+        """Submits a script. Ray refuses a repeated name, so submitting twice runs it once."""
         body = {
             "submission_id": name,
             "entrypoint": shlex.join([self._settings.python, str(script)]),

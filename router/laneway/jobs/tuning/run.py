@@ -1,4 +1,4 @@
-"""One fine-tuning job's life. Each step goes by what is stored, so any worker can take the next."""
+"""Runs one fine-tuning job. Each step reads the stored state, so any worker can take over."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from laneway.jobs.tuning.trainers import Trainers
 from laneway.jobs.tuning.workspace import Workspace
 
 STEP_EVERY_S = 1.0
-# Every replica has lent a backend within the first. After the second, its requests are not awaited.
+# The time that all replicas need to lend a backend, and the longest wait for its requests.
 MIN_DRAIN_S, MAX_DRAIN_S = 2.0, 600.0
 MAX_ATTEMPTS = 3
 #: A job that is to stop ends after this, even if its trainer has never answered.
@@ -89,7 +89,7 @@ class TuningRun:
         if not self._context.dispatcher.tenants.knows(job.tenant):
             await self._note(note="its tenant is no longer configured")
         elif not self._trainers.open_to(job.tenant, self._model):
-            await self._note(note="no trainer is open to it any more")
+            await self._note(note="policy no longer allows it on any trainer")
         elif free := self._trainers.free_for(job, self._model):
             answering = await _answering(free, self._submission)
             self._own(await self._write(tuning.assign_trainer, answering))
@@ -142,7 +142,7 @@ class TuningRun:
             await self._end(State.FAILED, cause + _HOW_TO_SHARE * ("Permission denied" in cause))
 
     async def _stop(self, trainer: Trainer | None) -> None:
-        """Stops the job on Ray and ends it. Ray is asked even late, as no gateway may have yet."""
+        """Stops the job on Ray, and ends it. Ray is asked even after `MAX_STOPPING_S`."""
         job = self._job
         is_late = time.time() > (job.stopping_at or 0) + MAX_STOPPING_S
         try:

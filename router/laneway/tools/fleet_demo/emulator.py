@@ -1,4 +1,4 @@
-"""The simulator's device as an adapter, with its clock tied to the wall's."""
+"""An adapter that runs the simulator's device model in real time."""
 
 import asyncio
 import random

@@ -41,7 +41,7 @@ class LoadGenerator:
         await asyncio.sleep(after_s)
         for arrival in bulk:
             await self._ask(arrival)
-            await asyncio.sleep(0.2)  # Or a refusal would be tried again without pause.
+            await asyncio.sleep(0.2)  # This keeps a refused call from being retried at once.
 
     async def _ask(self, arrival: Arrival) -> None:
         await self._send(arrival, [{"role": "user", "content": write_prompt(arrival)}])

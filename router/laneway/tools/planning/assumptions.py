@@ -1,4 +1,4 @@
-"""What a plan rests on, and what is wrong with it, in sentences."""
+"""Describes a plan's assumptions and warnings in sentences."""
 
 import math
 from collections import Counter
@@ -23,9 +23,9 @@ def state_assumptions(plan: Plan, source: str) -> list[str]:
     lines = [
         f"Traffic: {source}, as one model; {counts.total():,} requests in "
         f"{workload.seconds - workload.warm_up_s:.0f} s, after {workload.warm_up_s:.0f} s of "
-        "warm-up. Costs take this load to last all hour.",
+        "warm-up. Costs assume that this load lasts the whole hour.",
         f"Targets: {wanted.on_target * 100:g}% of each class on target ({targets}), and "
-        f"{wanted.bulk_tokens_per_s:,} bulk tokens a second.",
+        f"{wanted.bulk_tokens_per_s:,} bulk tokens per second.",
         *(_describe_unit(kind, unit, plan.devices[kind]) for kind, unit in wanted.prices.items()),
         f"Each fleet shown kept the targets on seeds {seeds}, and each figure is the worse of the "
         "two. A seed redraws generated traffic, bulk work and the devices' jitter, but not a "
@@ -33,14 +33,14 @@ def state_assumptions(plan: Plan, source: str) -> list[str]:
         "GPUs alone are also scheduled by Laneway. The static split has a pool for live requests "
         "and one for bulk work, each of any hardware up to the limits, behind a least-connections "
         "balancer.",
-        f"Each search had up to {plan.max_trials} trials, and took it that fewer units of the same "
+        f"Each search had up to {plan.max_trials} trials, and assumed that fewer units of the same "
         "kinds never do better. A fleet that was not tried may be cheaper.",
         "Nothing is set aside for failures, growth or the gateway itself.",
     ]
     if DISAGGREGATED in plan.options:
         lines.append(
             "With prefill units, Laneway splits the requests for which that pays. A GPU unit "
-            f"fetches {plan.devices['gpu'].transfer_tokens_per_s:,.0f} tokens a second from them."
+            f"fetches {plan.devices['gpu'].transfer_tokens_per_s:,.0f} tokens per second from them."
         )
     if workload.left_out:
         lines.append(
@@ -120,11 +120,11 @@ def _target(target: LatencyClass) -> str:
     text = f"TTFT {target.ttft_for(0) * 1e3:g} ms"
     if target.ttft_s_per_1k_tokens:
         text += f" + {target.ttft_s_per_1k_tokens * 1e3:g} ms per 1,000 prompt tokens"
-    return f"{text}, then {target.tpot_s * 1e3:g} ms a token" if target.tpot_s else text
+    return f"{text}, then {target.tpot_s * 1e3:g} ms per token" if target.tpot_s else text
 
 
 def _describe_unit(kind: str, unit: UnitPrice, device: DeviceModel) -> str:
-    prices = [f"${unit.per_hour:,.2f} an hour"] if unit.per_hour else []
+    prices = [f"${unit.per_hour:,.2f} per hour"] if unit.per_hour else []
     if unit.metered:
         prices.append(
             f"${unit.input_per_mtok:g} in and ${unit.output_per_mtok:g} out per million tokens"
@@ -132,9 +132,9 @@ def _describe_unit(kind: str, unit: UnitPrice, device: DeviceModel) -> str:
     quota = device.tokens_per_minute
     return (
         f"One {unit_name(kind)} unit (up to {unit.max_units}): {' plus '.join(prices)}; "
-        + (f"a quota of {quota:,} tokens a minute, empty at the start; " if quota else "")
-        + f"{device.step_s * 1e3:g} ms a step, {device.prefill_tokens_per_s:,.0f} prompt tokens "
-        "a second"
+        + (f"a quota of {quota:,} tokens per minute, empty at the start; " if quota else "")
+        + f"{device.step_s * 1e3:g} ms per step, {device.prefill_tokens_per_s:,.0f} prompt tokens "
+        "per second"
         + (f"; {device.host_tokens:,} tokens of host memory" if device.host_tokens else "")
         + (f", on each of {device.ranks} ranks" if device.ranks > 1 else "")
         + (" that step together." if device.ranks > 1 and device.lockstep else ".")

@@ -30,7 +30,7 @@ class FleetSpec(NamedTuple):
         return all(0 < a <= b or a == b for a, b in zip(self, other, strict=True))
 
     def rent(self, price_list: PriceList) -> float:
-        """Returns the dollars an hour before any token is paid for: the least it can cost."""
+        """Returns the fleet's cost per hour, excluding anything that is paid by the token."""
         return sum(price_list.prices[kind].per_hour * n for kind, n in self.units.items())
 
 

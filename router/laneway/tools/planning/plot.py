@@ -85,7 +85,7 @@ def _draw_costs(axes: Axes, report: Report) -> None:
     ]
     axes.legend(handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False)
     axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlim=(0, most * 1.25), ylim=(len(labels) - 0.5, -0.45), xlabel="dollars an hour")
+    axes.set(xlim=(0, most * 1.25), ylim=(len(labels) - 0.5, -0.45), xlabel="dollars per hour")
     axes.tick_params(axis="y", length=0, pad=8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_visible(any(choices))

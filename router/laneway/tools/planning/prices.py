@@ -9,7 +9,7 @@ from laneway.core.latency_class import LatencyClass
 from laneway.core.prices import Price
 from laneway.core.section import Section, Tag, did_you_mean, plain_keys, problems_at
 
-#: A unit of the last is a GPU server that only prefills, for those of the kind `gpu`.
+#: A `prefill` unit is a GPU server that only prefills, for the `gpu` units.
 KINDS = ("gpu", "tpu", "lpu", "prefill")
 PREFILL = "prefill"
 #: The one kind that is bought as a provider's quota.

@@ -52,7 +52,7 @@ class Report(Struct):
     def headline(self) -> str:
         if not (choice := self.options[MIX].cheapest):
             return "No fleet that was tried keeps the targets under Laneway"
-        cost = f"${choice.dollars_per_hour:,.2f} an hour"
+        cost = f"${choice.dollars_per_hour:,.2f} per hour"
         return f"Cheapest fleet found for Laneway: {choice.describe('')}, at {cost}"
 
 

@@ -56,13 +56,13 @@ def find_cheapest(
 
 
 def _cheapest(trials: Sequence[Trial]) -> Trial | None:
-    """Returns the cheapest passing trial: the first of equals, which alone had every seed."""
+    """Returns the cheapest passing trial. Of equals, only the first was run on every seed."""
     kept = (trial for trial in trials if not trial.misses)
     return min(kept, key=lambda trial: trial.dollars_per_hour, default=None)
 
 
 def _settles(trial: Trial, fleet: FleetSpec) -> bool:
-    """Whether a trial rules a fleet out: it is less than one that failed, or only adds quota."""
+    """Whether a trial rules a fleet out, as smaller than a failure or a pass plus more quota."""
     return fleet.is_within(trial.fleet) if trial.misses else _adds_only_quota(fleet, trial.fleet)
 
 

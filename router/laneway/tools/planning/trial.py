@@ -65,7 +65,7 @@ class Evaluator:
             seed=workload.seed,
         )
         run = Run(scenario, self.policy)
-        # A full rate limit at the start would be a minute's quota that a longer day does not get.
+        # Empty the rate limits, or a short run would get a minute of quota for free.
         for device in run.devices.values():
             device.exhaust_rate_limit()
         counter = _MissCounter(run, workload, wanted.on_target, may_abandon)
@@ -81,7 +81,7 @@ class Evaluator:
         ]
         if workload.bulk and summary.bulk_tokens_per_s < wanted.bulk_tokens_per_s:
             misses.append(
-                f"bulk work got {summary.bulk_tokens_per_s:,} tokens a second, "
+                f"bulk work got {summary.bulk_tokens_per_s:,} tokens per second, "
                 f"short of {wanted.bulk_tokens_per_s:,}"
             )
         return Trial(
@@ -99,7 +99,7 @@ class _MissCounter:
     def __init__(self, run: Run, workload: Workload, share: float, may_abandon: bool) -> None:
         self._run, self._may_abandon = run, may_abandon
         self._share = share
-        # At most: a session's turns come more slowly on a slower fleet.
+        # These are upper bounds, since a session's turns come more slowly on a slower fleet.
         self._totals = Counter(arrival.latency_class for arrival in workload.measured)
         self._missed: Counter[str] = Counter()
         self._open: list[SimRequest] = []

@@ -8,8 +8,8 @@ from laneway.tools.planning.prices import PriceList
 from laneway.tools.simulation.run import warm_up_for
 from laneway.tools.simulation.traffic import MAX_REQUESTS, Arrival, bulk_work
 
-# More bulk work is offered than must be done, or the calls that straddle the ends of the measured
-# time would fail a fleet that keeps up: a share more, and two of the largest calls.
+# Extra bulk work is offered, so that calls that straddle the ends of the measured period do not
+# fail a fleet that keeps up. The extra is this share, plus the tokens of two of the largest calls.
 BULK_SURPLUS = 0.05
 _STRADDLING_TOKENS = 18_000
 

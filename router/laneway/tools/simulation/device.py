@@ -15,7 +15,7 @@ class Device:
         self.ranks = [Rank(model, clock, partial(self._wake, n)) for n in range(model.ranks)]
         self._clock = clock
         self._dice = dice
-        #: For each rank, those that take their steps with it. The first stands for the group.
+        #: For each rank, the ranks that step together with it. The first represents the group.
         self._groups = [self.ranks if model.lockstep else [each] for each in self.ranks]
         self._stepping: set[Rank] = set()
         self._tokens_left, self._tokens_left_at = float(model.tokens_per_minute or 0), 0.0
@@ -53,7 +53,7 @@ class Device:
         return RateLimit("tokens", 60, limit, level), max(0.0, short * 60 / limit)
 
     def start(self, sequence: Sequence, rank: int | None = None) -> None:
-        """With no rank, it picks the one with the fewest requests, as vLLM does."""
+        """Starts a sequence. The default rank is the least busy, as in vLLM."""
         if self.model.device_per_request:
             single = self.model.model_copy(update={"device_per_request": False, "ranks": 1})
             Device(single, self._clock, self._dice).start(sequence)

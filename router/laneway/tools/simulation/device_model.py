@@ -1,4 +1,4 @@
-"""What a user may say of a modelled server."""
+"""The settings of a modelled server."""
 
 from typing import Literal
 
@@ -23,8 +23,8 @@ class DeviceModel(Section):
     prefill_tokens_per_s: float = Field(gt=0)
     per_sequence_s: Duration = Field(alias="per_sequence")
     per_1k_context_s: Duration = Field(0.0, alias="per_1k_context")
-    #: Each time this much more than a short context is behind a token, its prefill costs that of
-    #: one more token.
+    #: The cost of attention. For every this many tokens of context beyond `SHORT_CONTEXT_TOKENS`, a
+    #: token's prefill costs as much as one more token.
     attention_tokens: int = Field(50_000, ge=1)
     chunk_tokens: int = Field(2048, ge=1)
     slots: int = Field(256, ge=1)
@@ -35,7 +35,7 @@ class DeviceModel(Section):
     reload_tokens_per_s: float = Field(300_000, gt=0)
     #: How fast it fetches a prompt's KV cache from a prefill engine.
     transfer_tokens_per_s: float = Field(100_000, gt=0)
-    #: Data-parallel ranks, each as all the other keys describe, and whether they step together.
+    #: The number of identical data-parallel ranks, and whether they step together.
     ranks: int = Field(1, ge=1, le=64)
     lockstep: bool = False
     latency_s: Duration = Field(0.002, alias="latency")

@@ -42,7 +42,7 @@ def draw(runs: Mapping[str, Run], summaries: Mapping[str, Summary], path: Path) 
     curve.xaxis.set_major_formatter("{x:g}")
     curve.legend(frameon=False)
     share.set(title="% on target", ylim=(0, 110))
-    bulk.set(title="Bulk tokens a second")
+    bulk.set(title="Bulk tokens per second")
     bulk.margins(y=0.1)
     for axes in (curve, share, bulk):
         axes.spines[["top", "right"]].set_visible(False)

@@ -20,9 +20,9 @@ class ClassSummary(Struct):
     finished: float
     ttft_ms: dict[str, int]
     backends: dict[str, int]
-    #: Those that answered.
+    #: The number of requests that each model answered.
     models: dict[str, int]
-    #: Of the prompt tokens of those that finished.
+    #: The share of finished requests' prompt tokens that were cached.
     cached: float
     #: The part of that share which came from host memory.
     reloaded: float

@@ -33,7 +33,8 @@ _FORMATS = {
 }
 # The Unix times of 2015 and 2100.
 _EARLIEST, _LATEST = 1.42e9, 4.1e9
-# Within both, a trace in milliseconds would have 200 requests a second and be over in ten.
+# Times within both limits are taken as seconds. As milliseconds, they would mean over 200 requests
+# per second for under ten seconds.
 _MOST_MEAN_GAP, _MOST_SPAN = 5.0, 10_000.0
 
 

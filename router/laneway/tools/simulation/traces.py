@@ -27,7 +27,7 @@ T = TypeVar("T")
 MAX_FILE_BYTES = 512 << 20
 MAX_TOKENS = 10_000_000
 MAX_HEADER_LINE = 20
-# In seconds. Today in milliseconds is more.
+# The limit is in seconds, so that a current time in milliseconds exceeds it.
 MAX_UNIX_TIME = 1e11
 
 # The tokens that one of `hash_ids` may stand for. The first is Mooncake's, and the default.
@@ -36,7 +36,7 @@ _BLOCK_TOKENS = (512, 16, 32, 64, 128, 256, 1024)
 _MIN_PREFIX_STEP_TOKENS = 64
 # Mooncake's times are rounded to 3 s. Wider gaps between bursts are real.
 _MAX_TICK_S = 5.0
-# With few digits, as in a spreadsheet's 1.7E+12, a Unix time has lost its place.
+# This excludes a Unix time with too few digits, such as a spreadsheet's 1.7E+12.
 _NUMBER = re.compile(
     r"\d{1,19}(\.\d+)?(e-\d{1,3}|e\+?0?[0-7])?|\d\.\d{12,}e\+[01]\d", re.IGNORECASE
 )

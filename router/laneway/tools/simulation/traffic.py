@@ -29,7 +29,7 @@ class Arrival:
     max_tokens: int | None = None
     #: In bytes, at `BYTES_A_TOKEN`.
     prefixes: Prefixes = ()
-    #: Its conversation, or 0, and whether its caller names that.
+    #: The id of its conversation, or 0, and whether the caller sends that id.
     session: int = 0
     named: bool = False
     #: If set, it is sent this long after its session's last turn ends, and `at` is only a guess.
