@@ -171,7 +171,9 @@ async def test_a_new_tenant_of_an_old_name_inherits_nothing_from_a_backup(
     await back_up(file, state)
     with opened(state) as db:
         db.execute(update(tenants).where(tenants.c.name == "t").values(generation=1))
-    assert "removed since the backup, which stay so: t." in await restore_once_free(file, state)
+    assert "removed since the backup, which stay removed: t." in await restore_once_free(
+        file, state
+    )
     rig, follows = await started("later"), {"previous_response_id": turn.body["id"]}
     assert (await ask(rig, "responses", headers={"x-api-key": "later"}, **follows)).status == 400
 

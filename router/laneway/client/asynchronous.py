@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import grpc
 
@@ -29,6 +29,9 @@ from laneway.v1.inference_pb2 import (
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
+if TYPE_CHECKING:
+    from laneway.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+
 T = TypeVar("T")
 
 
@@ -36,6 +39,7 @@ class AsyncClient(Stubs):
     """`Client` for asyncio. Create it on the loop that will use it."""
 
     _API = grpc.aio
+    _inference: "InferenceServiceAsyncStub"
 
     async def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -98,7 +102,7 @@ class AsyncClient(Stubs):
     ) -> int:
         """Returns the length of a request's prompt, or an estimate if no engine can count it."""
         asked = CountTokensRequest(request=request)
-        return int((await self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
+        return (await self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens
 
     async def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = await self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)

@@ -27,6 +27,7 @@ from laneway.v1.inference_pb2 import (
     TranscribeResponse,
     TranscribeUnaryResponse,
 )
+from laneway.v1.inference_pb2_grpc import InferenceServiceStub
 from laneway.v1.jobs_pb2 import JobSpec
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Client(Stubs):
     """
 
     _API = grpc
+    _inference: InferenceServiceStub
 
     def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -99,7 +101,7 @@ class Client(Stubs):
     def count_tokens(self, request: GenerateRequest, *, timeout_s: float | None = None) -> int:
         """Returns the length of a request's prompt, or an estimate if no engine can count it."""
         asked = CountTokensRequest(request=request)
-        return int((self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
+        return self._unary(self._inference.CountTokens, asked, timeout_s).prompt_tokens
 
     def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)
