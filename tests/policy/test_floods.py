@@ -59,7 +59,8 @@ def test_a_busy_front_end_behind_one_key_is_never_demoted(callers):
         callers.call(0, user=f"person-{n}")
     assert callers.call(60, user="") == callers.call(60, user="person-1") == "interactive"
     callers.close_all(61)
-    assert len(callers.classifier._floods) == 0
+    floods = callers.classifier._floods
+    assert floods._active == floods._idle == {}
 
 
 def test_labelled_calls_are_neither_counted_nor_demoted(callers):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from laneway.cli.options import DEFAULT_ADDRESS, Address, AsJson, as_text, plain_errors
+from laneway.cli.options import DEFAULT_ADDRESS, Address, AsJson, as_text
 
 keys = typer.Typer(help="Issue, list and revoke tenants' keys.", no_args_is_help=True)
 backends = typer.Typer(help="List, drain and resume backends.", no_args_is_help=True)
@@ -12,7 +12,6 @@ backends = typer.Typer(help="List, drain and resume backends.", no_args_is_help=
 _Backend = Annotated[
     str, typer.Argument(metavar="NAME", callback=as_text, help="The name of a backend or a pool.")
 ]
-_MOMENT = "The start: a date or time, in UTC by default, or an age such as 7d."
 
 
 def usage(
@@ -24,7 +23,9 @@ def usage(
             "day and month.",
         ),
     ] = None,
-    since: Annotated[str, typer.Option(help=f"{_MOMENT} The default is 30d.")] = "",
+    since: Annotated[
+        str, typer.Option(help="The start: a date, a UTC time, or an age. By default, 30d.")
+    ] = "",
     until: Annotated[str, typer.Option(help="The end, not included. The default is now.")] = "",
     address: Address = DEFAULT_ADDRESS,
     as_json: AsJson = False,
@@ -36,8 +37,7 @@ def usage(
     if as_json and as_csv:
         raise typer.BadParameter("choose one of --json and --csv")
     names = as_text(" ".join(by or ["tenant"])).lower().replace(",", " ").split()
-    with plain_errors():
-        show_usage(address, names, since, until, "json" if as_json else "csv" if as_csv else "")
+    show_usage(address, names, since, until, "json" if as_json else "csv" if as_csv else "")
 
 
 def why(
@@ -48,8 +48,7 @@ def why(
     """Show how a recent request was routed, and why."""
     from laneway.cli.why import show_why
 
-    with plain_errors():
-        show_why(address, request_id.strip(), as_json)
+    show_why(address, request_id.strip(), as_json)
 
 
 @keys.command("create")
@@ -71,8 +70,7 @@ def create_key(
     """Issue a key for a tenant. The key is shown only once."""
     from laneway.cli import keys
 
-    with plain_errors():
-        keys.create(address, tenant, name, expires_in, list(map(as_text, limit or ())), as_json)
+    keys.create(address, tenant, name, expires_in, list(map(as_text, limit or ())), as_json)
 
 
 @keys.command("list")
@@ -84,8 +82,7 @@ def list_keys(
     """List keys, with their ids, tenants and limits."""
     from laneway.cli import keys
 
-    with plain_errors():
-        keys.show(address, tenant, as_json)
+    keys.show(address, tenant, as_json)
 
 
 @keys.command("revoke")
@@ -99,8 +96,7 @@ def revoke_key(
     """Revoke a key. Calls that are already running continue."""
     from laneway.cli import keys
 
-    with plain_errors():
-        keys.revoke(address, key_id.strip(), after)
+    keys.revoke(address, key_id.strip(), after)
 
 
 @backends.command("list")
@@ -108,8 +104,7 @@ def list_backends(address: Address = DEFAULT_ADDRESS, as_json: AsJson = False) -
     """Show each backend's state and open requests."""
     from laneway.cli import backends
 
-    with plain_errors():
-        backends.show(address, as_json)
+    backends.show(address, as_json)
 
 
 @backends.command()
@@ -121,8 +116,7 @@ def drain(
     """Stop sending new requests to a backend, and let its running requests finish."""
     from laneway.cli import backends
 
-    with plain_errors():
-        backends.drain(address, name, wait)
+    backends.drain(address, name, wait)
 
 
 @backends.command()
@@ -130,5 +124,4 @@ def resume(name: _Backend, address: Address = DEFAULT_ADDRESS) -> None:
     """Start sending requests to a drained backend again."""
     from laneway.cli import backends
 
-    with plain_errors():
-        backends.resume(address, name)
+    backends.resume(address, name)

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
+from laneway.cli.options import plain_errors
 from laneway.client import Client, GenerateRequest, LanewayError
 from laneway.client.calls import key_metadata, open_channel
 from laneway.client.errors import typed_errors
@@ -20,7 +21,7 @@ ADMIN_TIMEOUT_S = 60
 @contextmanager
 def connected(address: str, request: GenerateRequest | None = None) -> Iterator[Client]:
     """Yields a client, and gives `request` the gateway's only model if it names none."""
-    with Client(address) as client:
+    with plain_errors(LanewayError), Client(address) as client:
         try:
             models = [model.name for model in client.list_models(timeout_s=10)]
         except LanewayError as error:

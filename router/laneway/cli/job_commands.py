@@ -1,7 +1,6 @@
 """The flags of `laneway batch`, `laneway tune` and `laneway jobs`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from laneway.cli.options import DEFAULT_ADDRESS, Address, MaxTokens, Model, as_text, plain_errors
+from laneway.cli.options import DEFAULT_ADDRESS, Address, MaxTokens, Model, as_text
 from laneway.core.durations import parse_duration
 from laneway.core.errors import SetupError
 
@@ -88,7 +87,7 @@ def batch(
     If you interrupt the command, the job continues. Run the same command to attach to it again.
     """
     from laneway.cli.batch import run_batch
-    from laneway.client import BatchSpec, JobSpec, LanewayError
+    from laneway.client import BatchSpec, JobSpec
 
     path: str = "chat/completions" if endpoint == "chat" else endpoint or ""
     is_for_audio = path in ("transcriptions", "translations")
@@ -111,8 +110,7 @@ def batch(
     ).items():
         if value is not None:
             own.parameters[name] = value
-    with plain_errors(LanewayError):
-        run_batch(address, file, out, _within(window, JobSpec(batch=own)), overwrite)
+    run_batch(address, file, out, _within(window, JobSpec(batch=own)), overwrite)
 
 
 def tune(
@@ -132,7 +130,7 @@ def tune(
 ) -> None:
     """Fine-tune a model on a file of examples, and print the new model's name."""
     from laneway.cli.tune import run_tune
-    from laneway.client import JobSpec, LanewayError, TuningSpec
+    from laneway.client import JobSpec, TuningSpec
 
     own = TuningSpec(
         model=model,
@@ -144,8 +142,7 @@ def tune(
         max_example_tokens=max_example_tokens,
         seed=seed,
     )
-    with plain_errors(LanewayError):
-        run_tune(address, file, _within(window, JobSpec(tuning=own)))
+    run_tune(address, file, _within(window, JobSpec(tuning=own)))
 
 
 @jobs.callback(invoke_without_command=True)
@@ -217,10 +214,7 @@ def _within(window: timedelta | None, spec: "JobSpec") -> "JobSpec":
     return spec
 
 
-@contextmanager
-def _client(context: typer.Context, address: str | None) -> Iterator["Client"]:
+def _client(context: typer.Context, address: str | None) -> AbstractContextManager["Client"]:
     from laneway.cli.connect import connected
-    from laneway.client import LanewayError
 
-    with plain_errors(LanewayError), connected(address or context.obj) as client:
-        yield client
+    return connected(address or context.obj)

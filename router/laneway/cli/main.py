@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from laneway.cli import admin_commands, job_commands, options, state_commands
 from laneway.cli.options import (
@@ -23,7 +24,13 @@ from laneway.cli.options import (
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+
+class _Commands(TyperGroup):
+    invoke = plain_errors()(TyperGroup.invoke)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Laneway routes each LLM request by how much its latency matters.",
     no_args_is_help=True,
     add_completion=False,
@@ -59,8 +66,7 @@ def serve(
     """Run the gateway."""
     from laneway.cli.serve import run_gateway
 
-    with plain_errors():
-        run_gateway(config, log_level)
+    run_gateway(config, log_level)
 
 
 @app.command()
@@ -74,9 +80,8 @@ def check(
     """Validate a configuration, and show where each class can go."""
     from laneway.cli.check import run_check
 
-    with plain_errors():
-        if not run_check(file, strict, probe):
-            raise typer.Exit(1)
+    if not run_check(file, strict, probe):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -101,7 +106,7 @@ def chat(
 ) -> None:
     """Talk to a model through the gateway. The API key is read from LANEWAY_API_KEY."""
     from laneway.cli.chat import run_chat
-    from laneway.client import GenerateRequest, LanewayError, Message
+    from laneway.client import GenerateRequest, Message
 
     request = GenerateRequest(
         model=model,
@@ -110,8 +115,7 @@ def chat(
         max_tokens=max_tokens,
         temperature=temperature,
     )
-    with plain_errors(LanewayError):
-        run_chat(address, request, message)
+    run_chat(address, request, message)
 
 
 app.command()(job_commands.batch)
@@ -139,15 +143,14 @@ def explain(
 ) -> None:
     """Ask a running gateway where a request would go now, and why. Nothing is generated."""
     from laneway.cli.explain import run_explain
-    from laneway.client import GenerateRequest, LanewayError
+    from laneway.client import GenerateRequest
 
     request = GenerateRequest(
         model=model, latency_class=latency_class, user=user, max_tokens=max_tokens
     )
     text = options.read_stdin() if message == "-" else message
     request.messages.add(role="user", content=text)
-    with plain_errors(LanewayError):
-        run_explain(address, request, unary=not stream)
+    run_explain(address, request, unary=not stream)
 
 
 @app.command()
@@ -171,10 +174,9 @@ def simulate(
     from laneway.cli.traffic import Traffic
     from laneway.config.loading import load_config
 
-    with plain_errors():
-        traffic = Traffic(trace or ["bursty"], start, seconds, speed)
-        scenario = build_scenario(load_config(config), traffic, bulk, devices, seed, model)
-        run_simulation(scenario, as_json, plot)
+    traffic = Traffic(trace or ["bursty"], start, seconds, speed)
+    scenario = build_scenario(load_config(config), traffic, bulk, devices, seed, model)
+    run_simulation(scenario, as_json, plot)
 
 
 @app.command()
@@ -194,9 +196,8 @@ def plan(
     from laneway.cli.plan import run_plan
     from laneway.cli.traffic import Traffic
 
-    with plain_errors():
-        traffic = Traffic(trace or ["bursty"], start, seconds, speed)
-        found = run_plan(prices, traffic, devices, seed, max_trials, as_json, plot)
+    traffic = Traffic(trace or ["bursty"], start, seconds, speed)
+    found = run_plan(prices, traffic, devices, seed, max_trials, as_json, plot)
     raise typer.Exit(0 if found else 1)
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from laneway.cli.options import plain_errors
 from laneway.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -32,9 +31,8 @@ def backup(file: _File, config: _Config = None, state: _State = None) -> None:
     from laneway.state.backup import back_up
 
     _clean_up_when_stopped()
-    with plain_errors():
-        back_up(state := _chosen_state(config, state), file)
-        typer.echo(f"Backed up {_shown(state)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
+    back_up(state := _chosen_state(config, state), file)
+    typer.echo(f"Backed up {_shown(state)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
 
 
 def restore(
@@ -50,8 +48,7 @@ def restore(
     from laneway.state.restore import restore as restore_state
 
     _clean_up_when_stopped()
-    with plain_errors():
-        restored = restore_state(state := _chosen_state(config, state), file, force)
+    restored = restore_state(state := _chosen_state(config, state), file, force)
     typer.echo(f"Restored {file} into {_shown(state)}.")
     for line in _report(restored):
         typer.echo(one_line(line))

@@ -31,6 +31,7 @@ from laneway.v1.jobs_pb2 import JobSpec
 
 if TYPE_CHECKING:
     from laneway.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+    from laneway.v1.jobs_pb2_grpc import JobServiceAsyncStub
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class AsyncClient(Stubs):
 
     _API = grpc.aio
     _inference: "InferenceServiceAsyncStub"
+    _jobs: "JobServiceAsyncStub"
 
     async def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -120,8 +122,7 @@ class AsyncClient(Stubs):
 
     async def get_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.GetJobRequest(id=job_id)
-        response: jobs.GetJobResponse = await self._unary(self._jobs.GetJob, request, timeout_s)
-        return response.job
+        return (await self._unary(self._jobs.GetJob, request, timeout_s)).job
 
     async def list_jobs(self, *, timeout_s: float | None = None) -> AsyncGenerator[jobs.Job, None]:
         """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
@@ -144,10 +145,7 @@ class AsyncClient(Stubs):
 
     async def cancel_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.CancelJobRequest(id=job_id)
-        response: jobs.CancelJobResponse = await self._unary(
-            self._jobs.CancelJob, request, timeout_s
-        )
-        return response.job
+        return (await self._unary(self._jobs.CancelJob, request, timeout_s)).job
 
     async def delete_job(self, job_id: str, *, timeout_s: float | None = None) -> None:
         await self._unary(self._jobs.DeleteJob, jobs.DeleteJobRequest(id=job_id), timeout_s)

@@ -29,6 +29,7 @@ from laneway.v1.inference_pb2 import (
 )
 from laneway.v1.inference_pb2_grpc import InferenceServiceStub
 from laneway.v1.jobs_pb2 import JobSpec
+from laneway.v1.jobs_pb2_grpc import JobServiceStub
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class Client(Stubs):
 
     _API = grpc
     _inference: InferenceServiceStub
+    _jobs: JobServiceStub
 
     def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -119,8 +121,7 @@ class Client(Stubs):
 
     def get_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.GetJobRequest(id=job_id)
-        response: jobs.GetJobResponse = self._unary(self._jobs.GetJob, request, timeout_s)
-        return response.job
+        return (self._unary(self._jobs.GetJob, request, timeout_s)).job
 
     def list_jobs(self, *, timeout_s: float | None = None) -> Generator[jobs.Job, None, None]:
         """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
@@ -142,8 +143,7 @@ class Client(Stubs):
 
     def cancel_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.CancelJobRequest(id=job_id)
-        response: jobs.CancelJobResponse = self._unary(self._jobs.CancelJob, request, timeout_s)
-        return response.job
+        return (self._unary(self._jobs.CancelJob, request, timeout_s)).job
 
     def delete_job(self, job_id: str, *, timeout_s: float | None = None) -> None:
         self._unary(self._jobs.DeleteJob, jobs.DeleteJobRequest(id=job_id), timeout_s)

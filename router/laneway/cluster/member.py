@@ -222,10 +222,8 @@ class Member:
                     self._speeds_at[name] = now
                 told = None if whole else self._told_turns.get(name, ())
                 share = own_share(scheduler, endpoint, now, with_speeds, told)
-                replica_update.shares[name], self._told_turns[name] = (
-                    share,
-                    set(share.running_turns),
-                )
+                replica_update.shares[name] = share
+                self._told_turns[name] = set(share.running_turns)
                 if share.sequences:
                     slack_s = min((slack_s for _, slack_s, _ in share.deadlines), default=math.inf)
                     is_awaited = endpoint.backend_name in scheduler.demand.awaited_by_peers

@@ -107,7 +107,8 @@ class _Ingestion:
             stored = lines.last_number(db, job.key)
         unstored: list[Line] = []
         first, any_good, total, size = None, False, 0, 0
-        for total, line in enumerate(self._read(), start=1):
+        file = _StoredFile(self._database, job.file_id)
+        for total, line in enumerate(read_file(file, job.file_name, job.spec), start=1):
             first, any_good = first or line, any_good or not line.problem
             if total > stored:
                 unstored.append(line)
@@ -119,19 +120,11 @@ class _Ingestion:
         if not first:
             raise BadFile(f"the file has no {'requests' if job.is_batch else 'examples'}")
         if not any_good:
-            raise BadFile(
-                f"{first.problem}; and no other line can be run either"
-                if total > 1
-                else first.problem,
-                first.line,
-            )
+            others = "; and no other line can be run either" if total > 1 else ""
+            raise BadFile(first.problem + others, first.line)
         with self._owning() as (db, _):
             lines.add(db, job.key, unstored)
         return total
-
-    def _read(self) -> Iterator[Line]:
-        job = self._job
-        return read_file(_StoredFile(self._database, job.file_id), job.file_name, job.spec)
 
     def _refuse_duplicates(self) -> None:
         with self._database.transaction(writes=False) as db:

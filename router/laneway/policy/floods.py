@@ -29,9 +29,6 @@ class Floods:
         self._threshold = settings.open_calls
         self._sustained_s = settings.sustained_s
 
-    def __len__(self) -> int:
-        return len(self._active) + len(self._idle)
-
     def opened(self, user: int, now: float) -> None:
         state = self._active.get(user) or self._idle.pop(user, None) or _User(now)
         self._active[user] = state

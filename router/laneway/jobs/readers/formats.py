@@ -46,9 +46,8 @@ def read_records(
             text, opening, PurePath(name).suffix.lower(), [column, *others], id_column
         )
     except UnicodeDecodeError:
-        raise BadFile(
-            f"the file begins as {text.encoding.upper()}, but is not that throughout"
-        ) from None
+        cause = f"the file begins as {text.encoding.upper()}, but is not that throughout"
+        raise BadFile(cause) from None
 
 
 def _by_format(

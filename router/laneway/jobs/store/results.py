@@ -77,10 +77,8 @@ def save(
 
 def page(db: Connection, job_key: int, skip: int, by_arrival: bool) -> list[Result]:
     """Returns the results after the first `skip`, up to the first gap."""
-    place, of_job = (
-        results.c.arrival if by_arrival else results.c.number,
-        results.c.job_key == job_key,
-    )
+    place = results.c.arrival if by_arrival else results.c.number
+    of_job = results.c.job_key == job_key
     near = select(place, results.c.bytes).where(of_job, place.between(skip + 1, skip + PAGE_ROWS))
     rows = enumerate(db.execute(near.order_by(place)), start=skip + 1)
     count = rows_in_a_page(size for expected, (number, size) in rows if number == expected)

@@ -182,10 +182,8 @@ def train(folder: Path, reporter: Reporter) -> None:
     settings = json.loads((folder / "settings.json").read_text())
     set_seed(settings["seed"])
     tokenizer = AutoTokenizer.from_pretrained(settings["weights"])
-    tokenizer.pad_token, tokenizer.padding_side = (
-        tokenizer.pad_token or tokenizer.eos_token,
-        "right",
-    )
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = "right"
     examples, truncated = read_examples(
         folder / "examples.jsonl", tokenizer, settings["max_example_tokens"]
     )

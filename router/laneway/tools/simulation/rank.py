@@ -124,10 +124,8 @@ class Rank:
             if not sequence.stopped:
                 sequence.stopped = True
                 sequence.listener.failed()
-        self._prefilling, self._decoding = (
-            self._sweep(self._prefilling),
-            self._sweep(self._decoding),
-        )
+        self._prefilling = self._sweep(self._prefilling)
+        self._decoding = self._sweep(self._decoding)
         self._memory.clear()
 
     def _reload(self, sequence: Sequence) -> None:
