@@ -23,8 +23,8 @@ from laneway.telemetry.observers import Observer
 from laneway.telemetry.record import RequestRecord
 
 WRITE_EVERY_S, IDLE_WRITE_EVERY_S, PURGE_EVERY_S = 2.0, 60.0, 3600.0
-MAX_WAITING_ROWS, ROWS_A_BATCH = 50_000, 2000
-#: For each tenant in each hour. The usage of any further user is counted as that of none.
+MAX_WAITING_ROWS, ROWS_PER_BATCH = 50_000, 2000
+#: The limit is per tenant per hour. Further users' usage is recorded with no user.
 MAX_USERS = 10_000
 DEFAULT_PERIOD_S = 30 * 86_400
 
@@ -41,9 +41,9 @@ class Ledger(Observer):
         flush: Callable[[], None],
         on_drop: Callable[[], None],
     ) -> None:
-        """`flush` delivers the events that observers have yet to hear of."""
+        """`flush` delivers the events that are still queued for observers."""
         self._flush = flush
-        #: With none, nothing is counted.
+        #: Usage is counted only while `admin` is configured.
         self.settings: Admin | None = None
         self.health = StorageHealth("usage")
         self._database, self._fleet, self._on_drop = database, fleet, on_drop
@@ -52,7 +52,7 @@ class Ledger(Observer):
         #: By tenant, the hashes of the end users that have been counted in the present hour.
         self._users: defaultdict[str, set[int]] = defaultdict(set)
         self._hour = 0
-        #: The last one that was made. It is written again until that is known to have worked.
+        #: The latest batch. It is written again until the write is known to have succeeded.
         self._batch = usage.Batch(secrets.token_hex(8), 0, {}, {}, 0.0, time.time())
         self._is_written = True
         self._purged_at = -math.inf
@@ -84,7 +84,7 @@ class Ledger(Observer):
         """Stores all that has been counted, or keeps it for the next call."""
         self._flush()
         async with self.health.trying(), self._writing:
-            for _ in range(2 + len(self._rows) // ROWS_A_BATCH):
+            for _ in range(2 + len(self._rows) // ROWS_PER_BATCH):
                 if self._is_written:
                     self._make_batch()
                 if self._batch.rows or self._batch.prices:
@@ -99,11 +99,8 @@ class Ledger(Observer):
     ) -> dict[tuple[str, ...], usage.Amounts]:
         for name in by:
             if name not in usage.GROUPS or by.count(name) > 1:
-                hint = (
-                    "it is named twice"
-                    if name in usage.GROUPS
-                    else did_you_mean(name[:80], usage.GROUPS)
-                )
+                known = name in usage.GROUPS
+                hint = "it is named twice" if known else did_you_mean(name[:80], usage.GROUPS)
                 raise InvalidRequest(f"cannot group by {quote(name)}; {hint}", field="group_by")
         until = time.time() if until is None else until
         since = until - DEFAULT_PERIOD_S if since is None else since
@@ -127,7 +124,7 @@ class Ledger(Observer):
         return row
 
     def _counted_user(self, tenant: str, user: str, hour: int) -> str:
-        """Callers choose these names, so they must not crowd out the rest of the ledger."""
+        """Returns the user, or "" once callers have sent so many names that rows may run out."""
         if hour != self._hour:
             self._hour = hour
             self._users.clear()
@@ -141,7 +138,7 @@ class Ledger(Observer):
         for backend in self._fleet if self.settings else ():
             if backend.dollars_per_hour:
                 prices[backend.settings.entry] += backend.dollars_per_hour
-        rows = {group: self._rows.pop(group) for group in list(self._rows)[:ROWS_A_BATCH]}
+        rows = {group: self._rows.pop(group) for group in list(self._rows)[:ROWS_PER_BATCH]}
         last, self._is_written = self._batch, False
         self._batch = usage.Batch(
             last.writer, last.number + 1, rows, prices, last.until, time.time()

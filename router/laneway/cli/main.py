@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from laneway.cli import admin_commands, job_commands, options, state_commands
 from laneway.cli.options import (
@@ -23,7 +24,13 @@ from laneway.cli.options import (
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+
+class _Commands(TyperGroup):
+    invoke = plain_errors()(TyperGroup.invoke)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Laneway routes each LLM request by how much its latency matters.",
     no_args_is_help=True,
     add_completion=False,
@@ -50,7 +57,7 @@ def _options(
 def serve(
     config: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The configuration. With none, the embedded model."),
+        typer.Option(metavar="FILE", help="The configuration. By default, a small model is run."),
     ] = None,
     log_level: Annotated[
         Literal["info", "warning", "error"], typer.Option(help="`info` logs every request.")
@@ -59,8 +66,7 @@ def serve(
     """Run the gateway."""
     from laneway.cli.serve import run_gateway
 
-    with plain_errors():
-        run_gateway(config, log_level)
+    run_gateway(config, log_level)
 
 
 @app.command()
@@ -74,9 +80,8 @@ def check(
     """Validate a configuration, and show where each class can go."""
     from laneway.cli.check import run_check
 
-    with plain_errors():
-        if not run_check(file, strict, probe):
-            raise typer.Exit(1)
+    if not run_check(file, strict, probe):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -90,7 +95,7 @@ def schema() -> None:
 @app.command()
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="Ask once. With none: converse, or read standard input.")
+        str | None, typer.Argument(help="A single question. Omit it to chat, or to pipe one in.")
     ] = None,
     address: Address = DEFAULT_ADDRESS,
     model: Model = "",
@@ -101,7 +106,7 @@ def chat(
 ) -> None:
     """Talk to a model through the gateway. The API key is read from LANEWAY_API_KEY."""
     from laneway.cli.chat import run_chat
-    from laneway.client import GenerateRequest, LanewayError, Message
+    from laneway.client import GenerateRequest, Message
 
     request = GenerateRequest(
         model=model,
@@ -110,8 +115,7 @@ def chat(
         max_tokens=max_tokens,
         temperature=temperature,
     )
-    with plain_errors(LanewayError):
-        run_chat(address, request, message)
+    run_chat(address, request, message)
 
 
 app.command()(job_commands.batch)
@@ -128,7 +132,7 @@ app.command()(state_commands.restore)
 @app.command()
 def explain(
     message: Annotated[
-        str, typer.Argument(callback=as_text, help="`-` reads standard input.")
+        str, typer.Argument(callback=as_text, help="The prompt, or `-` for standard input.")
     ] = "Hi",
     address: Address = DEFAULT_ADDRESS,
     model: Model = "",
@@ -139,15 +143,14 @@ def explain(
 ) -> None:
     """Ask a running gateway where a request would go now, and why. Nothing is generated."""
     from laneway.cli.explain import run_explain
-    from laneway.client import GenerateRequest, LanewayError
+    from laneway.client import GenerateRequest
 
     request = GenerateRequest(
         model=model, latency_class=latency_class, user=user, max_tokens=max_tokens
     )
     text = options.read_stdin() if message == "-" else message
     request.messages.add(role="user", content=text)
-    with plain_errors(LanewayError):
-        run_explain(address, request, unary=not stream)
+    run_explain(address, request, unary=not stream)
 
 
 @app.command()
@@ -155,9 +158,9 @@ def simulate(
     config: Annotated[Path, typer.Option(metavar="FILE", help="The fleet and its policy.")],
     trace: options.Traces = None,
     bulk: Annotated[
-        int, typer.Option(min=0, max=10_000, help="Batch calls that a script keeps open beside it.")
+        int, typer.Option(min=0, max=10_000, help="The number of concurrent batch calls to add.")
     ] = 0,
-    model: Annotated[str, typer.Option(help="The name asked for, where a trace has none.")] = "",
+    model: Annotated[str, typer.Option(help="The model, if the trace names none.")] = "",
     start: options.Start = 0,
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
@@ -166,22 +169,21 @@ def simulate(
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Play traffic through the scheduler on modelled devices, beside two simple policies."""
+    """Simulate traffic on modelled devices, and compare Laneway with two simple routers."""
     from laneway.cli.simulate import build_scenario, run_simulation
     from laneway.cli.traffic import Traffic
     from laneway.config.loading import load_config
 
-    with plain_errors():
-        traffic = Traffic(trace or ["bursty"], start, seconds, speed)
-        scenario = build_scenario(load_config(config), traffic, bulk, devices, seed, model)
-        run_simulation(scenario, as_json, plot)
+    traffic = Traffic(trace or ["bursty"], start, seconds, speed)
+    scenario = build_scenario(load_config(config), traffic, bulk, devices, seed, model)
+    run_simulation(scenario, as_json, plot)
 
 
 @app.command()
 def plan(
     prices: Annotated[Path, typer.Option(metavar="FILE", help="The price list and the targets.")],
     trace: options.Traces = None,
-    max_trials: Annotated[int, typer.Option(min=1, help="Fleets that each search may try.")] = 60,
+    max_trials: Annotated[int, typer.Option(min=1, help="The most fleets to try per search.")] = 60,
     start: options.Start = 0,
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
@@ -190,13 +192,12 @@ def plan(
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Search for the cheapest mix of GPUs, TPUs and LPU quota that keeps the targets."""
+    """Search for the cheapest mix of GPUs, TPUs and LPU quota that meets the targets."""
     from laneway.cli.plan import run_plan
     from laneway.cli.traffic import Traffic
 
-    with plain_errors():
-        traffic = Traffic(trace or ["bursty"], start, seconds, speed)
-        found = run_plan(prices, traffic, devices, seed, max_trials, as_json, plot)
+    traffic = Traffic(trace or ["bursty"], start, seconds, speed)
+    found = run_plan(prices, traffic, devices, seed, max_trials, as_json, plot)
     raise typer.Exit(0 if found else 1)
 
 
@@ -206,9 +207,9 @@ def demo(
         bool,
         typer.Option("--fleet", help="Show the status page over emulated GPUs, a TPU and an LPU."),
     ] = False,
-    seconds: Annotated[float, typer.Option(min=1, max=3600, help="How long --fleet runs.")] = 120,
+    seconds: Annotated[float, typer.Option(min=1, max=3600, help="The duration of --fleet.")] = 120,
 ) -> None:
-    """Stream real tokens beside bulk work, then show TTFT by class."""
+    """Run chats and a batch job on a small local model, then show TTFT by class."""
     from laneway.cli.demo import run_demo
     from laneway.client import LanewayError
     from laneway.tools.fleet_demo.show import run_fleet_demo

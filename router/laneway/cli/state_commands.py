@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from laneway.cli.options import plain_errors
 from laneway.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -19,22 +18,21 @@ MAX_NAMES_SHOWN = 20
 
 _File = Annotated[Path, typer.Argument(metavar="FILE")]
 _Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The configuration that names the state.")
+    Path | None, typer.Option(metavar="FILE", help="Use this configuration's `state`.")
 ]
 _State = Annotated[
     str | None,
-    typer.Option(metavar="FOLDER|URL", help="The state itself. By default, ./laneway-state."),
+    typer.Option(metavar="FOLDER|URL", help="The state to use, by default ./laneway-state."),
 ]
 
 
 def backup(file: _File, config: _Config = None, state: _State = None) -> None:
-    """Write the state to one file. The gateway may be running."""
+    """Back up the state (jobs, keys and usage) to one file. The gateway may be running."""
     from laneway.state.backup import back_up
 
     _clean_up_when_stopped()
-    with plain_errors():
-        back_up(state := _chosen_state(config, state), file)
-        typer.echo(f"Backed up {_shown(state)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
+    back_up(state := _chosen_state(config, state), file)
+    typer.echo(f"Backed up {_shown(state)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
 
 
 def restore(
@@ -45,13 +43,12 @@ def restore(
         bool, typer.Option("--force", help="Replace a state that is damaged or not empty.")
     ] = False,
 ) -> None:
-    """Put a backup into SQLite or PostgreSQL. Stop the gateway first."""
+    """Restore a backup into SQLite or PostgreSQL. Stop the gateway first."""
     from laneway.cli.text import one_line
     from laneway.state.restore import restore as restore_state
 
     _clean_up_when_stopped()
-    with plain_errors():
-        restored = restore_state(state := _chosen_state(config, state), file, force)
+    restored = restore_state(state := _chosen_state(config, state), file, force)
     typer.echo(f"Restored {file} into {_shown(state)}.")
     for line in _report(restored):
         typer.echo(one_line(line))
@@ -66,21 +63,23 @@ def _clean_up_when_stopped() -> None:
 def _chosen_state(config: Path | None, state: str | None) -> str:
     from laneway.config.loading import load_config
     from laneway.config.schema import Config
+    from laneway.config.storage import check_state
 
     if config and state is not None:
         raise SetupError("give --config or --state, and not both")
     if state is None:
         return load_config(config).state if config else str(Config.model_fields["state"].default)
-    scheme, is_url, _ = (state := state.strip()).partition("://")
-    if not scheme or (is_url and scheme.lower() not in ("postgresql", "postgres")):
-        raise SetupError("--state: expected a folder, or a URL that begins with postgresql://")
-    if not is_url and Path(state).expanduser().is_file():
+    try:
+        state = check_state(state)
+    except ValueError as error:
+        raise SetupError(f"--state: {error}") from None
+    if "://" not in state and Path(state).expanduser().is_file():
         raise SetupError(f"--state: {state} is a file; give the folder that has laneway.db")
     return state
 
 
 def _shown(state: str) -> str:
-    """Names a state with none of the passwords that a URL can have."""
+    """Returns the state's folder, or its URL without any password."""
     from sqlalchemy import make_url
 
     from laneway.state.engines import sqlite_file
@@ -100,8 +99,12 @@ def _report(restored: "Restored") -> Iterator[str]:
         yield f"Unfinished jobs, which go on from where the backup was: {restored.unfinished_jobs}."
     yield from _listed("Keys revoked since the backup, which stay revoked", carried.ended_keys)
     yield from _listed("Keys issued since the backup, which no longer work", carried.lost_keys)
-    yield from _listed("Jobs cancelled since the backup, which stay so", carried.cancelled_jobs)
-    yield from _listed("Tenants removed since the backup, which stay so", carried.removed_tenants)
+    yield from _listed(
+        "Jobs cancelled since the backup, which stay cancelled", carried.cancelled_jobs
+    )
+    yield from _listed(
+        "Tenants removed since the backup, which stay removed", carried.removed_tenants
+    )
     yield from _listed("Drained backends", restored.drains)
     if carried.is_complete:
         yield "Spending that the replaced state recorded still counts against budgets."

@@ -1,8 +1,8 @@
 """The client for asyncio."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import grpc
 
@@ -29,11 +29,19 @@ from laneway.v1.inference_pb2 import (
 )
 from laneway.v1.jobs_pb2 import JobSpec
 
+if TYPE_CHECKING:
+    from laneway.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+    from laneway.v1.jobs_pb2_grpc import JobServiceAsyncStub
+
+T = TypeVar("T")
+
 
 class AsyncClient(Stubs):
     """`Client` for asyncio. Create it on the loop that will use it."""
 
     _API = grpc.aio
+    _inference: "InferenceServiceAsyncStub"
+    _jobs: "JobServiceAsyncStub"
 
     async def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -46,26 +54,17 @@ class AsyncClient(Stubs):
     async def generate_unary(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> GenerateUnaryResponse:
-        response: GenerateUnaryResponse = await self._unary(
-            self._inference.GenerateUnary, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.GenerateUnary, request, timeout_s, request_id)
 
     async def embed(
         self, request: EmbedRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> EmbedResponse:
-        response: EmbedResponse = await self._unary(
-            self._inference.Embed, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.Embed, request, timeout_s, request_id)
 
     async def rerank(
         self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> RerankResponse:
-        response: RerankResponse = await self._unary(
-            self._inference.Rerank, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.Rerank, request, timeout_s, request_id)
 
     async def transcribe(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -78,10 +77,7 @@ class AsyncClient(Stubs):
     async def transcribe_unary(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> TranscribeUnaryResponse:
-        response: TranscribeUnaryResponse = await self._unary(
-            self._inference.TranscribeUnary, request, timeout_s, request_id
-        )
-        return response
+        return await self._unary(self._inference.TranscribeUnary, request, timeout_s, request_id)
 
     async def speak(
         self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -99,17 +95,16 @@ class AsyncClient(Stubs):
         request_timeout_s: float | None = None,
         timeout_s: float | None = None,
     ) -> ExplainResponse:
-        """Says where a request would go, were it given `request_timeout_s` as its timeout."""
+        """Explains where a request would go, if its timeout were `request_timeout_s`."""
         asked = explain_request(request, unary, request_timeout_s)
-        response: ExplainResponse = await self._unary(self._inference.Explain, asked, timeout_s)
-        return response
+        return await self._unary(self._inference.Explain, asked, timeout_s)
 
     async def count_tokens(
         self, request: GenerateRequest, *, timeout_s: float | None = None
     ) -> int:
         """Returns the length of a request's prompt, or an estimate if no engine can count it."""
         asked = CountTokensRequest(request=request)
-        return int((await self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
+        return (await self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens
 
     async def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = await self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)
@@ -127,8 +122,7 @@ class AsyncClient(Stubs):
 
     async def get_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.GetJobRequest(id=job_id)
-        response: jobs.GetJobResponse = await self._unary(self._jobs.GetJob, request, timeout_s)
-        return response.job
+        return (await self._unary(self._jobs.GetJob, request, timeout_s)).job
 
     async def list_jobs(self, *, timeout_s: float | None = None) -> AsyncGenerator[jobs.Job, None]:
         """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
@@ -151,10 +145,7 @@ class AsyncClient(Stubs):
 
     async def cancel_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.CancelJobRequest(id=job_id)
-        response: jobs.CancelJobResponse = await self._unary(
-            self._jobs.CancelJob, request, timeout_s
-        )
-        return response.job
+        return (await self._unary(self._jobs.CancelJob, request, timeout_s)).job
 
     async def delete_job(self, job_id: str, *, timeout_s: float | None = None) -> None:
         await self._unary(self._jobs.DeleteJob, jobs.DeleteJobRequest(id=job_id), timeout_s)
@@ -167,7 +158,7 @@ class AsyncClient(Stubs):
         as_completed: bool = False,
         timeout_s: float | None = None,
     ) -> AsyncGenerator[jobs.BatchResult, None]:
-        """Follows the job to its end. To resume, `skip` as many as you have had."""
+        """Yields results until the job ends. To resume, set `skip` to the number received."""
         request = jobs.ReadResultsRequest(id=job_id, skip=skip, as_completed=as_completed)
         with self._stream(self._jobs.ReadResults, request, timeout_s) as call:
             async for response in call:
@@ -184,8 +175,12 @@ class AsyncClient(Stubs):
         await self.close()
 
     async def _unary(
-        self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
-    ) -> Any:
+        self,
+        method: Callable[..., Awaitable[T]],
+        request: object,
+        timeout_s: float | None,
+        request_id: str = "",
+    ) -> T:
         with typed_errors():
             return await method(
                 request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)

@@ -1,8 +1,8 @@
-"""The client for code that may block."""
+"""The blocking client."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import grpc
 
@@ -27,7 +27,11 @@ from laneway.v1.inference_pb2 import (
     TranscribeResponse,
     TranscribeUnaryResponse,
 )
+from laneway.v1.inference_pb2_grpc import InferenceServiceStub
 from laneway.v1.jobs_pb2 import JobSpec
+from laneway.v1.jobs_pb2_grpc import JobServiceStub
+
+T = TypeVar("T")
 
 
 class Client(Stubs):
@@ -40,6 +44,8 @@ class Client(Stubs):
     """
 
     _API = grpc
+    _inference: InferenceServiceStub
+    _jobs: JobServiceStub
 
     def generate(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -51,24 +57,17 @@ class Client(Stubs):
     def generate_unary(
         self, request: GenerateRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> GenerateUnaryResponse:
-        response: GenerateUnaryResponse = self._unary(
-            self._inference.GenerateUnary, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.GenerateUnary, request, timeout_s, request_id)
 
     def embed(
         self, request: EmbedRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> EmbedResponse:
-        response: EmbedResponse = self._unary(self._inference.Embed, request, timeout_s, request_id)
-        return response
+        return self._unary(self._inference.Embed, request, timeout_s, request_id)
 
     def rerank(
         self, request: RerankRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> RerankResponse:
-        response: RerankResponse = self._unary(
-            self._inference.Rerank, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.Rerank, request, timeout_s, request_id)
 
     def transcribe(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -80,10 +79,7 @@ class Client(Stubs):
     def transcribe_unary(
         self, request: TranscribeRequest, *, timeout_s: float | None = None, request_id: str = ""
     ) -> TranscribeUnaryResponse:
-        response: TranscribeUnaryResponse = self._unary(
-            self._inference.TranscribeUnary, request, timeout_s, request_id
-        )
-        return response
+        return self._unary(self._inference.TranscribeUnary, request, timeout_s, request_id)
 
     def speak(
         self, request: SpeakRequest, *, timeout_s: float | None = None, request_id: str = ""
@@ -100,15 +96,14 @@ class Client(Stubs):
         request_timeout_s: float | None = None,
         timeout_s: float | None = None,
     ) -> ExplainResponse:
-        """Says where a request would go, were it given `request_timeout_s` as its timeout."""
+        """Explains where a request would go, if its timeout were `request_timeout_s`."""
         asked = explain_request(request, unary, request_timeout_s)
-        response: ExplainResponse = self._unary(self._inference.Explain, asked, timeout_s)
-        return response
+        return self._unary(self._inference.Explain, asked, timeout_s)
 
     def count_tokens(self, request: GenerateRequest, *, timeout_s: float | None = None) -> int:
         """Returns the length of a request's prompt, or an estimate if no engine can count it."""
         asked = CountTokensRequest(request=request)
-        return int((self._unary(self._inference.CountTokens, asked, timeout_s)).prompt_tokens)
+        return self._unary(self._inference.CountTokens, asked, timeout_s).prompt_tokens
 
     def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         response = self._unary(self._inference.ListModels, ListModelsRequest(), timeout_s)
@@ -126,8 +121,7 @@ class Client(Stubs):
 
     def get_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.GetJobRequest(id=job_id)
-        response: jobs.GetJobResponse = self._unary(self._jobs.GetJob, request, timeout_s)
-        return response.job
+        return (self._unary(self._jobs.GetJob, request, timeout_s)).job
 
     def list_jobs(self, *, timeout_s: float | None = None) -> Generator[jobs.Job, None, None]:
         """Yields all of the tenant's jobs, newest first. The timeout is for each page."""
@@ -149,8 +143,7 @@ class Client(Stubs):
 
     def cancel_job(self, job_id: str, *, timeout_s: float | None = None) -> jobs.Job:
         request = jobs.CancelJobRequest(id=job_id)
-        response: jobs.CancelJobResponse = self._unary(self._jobs.CancelJob, request, timeout_s)
-        return response.job
+        return (self._unary(self._jobs.CancelJob, request, timeout_s)).job
 
     def delete_job(self, job_id: str, *, timeout_s: float | None = None) -> None:
         self._unary(self._jobs.DeleteJob, jobs.DeleteJobRequest(id=job_id), timeout_s)
@@ -163,7 +156,7 @@ class Client(Stubs):
         as_completed: bool = False,
         timeout_s: float | None = None,
     ) -> Generator[jobs.BatchResult, None, None]:
-        """Follows the job to its end. To resume, `skip` as many as you have had."""
+        """Yields results until the job ends. To resume, set `skip` to the number received."""
         request = jobs.ReadResultsRequest(id=job_id, skip=skip, as_completed=as_completed)
         with self._stream(self._jobs.ReadResults, request, timeout_s) as call:
             for response in call:
@@ -179,8 +172,12 @@ class Client(Stubs):
         self.close()
 
     def _unary(
-        self, method: Any, request: object, timeout_s: float | None, request_id: str = ""
-    ) -> Any:
+        self,
+        method: Callable[..., T],
+        request: object,
+        timeout_s: float | None,
+        request_id: str = "",
+    ) -> T:
         with typed_errors():
             return method(
                 request, timeout=timeout_s, metadata=self._metadata_for(request, request_id)

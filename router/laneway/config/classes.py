@@ -1,4 +1,4 @@
-"""The top-level `classes`: the defaults, and how a file's own are laid over them."""
+"""The top-level `classes`: the default classes, and how a file overrides their keys."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ def _over_default_classes(given: Any) -> Any:
 
 
 def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClass]:
-    """Adds the class `agent` between the file's `standard` and `interactive`, if it has none."""
+    """Derives the class `agent` from `standard` and `interactive`, unless the file defines it."""
     standard, interactive = classes["standard"], classes["interactive"]
     changes = {
         "priority": max(standard.priority, (standard.priority + interactive.priority) // 2),
@@ -52,6 +52,12 @@ def _with_agent_class(classes: dict[str, LatencyClass]) -> dict[str, LatencyClas
         "min_share": 0.0,
     }
     return classes if "agent" in classes else classes | {"agent": standard.changed(**changes)}
+
+
+def class_for_agents(classes: dict[str, LatencyClass]) -> str:
+    """Returns the class for agents' turns. A file's own `agent` may be meant for slow work."""
+    agent, standard = classes["agent"], classes["standard"]
+    return "agent" if agent.ttft_s and agent.priority >= standard.priority else "standard"
 
 
 ClassMap = Annotated[

@@ -1,7 +1,7 @@
-"""One worker's part in one batch job: it claims lines, has them answered, and saves the results.
+"""Runs one batch job on one worker: claims lines, sends them, and saves the results.
 
 Each job keeps the same amount of work waiting in the scheduler's queue, which is first come, first
-served. So jobs share the fleet evenly, and none needs to know how large the fleet is.
+served. Jobs therefore share the fleet evenly, without knowing its size.
 """
 
 import asyncio
@@ -38,10 +38,10 @@ RATE_WINDOW_S = 60.0
 # Lines that are running, or whose results are not yet saved.
 MAX_OPEN_LINES = 8192
 MAX_UNSAVED_BYTES = 16 << 20
-STARTS_A_TURN = 8
+STARTS_PER_TURN = 8
 SAVE_EVERY_S = 0.25
 LAST_SAVE_S = 5.0
-ANSWERS_A_SAVE = 1000
+ANSWERS_PER_SAVE = 1000
 IDLE_POLL_S = 0.5
 BACKEND_FAILURES = 3
 LONGEST_PAUSE_S = 30.0
@@ -73,7 +73,7 @@ class BatchRun:
         self._model = ""
 
     def update(self, job: Job, now: float) -> None:
-        """Takes the job as the store now has it, with the work of every replica."""
+        """Takes in the job's stored state, which includes the progress of every replica."""
         if job.state is not self.job.state:
             for task in self._open:
                 task.cancel()
@@ -83,7 +83,7 @@ class BatchRun:
             history.popleft()
         if (span_s := now - history[0][0]) > 0:
             rate = (job.answered - history[0][1]) / span_s
-            # Slow lines leave it no rate at first, which says nothing while time is plentiful.
+            # With slow lines the rate is 0 at first, which means nothing while much time is left.
             known = rate or span_s > min(RATE_WINDOW_S / 2, (job.deadline - now) / 10)
             reach = rate * AT_RISK_SHARE * (job.deadline - now)
             self.at_risk = bool(known) and reach < job.total - job.answered
@@ -129,7 +129,7 @@ class BatchRun:
                 await self._save()
         except (GatewayError, TimeoutError):
             pass  # Those lines will be run again.
-        except Exception:  # Raised, it would take the place of a cancellation.
+        except Exception:  # Raising here would replace a cancellation.
             log.exception("the last results were not saved")
 
     async def _keep_saving(self) -> None:
@@ -143,7 +143,7 @@ class BatchRun:
         database, counter = self._context.database, self._context.metrics.job_lines
         async with self._saving:
             while self._unsaved or self._unsaved_dollars:
-                answers, dollars = self._unsaved[:ANSWERS_A_SAVE], self._unsaved_dollars
+                answers, dollars = self._unsaved[:ANSWERS_PER_SAVE], self._unsaved_dollars
                 await database.write(results.save, self.job.key, answers, dollars, time.time())
                 del self._unsaved[: len(answers)]
                 self._unsaved_dollars -= dollars
@@ -175,7 +175,7 @@ class BatchRun:
                 self._room.clear()
                 await self._room.wait()
             async with context.starts.take(self.job.tenant):
-                for _ in range(STARTS_A_TURN):
+                for _ in range(STARTS_PER_TURN):
                     if claimed and claimed[0].model_key in self._waiting.stalled:
                         passed_over.append(claimed.popleft().number)
                     elif claimed and self._has_room() and not self._leaving:
@@ -215,7 +215,7 @@ class BatchRun:
             self._keep(caller.unasked(*stop))
         else:
             if not self._model:
-                with contextlib.suppress(GatewayError):  # It will be told when it is run.
+                with contextlib.suppress(GatewayError):  # The line reports its error when it runs.
                     model = caller.read().request.model
                     tuned = self._context.dispatcher.fleet.find_tuned(self.job.tenant, model)
                     self._model = tuned.base if tuned else model
@@ -225,7 +225,7 @@ class BatchRun:
             task.add_done_callback(partial(self._ended, caller))
 
     async def _answer(self, line: Line, caller: LineCaller) -> None:
-        """Sends a line, and retries it until the job ends if the gateway cannot take it on."""
+        """Sends a line. While the gateway has no capacity, it retries until the job ends."""
         failures = 0
         while not self._leaving:
             if self._throttle:

@@ -1,6 +1,6 @@
-"""Reads a job's file into lines. A large one is read by a process of its own.
+"""Reads a job's file into lines. A large file is read by a separate process.
 
-A thread would hold the interpreter's lock, which the event loop needs after every system call.
+A thread would hold the GIL, which the event loop needs after every system call.
 """
 
 import asyncio
@@ -22,8 +22,8 @@ from laneway.jobs.store import files, jobs, lines
 from laneway.state.database import Database
 
 SMALL_FILE_BYTES = 32 << 10
-LINES_A_WRITE = 2000
-BYTES_A_WRITE = 4 << 20
+LINES_PER_WRITE = 2000
+BYTES_PER_WRITE = 4 << 20
 
 _STORAGE_FAILED = 75
 
@@ -56,7 +56,7 @@ async def ingest(database: Database, job: Job, worker: int) -> None:
     if job.file_bytes <= SMALL_FILE_BYTES:
         await asyncio.to_thread(_Ingestion(database, job, worker).run)
         return
-    # Ctrl-C at a terminal is for the gateway, and the URL may hold a password.
+    # A new session keeps Ctrl-C from the child. The URL goes by stdin, as it may hold a password.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__),
         stdin=asyncio.subprocess.PIPE,
@@ -87,7 +87,7 @@ class _Ingestion:
         try:
             try:
                 total = self._store_lines()
-                if total > LINES_A_WRITE:
+                if total > LINES_PER_WRITE:
                     with self._database.transaction(writes=True) as db:
                         lines.refresh_statistics(db)
                 self._refuse_duplicates()
@@ -107,31 +107,24 @@ class _Ingestion:
             stored = lines.last_number(db, job.key)
         unstored: list[Line] = []
         first, any_good, total, size = None, False, 0, 0
-        for total, line in enumerate(self._read(), start=1):
+        file = _StoredFile(self._database, job.file_id)
+        for total, line in enumerate(read_file(file, job.file_name, job.spec), start=1):
             first, any_good = first or line, any_good or not line.problem
             if total > stored:
                 unstored.append(line)
                 size += len(line.body)
-            if len(unstored) == LINES_A_WRITE or size > BYTES_A_WRITE:
+            if len(unstored) == LINES_PER_WRITE or size > BYTES_PER_WRITE:
                 with self._owning() as (db, _):
                     lines.add(db, job.key, unstored)
                 unstored, size = [], 0
         if not first:
             raise BadFile(f"the file has no {'requests' if job.is_batch else 'examples'}")
         if not any_good:
-            raise BadFile(
-                f"{first.problem}; and no other line can be run either"
-                if total > 1
-                else first.problem,
-                first.line,
-            )
+            others = "; and no other line can be run either" if total > 1 else ""
+            raise BadFile(first.problem + others, first.line)
         with self._owning() as (db, _):
             lines.add(db, job.key, unstored)
         return total
-
-    def _read(self) -> Iterator[Line]:
-        job = self._job
-        return read_file(_StoredFile(self._database, job.file_id), job.file_name, job.spec)
 
     def _refuse_duplicates(self) -> None:
         with self._database.transaction(writes=False) as db:
@@ -143,7 +136,7 @@ class _Ingestion:
     @contextmanager
     def _owning(self) -> Iterator[tuple[Connection, Job]]:
         with self._database.transaction(writes=True) as db:
-            job = jobs.locked(db, self._job.key)
+            job = jobs.by_key(db, self._job.key, lock=True)
             if not job or (job.state, job.owner) != (State.VALIDATING, self._worker):
                 raise _Superseded
             yield db, job

@@ -1,4 +1,4 @@
-"""Tells an operator, before any traffic, where each class can go."""
+"""Describes where each class can be routed, for `laneway check`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from laneway.policy.tiers import find_tiers, may_fall_back
 
 
 def describe_routing(config: Config) -> Iterator[str]:
-    """Yields a line for each class, under each name or set of names that are treated alike."""
+    """Yields a line per class, for each group of models that are routed alike."""
     by_name = {backend.name: backend for backend in config.backends}
     for (names, require), models in model_groups(config, without=config.models).items():
         for class_name, latency_class in config.classes.items():
@@ -77,7 +77,7 @@ class _VirtualRouting:
     def describe(
         self, path: Path, latency_class: LatencyClass, earlier: list[Sequence[BackendSettings]]
     ) -> str:
-        """Describes all that lies below a path. `earlier` gains the backends of each model."""
+        """Describes the routes behind a path, and appends each model's backends to `earlier`."""
         if (name := path[-1]) in self._models and name not in path[:-1]:
             model, before = self._models[name], len(earlier)
             steps = [self.describe((*path, to), latency_class, earlier) for to in model.fallback]
@@ -119,8 +119,8 @@ def _describe(backend: BackendSettings) -> str:
 
 
 def _describe_caps(limits: Limits) -> str:
-    caps = {"an hour": limits.dollars_per_hour, "a day": limits.dollars_per_day}
-    set_caps = [f"${dollars:g} {period}" for period, dollars in caps.items() if dollars is not None]
+    caps = limits.model_dump(exclude_none=True).items()
+    set_caps = [f"${n:g} per {key.split('_')[-1]}" for key, n in caps if key.startswith("dollars_")]
     return f"at most {' and '.join(set_caps)}" if set_caps else ""
 
 

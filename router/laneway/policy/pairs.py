@@ -1,13 +1,13 @@
-"""Tells an operator which engines can split a request between them."""
+"""Finds the prefill and decode engines that can work together, for `laneway check`."""
 
 from collections.abc import Iterator, Mapping
 
 from laneway.config.schema import Config
-from laneway.core.settings import BackendSettings
+from laneway.core.settings import BackendSettings, cache_formats_match
 
 
 def find_pairs(config: Config) -> dict[str, list[BackendSettings]]:
-    """Returns, by the name of each decode engine, the prefill engines that the file allows it."""
+    """Maps each decode engine's name to the prefill engines that its configuration matches."""
     prefillers = [each for each in config.backends if each.prefills_for_others]
     return {
         decoder.name: [each for each in prefillers if _may_pair(each, decoder)]
@@ -41,15 +41,15 @@ def mismatches(config: Config, formats: Mapping[str, str]) -> Iterator[str]:
     """Yields the pairs that the file allows and whose `Status.cache_format` differs."""
     for name, prefillers in find_pairs(config).items():
         for each in prefillers:
-            own, other = formats.get(name), formats.get(each.name)
-            if own and other and own != other:
+            own, other = formats.get(name, ""), formats.get(each.name, "")
+            if not cache_formats_match(own, other):
                 yield f"{name} ({own}) cannot take prefills from {each.name} ({other})"
 
 
 def _may_pair(prefiller: BackendSettings, decoder: BackendSettings) -> bool:
     if prefiller is decoder and not decoder.pool:
         return False
-    # One that lists no models may turn out to have any.
+    # An engine that lists no models may turn out to serve any model.
     listed = [each.models.keys() for each in (prefiller, decoder) if each.models]
     models = set(listed[0]).intersection(listed[-1]) if listed else {""}
     return any(prefiller.pairing(model) == decoder.pairing(model) for model in models)

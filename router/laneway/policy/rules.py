@@ -10,7 +10,7 @@ _ANY = ("any", "")
 
 
 class RuleIndex:
-    """Files each rule under the values of one key of its `when`."""
+    """Indexes each rule by the values of one key of its `when`."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
@@ -18,9 +18,6 @@ class RuleIndex:
         for number, rule in enumerate(rules, start=1):
             for key in _keys_of(rule.when):
                 self._numbers.setdefault(key, []).append(number)
-
-    def __bool__(self) -> bool:
-        return bool(self._rules)
 
     def matching(
         self, call: Call, tenant: Tenant | None, prompt_tokens: int

@@ -1,13 +1,13 @@
-"""Carries into a restored state what must not be undone: revocations, spending and the like."""
+"""Copies into a restored state what a restore must not undo, such as revocations."""
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, delete, func, insert, inspect, or_, select, update
+from sqlalchemy import Connection, delete, func, insert, inspect, select, update
 from sqlalchemy.exc import DBAPIError
 
-from laneway.state.tables import api_keys, drains, jobs, spending, tenants, upsert
+from laneway.state.tables import api_keys, drains, jobs, key_outlasts, spending, tenants, upsert
 from laneway.state.tenants import read_tenants
 
 
@@ -17,17 +17,17 @@ class Carried:
 
     #: Whether the replaced state had anything, and all of it could be read.
     is_complete: bool = False
-    #: The keys of which it had a record. A state that began afresh has none of the backup's.
+    #: The ids of the keys in the replaced state.
     known_keys: set[str] = field(default_factory=set)
     ended_keys: list[str] = field(default_factory=list)
-    #: Those issued since the backup, which are not carried.
+    #: The keys that were issued after the backup, and so are lost.
     lost_keys: list[str] = field(default_factory=list)
     removed_tenants: list[str] = field(default_factory=list)
     cancelled_jobs: list[str] = field(default_factory=list)
 
 
 def carry_over(old: Connection, new: Connection, is_damaged: bool) -> Carried:
-    """Reads `old`, of any version. Of a damaged state, it takes the tables that can be read."""
+    """Copies from `old`, of any schema version. If it is damaged, bad tables are skipped."""
     carried = Carried(is_complete=not is_damaged)
     steps = {api_keys: _keys, drains: _drains, spending: _spending, jobs: _cancellations}
     for table, step in (steps | {tenants: _removed_tenants}).items():
@@ -47,14 +47,13 @@ def _keys(old: Connection, new: Connection, carried: Carried) -> None:
             if not revoked and (ends_at is None or ends_at > now):
                 carried.lost_keys.append(name)
         elif ends_at is not None:
-            lasts_longer = or_(api_keys.c.ends_at.is_(None), api_keys.c.ends_at > ends_at)
-            ending = update(api_keys).where(api_keys.c.id == name, lasts_longer)
+            ending = update(api_keys).where(api_keys.c.id == name, key_outlasts(ends_at))
             if new.execute(ending.values(ends_at=ends_at, revoked=revoked)).rowcount:
                 carried.ended_keys.append(name)
 
 
 def _removed_tenants(old: Connection, new: Connection, carried: Carried) -> None:
-    """Marks them as removed, so that a later tenant of the same name inherits nothing."""
+    """Marks tenants as removed, so that a later tenant of the same name inherits nothing."""
     restored = read_tenants(new)
     for now in old.execute(select(tenants)):
         then = restored.get(now.name)
@@ -80,7 +79,7 @@ def _spending(old: Connection, new: Connection, _: Carried) -> None:
 
 
 def _cancellations(old: Connection, new: Connection, carried: Carried) -> None:
-    """Cancels each job as the job store would have, had it been asked at the time of the backup."""
+    """Cancels in the restored state each job that was cancelled after the backup."""
     cancelled = jobs.c.state.in_(("cancelling", "cancelled"))
     for name, at in old.execute(select(jobs.c.id, jobs.c.stopping_at).where(cancelled)):
         ended = {"state": "cancelled", "ended_at": at, "keep_results_s": 0, "tuned_model": None}

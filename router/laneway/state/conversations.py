@@ -23,7 +23,7 @@ from laneway.core.errors import InvalidRequest, NotFound, OverQuota
 from laneway.core.request import MAX_REQUEST_BYTES
 from laneway.state.tables import responses
 
-ROWS_A_STEP = 200
+ROWS_PER_STEP = 200
 #: The `created_at` of a deleted response that is kept for those that follow it.
 DELETED_AT = 0.0
 
@@ -103,7 +103,7 @@ def items(db: Connection, kept: ColumnElement[bool], name: str, with_output: boo
 
 
 def delete_one(db: Connection, kept: ColumnElement[bool], name: str) -> list[str] | None:
-    """Deletes a response. Returns some of those that follow it, or None if there is no such one."""
+    """Deletes a response. Returns some ids that follow it, or None if it does not exist."""
     hidden = update(responses).where(kept, responses.c.id == name)
     if not db.execute(hidden.values(created_at=DELETED_AT, response=b"")).rowcount:
         return None
@@ -127,7 +127,7 @@ def evict_some(db: Connection, tenant: str, excess_bytes: int, spared_id: str) -
 
 
 def take_eviction_turn(db: Connection, tenant: str) -> bool:
-    """Returns false while another writer evicts for the tenant: both would remove the excess."""
+    """Takes the tenant's eviction lock, or returns False if another writer holds it."""
     if db.dialect.name == "sqlite":
         return True
     return bool(db.scalar(select(func.pg_try_advisory_xact_lock(func.hashtext(tenant)))))
@@ -142,8 +142,8 @@ def purge_some(db: Connection, expired_until: float) -> int:
 def _remove_some(db: Connection, among: ColumnElement[bool], until: float, wanted: float) -> int:
     """Removes conversations from their last turn backwards, the oldest conversation first."""
     ends = select(responses.c.id).where(among, _IS_LAST).order_by(responses.c.created_at)
-    waiting, freed = [*reversed(db.scalars(ends.limit(ROWS_A_STEP)).all())], 0
-    for _ in range(ROWS_A_STEP):
+    waiting, freed = [*reversed(db.scalars(ends.limit(ROWS_PER_STEP)).all())], 0
+    for _ in range(ROWS_PER_STEP):
         if not waiting or freed >= wanted:
             break
         previous_id, size = _remove_if_last(db, waiting.pop(), until)

@@ -20,7 +20,6 @@ from sqlalchemy import (
     func,
     inspect,
     literal,
-    or_,
     select,
     table,
     text,
@@ -88,7 +87,7 @@ def _into_sqlite(file: Path, copy: Path, force: bool) -> Restored:
         if os.geteuid() == 0:  # Under sudo, the gateway's user must still be able to open it.
             owner = (file if file.exists() else file.parent).stat()
             os.chown(copy, owner.st_uid, owner.st_gid)
-        if old and not damage:  # So that it is whole without its log, should the rest fail.
+        if old and not damage:  # Merge the log, so the old state survives a later failure.
             old.exec_driver_sql("PRAGMA journal_mode = delete").all()
         elif old:
             old.close()
@@ -176,7 +175,7 @@ def _complete(copy: Path, old: Connection | None, is_damaged: bool) -> Restored:
             return db.scalar(select(func.count()).select_from(of).where(*conditions)) or 0
 
         carried, keys = carry_over(old, db, is_damaged) if old else Carried(), tables.api_keys.c
-        works = ~keys.revoked & or_(keys.ends_at.is_(None), keys.ends_at > time.time())
+        works = ~keys.revoked & tables.key_outlasts(time.time())
         return Restored(
             carried,
             files=count(tables.files, tables.files.c.expires_at > time.time()),

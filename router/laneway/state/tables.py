@@ -1,4 +1,4 @@
-"""The tables as they are now. Each change needs a migration, which a test holds to these."""
+"""The current tables. Each change needs a migration, and a test checks that the two agree."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Connection,
     Double,
     Index,
@@ -121,7 +122,7 @@ spending = Table(
 
 
 def _usage(name: str, groups: str) -> Table:
-    """`hour` counts from 1970. Everything is there twice: in rows of 1 `hours`, and of 24."""
+    """Defines a usage table, with hourly and daily rows. `hour` counts hours since 1970."""
     return Table(
         name,
         schema,
@@ -183,3 +184,7 @@ counters = Table(
 
 def upsert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def key_outlasts(moment: float) -> ColumnElement[bool]:
+    return api_keys.c.ends_at.is_(None) | (api_keys.c.ends_at > moment)
