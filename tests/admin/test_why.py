@@ -36,10 +36,11 @@ async def test_a_late_request_shows_what_was_predicted_and_why_others_lost(compa
     predicted_s, target_s, ttft_s = (float(each.removesuffix("s")) for each in times)
     assert predicted_s < target_s < ttft_s
     reasons = {each["backend"]: each["reason"] for each in found["other_backends"]}
-    assert (reasons["dear"], reasons["plain"]) == ("costs more", "does not support 'top_k'")
-    assert "spill" in reasons["spill"]
+    assert reasons["dear"] == "It charges more per token."
+    assert reasons["plain"] == "It does not support 'top_k'."
+    assert "only when the preferred backends cannot" in reasons["spill"]
     printed = await rig.run("why", "r1")
-    assert all(part in printed for part in ("late: its first token took", "slow took", "streamed"))
+    assert all(part in printed for part in ("Late. The first token took", "slow took", "streamed"))
     assert "secret" not in printed
 
 
@@ -67,7 +68,8 @@ async def test_a_waiting_request_shows_what_it_waits_for(company, backend):
     await rig.until_metric("queued_requests", 1)
     await asyncio.sleep(0.05)
     found = await report(rig, "r2")
-    assert (found["outcome"], found["queue_reason"]) == ("open", "gpu is full")
+    assert found["outcome"] == "open"
+    assert found["queue_reason"] == "backend gpu is running as many requests as it can"
     for call in calls:
         call.cancel()
 
@@ -76,7 +78,7 @@ async def test_a_waiting_request_shows_what_it_waits_for(company, backend):
     ("fields", "summary"),
     [
         ({"key": "wrong"}, "the API key is not valid"),
-        ({"model": "my secret"}, "model not found"),
+        ({"model": "my secret"}, "model not found; the field at fault is `model`"),
         ({"key": "b"}, "with no max_tokens, the request and a reply"),
     ],
 )

@@ -42,7 +42,7 @@ def test_a_gateways_request_log_holds_no_text_and_can_be_simulated(tmp_path):
         for _ in range(2):
             run("chat", "--address", listen["grpc"], "SECRET " * 300)
         explained = run("explain", "--address", listen["grpc"], "--no-stream").stdout
-    assert "class:   standard (no sign of urgency)" in explained
+    assert "latency class is standard (no sign of urgency)" in explained
     assert "chosen" in explained
     first, second = map(json.loads, log.read_text().splitlines())
     assert "SECRET" not in log.read_text()

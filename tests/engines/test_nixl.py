@@ -120,7 +120,7 @@ async def test_callers_that_leave_at_any_moment_strand_no_memory(rig, engines):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ask(step), whole_s * step / 12)
         await until(lambda: all(each.is_idle for each in rig.gateway.fleet), 30)
-    assert await rig.metric("splits_total", outcome="cancelled") >= 6
+    assert await rig.metric("disaggregated_attempts_total", outcome="cancelled") >= 6
     await asyncio.sleep(LEASE_S + 1)
     await ask(0)  # An engine publishes its counters as it steps.
     assert counted(engines[0], "nixl_num_kv_expired_reqs_total") == 0

@@ -46,7 +46,7 @@ def test_the_cheapest_candidate_is_chosen_and_its_terms_are_spelled_out():
 def test_a_late_request_is_sent_at_once_if_waiting_would_help_nobody():
     bench = Bench("gpu")
     bench.answer(bench.lease(), tokens=500)
-    assert bench.lease(tokens=30_000).reason == "likely to be late, and waiting would not help"
+    assert bench.lease(tokens=30_000).reason.endswith("late, and waiting would not help")
 
 
 def test_a_request_waits_a_moment_for_a_stream_to_get_ahead_and_both_keep_their_targets():
@@ -124,7 +124,8 @@ def test_chat_spills_only_once_the_preferred_backend_would_be_late():
     bench = Bench("gpu tpu")
     leases = [bench.lease(tokens=1500) for _ in range(4)]
     assert [lease.backend for lease in leases[:2]] == ["tpu", "tpu"]
-    assert (leases[-1].backend, leases[-1].reason) == ("gpu", "spilled to keep its target")
+    assert leases[-1].backend == "gpu"
+    assert "outside its preferred backends" in leases[-1].reason
 
 
 def test_a_prefill_avoids_a_stream_that_has_no_slack_but_not_one_that_is_ahead():
@@ -161,7 +162,7 @@ def test_a_hopeless_prompt_is_held_for_the_streams_but_only_up_to_max_wait():
     bench = Bench("gpu", classes={"interactive": {"max_wait": "200ms"}})
     bench.answer(bench.lease())
     assert bench.submit(tokens=30_000) == bench.decide(after_s=0.1) == []
-    assert [lease.reason for lease in bench.decide(after_s=0.15)] == ["could wait no longer"]
+    assert [lease.reason for lease in bench.decide(after_s=0.15)] == ["the request could wait no longer"]
 
 
 def test_chat_preempts_bulk_work_but_each_request_only_a_few_times():

@@ -11,6 +11,7 @@ import yaml
 
 from tests.support.audio import wav
 from tests.support.backend import DONE, HANG, Answer, delta, event, failure, whole, words
+from tests.support.engine import Engine, prefilled
 from tests.support.jobs import numbered, prompt_of
 from tests.support.process import run, wait_for
 from tests.support.prometheus import DASHBOARD, RULES, prometheus
@@ -23,7 +24,7 @@ VARIABLES = {"$job": ".*", "$model": ".*", "$class": "interactive", "$__rate_int
 QUIET = {("Jobs", "at risk"), ("Jobs", "replicas without storage"), ("Queued", "{{class}}")}
 QUIET |= {("Reloads", "{{outcome}}"), ("Reloads", "replicas with a rejected file")}
 QUIET |= {("Resident and waiting sessions", "waiting in {{class}}")}
-QUIET |= {("Session moves a minute", "to {{backend}}")}
+QUIET |= {("Session moves per minute", "to {{backend}}")}
 MEMBER = "gpu@127.0.0.1"
 LONG = [{"role": "user", "content": "word " * 4000}]
 USAGE = {"prompt_tokens": 7, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
@@ -57,6 +58,20 @@ class Exporter(dict):
         text = 'DCGM_FI_DEV_GPU_TEMP{gpu="0"} 78\n'
         text += f'DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{{gpu="0"}} {millijoules}\n'
         return Answer([text.encode()], headers={})
+
+
+class TieredEngine(Engine):
+    """Its two ranks count ever more prompt tokens, some cached on the device and some on the host."""
+
+    def _page(self, path):
+        tokens = int(100 * time.monotonic())
+        cached = 'vllm:prompt_tokens_cached_by_source_total{{engine="{}",source="{}"}} {}\n'
+        self.more_metrics = "".join(
+            f'vllm:prompt_tokens_total{{engine="{rank}"}} {4 * tokens}\n'
+            + "".join(cached.format(rank, tier, tokens) for tier in ("device", "host"))
+            for rank in (4, 5)
+        )
+        return super()._page(path)
 
 
 class Fleet:
@@ -101,6 +116,9 @@ class Fleet:
                 await self.ask(rig, model="chat")
                 await self.ask(rig, model="retired")
                 await self.ask(rig, messages=LONG, session_id="agent")
+                unique = [{"role": "user", "content": f"{time.monotonic()} {'word ' * 1000}"}]
+                await self.ask(rig, model="large", messages=unique, stream=False)
+                rig.gateway.scheduler.backends["ranked"].endpoints[0].memory.host.size = 900_000
                 transcribe = rig.openai.with_options(api_key="chat").audio.transcriptions.create
                 await transcribe(model="m", file=("a.wav", wav(1)))
             await asyncio.sleep(0.2)
@@ -113,6 +131,9 @@ async def fleet(store, serve, fake, monkeypatch):
     for each in (tpu, gpu):
         each.pages["/v1/audio/transcriptions"] = whole(text="a")
     gpu.default = lambda body: [HANG] if prompt_of(body) == "p4" else words("a", "b")
+    prefiller, decoder, ranked = await fake("large"), await fake("large"), await TieredEngine().start()
+    prefiller.default, ranked.models = prefilled(), ["ranked"]
+    paired = {"transfer_group": "g", "hardware": "cpu"}
     for name in ("chat", "frugal"):
         monkeypatch.setenv(name, name)
     metered = {
@@ -125,6 +146,9 @@ async def fleet(store, serve, fake, monkeypatch):
             {"name": "tpu", "url": tpu.url, "hardware": "tpu"} | metered,
             {"name": "gpu", "price": {"per_hour": 12}, "dcgm": by_name(exporter)} | pool,
             {"name": "off", "url": tpu.url, "models": ["old"], "enabled": False},
+            paired | {"name": "p", "url": prefiller.url, "role": "prefill", "hardware": "gpu"},
+            paired | {"name": "d", "url": decoder.url, "role": "decode"},
+            {"name": "ranked", "url": ranked.url},
             coordination=store.url,
             models={"chat": {"fallback": ["old", "m"]}, "retired": "old"},
             classes={"interactive": {"ttft": "2s"}},
@@ -135,7 +159,8 @@ async def fleet(store, serve, fake, monkeypatch):
         )
         for _ in range(2)
     ]
-    return Fleet(tpu, gpu, replicas)
+    yield Fleet(tpu, gpu, replicas)
+    ranked.stop()
 
 
 @pytest.fixture
@@ -172,7 +197,7 @@ def check_busy(query):
     # Both replicas report these, and neither may be counted twice.
     wait_for(lambda: values(query("laneway_job_lines_left")) == [1, 1])
     for name, expected in {
-        ("Dollars an hour", "{{backend}}, by the hour"): 12,
+        ("Dollars per hour", "{{backend}}, by the hour"): 12,
         ("Temperature", "{{backend}}"): 78,
         ("Jobs", "{{state}}"): 1,
         ("Lines left", "lines"): 1,
@@ -182,7 +207,7 @@ def check_busy(query):
     }.items():
         assert sum(values(query(panels[name]))) == expected, name
     # A member's gauges must meet its pool's counters.
-    for title in ("Energy a token", "Dollars a million tokens"):
+    for title in ("Energy per token", "Dollars per million tokens"):
         assert "gpu" in {each["metric"]["backend"] for each in query(panels[title, "{{backend}}"])}
     one_replicas = "max(rate(laneway_backend_energy_joules_total[2m]))"
     assert query(f"sum({panels['Power', '{{backend}}']}) == {one_replicas}")

@@ -50,7 +50,7 @@ async def test_the_change_shows_in_route_and_the_usage_adds_up(pair):
     replies = [r async for r in rig.grpc.generate(GenerateRequest(model="m", messages=HI))]
     routes = [reply.route for reply in replies if reply.HasField("route")]
     assert [route.backend for route in routes] == ["first", "second"]
-    assert "continued after first failed" in routes[1].reason
+    assert "continued here after first failed" in routes[1].reason
     usage = replies[-1].finish.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (7, 3)
 

@@ -71,20 +71,20 @@ async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backe
 
     async def verdicts(**fields):
         answer = await rig.grpc.explain(GenerateRequest(model="m", messages=HI, **fields))
-        return answer, [each.reason.partition(": cost ")[0] for each in answer.candidates]
+        return answer, [each.reason.partition(" Its cost ")[0] for each in answer.candidates]
 
     answer, reasons = await verdicts()
     assert (answer.latency_class, answer.backend) == ("interactive", "tpu")
-    assert reasons == ["costs more", "chosen", "is only for spills"]
+    assert reasons == ["It charges more per token.", "It is chosen.", "It takes this class only when the preferred backends cannot."]
     assert "= dollars 0.010 + time" in answer.candidates[0].reason
     assert answer.candidates[0].cost_dollars > answer.candidates[1].cost_dollars
     assert all(candidate.predicted_ttft.ToNanoseconds() for candidate in answer.candidates)
     assert (await verdicts(n=2, seed=1))[1] == [
-        "does not support 'n'",
-        "does not support 'seed'",
-        "chosen",
+        "It does not support 'n'.",
+        "It does not support 'seed'.",
+        "It is chosen.",
     ]
-    assert "neither prefer nor spill" in (await verdicts(latency_class="batch"))[1][0]
+    assert "neither `prefer` nor `spill`" in (await verdicts(latency_class="batch"))[1][0]
     assert (backend.seen, await rig.metric("requests_total")) == ([], 0)
 
 

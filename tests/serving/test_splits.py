@@ -100,25 +100,26 @@ async def test_it_is_billed_once_and_both_engines_get_the_tenants_salt(vllms, mo
     async with rig.post(headers=headers, messages=prompt(), stream=True) as reply:
         await reply.read()
     await rig.until_metric(
-        "splits_total", 1, prefill_backend="p", backend="d", outcome="transferred"
+        "disaggregated_attempts_total", 1, prefill_backend="p", backend="d", outcome="transferred"
     )
     assert p.seen[0].body["cache_salt"] == d.seen[0].body["cache_salt"]
     for name in ("tokens_total", "spend_dollars_total", "tenant_tokens_total"):
         assert await rig.metric(name) == 7 + 3
     parts = [
-        await rig.metric("split_phase_seconds_sum", phase=phase, backend=backend)
+        await rig.metric("disaggregated_phase_seconds_sum", phase=phase, backend=backend)
         for phase, backend in (("prefill", "p"), ("transfer", "d"), ("first_step", "d"))
     ]
     assert 0 < sum(parts) <= await rig.metric("time_to_first_token_seconds_sum")
     printed = await Commands(rig.address)("why", "r")
-    assert all(each in printed for each in ("of prefill on p", "of transfer", "first step on d"))
+    assert all(each in printed for each in ("prefill on p", "transfer took", "decode step on d"))
 
 
 async def test_explain_names_both_engines(vllms):
     rig, _, _ = await vllms()
     found = await rig.grpc.explain(GenerateRequest(model="m", messages=prompt()))
     assert (found.backend, found.reason.endswith("after a prefill on p")) == ("d", True)
-    assert found.candidates[0].reason == "chosen for the prefill"
+    assert found.candidates[0].reason == "It is chosen for the prefill. Its role is prefill."
+    assert "Its role is decode." in found.candidates[1].reason
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ async def test_a_failed_transfer_is_served_whole_even_with_no_budget_for_retries
     d.answer(answer)
     assert (await rig.ask("grpc", messages=prompt())).text == "one two three"
     assert ["kv_transfer_params" in each.body for each in p.seen + d.seen] == [True, True, False]
-    await rig.until_metric("splits_total", 1, outcome="failed")
+    await rig.until_metric("disaggregated_attempts_total", 1, outcome="failed")
 
 
 async def test_a_decode_engine_that_dies_in_mid_stream_is_continued_elsewhere(vllms, fake):

@@ -26,6 +26,7 @@ _CALLERS_FAULT = frozenset({400, 413, 422})
 _OVERLOADED = frozenset({429, 498, 529})  # The last two are Groq's and Anthropic's own.
 _UNPAID = ("Your credit balance is too low", "You have reached your specified")  # Anthropic's.
 # Most servers give no code for it.
+_NO_MODEL = re.compile(r"The model `[^`]*` does not exist")
 _TOO_LONG = re.compile(
     r"(maximum|model's|available) (context|model) (length|size)|reduce the length"
     r"|(prompt|input) is too long|input tokens exceed|exceeds? the context (window|length|limit)"
@@ -132,7 +133,8 @@ def _failure(
             field=field if isinstance(field, str) else "",
         )
     if status == 404:
-        return NoRoute("it answered with status 404", detail=detail)
+        field = "model" if error.get("param") == "model" or _NO_MODEL.search(detail[:2000]) else ""
+        return NoRoute("it answered with status 404", detail=detail, field=field)
     return BackendError(f"it answered with status {status}", detail=detail)
 
 

@@ -6,11 +6,14 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from msgspec import Struct
 
 from laneway.cluster.queries import Queries
 from laneway.config.tenants import Admin
 from laneway.core.attempt import AttemptResult
-from laneway.core.errors import InvalidRequest, Unauthenticated, quote
+from laneway.core.errors import InvalidRequest, StorageError, Unauthenticated, quote
 from laneway.core.pools import entry_of
 from laneway.core.section import did_you_mean
 from laneway.fleet.registry import Fleet
@@ -30,6 +33,13 @@ DEFAULT_PERIOD_S = 30 * 86_400
 
 _TOPIC = "write usage"
 _REQUESTS, _ERRORS, _PROMPT, _CACHED, _COMPLETION, _DOLLARS, _SECONDS = range(7)
+
+
+class Spending(Struct):
+    """Each tenant's dollars for tokens and for hourly hardware, since a UTC day and month began."""
+
+    today: dict[str, tuple[float, float]]
+    month: dict[str, tuple[float, float]]
 
 
 class Ledger(Observer):
@@ -113,6 +123,26 @@ class Ledger(Observer):
         if answers.missing:  # A replica that was not reached writes its rows by itself.
             await asyncio.sleep(WRITE_EVERY_S + 1)
         return await self._database.read_apart("usage", usage.report, since, until, by, tenant)
+
+    async def spending(self) -> Spending | None:
+        """Returns what `report` would for today and this month, or None if it cannot be read.
+
+        It waits for no other replica, so their last `WRITE_EVERY_S` may be missing.
+        """
+        await self.write()
+        now = datetime.now(UTC)
+        day = now.replace(hour=0, minute=0, second=0, microsecond=0)
+        periods = []
+        for since in (day, day.replace(day=1)):
+            period = since.timestamp(), now.timestamp()
+            try:
+                rows = await self._database.read_apart(
+                    "spending", usage.report, *period, ["tenant"], None
+                )
+            except StorageError:
+                return None
+            periods.append({name: (row[_DOLLARS], row[-1]) for (name,), row in rows.items()})
+        return Spending(*periods)
 
     def _row(self, record: RequestRecord, backend: str, model: str) -> usage.Amounts:
         hour, latency_class = int(time.time() // usage.HOUR_S), record.route.latency_class

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from heapq import nlargest
 from itertools import chain, islice, zip_longest
-from time import monotonic, time
+from time import monotonic
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from laneway.admin.reports import KeptReport, RequestReport, keep
 from laneway.cluster.queries import Queries
 from laneway.core.errors import NotFound, quote
+from laneway.core.slices import gather_in_slices
 from laneway.fleet.registry import Fleet
 from laneway.telemetry.history import KEPT_S
 from laneway.telemetry.observers import Observer
@@ -19,7 +21,7 @@ from laneway.telemetry.record import RequestRecord
 T = TypeVar("T")
 
 MAX_KEPT, DROPPED_AT_ONCE = 10_000, 100
-MAX_FOUND, SHOWN = 10, 12
+MAX_FOUND, MAX_MATCHES, SHOWN = 10, 50, 12
 
 _decode = msgspec.msgpack.Decoder(list[RequestReport]).decode
 
@@ -63,12 +65,21 @@ class RecentRequests(Observer):
             raise NotFound(cause + unheard, field="request_id")
         return sorted(found, key=lambda each: -each.arrived_at)[:MAX_FOUND]
 
+    async def search(self, text: str) -> list[RequestReport]:
+        """Returns the newest of this process's ended requests that match every word of a text."""
+        self._flush()
+        words, kept = text.lower().split(), list(chain.from_iterable(self._kinds.values()))
+        found = await gather_in_slices(e if _matches(e.report, words) else None for e in kept)
+        newest = nlargest(MAX_MATCHES, filter(None, found), key=lambda e: _ended_at(e.report))
+        return await gather_in_slices(each.complete(self._fleet) for each in newest)
+
     async def _answer_peer(self, request_id: str) -> bytes:
         return msgspec.msgpack.encode(self._own(request_id))
 
     def sample(self) -> list[RequestReport]:
-        """Returns a few of the last minutes, the newest first. Each kind has its turn."""
-        since, lines = time() - KEPT_S, []
+        """Returns a few of the last active minutes, the newest first. Each kind has its turn."""
+        latest = (_ended_at(kept[-1].report) for kept in self._kinds.values() if kept)
+        since, lines = max(latest, default=0) - KEPT_S, []
         for kept in self._kinds.values():
             if fresh := [d for d in islice(reversed(kept), SHOWN) if _ended_at(d.report) > since]:
                 lines.append(fresh)
@@ -92,6 +103,18 @@ def newest_of_each_worker(samples: list[list[RequestReport]]) -> list[RequestRep
     """Makes one sample of several, with what went wrong first in line."""
     lines = [sorted(each, key=lambda report: report.outcome == "on_target") for each in samples]
     return _newest_first(_take_turns(lines))
+
+
+def newest_matches(matches: Iterable[list[RequestReport]]) -> list[RequestReport]:
+    """Makes one result of several workers' searches."""
+    return _newest_first(chain.from_iterable(matches))[:MAX_MATCHES]
+
+
+def _matches(report: RequestReport, words: list[str]) -> bool:
+    names = report.request_id, report.tenant, report.latency_class, report.model
+    backends = (each.backend for each in report.attempts)
+    text = " ".join((*names, report.outcome.replace("_", " "), *backends)).lower()
+    return all(word in text for word in words)
 
 
 def _take_turns(lines: list[list[T]]) -> Iterable[T]:

@@ -1,20 +1,22 @@
 """What became of one request, in words and figures. It holds none of its caller's text."""
 
 import math
+import re
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from laneway.core.errors import GatewayError, InvalidRequest
 from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES
 from laneway.core.text import short_duration
 from laneway.fleet.registry import Fleet
 from laneway.policy.classify import Verdict
-from laneway.scheduling.policy.words import ONLY_PREFILLS, why_lost, why_waiting
+from laneway.scheduling.policy.words import NOT_PREFERRED, ONLY_PREFILLS, why_lost, why_waiting
 from laneway.scheduling.state.eligible import Eligible
 from laneway.scheduling.state.placement import Candidate
 from laneway.scheduling.state.queued import Lease, QueuedRequest
@@ -26,6 +28,12 @@ NOTABLE_WAIT_S = 0.02
 
 # Any other is a caller's word.
 _KNOWN_FEATURES = KNOWN_PARAMETERS | SHAPE_FEATURES
+_KNOWN_FIELDS = KNOWN_PARAMETERS | {
+    *("model", "messages", "prompt", "input", "instructions", "system", "stream", "stream_options"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "previous_response_id"),
+    *("latency_class", "service_tier", "session_id", "user", "query", "documents", "file", "voice"),
+}
+_HEDGE = "the first attempt was slow, so a second one (a hedge) was sent beside it"
 _HOST = socket.gethostname()
 
 
@@ -105,17 +113,16 @@ class KeptReport(Struct, gc=False):
             if not self.verdict or (name := deployment.backend.name) in known:
                 continue
             if needed_no_spill and deployment in spill:
-                yield BackendVerdict(name, "is only for spills, and none was needed")
+                reason = NOT_PREFERRED
             elif self.eligible and deployment in self.eligible and deployment.role == "prefill":
-                yield BackendVerdict(name, ONLY_PREFILLS)
+                reason = ONLY_PREFILLS
             elif self.eligible and deployment in self.eligible:
-                yield BackendVerdict(name, "was not asked, or not among the cheapest")
-            elif closed := fleet.why_closed(deployment, self.features, self.verdict):
-                yield BackendVerdict(name, closed)
-            elif self.eligible:
-                yield BackendVerdict(
-                    name, "was left out for a parameter, its context or price, or failures"
-                )
+                reason = "was not among the best few candidates"
+            elif not (reason := fleet.why_closed(deployment, self.features, self.verdict)):
+                if not self.eligible:
+                    continue
+                reason = "was ruled out by a parameter, its context length, its price or a failure"
+            yield BackendVerdict(name, f"It {reason}.")
 
 
 def keep(record: RequestRecord, now: float, is_open: bool = False) -> KeptReport:
@@ -135,7 +142,7 @@ def keep(record: RequestRecord, now: float, is_open: bool = False) -> KeptReport
         record.route.latency_class,
         record.class_reason,
         "open" if is_open else record.outcome,
-        record.error.safe_cause if record.error else "",
+        _cause(record.error) if record.error else _pace(record) if record.miss == "pace" else "",
         first.due_at - began_at if first and first.due_at < math.inf else None,
         record.ttft_s,
         now - began_at,
@@ -155,12 +162,33 @@ def keep(record: RequestRecord, now: float, is_open: bool = False) -> KeptReport
     )
 
 
+def _cause(error: GatewayError) -> str:
+    """Names the field at fault too, unless its name may be the caller's own word."""
+    field = re.split(r"\W", error.field, maxsplit=1)[0]
+    if not (isinstance(error, InvalidRequest) and field in _KNOWN_FIELDS):
+        return error.safe_cause
+    return f"{error.safe_cause}; the field at fault is `{field}`"
+
+
+def _pace(record: RequestRecord) -> str:
+    """Sums up a reply whose first token was on time, and whose later ones were not."""
+    arrivals, queued = record.arrivals or [record.ended_at], record.queued
+    mean_s = (arrivals[-1] - arrivals[0]) / max(1, record.reply_tokens - 1)
+    target_s = (queued and queued.latency_class.tpot_s) or 0
+    pause_s = max((later - at for at, later in pairwise(arrivals)), default=0)
+    return (
+        f"the first token was on time, but {record.route.backend} then took "
+        f"{short_duration(mean_s)} per token, against a target of {short_duration(target_s)}; "
+        f"its longest pause was {short_duration(pause_s)}"
+    )
+
+
 def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
     result, started_at = lease.result, lease.started_at
     outcome = result.outcome.name.lower().replace("_", " ") if result else "open"
     return AttemptReport(
         lease.backend,
-        "a hedge" if lease.queued.hedge else lease.reason,
+        _HEDGE if lease.queued.hedge else lease.reason,
         f"{outcome}: {result.error.safe_cause}" if result and result.error else outcome,
         started_at - began_at,
         lease.predicted_ttft_s,
@@ -179,7 +207,7 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
 def _passed_over(candidates: Sequence[Candidate], lease: Lease | None) -> list[BackendVerdict]:
     chosen = lease.candidate if lease else None
     return [
-        BackendVerdict(each.deployment.backend.name, why_lost(each, chosen), each.prediction.ttft_s)
+        BackendVerdict(each.deployment.backend.name, f"It {why_lost(each, chosen)}.", each.prediction.ttft_s)
         for each in candidates
         if each is not chosen
     ]
@@ -187,33 +215,33 @@ def _passed_over(candidates: Sequence[Candidate], lease: Lease | None) -> list[B
 
 def _why_queued(queued: QueuedRequest) -> str:
     causes = [
-        f"{each.deployment.backend.name} {why_waiting(each)}"
+        f"backend {each.deployment.backend.name} {why_waiting(each)}"
         for each in islice(queued.awaited, MAX_AWAITED)
     ]
     if queued.waits_for_memory:
-        causes.insert(0, "its session waited for KV memory")
+        causes.insert(0, "its session waited for room in the KV cache")
     return "; ".join(causes) or "other requests were ahead of it"
 
 
 def _summary(report: RequestReport, miss: str, leader: AttemptReport | None) -> str:
     target_s, ttft_s = report.target_ttft_s, report.ttft_s or report.total_s
     if report.outcome == "on_target":
-        return "on time" if target_s else "done"
+        return "the request met its latency target" if target_s else "the request finished"
     if report.outcome != "late":
         where = f"on {leader.backend}" if leader else "in the queue"
-        what = "it is still" if report.outcome == "open" else "its caller left while it was"
-        when = "after" if report.ttft_s else "with no token in"
-        return f"{what} {where}, {when} {short_duration(report.total_s)}"
+        what = "the request is still" if report.outcome == "open" else "the caller left it"
+        tokens = "" if report.ttft_s else ", with no token yet"
+        return f"{what} {where} after {short_duration(report.total_s)}{tokens}"
     assert leader
-    if miss == "pace":
-        return f"its first token was on time, but later ones from {leader.backend} fell behind"
-    late = f"its first token took {short_duration(ttft_s)}"
-    late += f", for a target of {short_duration(target_s or 0)}"
-    if miss == "queue":
-        return f"{late}: it was queued for {short_duration(report.queue_s)}"
     if miss == "failover":
-        return f"a backend failed it, and it went on on {leader.backend}"
+        failed = (e.backend for e in report.attempts if e.outcome.startswith(("failed", "timed")))
+        where = " and ".join(dict.fromkeys(failed)) or "another backend"
+        return f"the request failed on {where}, and {leader.backend} finished it late"
+    late = f"the first token took {short_duration(ttft_s)}"
+    late += f", against a target of {short_duration(target_s or 0)}"
+    if miss == "queue":
+        return f"{late}; the request waited {short_duration(report.queue_s)} in the gateway's queue"
     taken_s = ttft_s - leader.start_s
     predicted = short_duration(leader.predicted_ttft_s)
     engines = " and ".join(filter(None, (leader.prefill_backend, leader.backend)))
-    return f"{late}: {engines} took {short_duration(taken_s)}, where {predicted} was predicted"
+    return f"{late}; {engines} took {short_duration(taken_s)}, where {predicted} was predicted"

@@ -26,7 +26,7 @@ from laneway.policy.overview import describe_routing
 from laneway.policy.pairs import mismatches
 from laneway.policy.signing_keys import discover_keys, read_key_set
 from laneway.policy.tenants import Tenants
-from laneway.policy.warnings import absent_secrets, find_warnings
+from laneway.policy.warnings import absent_secrets, doubtful_targets, find_warnings
 
 MODELS_TIMEOUT_S = 30.0
 
@@ -39,7 +39,7 @@ def run_check(path: Path, strict: bool, probe: bool) -> bool:
     warnings = list(find_warnings(config))
     for warning in warnings:
         typer.echo(f"warning: {warning}", err=True)
-    for note in absent_secrets(config):
+    for note in (*absent_secrets(config), *doubtful_targets(config)):
         typer.echo(f"note: {note}", err=True)
     for line in describe_routing(config):
         typer.echo(line)

@@ -4,27 +4,30 @@ from rich.console import Console
 from rich.table import Table
 
 from laneway.cli.connect import connected
+from laneway.cli.text import sentence
 from laneway.client import GenerateRequest
 
 
 def run_explain(address: str, request: GenerateRequest, unary: bool) -> None:
     with connected(address, request) as client:
         answer = client.explain(request, unary=unary, timeout_s=10)
-    table = Table("backend", "hardware", "predicted TTFT", "dollars", "verdict")
+    table = Table("Backend", "Hardware", "Predicted time to first token", "Price", "Verdict")
     for candidate in answer.candidates:
         is_open = candidate.HasField("predicted_ttft")
         ttft = f"{candidate.predicted_ttft.ToMilliseconds():,} ms" if is_open else ""
-        cached = f" ({candidate.cached_tokens:,} cached)" if candidate.cached_tokens else ""
-        cost = f"${candidate.cost_dollars:.6f}" if candidate.cost_dollars else ""
+        price = f"${candidate.cost_dollars:.6f}" if candidate.cost_dollars else ""
         verdict = candidate.reason
         if candidate.HasField("move_cost"):
-            verdict += f" (a move costs {candidate.move_cost.ToMilliseconds():,} ms)"
-        table.add_row(candidate.backend, candidate.hardware, ttft + cached, cost, verdict)
+            move_ms = candidate.move_cost.ToMilliseconds()
+            verdict += f" Moving the session here would add {move_ms:,} ms of delay in all."
+        table.add_row(candidate.backend, candidate.hardware, ttft, price, verdict)
     console = Console(highlight=False, markup=False)
     if answer.requested_model:
-        console.print(f"model:   {answer.model} (for {answer.requested_model})")
+        console.print(f"The model {answer.model} would answer for {answer.requested_model}.")
     for passed_over in answer.fallbacks:
-        console.print(f"not:     {passed_over}")
-    console.print(f"class:   {answer.latency_class} ({answer.class_reason})")
-    console.print(f"backend: {answer.backend or 'none'} ({answer.reason})")
+        console.print(f"It would fall back from {passed_over}.")
+    console.print(f"The latency class is {answer.latency_class} ({answer.class_reason}).")
+    where = f"The backend would be {answer.backend}." if answer.backend else "No backend is chosen."
+    console.print(where, sentence(answer.reason))
     console.print(table)
+    console.print("The lowest cost wins. A cost of 1 stands for one missed latency target.")

@@ -40,3 +40,8 @@ def print_table(
     Console(markup=False, emoji=False, highlight=False, width=1000).print(
         table if rows else if_empty
     )
+
+
+def sentence(clause: str) -> str:
+    """Gives a clause its capital letter and its full stop."""
+    return f"{clause[:1].upper()}{clause[1:]}." if clause else ""

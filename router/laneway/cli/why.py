@@ -5,11 +5,11 @@ from google.protobuf.json_format import MessageToDict
 
 from laneway.cli.connect import call_admin
 from laneway.cli.reports import print_json
-from laneway.cli.text import local_time, one_line, print_table
+from laneway.cli.text import local_time, one_line, print_table, sentence
 from laneway.core.text import short_duration
 from laneway.v1 import admin_pb2 as pb
 
-_SPLIT_PHASES = "prefill", "transfer", "first_step"
+_DISAGGREGATED_PHASES = "prefill", "transfer", "first_step"
 
 
 def show_why(address: str, request_id: str, as_json: bool) -> None:
@@ -29,48 +29,51 @@ def show_why(address: str, request_id: str, as_json: bool) -> None:
 
 
 def _print(report: pb.RequestReport) -> None:
-    asked = f" (for {report.requested_model})" if report.requested_model else ""
-    due = f", due at {target}" if (target := _time(report, "ttft_target")) else ""
+    asked = f", for a request that named {report.requested_model}" if report.requested_model else ""
+    due = f", against a target of {target}" if (target := _time(report, "ttft_target")) else ""
     lines = [
-        ("outcome", f"{report.outcome.replace('_', ' ')}: {report.summary}"),
-        ("arrived", f"{local_time(report.arrival_time)}, at {report.replica}"),
-        ("tenant", report.tenant and f"{report.tenant} ({report.key_id})"),
-        ("model", report.model + asked),
-        *(("not", each) for each in report.fallbacks),
-        ("class", report.latency_class and f"{report.latency_class} ({report.class_reason})"),
+        ("Outcome", f"{sentence(report.outcome.replace('_', ' '))} {sentence(report.summary)}"),
+        ("Arrived", f"{local_time(report.arrival_time)}, at {report.replica}"),
+        ("Tenant", report.tenant and f"{report.tenant}, with the key {report.key_id}"),
+        ("Model", report.model + asked),
+        *(("Fell back from", each) for each in report.fallbacks),
         (
-            "queue",
-            _time(report, "queue_time") + (report.queue_reason and f" ({report.queue_reason})"),
+            "Latency class",
+            report.latency_class and f"{report.latency_class} ({report.class_reason})",
         ),
-        ("TTFT", (_time(report, "ttft") or "none") + due),
-        ("total", _time(report, "total_time")),
+        ("Time in the queue", f"{_time(report, 'queue_time')}. {sentence(report.queue_reason)}"),
+        ("Time to first token", (_time(report, "ttft") or "No token came") + due),
+        ("Total time", _time(report, "total_time")),
     ]
     for name, value in lines:
         if value:
-            typer.echo(f"{name:<9}{one_line(value)}")
+            typer.echo(f"{name:<21}{one_line(value)}")
     typer.echo()
-    headings = "attempt on", "from", "predicted", "prefill", "took", "prompt", "cached", "reply"
+    times = "Sent after", "Predicted first token", "Actual first token", "Total time"
+    numbers = *times, "Prompt tokens", "Cached tokens", "Output tokens"
     print_table(
-        (*headings, "outcome", "why there"),
+        ("Backend tried", *numbers, "Outcome", "Why it was tried"),
         list(map(_attempt, report.attempts)),
-        "It reached no backend.",
-        headings[1:],
+        "The request reached no backend.",
+        numbers,
     )
     for each in report.attempts:
         if each.HasField("prefill_time"):
-            prefill, transfer, step = (_time(each, f"{name}_time") for name in _SPLIT_PHASES)
-            line = f"{prefill} of prefill on {each.prefill_backend}, {transfer} of transfer, "
-            line += f"and about {step} for the first step on {each.backend}"
-            typer.echo(f"\n{'split':<9}{one_line(line)}")
+            prefill, transfer, step = (_time(each, f"{n}_time") for n in _DISAGGREGATED_PHASES)
+            line = (
+                f"The request was disaggregated. The prefill on {each.prefill_backend} took "
+                f"{prefill}, the KV cache transfer took {transfer}, and the first decode step on "
+                f"{each.backend} took about {step}."
+            )
+            typer.echo(f"\n{one_line(line)}")
     if others := [(o.backend, _time(o, "predicted_ttft"), o.reason) for o in report.other_backends]:
         typer.echo()
-        print_table(("not on", "predicted", "because it"), others, "", ["predicted"])
+        headings = "Backend not chosen", "Predicted first token", "Why not"
+        print_table(headings, others, "", headings[1:2])
 
 
 def _attempt(each: pb.AttemptReport) -> list[str]:
-    expected = (
-        f" of {each.expected_cached_tokens:,} expected" if each.expected_cached_tokens else ""
-    )
+    expected = f" ({each.expected_cached_tokens:,} expected)" if each.expected_cached_tokens else ""
     return [
         each.backend,
         *(_time(each, name) for name in ("start_offset", "predicted_ttft", "ttft", "total_time")),
@@ -78,7 +81,7 @@ def _attempt(each: pb.AttemptReport) -> list[str]:
         f"{each.cached_tokens:,}{expected}",
         f"{each.completion_tokens:,}",
         each.outcome,
-        each.reason,
+        sentence(each.reason),
     ]
 
 

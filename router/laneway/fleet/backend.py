@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from laneway.adapter import Adapter, HandOver, Receiver, Status
-from laneway.core.errors import BackendError, GatewayError, shorten
+from laneway.core.errors import BackendError, GatewayError, NoRoute, shorten
 from laneway.core.events import Output, Tokens
 from laneway.core.request import (
     Operation,
@@ -92,6 +92,8 @@ class Backend:
         self._answering: dict[Adapter, int] = {}
         self._unhealthy = STARTING
         self._streak = 0
+        #: The configured models that it has listed at some time, by their own names.
+        self._once_listed: set[str] = set()
         self._logged_reason: str | None = None
 
     @property
@@ -189,11 +191,19 @@ class Backend:
             # A failure while cleaning up must not turn a cancellation into a retry.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from error
+            if isinstance(error, NoRoute) and self._has_dropped(request.model, error):
+                error.cause = f"it no longer lists the model {request.model}"
             if isinstance(error, GatewayError):
                 raise
             raise self._crashed(error) from error
         finally:
             self._release(adapter)
+
+    def _has_dropped(self, own_name: str, error: NoRoute) -> bool:
+        """Whether an engine has restarted with another model, which a probe may not yet show."""
+        if self.lists(own_name):
+            return error.field == "model" and "owned" in self.settings.tags
+        return own_name in self._once_listed
 
     async def prefill(self, request: Request, hand_over: HandOver) -> None:
         with self.in_use() as adapter:
@@ -266,6 +276,7 @@ class Backend:
 
     async def _passed(self, status: Status) -> None:
         previous, self.status = self.status, status
+        self._once_listed.update(filter(self.lists, self.settings.models.values()))
         if (ranks := len(status.ranks) or int(bool(status.load)) or self.ranks) != self.ranks:
             log.info("backend's ranks have changed", extra={"backend": self.name, "ranks": ranks})
             self.ranks = ranks

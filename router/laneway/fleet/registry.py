@@ -217,7 +217,7 @@ class Fleet:
             deployment
             not in self._allowed_by_policy(deployment.model, verdict, bool(tuned)).deployments
         ):
-            return f"is in neither prefer nor spill of class {verdict.latency_class}"
+            return f"matches neither `prefer` nor `spill` of the class {verdict.latency_class}"
         if missing := deployment.missing(features):
             return f"does not support {', '.join(map(quote, sorted(missing)))}"
         return ""

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from laneway.admin.controls import Controls
-from laneway.admin.ledger import Ledger
+from laneway.admin.ledger import Ledger, Spending
 from laneway.admin.recent import RecentRequests
 from laneway.admin.reports import RequestReport
 from laneway.cluster.budget_sync import BudgetSync
@@ -20,7 +20,7 @@ from laneway.cluster.queries import Queries
 from laneway.config.schema import Config
 from laneway.config.sections import Tracing
 from laneway.config.servers import Address
-from laneway.core.errors import SetupError
+from laneway.core.errors import NotFound, SetupError
 from laneway.core.supervise import supervise
 from laneway.fleet.adapters import MakeAdapter, installed_adapter
 from laneway.fleet.backend import DRAINED, PAUSED, Backend
@@ -250,6 +250,17 @@ class Gateway:
 
     def recent_requests(self) -> list[RequestReport]:
         return self._recent.sample()
+
+    async def find_requests(self, request_id: str) -> list[RequestReport]:
+        with suppress(NotFound):
+            return await self._recent.find(request_id)
+        return []
+
+    async def search_requests(self, text: str) -> list[RequestReport]:
+        return await self._recent.search(text)
+
+    async def spending(self) -> Spending | None:
+        return await self._ledger.spending()
 
     def hear_sibling(self, update: bytes) -> None:
         if self._link:

@@ -18,7 +18,7 @@ from laneway.gateway.sizer import Sizer
 from laneway.jobs.worker import Worker
 from laneway.policy.signing_keys import IssuerKeys
 from laneway.scheduling import tuning
-from laneway.scheduling.state.budget import LIMIT_NAMES
+from laneway.scheduling.state.budget import LIMIT_NAMES, Budget
 from laneway.serving.permits import Permits
 from laneway.serving.tenant_budgets import TenantBudgets
 from laneway.state.health import StorageHealth
@@ -73,6 +73,11 @@ class StatusReader:
                 for name, budget in self.tenant_budgets.of_tenants.items()
                 for key, cap in budget.caps.items()
             ],
+            tenant_rate_limits=[
+                CapView(tenant=name, limit=LIMIT_NAMES[key], size=each.size, left=each.level(now))
+                for name, budget in self.tenant_budgets.of_tenants.items()
+                for key, each in budget.buckets.items()
+            ],
             issuer_up=not self.issuer_keys.problem if self.issuer_keys.issuer else None,
             config_is_current=config_is_current,
             memory_share=self.permits.memory.used / self.permits.memory.size,
@@ -114,6 +119,8 @@ class StatusReader:
             metered=is_metered(settings),
             prediction_error=max(errors, default=tuning.NOISE_SHARE),
             budget_left=min(shares, default=None),
+            tightest_limit=_tightest_limit(budgets, min(shares), now) if shares else "",
+            role=settings.role or "",
             kv_tokens=round(kv_tokens) if kv_tokens < math.inf else None,
             resident_sessions=sum(len(each.working_set) for each in endpoints),
             resident_tokens=sum(each.working_set.tokens for each in endpoints),
@@ -128,3 +135,14 @@ class StatusReader:
             energy_joules=gpus.energy_joules if gpus else None,
             joules_per_token=gpus.joules_per_token if gpus else None,
         )
+
+
+def _tightest_limit(budgets: list[Budget], share_left: float, now: float) -> str:
+    """Names the setting of which only `share_left` is left, or none if the limit is a provider's."""
+    for budget in budgets:
+        shares = {key: each.level(now) / each.size for key, each in budget.buckets.items()}
+        shares |= {key: cap.share_left(now) for key, cap in budget.caps.items()}
+        for key, share in shares.items():
+            if share <= share_left:
+                return LIMIT_NAMES[key]
+    return ""

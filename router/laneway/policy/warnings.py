@@ -11,6 +11,7 @@ from laneway.core.parameters import KNOWN_PARAMETERS
 from laneway.core.request import SHAPE_FEATURES
 from laneway.core.section import did_you_mean
 from laneway.core.settings import is_metered
+from laneway.core.text import short_duration
 from laneway.core.weights import may_be_same_weights
 from laneway.policy.dead_rules import unreachable_rules
 from laneway.policy.overview import backends_by_model, model_groups, requirements
@@ -18,6 +19,7 @@ from laneway.policy.pairs import unpaired
 from laneway.policy.tiers import find_tiers
 from laneway.policy.virtual_models import VirtualModels
 
+USUAL_HOSTED_TTFT_S = 1.0
 _STANDARD_TAGS = {"gpu", "tpu", "lpu", "cpu", "owned", "hosted"}
 
 #: Whose requests, the models that they can name, and their possible classes.
@@ -53,6 +55,23 @@ def absent_secrets(config: Config) -> Iterator[str]:
     for path in config.files():
         if not os.access(path, os.R_OK):
             yield f"{path} cannot be read here; `laneway serve` needs it"
+
+
+def doubtful_targets(config: Config) -> Iterator[str]:
+    """Finds targets that rest on hosted APIs alone. Only traffic can show that one is too slow."""
+    by_name = {backend.name: backend for backend in config.backends}
+    for (names, always), models in model_groups(config).items():
+        for name, each in config.classes.items():
+            if not each.ttft_s or each.ttft_s >= USUAL_HOSTED_TTFT_S:
+                continue
+            eligible = find_tiers(each, {*always, *each.require}, [by_name[n] for n in names]).all
+            if eligible and all("hosted" in b.tags and b.hardware != "lpu" for b in eligible):
+                yield (
+                    f"{', '.join(models)}: the class {name} has only hosted APIs, whose first "
+                    f"token often takes {USUAL_HOSTED_TTFT_S:g} s, so its target of "
+                    f"{short_duration(each.ttft_s)} may be out of reach; if so, raise "
+                    f"`classes.{name}.ttft`"
+                )
 
 
 def _likely_slips(config: Config) -> Iterator[str]:

@@ -166,6 +166,7 @@ class RetryPolicy:
         if slow.arrivals or slow.result or not (slow.streamed and self._hedges.available()):
             return None
         queued = self.elsewhere(slow, now, hedge=True)
+        queued.eligible = queued.eligible.only(lambda each: _may_be_fast_enough(each, slow))
         return queued if queued.eligible else None
 
     def started(self, lease: Lease) -> None:
@@ -276,13 +277,13 @@ class RetryPolicy:
         transcript.cut(tokens)
         self._written_by = self._written_by or lease.deployment
         self.queued, self.request = queued, transcript.rest()
-        self.reason = f"continued after {lease.backend} failed"
+        self.reason = f"the reply was continued here after {lease.backend} failed"
         return Retry()
 
     def _start_again(self, lease: Lease, error: GatewayError, now: float) -> Retry | CheckHealth:
         can_wait = self.queued.latency_class.ttft_s is None
         will_return = can_wait and isinstance(error, BackendError)
-        self.reason = f"retried after {lease.at_fault.backend} failed"
+        self.reason = f"the request was retried after {lease.at_fault.backend} failed"
         if lease.prefill and not lease.arrivals:
             # The budget does not pay for this, or two engines that cannot pair would use it up.
             if self._can_be_served_whole():
@@ -350,6 +351,21 @@ class RetryPolicy:
         if not self._limits.settings.continue_replies:
             return "continuing is switched off"
         return self.transcript.obstacle()
+
+
+def _may_be_fast_enough(deployment: Deployment, slow: Lease) -> bool:
+    """Whether a hedge is worth paying for: not at a provider that is always slower than the target.
+
+    A provider that has yet to answer is taken to be as slow as one that is being waited for.
+    """
+    if "hosted" not in deployment.tags or slow.queued.audio:
+        return True
+    speed, tokens = deployment.legs[0].endpoint.speeds[deployment.model], slow.prompt_tokens
+    if not speed.samples and "hosted" in slow.deployment.tags:
+        speed = slow.speed
+    terms = speed.first_token_terms(tokens, speed.prefill_s(tokens, 0), 0)
+    target_s = slow.queued.latency_class.ttft_for(tokens)
+    return not speed.samples or speed.first_token_s(terms) <= target_s
 
 
 def _leg_to_leave(lease: Lease, hedge: bool) -> Leg:

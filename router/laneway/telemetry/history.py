@@ -33,6 +33,13 @@ class Flow(Struct):
     requests: int
 
 
+class Activity(Struct):
+    """The last minute in which any request ended, however long ago."""
+
+    ended_s: float
+    outcomes: dict[str, int]
+
+
 class Recent(Struct, kw_only=True):
     """Times are in seconds since the history began. The class of a request that had none is ''."""
 
@@ -49,6 +56,7 @@ class Recent(Struct, kw_only=True):
     dollars: dict[str, float]
     #: The same by tenant, since the history began.
     tenant_dollars: dict[str, float]
+    last_activity: Activity | None
 
 
 class _Slice:
@@ -145,6 +153,7 @@ class History(Observer):
             flows=[Flow(*way, requests) for way, requests in flows.items()],
             dollars=dollars,
             tenant_dollars=self._tenant_dollars,
+            last_activity=_last_activity([each for each in slices if each.tallies]),
         )
 
     def _current(self) -> _Slice:
@@ -160,3 +169,12 @@ class History(Observer):
         if ttft_s := record.ttft_s:
             steps = self._current().tallies[record.route.latency_class].ttft_steps
             steps[floor(log2(ttft_s) * STEPS_AN_OCTAVE)] += 1
+
+
+def _last_activity(slices: list[_Slice]) -> Activity | None:
+    """Old slices are dropped only to make room for a new one, so the last are always there."""
+    if not slices:
+        return None
+    ended_s = slices[-1].end_s
+    tallies = [t for s in slices if s.start_s >= ended_s - WINDOW_S for t in s.tallies.values()]
+    return Activity(ended_s, figures(tallies).outcomes)

@@ -189,7 +189,7 @@ class Metrics:
             "kind",
         )
         self.splits = counter(
-            "splits",
+            "disaggregated_attempts",
             "This counts the attempts whose prefill and decode were sent to different backends.",
             *("prefill_backend", "backend", "outcome"),
         )
@@ -218,7 +218,7 @@ class Metrics:
             _LAG_EDGES_S,
         ).labels()
         self.split_phase = self._histogram(
-            "split_phase",
+            "disaggregated_phase",
             "This measures a disaggregated request's prefill, cache transfer and first step.",
             ("backend", "phase"),
             _TTFT_EDGES_S,

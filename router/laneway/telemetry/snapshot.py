@@ -25,6 +25,10 @@ class BackendView(Struct, kw_only=True):
     prediction_error: float
     #: Of its emptiest rate limit or cap, if it has any.
     budget_left: float | None
+    #: The name of that limit's setting. Empty if the limit is its provider's.
+    tightest_limit: str = ""
+    #: `prefill`, `decode` or `both`, if it takes part in disaggregated requests.
+    role: str = ""
     #: The size of its KV memory, if that is known; the sessions it is kept for, and their tokens.
     kv_tokens: int | None
     resident_sessions: int
@@ -79,6 +83,7 @@ class Snapshot(Struct, kw_only=True):
     #: For each tenant that has limits, the share left of the emptiest.
     tenant_budgets: dict[str, float]
     tenant_caps: list[CapView] = []
+    tenant_rate_limits: list[CapView] = []
     #: Whether the issuer of tokens gave its keys when it was last asked, if there is one to ask.
     issuer_up: bool | None = None
     #: False while the file on disk is not the one in use.

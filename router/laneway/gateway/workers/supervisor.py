@@ -11,7 +11,8 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from laneway.admin.recent import newest_of_each_worker
+from laneway.admin.ledger import Spending
+from laneway.admin.recent import newest_matches, newest_of_each_worker
 from laneway.admin.reports import RequestReport
 from laneway.cluster.update import ReplicaUpdate, decode, encode
 from laneway.config.schema import Config
@@ -145,6 +146,19 @@ class Supervisor:
             [w.last_update.requests for w in self._workers if w.last_update]
         )
 
+    async def find_requests(self, request_id: str) -> list[RequestReport]:
+        """Asks one worker, which asks its siblings and the other replicas."""
+        found: list[RequestReport] | None = await self._ask_any("find_requests", request_id)
+        return found or []
+
+    async def search_requests(self, text: str) -> list[RequestReport]:
+        asked = (self._ask(each, "search_requests", text) for each in self._listening())
+        return newest_matches(filter(None, await asyncio.gather(*asked)))
+
+    async def spending(self) -> Spending | None:
+        spending: Spending | None = await self._ask_any("spending")
+        return spending
+
     def _listening(self) -> list[WorkerProcess]:
         return [each for each in self._workers if each.is_listening]
 
@@ -199,11 +213,8 @@ class Supervisor:
                 worker.channel.tell("replica_update", replica_update)
 
     async def _get_handover(self) -> Handover | None:
-        for worker in self._listening():
-            handover: Handover | None = await self._ask(worker, "hand_over")
-            if handover:
-                return handover
-        return None
+        handover: Handover | None = await self._ask_any("hand_over")
+        return handover
 
     def _note_waiting(
         self, worker: WorkerProcess, deadline: asyncio.TimerHandle, cause: str
@@ -250,6 +261,13 @@ class Supervisor:
         with contextlib.suppress(ConnectionError, SetupError, TimeoutError):
             async with asyncio.timeout(2 * ANSWER_TIMEOUT_S):
                 return await worker.channel.ask(name, *arguments)
+
+    async def _ask_any(self, name: str, *arguments: object) -> Any:
+        """Returns the first worker's answer that is not None."""
+        for worker in self._listening():
+            if (answer := await self._ask(worker, name, *arguments)) is not None:
+                return answer
+        return None
 
     async def _stop(self, at_once: bool) -> None:
         self._is_stopping = True

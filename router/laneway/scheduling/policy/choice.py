@@ -6,11 +6,12 @@ from itertools import repeat
 from msgspec import Struct
 from msgspec.structs import replace
 
+from laneway.core.durations import rough_duration
 from laneway.core.errors import GatewayError, Overloaded, Unavailable
 from laneway.scheduling import tuning
 from laneway.scheduling.policy.cost import Pricing, own_miss
 from laneway.scheduling.policy.shortlist import shortlist
-from laneway.scheduling.predict.usage import too_large
+from laneway.scheduling.predict.usage import estimate, too_large
 from laneway.scheduling.state.backend import Leg, Role
 from laneway.scheduling.state.placement import CLOSED, Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
@@ -190,12 +191,16 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
         for each in candidates
         if each.rejection is Rejection.DOWN
     }
-    waits = (each.clears_in_s for each in candidates if each.rejection is Rejection.BUDGET)
+    limited = (each for each in candidates if each.rejection is Rejection.BUDGET)
+    soonest = min(limited, key=lambda each: each.clears_in_s, default=None)
     error: GatewayError
     waited_s = now - queued.arrived_at
-    if (soonest_s := min(waits, default=math.inf)) < math.inf:
+    if soonest and (soonest_s := soonest.clears_in_s) < math.inf:
         may_wait = waited_s + soonest_s <= queued.longest_wait_s
-        error = Overloaded("its backends are rate-limited or over budget", retry_after_s=soonest_s)
+        cause = _limit_reached(queued, soonest.rejecting, now)
+        error = Overloaded(
+            f"{cause}; there is room in {rough_duration(soonest_s)}", retry_after_s=soonest_s
+        )
     elif down:
         may_wait, longest_s = not queued.late, queued.latency_class.max_wait_s
         if any(each.is_paused for each in down):
@@ -205,3 +210,16 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
     else:
         may_wait, error = False, too_large(queued, "its backends' limits allow")
     return None if may_wait and not (queued.fallback or queued.has_next_model) else error
+
+
+def _limit_reached(queued: QueuedRequest, candidate: Candidate, now: float) -> str:
+    """Names the limit that rejects a candidate. Its size is not the caller's business."""
+    deployment, prediction = candidate.deployment, candidate.prediction
+    amount = estimate(queued, deployment, prediction.prompt_tokens, prediction.cached_tokens)
+    budget = deployment.budget
+    wait_s, meter = budget.longest_wait(amount, now)
+    if not meter:  # What is left may be kept for more urgent classes.
+        wait_s, meter = budget.longest_wait(amount, now, tuning.LOWER_CLASS_RESERVE)
+    is_paused = budget.provider.paused_until - now >= wait_s
+    limit = meter.name if meter and meter.name and not is_paused else "the provider's rate limit"
+    return f"backend {deployment.backend.name} has no room under {limit}"

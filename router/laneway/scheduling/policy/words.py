@@ -5,23 +5,24 @@ import math
 from laneway.scheduling.state.placement import Candidate, Cost, Rejection
 from laneway.scheduling.state.queued import QueuedRequest
 
-ONLY_PREFILLS = "only prefills for other engines"
+NOT_PREFERRED = "takes this class only when the preferred backends cannot"
+ONLY_PREFILLS = "only prefills prompts for other engines"
 #: What it says of an endpoint that each term is the one that decides.
 _MEANINGS = {
-    "miss": "might miss the target",
+    "miss": "might miss the latency target",
     "harm": "would make a running stream late",
-    "headroom": "is kept clear for more urgent work",
-    "eviction": "would evict a session that is in use",
+    "headroom": "is keeping room for more urgent requests",
+    "eviction": "would evict an active session from its KV cache",
     "move": "would prefill again what is cached elsewhere, and still be late",
-    "memory": "has less free memory",
-    "heat": "is hot",
+    "memory": "has less free KV cache",
+    "heat": "is running hot",
     "rate_limit": "is saving its rate limit for a burst",
-    "transfer": "has lately failed such splits",
-    "spill": "is only for spills",
-    "dollars": "costs more",
-    "preemption": "would need preemption",
+    "transfer": "has recently failed KV cache transfers",
+    "spill": NOT_PREFERRED,
+    "dollars": "charges more per token",
+    "preemption": "would have to preempt running requests",
     "congestion": "has less time to spare for prefills",
-    "time": "is slower",
+    "time": "is predicted to be slower",
 }
 
 
@@ -30,7 +31,7 @@ def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
     if not chosen or candidate.rejection:
         return why_waiting(candidate)
     term = max(_MEANINGS, key=lambda t: getattr(candidate.cost, t) - getattr(chosen.cost, t))
-    words = _MEANINGS[term] if candidate.total > chosen.total else "is no better"
+    words = _MEANINGS[term] if candidate.total > chosen.total else "is no better than the chosen backend"
     return words + _as_what(candidate, chosen)
 
 
@@ -49,27 +50,30 @@ def why_waiting(candidate: Candidate) -> str:
 def _as_what(candidate: Candidate, chosen: Candidate | None) -> str:
     """Tells apart the two ways in which one engine could serve a request."""
     if candidate.prefill:
-        return f", with the prefill on {candidate.prefill.deployment.backend.name}"
-    return ", with the whole request" if chosen and chosen.prefill else ""
+        return f", if {candidate.prefill.deployment.backend.name} does the prefill"
+    return ", if it does the prefill itself" if chosen and chosen.prefill else ""
 
 
 def spell_out(cost: Cost) -> str:
-    """Returns a cost and its terms, as in "cost 0.042 = spill 0.030 + time 0.012"."""
+    """Returns a cost and its terms, as in "0.042 = spill 0.030 + time 0.012"."""
     terms = [f"{name} {value:.3f}" for name, value in cost.terms() if value >= 0.0005]
-    return f"cost {cost.total():.3f}" + (f" = {' + '.join(terms)}" if terms else "")
+    return f"{cost.total():.3f}" + (f" = {' + '.join(terms)}" if terms else "")
 
 
 def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> str:
+    """Says why a request goes to the chosen candidate."""
     if is_overdue:
-        reason = "could wait no longer"
+        reason = "the request could wait no longer"
     elif queued.due_at == math.inf:
-        reason = "fills spare capacity"
+        reason = "the request has no latency target, so it uses spare capacity"
     elif chosen.cost.miss >= 0.5:
-        reason = "likely to be late, and waiting would not help"
+        reason = "the request is likely to be late, and waiting would not help"
+    elif chosen.spill:
+        reason = "the request is expected to meet its target here, outside its preferred backends"
     else:
-        reason = "spilled to keep its target" if chosen.spill else "expected to keep its target"
+        reason = "the request is expected to meet its target"
     if chosen.endpoint.rank is not None:
-        reason += f", on rank {chosen.endpoint.rank}"
+        reason += f", on data-parallel rank {chosen.endpoint.rank}"
     if prefill := chosen.prefill:
         rank = "" if prefill.endpoint.rank is None else f"rank {prefill.endpoint.rank} of "
         reason += f", after a prefill on {rank}{prefill.deployment.backend.name}"

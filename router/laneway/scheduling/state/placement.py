@@ -70,9 +70,9 @@ class Rejection(Enum):
     """Why an endpoint cannot take a request now, at any cost."""
 
     DOWN = "is down"
-    BUDGET = "has too little budget left"
-    FULL = "is full"
-    MEMORY = "has too little KV memory free"
+    BUDGET = "has reached a rate limit or a spending cap"
+    FULL = "is running as many requests as it can"
+    MEMORY = "has too little free KV cache"
     PINNED = "does not have the rollout's session"
 
 

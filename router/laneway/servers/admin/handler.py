@@ -4,10 +4,12 @@ import time
 from collections.abc import Collection
 from importlib.resources import files
 from typing import Protocol
+from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec.structs import replace
 
+from laneway.admin.ledger import Spending
 from laneway.admin.reports import RequestReport
 from laneway.config.schema import Config
 from laneway.core.errors import Forbidden, Unauthenticated
@@ -20,7 +22,8 @@ from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import Snapshot
 
-_STATUS = "/page/status.json"
+_STATUS, _SPENDING, _REQUESTS = (f"/page/{each}.json" for each in ("status", "spending", "requests"))
+MAX_SEARCH_CHARS = 200
 _TEXT = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
 _EXPOSITION = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
 _MEDIA_TYPES = {
@@ -51,6 +54,12 @@ class Observed(Protocol):
         """Returns None until it has started. It also brings the others up to date."""
 
     def recent_requests(self) -> list[RequestReport]: ...
+
+    async def find_requests(self, request_id: str) -> list[RequestReport]: ...
+
+    async def search_requests(self, text: str) -> list[RequestReport]: ...
+
+    async def spending(self) -> Spending | None: ...
 
 
 class AdminHandler(Handler):
@@ -94,6 +103,13 @@ class AdminHandler(Handler):
         elif path == _STATUS:
             now = await self._snapshot(access)
             exchange.respond(200 if now else 503, _headers(path), await self._status(now, access))
+        elif path in (_SPENDING, _REQUESTS) and access != "full":
+            _say(exchange, 403, "this needs the admin key")
+        elif path == _SPENDING:
+            spending = await self._gateway.spending() if self._gateway.config.admin else None
+            exchange.respond(200, _headers(path), msgspec.json.encode(spending))
+        elif path == _REQUESTS:
+            exchange.respond(200, _headers(path), await self._requests(exchange.query))
         elif path in self._page:
             exchange.respond(200, *self._page[path])
         else:
@@ -107,7 +123,15 @@ class AdminHandler(Handler):
 
     async def _snapshot(self, access: Access) -> Snapshot | None:
         now = await self._gateway.snapshot()
-        return replace(now, tenant_budgets={}, tenant_caps=[]) if now and access != "full" else now
+        if now and access != "full":
+            return replace(now, tenant_budgets={}, tenant_caps=[], tenant_rate_limits=[])
+        return now
+
+    async def _requests(self, query: str) -> bytes:
+        """Encodes the requests with an id, or if there are none, those that match its words."""
+        text = dict(parse_qsl(query)).get("find", "").strip()[:MAX_SEARCH_CHARS]
+        found = await self._gateway.find_requests(text) or await self._gateway.search_requests(text)
+        return msgspec.json.encode([replace(each, key_id="") for each in found])
 
     async def _status(self, now: Snapshot | None, access: Access) -> bytes:
         """Encodes the status page's data, whose shape may change in any release."""
@@ -120,6 +144,7 @@ class AdminHandler(Handler):
         status = {
             "access": access,
             "unready": await self._gateway.why_unready(),
+            "has_ledger": bool(self._gateway.config.admin),
             "now": now,
             "recent": recent,
             "requests": requests,

@@ -19,11 +19,18 @@ export function svg(tag, attributes, ...children) {
 /** `columns` gives each heading a class, which its cells take too. */
 export function table(columns, rows) {
   const classes = Object.values(columns);
-  const row = (tag, cells) => html("tr", "", cells.map((cell, n) => html(tag, classes[n], cell)));
+  const headings = Object.keys(columns);
+  // A narrow screen shows a row as a card, in which a cell needs its own heading.
+  const cell = (tag, content, n) => {
+    const element = html(tag, classes[n], content);
+    element.dataset.heading = headings[n];
+    return element;
+  };
+  const row = (tag, cells) => html("tr", "", cells.map((content, n) => cell(tag, content, n)));
   return html(
     "table",
     "",
-    html("thead", "", row("th", Object.keys(columns))),
+    html("thead", "", row("th", headings)),
     html("tbody", "", rows.map((cells) => row("td", cells))),
   );
 }
@@ -38,12 +45,13 @@ export function bar(...parts) {
   return html("span", "bar", fills);
 }
 
+export const byId = (id) => document.getElementById(id);
 export const note = (...children) => html("span", "note", children);
 export const empty = (text) => html("p", "empty", text);
 export const laneName = (lane) => html("span", `lane ${lane.color}`, lane.name);
 
 /** Changes only the nodes that differ, so that a selection or the focus stays where it is. */
-export const fill = (id, ...children) => patch(document.getElementById(id), html("div", "", children));
+export const fill = (id, ...children) => patch(byId(id), html("div", "", children));
 
 function patch(parent, wanted) {
   const [old, fresh] = [[...parent.childNodes], [...wanted.childNodes]];

@@ -1,5 +1,8 @@
 // What several panels work out from the gateway's status.
 
+import { count } from "./format.js";
+
+const TROUBLES = ["late", "refused", "failed", "invalid", "cancelled"];
 const COLORS = 6;
 const USUAL = ["interactive", "standard", "batch"];
 
@@ -22,6 +25,9 @@ export function lanesOf({ now, recent }) {
 }
 
 export const ended = (outcome, figures) => sum(figures, (each) => each?.outcomes[outcome] ?? 0);
+
+/** Counts the outcomes other than on target, as in "3 late". */
+export const troubles = (outcomes) => TROUBLES.filter((name) => outcomes[name]).map((name) => `${count(outcomes[name])} ${name}`);
 
 /** As the metrics have it: on target, over those and the gateway's misses. Null if there are none. */
 export function shareOnTarget(figures) {

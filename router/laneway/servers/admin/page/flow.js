@@ -1,8 +1,8 @@
 // Ribbons from each class to each kind of hardware, as wide as their share of the requests.
 
 import { empty, svg } from "./dom.js";
-import { sum } from "./figures.js";
-import { percent, rate } from "./format.js";
+import { requests, sum, troubles } from "./figures.js";
+import { ago, list, percent, plural, rate } from "./format.js";
 
 const HEIGHT = 268;
 const NODE_WIDTH = 8;
@@ -10,7 +10,7 @@ const LABEL_HEIGHT = 38;
 const GAP = 12;
 const FASTEST_FIRST = ["lpu", "tpu", "gpu", "cpu"];
 
-export function flow({ now, recent, requests }, lanes, width) {
+export function flow({ now, recent }, lanes, width) {
   const kinds = [...new Set(now.backends.map((backend) => backend.hardware))];
   const ordered = [...new Set([...FASTEST_FIRST.filter((kind) => kinds.includes(kind)), ...kinds])];
   const sources = lanes.map((lane) => ({ lane, size: 0 }));
@@ -25,14 +25,14 @@ export function flow({ now, recent, requests }, lanes, width) {
     }),
   );
   const total = sum(links, (link) => link.size);
-  if (!total) return empty(whyEmpty(now, requests));
+  if (!total) return empty(whyEmpty(now, recent));
 
   const most = Math.max(sources.length, sinks.length);
   const height = Math.max(HEIGHT, most * (LABEL_HEIGHT + GAP) + 100);
   const scale = fittingScale([sources, sinks], height, total);
   for (const nodes of [sources, sinks]) spread(nodes, scale, height);
-  const [left, right] = width < 480 ? [84, width - 76] : [104, width - 112];
-  const perSecond = (node) => `${rate(node.size / recent.window_s)} /s`;
+  const [left, right] = width < 480 ? [84, width - 76] : [104, width - 132];
+  const perSecond = (node) => `${rate(node.size / recent.window_s)} req/s`;
   return svg(
     "svg",
     { width, height, role: "img", "aria-label": links.map(describe).join(". ") },
@@ -53,11 +53,17 @@ export function flow({ now, recent, requests }, lanes, width) {
   );
 }
 
-function whyEmpty(now, requests) {
+function whyEmpty(now, recent) {
   if (now.backends.some((backend) => backend.inflight) || now.classes.some((each) => each.queued)) {
     return "Requests are under way. They are counted when they end.";
   }
-  return requests.length ? "Nothing has reached a backend in the last minute." : "No traffic yet.";
+  if (!recent.last_activity) return "No request has arrived since the gateway started.";
+  const { ended_s, outcomes } = recent.last_activity;
+  const wrong = troubles(outcomes);
+  return (
+    `No request has reached a backend in the last minute. The last one ended ${ago(recent.uptime_s - ended_s)}. ` +
+    `The minute up to then had ${plural(requests({ outcomes }), "request")}${wrong.length ? `, with ${list(wrong)}` : ""}.`
+  );
 }
 
 const describe = ({ from, to, size }) => `${percent(size / from.size)} of ${from.lane.name} to ${to.kind}`;

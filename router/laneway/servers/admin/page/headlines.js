@@ -19,32 +19,32 @@ export function headlines({ access, now, recent }, lanes) {
   });
   const hourly = sum(now.backends, (backend) => backend.dollars_per_hour);
   const metered = (sum(Object.values(recent.dollars)) * 3600) / recent.window_s;
-  const bulk = sum(lanes.filter((lane) => !lane.ttft_s), (lane) => tokens(lane.figures));
+  const untargeted = sum(lanes.filter((lane) => !lane.ttft_s), (lane) => tokens(lane.figures));
   return [
     tile(
-      "On target",
+      "Requests that met their latency target",
       html("b", toneOf(share), share === null ? NONE : score(share)),
-      `of classes with a target · ${count(sum(judged, (each) => each?.misses ?? 0))} missed · ` +
-        `${count(ended("cancelled", judged))} cancelled`,
+      `${count(sum(judged, (each) => each?.misses ?? 0))} missed · ` +
+        `${count(ended("refused", all))} refused · ${count(ended("cancelled", judged))} cancelled by the caller`,
       kept,
     ),
     tile(
-      "Requests",
-      html("b", "", rate(sum(all, requests) / recent.window_s), note(" /s")),
-      `${count(sum(now.backends, (b) => b.inflight))} in flight · ` +
+      "Requests per second",
+      html("b", "", rate(sum(all, requests) / recent.window_s)),
+      `${count(sum(now.backends, (b) => b.inflight))} running now · ` +
         `${count(sum(lanes, (lane) => lane.queued))} queued`,
       byLane(requests),
     ),
     tile(
-      "Tokens",
-      html("b", "", rate(sum(all, tokens) / recent.window_s), note(" /s")),
-      `in and out · ${rate(bulk / recent.window_s)} of them bulk`,
+      "Tokens per second",
+      html("b", "", rate(sum(all, tokens) / recent.window_s)),
+      `Prompt and output tokens · ${rate(untargeted / recent.window_s)} with no latency target`,
       byLane(tokens),
     ),
-    access !== "full" ? tile("Spend", html("b", "", NONE), "shown only with the admin key", []) : tile(
-      "Spend",
-      html("b", "", dollars(hourly + metered), note(" /h")),
-      `${dollars(hourly)} by the hour · ${dollars(metered)} by token`,
+    access !== "full" ? tile("Cost per hour", html("b", "", NONE), "Shown only with the admin key", []) : tile(
+      "Cost per hour",
+      html("b", "", dollars(hourly + metered)),
+      `${dollars(hourly)} for hardware · ${dollars(metered)} for tokens`,
       points.map((point, n) => {
         const wasUp = (points.length - n) * recent.slice_s <= recent.uptime_s;
         return [["plain", wasUp * hourly], ["metered", (point.dollars * 3600) / recent.slice_s]];

@@ -1,26 +1,29 @@
-// Each class's queue and outcomes, then any jobs, and tenants' spending and budgets.
+// Each latency class's target, queue and outcomes, and then any batch jobs.
 
 import { bar, html, laneName, note, table } from "./dom.js";
-import { ended, own, sum } from "./figures.js";
-import { NONE, count, dollars, duration, percent, plural } from "./format.js";
-
-const OUTCOMES = ["late", "refused", "failed", "cancelled"];
+import { own, sum, troubles } from "./figures.js";
+import { NONE, count, duration, plural } from "./format.js";
 
 export function queues({ now, recent }, lanes) {
   const longest = Math.max(10, ...lanes.map((lane) => lane.queued));
-  const rows = lanes.map((lane) => {
-    const counts = OUTCOMES.map((outcome) => [ended(outcome, [lane.figures]), outcome]).filter(([n]) => n);
-    return [
-      [laneName(lane), html("div", "note", counts.map(([n, outcome]) => `${count(n)} ${outcome}`).join(" · "))],
-      html("span", "meter", bar([lane.color, lane.queued / longest]), count(lane.queued)),
-      duration(lane.figures?.mean_queue_s),
-    ];
-  });
-  return [
-    table({ Class: "words", "Waiting now": "", "Mean wait": "number" }, rows),
-    jobs(now.jobs),
-    tenants(now.tenant_budgets, recent.tenant_dollars),
-  ];
+  const rows = lanes.map((lane) => [
+    [laneName(lane), html("div", "note", target(lane)), outcomes(lane.figures)],
+    html("span", "meter", bar([lane.color, lane.queued / longest]), count(lane.queued)),
+    duration(lane.figures?.mean_queue_s),
+  ]);
+  const unclassed = own(recent.classes, "");
+  if (unclassed) rows.push([["Turned away before a class was chosen", outcomes(unclassed)], NONE, NONE]);
+  return [table({ "Latency class": "words", "Queued now": "", "Mean wait": "number" }, rows), jobs(now.jobs)];
+}
+
+function target({ ttft_s, tpot_s }) {
+  if (!ttft_s) return "No latency target";
+  return `First token in ${duration(ttft_s)}${tpot_s ? `, then ${duration(tpot_s)} per token` : ""}`;
+}
+
+function outcomes(figures) {
+  const counts = troubles(figures?.outcomes ?? {});
+  return counts.length > 0 && html("div", "note warn", `${counts.join(", ")} in the last minute`);
 }
 
 function jobs({ by_state, lines_left, at_risk }) {
@@ -30,17 +33,8 @@ function jobs({ by_state, lines_left, at_risk }) {
   return html(
     "p",
     "jobs",
-    html("b", "", plural(total, "job")),
-    note([...states.map(([state, n]) => `${n} ${state}`), `${plural(lines_left, "line")} left`].join(" · ")),
+    html("b", "", plural(total, "batch job")),
+    note([...states.map(([state, n]) => `${n} ${state}`), `${plural(lines_left, "request")} left`].join(" · ")),
     at_risk > 0 && html("span", "pill warn", `${at_risk} may miss a deadline`),
   );
-}
-
-function tenants(budgets, spent) {
-  const left = (name) => own(budgets, name) ?? Infinity;
-  const meter = (share) => html("span", "meter", bar([share < 0.2 ? "warn" : "plain", share]), percent(share));
-  const rows = [...new Set([...Object.keys(budgets), ...Object.keys(spent)])]
-    .sort((a, b) => (own(spent, b) ?? 0) - (own(spent, a) ?? 0) || left(a) - left(b))
-    .map((name) => [name, left(name) <= 1 ? meter(left(name)) : NONE, dollars(own(spent, name) ?? 0)]);
-  return rows.length > 0 && table({ Tenant: "words", "Budget left": "", "Spent since start": "number" }, rows);
 }

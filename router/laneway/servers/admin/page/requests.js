@@ -1,81 +1,103 @@
-// Recent requests. Each opens to the report that `laneway why` prints.
+// The list of requests: the latest, or those that were searched for. Each opens to its report.
 
-import { empty, html, laneName, note, table } from "./dom.js";
-import { NONE, age, count, duration } from "./format.js";
+import { read } from "./api.js";
+import { byId, empty, fill, html, laneName, note, table } from "./dom.js";
+import { NONE, ago, duration, plural, sentence } from "./format.js";
+import { answering, outcome, reportOf } from "./report.js";
 
-const TONES = { on_target: "good", late: "warn", refused: "bad", failed: "bad" };
 const COLUMNS = {
-  Ended: "",
-  Class: "",
+  Outcome: "bare",
+  Ended: "bare",
+  "Latency class": "bare",
   Tenant: "words",
   Backend: "words",
-  Model: "spare model",
-  Why: "words why",
-  TTFT: "number",
-  Request: "words",
-  Outcome: "number",
+  Model: "words model",
+  "What happened": "words why bare",
+  "First token": "number",
+  "Request id": "words id",
 };
+const SEARCH_PATIENCE_MS = 10000;
 
-const ago = (seconds) => (seconds < 1 ? "just now" : `${age(seconds)} ago`);
+const [rows, field, dialog] = [byId("requests"), byId("find"), document.querySelector("dialog")];
+/** The arguments of the last `showRequests`, and the reports that the rows stand for. */
+let latest;
+let shown = [];
+/** Null unless a search is shown. Its `found` is null if the gateway did not answer. */
+let search = null;
+let isPointedAt = false;
 
-export function requests({ access, requests, time }, lanes) {
-  if (access !== "full") return empty("They are shown only with the admin key.");
-  if (!requests.length) return empty("A request appears here when it ends.");
-  const rows = requests.map((report, n) => {
-    const name = report.latency_class;
-    const lane = lanes.find((each) => each.name === name) ?? { name: name || "none", color: "plain" };
-    const opener = html("button", "", report.request_id);
-    opener.value = n;
-    return [
-      note(ago(time - report.arrived_at - report.total_s)),
-      laneName(lane),
-      report.tenant || NONE,
-      report.attempts.at(-1)?.backend ?? NONE,
-      note(report.model),
-      why(report),
-      duration(report.ttft_s),
-      opener,
-      outcome(report),
-    ];
-  });
-  return table(COLUMNS, rows);
+const isHeld = () => shown.length > 0 && (isPointedAt || rows.contains(document.activeElement));
+
+export function showRequests(status, lanes, isForced = false) {
+  latest = [status, lanes];
+  const isAllowed = status.access === "full";
+  byId("search").hidden = !isAllowed;
+  fill("requests-about", isAllowed && about());
+  if (isHeld() && isAllowed && !isForced) return;
+  shown = !isAllowed ? [] : search ? (search.found ?? []) : status.requests;
+  const row = (report, n) => cells(report, n, status.time, lanes);
+  fill("requests", shown.length ? table(COLUMNS, shown.map(row)) : empty(whyEmpty(isAllowed)));
 }
 
-export function reportOf(report) {
-  const facts = {
-    Arrived: `${new Date(1000 * report.arrived_at).toLocaleString()}, at ${report.replica}`,
-    Tenant: report.tenant,
-    Model: report.requested_model ? `${report.model} (for ${report.requested_model})` : report.model,
-    "Fell back from": report.fallbacks.join("; "),
-    Class: report.latency_class && `${report.latency_class} (${report.class_reason})`,
-    Queue: duration(report.queue_s) + (report.queue_reason && ` (${report.queue_reason})`),
-    TTFT: duration(report.ttft_s) + (report.target_ttft_s ? `, due at ${duration(report.target_ttft_s)}` : ""),
-    Total: duration(report.total_s),
-  };
-  const attempts = report.attempts.map((each) => [
-    [each.backend, html("div", "note", `${each.reason}; ${each.outcome}`)],
-    duration(each.start_s),
-    duration(each.predicted_ttft_s),
-    duration(each.ttft_s),
-    duration(each.total_s),
-    `${count(each.cached_tokens)} of ${count(each.prompt_tokens)}`,
-  ]);
-  const others = report.other_backends.map((each) => [each.backend, duration(each.predicted_ttft_s), each.reason]);
-  const times = { From: "number", Predicted: "number", Prefill: "number", Took: "number spare", Cached: "number spare" };
+/** Scrolls by as much as a change to the panels above has moved a row that is being pointed at. */
+export function keepingRowsInPlace(change) {
+  const top = rows.getBoundingClientRect().top;
+  change();
+  if (isPointedAt) scrollBy(0, rows.getBoundingClientRect().top - top);
+}
+
+function about() {
+  if (search) return `Showing the newest ${plural(search.found?.length ?? 0, "result")}. Clear the search to see live requests.`;
+  if (isHeld()) return "The list is paused while the pointer or the focus is on it.";
+  return "This is a sample of every outcome. Open a request to see why it went where it did.";
+}
+
+function whyEmpty(isAllowed) {
+  if (!isAllowed) return "Requests are shown only with the admin key.";
+  if (!search) return "A request appears here when it ends.";
+  return search.found ? "No recent request matches." : "The gateway did not answer the search.";
+}
+
+function cells(report, n, time, lanes) {
+  const name = report.latency_class;
+  const lane = lanes.find((each) => each.name === name) ?? { name: name || "no class", color: "plain" };
+  const opener = html("button", "", report.request_id);
+  opener.value = n;
+  const attempt = answering(report);
   return [
-    html("h2", "words", report.request_id, outcome(report)),
-    html("p", "", report.summary),
-    html("dl", "", Object.entries(facts).map(([name, value]) => value && [html("dt", "", name), html("dd", "", value)])),
-    attempts.length > 0 && table({ "Attempt on": "words", ...times }, attempts),
-    others.length > 0 && table({ "Not on": "words", Predicted: "number", "Because it": "words" }, others),
+    outcome(report),
+    note(report.outcome === "open" ? "not yet" : ago(time - report.arrived_at - report.total_s)),
+    laneName(lane),
+    report.tenant || NONE,
+    attempt?.backend ?? NONE,
+    report.model || NONE,
+    sentence(report.outcome === "on_target" && attempt ? attempt.reason : report.summary),
+    duration(report.ttft_s),
+    opener,
   ];
 }
 
-function outcome({ outcome, target_ttft_s }) {
-  if (outcome === "on_target" && target_ttft_s === null) return html("span", "pill", "done");
-  return html("span", `pill ${TONES[outcome] ?? ""}`, outcome.replace("_", " "));
+async function find() {
+  const text = field.value.trim();
+  const found = text && (await read(`requests.json?find=${encodeURIComponent(text)}`, SEARCH_PATIENCE_MS));
+  if (text !== field.value.trim()) return;
+  search = text ? { found } : null;
+  showRequests(...latest, true);
 }
 
-function why({ outcome, summary, class_reason, attempts }) {
-  return outcome === "on_target" ? [note(`${class_reason}; `), attempts.at(-1)?.reason] : summary;
-}
+byId("search").addEventListener("submit", (event) => {
+  event.preventDefault();
+  find();
+});
+field.addEventListener("input", () => field.value.trim() || find());
+rows.addEventListener("pointerenter", () => (isPointedAt = true));
+rows.addEventListener("pointerleave", () => (isPointedAt = false));
+rows.addEventListener("click", ({ target, detail }) => {
+  const opener = target.closest("tr")?.querySelector("button");
+  if (!opener || (target !== opener && !getSelection().isCollapsed)) return;
+  fill("report", reportOf(shown[opener.value]));
+  // After a click, the focus would come back to the row and keep the list paused.
+  if (detail) opener.blur();
+  dialog.showModal();
+});
+byId("close").addEventListener("click", () => dialog.close());

@@ -12,7 +12,7 @@ const MOST_TARGETS = 2;
 export function ttft({ recent }, lanes, width) {
   const points = timeline(recent);
   const promised = lanes.filter((lane) => lane.ttft_s);
-  if (!promised.length) return empty("No class has a target.");
+  if (!promised.length) return empty("No latency class has a target.");
   return promised.map((lane) => {
     const share = shareOnTarget([lane.figures]);
     const series = points.map((point) => own(point.classes, lane.name));
@@ -24,7 +24,7 @@ export function ttft({ recent }, lanes, width) {
         "figcaption",
         "",
         laneName(lane),
-        note(ttft_p50_s ? `p50 ${duration(ttft_p50_s)} · p95 ${duration(ttft_p95_s)}` : "idle"),
+        note(ttft_p50_s ? `median ${duration(ttft_p50_s)} · 95% within ${duration(ttft_p95_s)}` : "no tokens in the last minute"),
         share !== null && html("span", `pill ${toneOf(share)}`, `${score(share)} on target`),
       ),
       chart(series, lane.ttft_s, width, points.length * recent.slice_s),
@@ -41,12 +41,12 @@ function chart(series, target, width, seconds) {
   const trace = (run, key) => run.map((n) => `${x(n)},${y(series[n][key])}`);
   const misses = series.map((figures, n) => {
     const peakAt = { class: "bad", cx: x(n), cy: y(figures?.ttft_p95_s), r: 2.5 };
-    const title = svg("title", {}, `p95 ${duration(figures?.ttft_p95_s)}`);
+    const title = svg("title", {}, `95% within ${duration(figures?.ttft_p95_s)}`);
     return figures?.ttft_p95_s > target && svg("circle", peakAt, title);
   });
   return svg(
     "svg",
-    { width, height: HEIGHT, role: "img", "aria-label": `TTFT against ${duration(target)}` },
+    { width, height: HEIGHT, role: "img", "aria-label": `Time to first token, against a target of ${duration(target)}` },
     svg("path", { class: "axis", d: `M0 ${floor}H${width}` }),
     runs(series).map((run) => {
       const median = trace(run, "ttft_p50_s");
