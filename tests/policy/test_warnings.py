@@ -1,7 +1,7 @@
 import pytest
 
 from laneway.config.schema import Config
-from laneway.policy.warnings import find_warnings
+from laneway.policy.warnings import doubtful_targets, find_warnings
 
 BACKENDS = [
     {"name": "a", "adapter": "vllm", "url": "gpu:1", "models": ["m"], "labels": "eu"},
@@ -88,3 +88,14 @@ def test_bulk_work_that_falls_to_a_provider_is_doubted_unless_it_is_preferred():
     (warning,) = warnings(backends=paid)
     assert warning.startswith("m: batch goes to g, which is paid by the token")
     assert not warnings(backends=paid, classes={"batch": {"prefer": "g"}})
+
+
+def test_a_tight_target_on_hosted_apis_alone_gets_a_note_and_no_warning():
+    api = {"name": "api", "adapter": "openai", "url": "https://api.test/v1", "models": ["m"]}
+    api |= {"labels": "hosted"}
+    config = Config.model_validate({"backends": [api]})
+    (note,) = doubtful_targets(config)
+    assert "500 ms may be out of reach; if so, raise `classes.interactive.ttft`" in note
+    assert not [each for each in find_warnings(config) if "out of reach" in each]
+    patient = {"backends": [api], "classes": {"interactive": {"ttft": "3s"}}}
+    assert not list(doubtful_targets(Config.model_validate(patient)))

@@ -146,7 +146,7 @@ async def test_what_a_budget_closes_is_explained(serve, fake, tenants):
     entries.append({"name": "owned", "url": (await fake()).url})
     rig = await serve(*entries, tenants=tenants(limits={"dollars_per_day": 0.001}))
     async with AsyncClient(rig.address, api_key="key-a") as client:
-        assert "budget has left" in str(
+        assert "is left of the tenant" in str(
             await client.explain(GenerateRequest(model="m", messages=HI))
         )
     await rig.reload(*entries, tenants=tenants(limits={"tokens_per_day": 4000}))

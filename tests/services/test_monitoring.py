@@ -118,7 +118,8 @@ class Fleet:
                 await self.ask(rig, messages=LONG, session_id="agent")
                 unique = [{"role": "user", "content": f"{time.monotonic()} {'word ' * 1000}"}]
                 await self.ask(rig, model="large", messages=unique, stream=False)
-                rig.gateway.scheduler.backends["ranked"].endpoints[0].memory.host.size = 900_000
+                for rank in rig.gateway.scheduler.backends["ranked"].endpoints:
+                    rank.memory.host.size = 900_000
                 transcribe = rig.openai.with_options(api_key="chat").audio.transcriptions.create
                 await transcribe(model="m", file=("a.wav", wav(1)))
             await asyncio.sleep(0.2)
@@ -133,6 +134,7 @@ async def fleet(store, serve, fake, monkeypatch):
     gpu.default = lambda body: [HANG] if prompt_of(body) == "p4" else words("a", "b")
     prefiller, decoder, ranked = await fake("large"), await fake("large"), await TieredEngine().start()
     prefiller.default, ranked.models = prefilled(), ["ranked"]
+    decoder.default = lambda body: words("a") if "kv_transfer_params" in body else [0.5, *words("a")]
     paired = {"transfer_group": "g", "hardware": "cpu"}
     for name in ("chat", "frugal"):
         monkeypatch.setenv(name, name)

@@ -498,7 +498,8 @@ async def test_an_engine_that_restarts_with_another_model_says_so(serve, backend
 
 async def test_a_target_that_no_hosted_api_can_meet_is_called_out_of_reach(serve, backend, page):
     backend.default = [1.0, *words("a")]
-    rig = await serve({"name": "api", "adapter": "openai", "url": backend.url, "labels": "hosted"})
+    hosted = {"adapter": "openai", "labels": "hosted", "models": ["m"]}
+    rig = await serve({"name": "api", "url": backend.url} | hosted)
     await asyncio.gather(*(rig.ask("http") for _ in range(3)))
     await page.goto(rig.admin)
     await expect(page.get_by_role("alert")).to_contain_text(

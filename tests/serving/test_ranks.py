@@ -201,3 +201,12 @@ async def test_metrics_show_the_hits_of_each_tier(ranked):
     await rig.until_metric("backend_prompt_tokens_total", 2000)
     assert await rig.metric("backend_cached_tokens_total", tier="device") == 1200
     assert await rig.metric("backend_cached_tokens_total", tier="host") == 600
+
+
+async def test_explain_names_the_rank_and_what_it_has_cached(ranked):
+    rig, _ = await ranked()
+    await rig.ask("grpc", messages=conversation("a"))
+    request = GenerateRequest(model="m", messages=conversation("a"), latency_class="interactive")
+    (candidate,) = (await rig.grpc.explain(request)).candidates
+    assert "is the best of its 2 data-parallel ranks" in candidate.reason
+    assert f"{candidate.cached_tokens:,} prompt tokens cached" in candidate.reason

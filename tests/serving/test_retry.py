@@ -133,6 +133,17 @@ def test_there_is_no_hedge_once_no_first_token_is_awaited(event):
     assert story.policy.hedge(lease, story.now + 5) is None
 
 
+@pytest.mark.parametrize(("first_token_s", "is_hedged"), [(0.1, True), (1.0, False)])
+def test_no_hedge_is_paid_for_at_providers_that_are_slower_than_the_target(first_token_s, is_hedged):
+    story = Story("lpu-a lpu-b")
+    for _ in range(5):
+        lease = story.lease(only="lpu-a")
+        story.now += first_token_s
+        story.finish(story.answer(lease))
+    slow = story.begin(only="lpu-a")
+    assert bool(story.policy.hedge(slow, story.now + 2)) is is_hedged
+
+
 def test_hedges_stop_when_their_budget_is_spent():
     story, hedged = Story("tpu gpu"), 0
     for _ in range(20):
