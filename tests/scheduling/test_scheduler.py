@@ -125,7 +125,7 @@ def test_chat_spills_only_once_the_preferred_backend_would_be_late():
     leases = [bench.lease(tokens=1500) for _ in range(4)]
     assert [lease.backend for lease in leases[:2]] == ["tpu", "tpu"]
     assert leases[-1].backend == "gpu"
-    assert "outside its preferred backends" in leases[-1].reason
+    assert "not a preferred one" in leases[-1].reason
 
 
 def test_a_prefill_avoids_a_stream_that_has_no_slack_but_not_one_that_is_ahead():
@@ -162,7 +162,9 @@ def test_a_hopeless_prompt_is_held_for_the_streams_but_only_up_to_max_wait():
     bench = Bench("gpu", classes={"interactive": {"max_wait": "200ms"}})
     bench.answer(bench.lease())
     assert bench.submit(tokens=30_000) == bench.decide(after_s=0.1) == []
-    assert [lease.reason for lease in bench.decide(after_s=0.15)] == ["the request could wait no longer"]
+    assert [lease.reason for lease in bench.decide(after_s=0.15)] == [
+        "the request could wait no longer"
+    ]
 
 
 def test_chat_preempts_bulk_work_but_each_request_only_a_few_times():

@@ -72,7 +72,7 @@ def crowded(**target):
 
 def test_a_short_chat_does_not_wait_behind_a_waiting_session():
     bench, _, _ = crowded()
-    assert bench.lease(tokens=500).reason == "the request is expected to meet its target"
+    assert bench.lease(tokens=500).reason == "this is the best backend that should meet the target"
 
 
 def test_a_waiting_session_is_admitted_when_room_opens():

@@ -61,7 +61,7 @@ class Exporter(dict):
 
 
 class TieredEngine(Engine):
-    """Its two ranks count ever more prompt tokens, some cached on the device and some on the host."""
+    """Its two ranks count ever more prompt tokens, some of them cached in each tier."""
 
     def _page(self, path):
         tokens = int(100 * time.monotonic())
@@ -132,9 +132,15 @@ async def fleet(store, serve, fake, monkeypatch):
     for each in (tpu, gpu):
         each.pages["/v1/audio/transcriptions"] = whole(text="a")
     gpu.default = lambda body: [HANG] if prompt_of(body) == "p4" else words("a", "b")
-    prefiller, decoder, ranked = await fake("large"), await fake("large"), await TieredEngine().start()
+    prefiller, decoder, ranked = (
+        await fake("large"),
+        await fake("large"),
+        await TieredEngine().start(),
+    )
     prefiller.default, ranked.models = prefilled(), ["ranked"]
-    decoder.default = lambda body: words("a") if "kv_transfer_params" in body else [0.5, *words("a")]
+    decoder.default = lambda body: (
+        words("a") if "kv_transfer_params" in body else [0.5, *words("a")]
+    )
     paired = {"transfer_group": "g", "hardware": "cpu"}
     for name in ("chat", "frugal"):
         monkeypatch.setenv(name, name)

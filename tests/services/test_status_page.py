@@ -70,7 +70,7 @@ async def test_it_follows_traffic_without_a_reload(serve, fake, page):
     await expect(page.locator("#ttft figure").first).to_contain_text("100% on target")
     await expect(page.locator("#ttft .median")).to_have_count(1)
     await expect(page.locator("#requests tbody tr")).to_contain_text(
-["so it uses spare capacity.", "The request is expected to meet its target."]
+        ["so it uses spare capacity.", "the best backend that should meet the target."]
     )
 
 
@@ -150,7 +150,9 @@ async def test_it_shows_jobs(rig, backend, tmp_path, page):
     backend.default = [HANG]
     await submit(rig.grpc, tmp_path, numbered(5))
     await page.goto(rig.admin)
-    await expect(page.locator("#queues")).to_contain_text(re.compile("1 batch job.*5 requests left"))
+    await expect(page.locator("#queues")).to_contain_text(
+        re.compile("1 batch job.*5 requests left")
+    )
 
 
 async def test_it_shows_heat_and_budgets(serve, fake, monkeypatch, page):
@@ -163,7 +165,9 @@ async def test_it_shows_heat_and_budgets(serve, fake, monkeypatch, page):
         tenants=[{"name": "evals", "api_key_env": "KEY", "limits": limits}],
     )
     await page.goto(rig.admin)
-    await expect(page.locator("#backends")).to_contain_text(re.compile("100% of its tokens_per_day limit is left.*95 °C.*until it cools"))
+    await expect(page.locator("#backends")).to_contain_text(
+        re.compile("100% of its tokens_per_day limit is left.*95 °C.*until it cools")
+    )
     await expect(page.locator("#tenants")).to_contain_text("tokens_per_day: 1,000,000 of 1,000,000")
 
 
@@ -234,7 +238,9 @@ async def test_a_late_or_refused_request_opens_to_its_report(serve, fake, monkey
     await page.set_viewport_size(PHONE)
     await page.goto(rig.admin)
     rows = page.locator("#requests tbody tr")
-    await expect(rows).to_contain_text(["key is not valid", "requests_per_minute of 1 is used up; there is room in", "slow took"])
+    await expect(rows).to_contain_text(
+        ["key is not valid", "requests_per_minute of 1 is used up; there is room in", "slow took"]
+    )
     await expect(page.locator("#tenants")).to_contain_text(re.compile(r"evals.*\$7\.00"))
     await expect(page.locator("#tenants-about")).to_contain_text("has no admin section")
     await expect(page.get_by_role("status")).to_have_text("Serving")
@@ -265,14 +271,18 @@ async def test_its_share_on_target_is_that_of_the_metrics(serve, backend, monkey
     )
     await page.goto(rig.admin)
     await expect(page.locator(".tile").first).to_contain_text(f"{100 * kept / (kept + missed):g}%")
-    await expect(page.locator(".tile").first).to_contain_text(f"{missed:g} missed · 6 refused · 1 cancelled")
+    await expect(page.locator(".tile").first).to_contain_text(
+        f"{missed:g} missed · 6 refused · 1 cancelled"
+    )
 
 
 async def test_an_open_stream_counts_at_its_first_token(rig, backend, page):
     backend.answer([1.05, delta(content="a"), HANG])
     call = asyncio.create_task(rig.ask("http"))
     await page.goto(rig.admin)
-    await expect(page.locator("#ttft figure").first).to_contain_text(re.compile(r"95% within 1(\.\d)? s"))
+    await expect(page.locator("#ttft figure").first).to_contain_text(
+        re.compile(r"95% within 1(\.\d)? s")
+    )
     call.cancel()
 
 
@@ -353,7 +363,10 @@ async def test_with_workers_it_shows_spending_and_finds_requests(tmp_path, backe
     try:
         for n in range(6):
             headers = {"x-api-key": "a", "x-request-id": f"call-{n}"}
-            url, body = f"http://{listen['http']}/v1/chat/completions", {"model": "m", "messages": HI}
+            url, body = (
+                f"http://{listen['http']}/v1/chat/completions",
+                {"model": "m", "messages": HI},
+            )
             async with ClientSession() as session, session.post(url, json=body, headers=headers):
                 pass
         await tab.goto(f"http://{listen['admin']}")
@@ -422,7 +435,8 @@ async def test_a_hedged_request_shows_the_backend_that_answered(serve, fake, pag
     first, second, gate = await fake(), await fake(), asyncio.Event()
     first.default, second.default = [gate, *words("a")], [HANG]
     rig = await serve(
-        {"name": "first", "url": first.url, "hardware": "tpu"}, {"name": "second", "url": second.url}
+        {"name": "first", "url": first.url, "hardware": "tpu"},
+        {"name": "second", "url": second.url},
     )
     call = asyncio.create_task(send(rig, "r"))
     await until(lambda: second.seen)
@@ -474,7 +488,7 @@ async def test_each_kind_of_trouble_is_named(serve, fake, keys, page):
     await rig.ask("http", key="a", model="few")
     await rig.ask("http", key="b", model="paid", max_tokens=5)
     cases = {
-        "pace": ({"model": "slow"}, r"slow then took \d.* per token, against a target of 50 ms"),
+        "pace": ({"model": "slow"}, r"slow then took \d.* per token .*, against a target of 50 ms"),
         "failover": ({}, "failed on broken, and spare finished it late"),
         "field": ({"temperature": "warm"}, "the field at fault is `temperature`"),
         "limit": ({"model": "few"}, r"few has no room under .* requests_per_minute; .* in \d+ s"),

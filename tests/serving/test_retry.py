@@ -134,7 +134,9 @@ def test_there_is_no_hedge_once_no_first_token_is_awaited(event):
 
 
 @pytest.mark.parametrize(("first_token_s", "is_hedged"), [(0.1, True), (1.0, False)])
-def test_no_hedge_is_paid_for_at_providers_that_are_slower_than_the_target(first_token_s, is_hedged):
+def test_no_hedge_is_paid_for_at_providers_that_are_slower_than_the_target(
+    first_token_s, is_hedged
+):
     story = Story("lpu-a lpu-b")
     for _ in range(5):
         lease = story.lease(only="lpu-a")

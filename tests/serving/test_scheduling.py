@@ -75,7 +75,11 @@ async def test_explain_judges_every_backend_and_sends_nothing(serve, groq, backe
 
     answer, reasons = await verdicts()
     assert (answer.latency_class, answer.backend) == ("interactive", "tpu")
-    assert reasons == ["It charges more per token.", "It is chosen.", "It takes this class only when the preferred backends cannot."]
+    assert reasons == [
+        "It charges more per token.",
+        "It is chosen.",
+        "It takes this class only when the preferred backends cannot.",
+    ]
     assert "= dollars 0.010 + time" in answer.candidates[0].reason
     assert answer.candidates[0].cost_dollars > answer.candidates[1].cost_dollars
     assert all(candidate.predicted_ttft.ToNanoseconds() for candidate in answer.candidates)

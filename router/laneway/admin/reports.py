@@ -5,7 +5,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -171,15 +171,16 @@ def _cause(error: GatewayError) -> str:
 
 
 def _pace(record: RequestRecord) -> str:
-    """Sums up a reply whose first token was on time, and whose later ones were not."""
+    """Gives a late reply's pace up to where it was furthest behind, since it may have caught up."""
     arrivals, queued = record.arrivals or [record.ended_at], record.queued
-    mean_s = (arrivals[-1] - arrivals[0]) / max(1, record.reply_tokens - 1)
     target_s = (queued and queued.latency_class.tpot_s) or 0
-    pause_s = max((later - at for at, later in pairwise(arrivals)), default=0)
+    per_delta = record.reply_tokens / len(arrivals)
+    worst = max(range(len(arrivals)), key=lambda n: arrivals[n] - n * per_delta * target_s)
+    tokens = max(1, round(worst * per_delta))
+    pace = short_duration((arrivals[worst] - arrivals[0]) / tokens)
     return (
-        f"the first token was on time, but {record.route.backend} then took "
-        f"{short_duration(mean_s)} per token, against a target of {short_duration(target_s)}; "
-        f"its longest pause was {short_duration(pause_s)}"
+        f"the first token was on time, but {record.route.backend} then took {pace} per token "
+        f"for the next {tokens:,}, against a target of {short_duration(target_s)}"
     )
 
 
@@ -207,7 +208,9 @@ def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
 def _passed_over(candidates: Sequence[Candidate], lease: Lease | None) -> list[BackendVerdict]:
     chosen = lease.candidate if lease else None
     return [
-        BackendVerdict(each.deployment.backend.name, f"It {why_lost(each, chosen)}.", each.prediction.ttft_s)
+        BackendVerdict(
+            each.deployment.backend.name, f"It {why_lost(each, chosen)}.", each.prediction.ttft_s
+        )
         for each in candidates
         if each is not chosen
     ]

@@ -57,6 +57,7 @@ class StatusReader:
                     name=name,
                     priority=each.priority,
                     ttft_s=each.ttft_s,
+                    ttft_s_per_1k_tokens=each.ttft_s_per_1k_tokens,
                     tpot_s=each.tpot_s,
                     queued=scheduler.queue.count[name],
                     waiting_sessions=scheduler.queue.waiting_for_memory[name],
@@ -138,7 +139,7 @@ class StatusReader:
 
 
 def _tightest_limit(budgets: list[Budget], share_left: float, now: float) -> str:
-    """Names the setting of which only `share_left` is left, or none if the limit is a provider's."""
+    """Names the setting of which only `share_left` is left, or none if it is a provider's."""
     for budget in budgets:
         shares = {key: each.level(now) / each.size for key, each in budget.buckets.items()}
         shares |= {key: cap.share_left(now) for key, cap in budget.caps.items()}

@@ -54,6 +54,7 @@ class ClassView(Struct, kw_only=True):
     name: str
     priority: int
     ttft_s: float | None
+    ttft_s_per_1k_tokens: float = 0.0
     tpot_s: float | None
     queued: int
     #: Those of them that wait for KV memory.

@@ -31,7 +31,11 @@ def why_lost(candidate: Candidate, chosen: Candidate | None) -> str:
     if not chosen or candidate.rejection:
         return why_waiting(candidate)
     term = max(_MEANINGS, key=lambda t: getattr(candidate.cost, t) - getattr(chosen.cost, t))
-    words = _MEANINGS[term] if candidate.total > chosen.total else "is no better than the chosen backend"
+    words = (
+        _MEANINGS[term]
+        if candidate.total > chosen.total
+        else "is no better than the chosen backend"
+    )
     return words + _as_what(candidate, chosen)
 
 
@@ -69,9 +73,9 @@ def reason_for(queued: QueuedRequest, chosen: Candidate, is_overdue: bool) -> st
     elif chosen.cost.miss >= 0.5:
         reason = "the request is likely to be late, and waiting would not help"
     elif chosen.spill:
-        reason = "the request is expected to meet its target here, outside its preferred backends"
+        reason = "this backend is not a preferred one, but is the best that should meet the target"
     else:
-        reason = "the request is expected to meet its target"
+        reason = "this is the best backend that should meet the target"
     if chosen.endpoint.rank is not None:
         reason += f", on data-parallel rank {chosen.endpoint.rank}"
     if prefill := chosen.prefill:

@@ -22,7 +22,9 @@ from laneway.telemetry.history import History
 from laneway.telemetry.metrics import Metrics
 from laneway.telemetry.snapshot import Snapshot
 
-_STATUS, _SPENDING, _REQUESTS = (f"/page/{each}.json" for each in ("status", "spending", "requests"))
+_STATUS, _SPENDING, _REQUESTS = (
+    f"/page/{each}.json" for each in ("status", "spending", "requests")
+)
 MAX_SEARCH_CHARS = 200
 _TEXT = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
 _EXPOSITION = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -90,7 +90,7 @@ function cacheSizes({ kv_tokens, host_tokens }) {
     kv_tokens && `${brief(kv_tokens)} tokens in device memory`,
     host_tokens && `${brief(host_tokens)} tokens in host memory`,
   ];
-  return tiers.some(Boolean) && `Its KV cache holds ${list(tiers)}.`;
+  return tiers.some(Boolean) && `KV cache: ${list(tiers)}.`;
 }
 
 function cacheHits({ prompt_tokens, cached_tokens }) {

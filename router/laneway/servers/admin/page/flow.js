@@ -5,6 +5,8 @@ import { requests, sum, troubles } from "./figures.js";
 import { ago, list, percent, plural, rate } from "./format.js";
 
 const HEIGHT = 268;
+// Beside the charts of first tokens, it is as tall as they are.
+const CHART_HEIGHT = 135;
 const NODE_WIDTH = 8;
 const LABEL_HEIGHT = 38;
 const GAP = 12;
@@ -28,7 +30,7 @@ export function flow({ now, recent }, lanes, width) {
   if (!total) return empty(whyEmpty(now, recent));
 
   const most = Math.max(sources.length, sinks.length);
-  const height = Math.max(HEIGHT, most * (LABEL_HEIGHT + GAP) + 100);
+  const height = Math.max(HEIGHT, CHART_HEIGHT * lanes.filter((lane) => lane.ttft_s).length, most * (LABEL_HEIGHT + GAP) + 100);
   const scale = fittingScale([sources, sinks], height, total);
   for (const nodes of [sources, sinks]) spread(nodes, scale, height);
   const [left, right] = width < 480 ? [84, width - 76] : [104, width - 132];

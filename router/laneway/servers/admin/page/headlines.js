@@ -25,7 +25,7 @@ export function headlines({ access, now, recent }, lanes) {
       "Requests that met their latency target",
       html("b", toneOf(share), share === null ? NONE : score(share)),
       `${count(sum(judged, (each) => each?.misses ?? 0))} missed · ` +
-        `${count(ended("refused", all))} refused · ${count(ended("cancelled", judged))} cancelled by the caller`,
+        `${count(ended("refused", all))} refused · ${count(ended("cancelled", judged))} cancelled`,
       kept,
     ),
     tile(

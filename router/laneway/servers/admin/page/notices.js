@@ -1,6 +1,7 @@
 // The gateway's state in a word, and a notice for each thing that is wrong.
 
 import { byId, fill, html } from "./dom.js";
+import { shareOnTarget } from "./figures.js";
 import { age, count, duration, list, plural } from "./format.js";
 
 const CAUSES_SHOWN = 3;
@@ -70,7 +71,7 @@ function causes(down) {
 /** For a class that only hosted APIs have served, whose own first token is later than the target. */
 function outOfReach({ name, ttft_s, figures }, backends, flows) {
   const taken_s = figures?.ttft_p50_s - figures?.mean_queue_s;
-  if (!ttft_s || !(taken_s > ttft_s)) return null;
+  if (!ttft_s || !(taken_s > ttft_s) || shareOnTarget([figures]) >= 0.5) return null;
   const used = new Set(flows.filter((way) => way.latency_class === name).map((way) => way.backend));
   const serving = backends.filter((backend) => used.has(backend.name));
   if (!serving.length || !serving.every((backend) => backend.hosted)) return null;

@@ -16,9 +16,10 @@ export function queues({ now, recent }, lanes) {
   return [table({ "Latency class": "words", "Queued now": "", "Mean wait": "number" }, rows), jobs(now.jobs)];
 }
 
-function target({ ttft_s, tpot_s }) {
+function target({ ttft_s, ttft_s_per_1k_tokens, tpot_s }) {
   if (!ttft_s) return "No latency target";
-  return `First token in ${duration(ttft_s)}${tpot_s ? `, then ${duration(tpot_s)} per token` : ""}`;
+  const allowance = ttft_s_per_1k_tokens ? ` plus ${duration(ttft_s_per_1k_tokens)} per 1,000 prompt tokens` : "";
+  return `First token in ${duration(ttft_s)}${allowance}${tpot_s ? `, then ${duration(tpot_s)} per token` : ""}`;
 }
 
 function outcomes(figures) {

@@ -36,6 +36,7 @@ export function showRequests(status, lanes, isForced = false) {
   if (isHeld() && isAllowed && !isForced) return;
   shown = !isAllowed ? [] : search ? (search.found ?? []) : status.requests;
   const row = (report, n) => cells(report, n, status.time, lanes);
+  rows.classList.toggle("no-tenants", !shown.some((report) => report.tenant));
   fill("requests", shown.length ? table(COLUMNS, shown.map(row)) : empty(whyEmpty(isAllowed)));
 }
 
