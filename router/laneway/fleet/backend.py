@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from laneway.adapter import Adapter, HandOver, Receiver, Status
-from laneway.core.errors import BackendError, GatewayError, shorten
+from laneway.core.errors import BackendError, GatewayError, NoRoute, shorten
 from laneway.core.events import Output, Tokens
 from laneway.core.request import (
     Operation,
@@ -96,6 +96,8 @@ class Backend:
         self._holds: dict[object, Adapter] = {}
         self._unhealthy = STARTING
         self._streak = 0
+        #: The configured models that it has listed at some time, by their own names.
+        self._once_listed: set[str] = set()
         self._logged_reason: str | None = None
 
     @property
@@ -207,12 +209,20 @@ class Backend:
             # A failure while cleaning up must not turn a cancellation into a retry.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from error
+            if isinstance(error, NoRoute) and self._has_dropped(request.model, error):
+                error.cause = f"it no longer lists the model {request.model}"
             if isinstance(error, GatewayError):
                 raise
             log.error("an adapter crashed", extra={"backend": self.name, **describe_crash(error)})
             raise BackendError(f"its adapter raised {type(error).__name__}") from error
         finally:
             release()
+
+    def _has_dropped(self, own_name: str, error: NoRoute) -> bool:
+        """Whether an engine has restarted with another model, which a probe may not yet show."""
+        if self.lists(own_name):
+            return error.field == "model" and "owned" in self.settings.tags
+        return own_name in self._once_listed
 
     async def watch(self) -> None:
         """Probes its adapter, which has been started, until cancelled."""
@@ -248,6 +258,7 @@ class Backend:
 
     async def _passed(self, status: Status) -> None:
         previous, self.status = self.status, status
+        self._once_listed.update(filter(self.lists, self.settings.models.values()))
         if (ranks := len(status.ranks) or int(bool(status.load)) or self.ranks) != self.ranks:
             log.info("backend's ranks have changed", extra={"backend": self.name, "ranks": ranks})
             self.ranks = ranks
