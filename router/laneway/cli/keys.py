@@ -23,7 +23,8 @@ def create(
     if as_json:
         print_json(_fields(made.key) | {"key": made.secret})
     else:
-        typer.echo(f"The key {made.key.id} of {tenant}. It cannot be shown again.", err=True)
+        typer.echo(f"Created a key for {tenant}, with the id {made.key.id}.", err=True)
+        typer.echo("Its secret is below, and cannot be shown again.", err=True)
         typer.echo(made.secret)
 
 

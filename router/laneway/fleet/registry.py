@@ -213,7 +213,7 @@ class Fleet:
         if tuned and not self._backend(deployment).lists(tuned.engine_name):
             return "does not have the fine-tuned model"
         if unmet := verdict.require - deployment.tags:
-            return f"is not {' or '.join(sorted(unmet))}, which policy requires"
+            return f"does not match {' or '.join(sorted(unmet))}, which policy requires"
         if (
             deployment
             not in self._allowed_by_policy(deployment.model, verdict, bool(tuned)).deployments

@@ -29,7 +29,7 @@ def describe_routing(config: Config) -> Iterator[str]:
         leaves = " (leaves the network)" if "hosted" in trainer.tags else ""
         yield f"{', '.join(trainer.models)}: fine-tuning -> {trainer.name}{leaves}"
     for owner, words in requirements(config):
-        yield f"{owner} keeps its requests to backends that are {' and '.join(words)}"
+        yield f"{owner} requires backends that match {' and '.join(words)}"
 
 
 def backends_by_model(config: Config) -> dict[str, list[BackendSettings]]:

@@ -74,8 +74,8 @@ def _by_format(
     if suffix == ".txt":
         return _text_lines(text)
     if is_table:
-        cause = f"no column is headed {column!r}, only {quote(first)}; rename one, or for a batch"
-        raise BadFile(f"{cause} name it with --column or prompt_column", 1)
+        cause = f"no column is headed {column!r}, only {quote(first)}; give one that heading"
+        raise BadFile(f"{cause}, or name it with --column (prompt_column in the API)", 1)
     raise BadFile(
         f"the file is neither JSON nor a table with a column {column!r}; "
         "if it has a prompt on each line, give it a name that ends in .txt"
