@@ -11,7 +11,7 @@ from laneway.client import GenerateRequest
 def run_explain(address: str, request: GenerateRequest, unary: bool) -> None:
     with connected(address, request) as client:
         answer = client.explain(request, unary=unary, timeout_s=10)
-    table = Table("Backend", "Hardware", "Predicted time to first token", "Price", "Verdict")
+    table = Table("Backend", "Hardware", "Predicted\nfirst token", "Price", "Verdict")
     for candidate in answer.candidates:
         is_open = candidate.HasField("predicted_ttft")
         ttft = f"{candidate.predicted_ttft.ToMilliseconds():,} ms" if is_open else ""
