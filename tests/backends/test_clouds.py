@@ -335,7 +335,7 @@ def check(tmp_path, capsys, caplog):
         out, err = capsys.readouterr()
         assert "secret" not in (out + err + caplog.text).replace("and its secret", "")
         assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
-        errors = [line for line in err.splitlines() if not line.startswith("warning: ")]
+        errors = [line for line in err.splitlines() if not line.startswith(("warning:", "note:"))]
         assert has_passed == (not errors)
         return errors
 

@@ -14,6 +14,7 @@ import msgspec
 import uvloop
 from google.protobuf.message import DecodeError
 
+from laneway.core.audio import AudioSize
 from laneway.core.errors import BackendError, InvalidRequest, Overloaded
 from laneway.core.events import Reply
 from laneway.core.media_sizes import MAX_RECORDING_TOKENS, MIN_TOKENS, size_of
@@ -267,7 +268,8 @@ def transcript_reader(data):
         try:
             any(reader.body(each) is connection.ReadState.DONE for each in reads)
             reply = Reply(None, [kept.output], reader.finish(), None, 0, 0, 0)
-            return [_TranscriptWriter(form).whole(reply) for form in ("json", "text", "srt", "vtt")]
+            writers = (_TranscriptWriter(f, AudioSize()) for f in ("json", "text", "srt", "vtt"))
+            return [writer.whole(reply) for writer in writers]
         except (BackendError, InvalidRequest, Overloaded) as error:
             return str(error)
 
