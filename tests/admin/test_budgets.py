@@ -14,6 +14,7 @@ from laneway.gateway.spending import SpendingKeeper
 from laneway.scheduling.scheduler import Scheduler
 from laneway.scheduling.state.budget import Amount
 from laneway.serving.tenant_budgets import TenantBudgets
+from laneway.state.clock import purge_time
 from laneway.state.database import Database
 from tests.support.admin import ADMIN, Commands
 from tests.support.backend import delta, ending
@@ -78,6 +79,8 @@ def test_a_monthly_cap_refills_when_the_month_ends(spent_at, ends_at, is_told_fi
 async def test_a_monthly_cap_outlasts_a_restart_and_says_when_it_lifts(start, state, monkeypatch):
     offset_s, real = unix("2026-03-29") - time.time(), time.time
     monkeypatch.setattr(time, "time", lambda: real() + offset_s)
+    # Otherwise later tests would see the true time as a jump forward, and would purge nothing.
+    monkeypatch.setattr(purge_time.__self__, "__dict__", dict(vars(purge_time.__self__)))
     for served in (True, True, False):
         rig = await start({"dollars_per_month": 2}, state=state)
         result = await rig.ask("http", key="t", max_tokens=1)
