@@ -110,8 +110,8 @@ def _report(restored: "Restored") -> Iterator[str]:
         yield "Spending that the replaced state recorded still counts against budgets."
     else:
         yield (
-            "The state was empty or damaged, so any spending, drains and revocations that came "
-            "after the backup may be lost."
+            "No earlier state could be read here, so any spending, drains and revocations that "
+            "came after the backup are not included."
         )
     known = carried.known_keys if carried.is_complete else set()
     keys = [f"{name} ({tenant})" for name, tenant in restored.active_keys if name not in known]

@@ -150,7 +150,8 @@ def _paid_bulk(config: Config) -> Iterator[str]:
                 if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
                         f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "
-                        "token, because no backend matches `prefer`; to allow it, add it there"
+                        "token, because no backend matches `prefer`; if you intend that, add "
+                        f"{backend.name} to `classes.{name}.prefer`"
                     )
 
 
