@@ -119,6 +119,17 @@ def comparable(value):
     return {k: v for k, v in kept.items() if v not in (None, "", [], {})}
 
 
+def is_same(one, other):
+    """Allows for rounding, which depends on the sequences that share a step in the engine."""
+    if isinstance(one, float):
+        return other == pytest.approx(one, abs=1e-4)
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    return one == other
+
+
 def without_cut_calls(reply, body):
     """Returns an engine's reply as the caller of `body` should get it, if a limit cut a call."""
     choices = reply.get("choices", {}).values()
@@ -238,7 +249,7 @@ async def test_every_server_answers_as_the_engine_does(serve, engine):
         body = seeded_request(seed, adapter) | {"model": model}
         direct = without_cut_calls(await by_http(rig.session, url, body), body)
         pairs = [(direct, await by_http(rig.session, rig.url, body))]
-        if pairs[0][0] != pairs[0][1]:
+        if not is_same(*pairs[0]):
             # The gateway streams from an engine whenever it can, and only then.
             by_other_way += 1
             direct = without_cut_calls(await by_http(rig.session, url, other_way(body)), body)
@@ -250,7 +261,7 @@ async def test_every_server_answers_as_the_engine_does(serve, engine):
             plain = {"model", "temperature", "seed", "max_tokens", "messages"}
             if body.keys() == plain and not body["temperature"]:
                 pairs.append(([gist(direct)[0][0][0]] * 2, await by_agent_apis(rig, body)))
-        differences += [(body, *pair) for pair in pairs if pair[0] != pair[1]]
+        differences += [(body, *pair) for pair in pairs if not is_same(*pair)]
     for each in differences:
         print(json.dumps(each))
     assert not differences

@@ -40,7 +40,7 @@ async def test_each_format_gives_the_same_text(rig, direct, tmp_path, extension)
         await direct.transcriptions.create(**asked),
         rig.openai.audio.transcriptions.create,
     )
-    assert "weather" in expected.text
+    assert "tomorrow" in expected.text
     assert await create(**asked) == expected
     *deltas, done = [event async for event in await create(stream=True, **asked)]
     assert (len(deltas) > 1, done.text) == (True, expected.text)
@@ -73,7 +73,7 @@ async def test_a_translation_is_the_same(rig, direct, tmp_path):
 
 
 async def test_what_is_not_audio_is_the_callers_error(rig):
-    with pytest.raises(openai.BadRequestError, match="audio file"):
+    with pytest.raises(openai.BadRequestError, match="corrupted audio"):
         await rig.openai.audio.transcriptions.create(model=MODEL, file=("a.wav", b"RIFF" * 99))
     assert await rig.metric("backend_up") == 1
 
@@ -84,4 +84,4 @@ async def test_a_folder_is_transcribed(rig, tmp_path):
         record(folder / f"a.{extension}")
     await Commands(rig.address)("batch", str(folder), "-o", str(out := tmp_path / "out"), key="")
     results = map(json.loads, out.read_text().splitlines())
-    assert ["weather" in each["response"]["body"]["text"] for each in results] == [True] * 6
+    assert ["tomorrow" in each["response"]["body"]["text"] for each in results] == [True] * 6

@@ -147,7 +147,9 @@ def test_the_namespace_refuses_a_pod_that_may_be_root(namespace):
 
 @pytest.mark.parametrize("name", VALUE_SETS)
 def test_each_option_is_installed_turned_off_and_on_and_removed(namespace, name):
-    for values in (VALUE_SETS[name], least(), VALUE_SETS[name]):
+    # Kubernetes lets no claim change its storage class, so that option goes off with its claim.
+    off = least(persistence={"enabled": False}) if name == "volume" else least()
+    for values in (VALUE_SETS[name], off, VALUE_SETS[name]):
         labels = deploy(namespace, values)[0]["metadata"]["labels"]
         for service in namespace.get("services")["items"]:
             assert service["spec"]["selector"].items() <= labels.items()

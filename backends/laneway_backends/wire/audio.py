@@ -111,10 +111,13 @@ class TranscriptReader(AudioReader):
     #: The whole reply, or the event that ended the stream.
     _last: dict[str, Any] | None = None
 
+    def head(self, status: int, headers: dict[str, str]) -> None:
+        super().head(status, headers)
+        self._events = EventParser() if self._media_type.startswith("text/event-stream") else None
+
     def body(self, data: bytes) -> ReadState | None:
-        if not self._media_type.startswith("text/event-stream"):
+        if not self._events:
             return super().body(data)
-        self._events = self._events or EventParser()
         for _, payload in self._events.feed(data):
             event = {} if payload == b"[DONE]" else self._object(payload)
             if payload == b"[DONE]" or event.get("type") == "transcript.text.done":
