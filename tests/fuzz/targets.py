@@ -322,6 +322,7 @@ def grpc_api(data):
         return
     # Written again, a map's entry gains the key and the value that it was sent without.
     has_maps = message.metadata or message.extra_parameters.fields
+    counted += bool(message.prompt_token_ids)  # Packing the ids adds a field that holds them.
     assert count(message.SerializeToString()) <= counted * (3 if has_maps else 1)
     with suppress(InvalidRequest):
         send(grpc_requests.read_call(message, True, None).request)
