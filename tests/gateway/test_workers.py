@@ -220,7 +220,7 @@ async def test_a_worker_that_is_replaced_while_the_state_is_away_learns_from_its
 
             await until(is_replaced, 60)
         for _ in range(8):
-            assert "budget" in (await rig.ask("http", key=capped["key"], max_tokens=9)).message
+            assert "used up" in (await rig.ask("http", key=capped["key"], max_tokens=9)).message
             assert "drained" in (await rig.ask("http", key=free["key"])).message
             assert (await rig.ask("http", key=revoked["key"])).error == "invalid_api_key"
         postgres.start()
