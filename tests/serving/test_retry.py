@@ -12,6 +12,7 @@ from laneway.core.errors import (
 )
 from laneway.core.events import Delta, Finish
 from laneway.core.request import build_request
+from laneway.scheduling.state.backend import Listing
 from laneway.serving.retry import HEDGES_IN_RESERVE, CheckHealth, Retry, RetryLimits, RetryPolicy
 from tests.support.fleets import Bench
 from tests.support.rig import HI
@@ -85,6 +86,21 @@ def test_with_no_budget_a_stream_may_only_leave_a_backend_that_is_down():
     with pytest.raises(BackendError):
         story.policy.after_health_check(lease, error)
     story.scheduler.set_health(lease.backend, "its canary failed")
+    assert story.policy.after_health_check(lease, error) == Retry()
+
+
+@pytest.mark.parametrize("is_deployed_again", [True, False])
+def test_with_no_budget_a_stream_may_leave_a_rank_that_is_gone(is_deployed_again):
+    story, error = Story("gpu", failover={"retry_share": 0}), Unreachable("no such rank")
+    scheduler, models = story.scheduler, {"m": Listing()}
+    scheduler.deploy("gpu", models, ranks=2)
+    scheduler.set_health("gpu", "", of_ranks=["it is warming up", ""])
+    lease = story.begin()
+    scheduler.set_health("gpu", "", of_ranks=["", ""])
+    assert isinstance(story.breaks(lease, error), CheckHealth)
+    if is_deployed_again:  # A large fleet is deployed again only after a delay.
+        scheduler.deploy("gpu", models, ranks=1)
+    scheduler.set_health("gpu", "", of_ranks=[""])
     assert story.policy.after_health_check(lease, error) == Retry()
 
 

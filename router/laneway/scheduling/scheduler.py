@@ -90,7 +90,7 @@ class Scheduler:
         backend, own = self.backends[name], dict(enumerate(of_ranks))
         slots = slots and math.ceil(slots / len(backend.endpoints))
         for rank, endpoint in enumerate(backend.endpoints):
-            reason = down_reason or own.get(rank, "")
+            reason = down_reason or own.get(rank, "it no longer has this rank" if own else "")
             if reason != endpoint.down_reason or (slots and slots != endpoint.slots):
                 self._wake()
             if reason and not endpoint.down_reason:  # It may come back with other memory, empty.

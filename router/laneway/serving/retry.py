@@ -214,8 +214,9 @@ class RetryPolicy:
         return self._start_again(lease, error, now)
 
     def after_health_check(self, lease: Lease, error: GatewayError) -> Retry:
-        """Decides a retry that the retry budget did not cover. Leaving a dead backend is free."""
-        if lease.deployment.backend.down_reason or lease.endpoint.down_reason:
+        """Decides a retry that the budget did not cover. It is free if the endpoint is dead."""
+        endpoint = lease.endpoint
+        if endpoint.down_reason or endpoint not in lease.deployment.backend.endpoints:
             return Retry()
         if self.queued.latency_class.ttft_s is None:
             if self._retries.spend():
