@@ -55,9 +55,15 @@ async def test_a_failover_shows_each_attempt(company, fake):
         (each["backend"], each["outcome"]) for each in (await report(rig, "r1"))["attempts"]
     ]
     assert attempts == [
-        ("x", "failed: backend x failed: it answered with status 500"),
+        ("x", "failed: it answered with status 500"),
         ("y", "finished"),
     ]
+    _, failed, finished = (await rig.run("why", "r1")).split("\n\nAttempt ")
+    assert failed.startswith("1, on x")
+    assert "status 500" in failed
+    assert "None came" in failed
+    assert finished.startswith("2, on y")
+    assert "Finished." in finished
 
 
 async def test_a_waiting_request_shows_what_it_waits_for(company, backend):

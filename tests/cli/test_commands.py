@@ -27,6 +27,13 @@ def is_gone(pid):
     return not psutil.pid_exists(pid)
 
 
+@pytest.mark.parametrize("group", [[], ["jobs"], ["keys"], ["backends"]])
+def test_help_shows_each_summary_whole_and_no_value_for_a_flag(group):
+    options, commands = run(*group, "--help").stdout.split("Commands:")
+    assert "<bool>" not in options
+    assert "..." not in commands
+
+
 def test_check_shows_where_each_class_goes():
     result = run("check", "deploy/laneway.yaml")
     assert result.returncode == 0

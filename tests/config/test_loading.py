@@ -34,6 +34,7 @@ def load(tmp_path):
         (BASE.replace("http://gpu:8000", "${URL}"), 4, "not expanded"),
         (BASE.replace("8000", "${PORT}"), 4, "not expanded"),
         (BASE + "    limits: {tokens_per_minute: 250,000}\n", 5, "without commas"),
+        ("router_settings: {}\nmodel_list: []\n", 2, "this is a LiteLLM file"),
         (BASE + "clases: {}\n", 5, "did you mean 'classes'?"),
         (BASE + "classes:\n  batch:\n    prefers: [gpu]\n", 7, "did you mean 'prefer'?"),
         (BASE + "classes:\n  interactive: {ttft: 500}\n", 6, "give a unit"),

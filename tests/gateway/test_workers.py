@@ -70,7 +70,7 @@ async def test_they_share_keys_caps_metrics_the_page_and_the_log(start, tmp_path
     assert await rig.metric("requests_total") == 24
     assert (await command.json("usage"))[0]["requests"] == 24
     for n in range(6):
-        assert "finished" in await command("why", f"r{n}")
+        assert "Finished." in await command("why", f"r{n}")
     async with rig.session.get(f"{rig.admin}/page/status.json") as reply:
         classes = (await reply.json())["recent"]["classes"].values()
     assert sum(sum(each["outcomes"].values()) for each in classes) == 24

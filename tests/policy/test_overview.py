@@ -9,7 +9,7 @@ from laneway.policy.overview import describe_routing
 @pytest.mark.parametrize(
     ("limits", "said"),
     [
-        ({"tokens_per_day": 9}, "no spending cap"),
+        ({"tokens_per_day": 9}, "no spending cap of its own"),
         ({"dollars_per_month": 900}, "at most $900 per month"),
         ({"dollars_per_day": 50, "dollars_per_hour": 0}, "at most $0 per hour and $50 per day"),
     ],

@@ -86,7 +86,7 @@ def test_dead_ends_and_slips_are_named(keys, said):
 def test_bulk_work_that_falls_to_a_provider_is_doubted_unless_it_is_preferred():
     paid = [BACKENDS[1] | {"models": "m", "price": {"input_per_mtok": 1}}]
     (warning,) = warnings(backends=paid)
-    assert warning.startswith("m: batch goes to g, which is paid by the token")
+    assert warning.startswith("m: batch goes to g, which charges for each request")
     assert not warnings(backends=paid, classes={"batch": {"prefer": "g"}})
 
 

@@ -423,6 +423,7 @@ async def test_a_folder_of_recordings_is_a_job(rig, backend, tmp_path):
         (WEBM, "fr"),
     }
     assert await rig.metric("requests_total", class_="batch", outcome="on_target") == 2
+    assert "calls.wav/" in await commands("jobs", key="")
     (folder / "c.mp3").unlink()
     await commands("batch", str(folder), "-o", f"{out}.jsonl", "--response-format", "vtt", key="")
     assert "WEBVTT" in out.with_suffix(".csv.jsonl").read_text()

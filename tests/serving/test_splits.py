@@ -111,7 +111,8 @@ async def test_it_is_billed_once_and_both_engines_get_the_tenants_salt(vllms, mo
     ]
     assert 0 < sum(parts) <= await rig.metric("time_to_first_token_seconds_sum")
     printed = await Commands(rig.address)("why", "r")
-    assert all(each in printed for each in ("prefill on p", "transfer took", "decode step on d"))
+    lines = "Attempt 1, on d", ", on p\n  KV cache transfer", "First decode step"
+    assert all(each in printed for each in lines)
 
 
 async def test_explain_names_both_engines(vllms):
@@ -312,7 +313,7 @@ async def test_sglangs_decode_engine_is_never_sent_a_request_alone(sglangs, quic
     )
     result = await rig.ask("http")
     assert (result.error, d.seen) == ("unavailable", [])
-    assert "backend p0 is down" in result.message
+    assert "is available: p0 (" in result.message
 
 
 async def test_an_sglang_whose_mode_is_not_its_role_is_down_with_advice(serve, new_engine):

@@ -106,6 +106,13 @@ async def test_a_request_falls_back(pair, monkeypatch, latency_class, settings, 
     )
 
 
+async def test_a_reply_says_that_it_fell_back(pair):
+    rig, big, _ = await pair()
+    big.default = failure(500)
+    async with rig.post(model="chat", stream=True) as reply:
+        assert "fell back" in reply.headers["x-laneway-reason"]
+
+
 async def test_a_callers_own_mistake_does_not_fall_back(pair):
     rig, big, small = await pair()
     big.default = failure(400)
@@ -181,7 +188,7 @@ async def test_explain_names_both_models(pair):
     rig, *_ = await pair({"enabled": False})
     found = await rig.grpc.explain(GenerateRequest(model="chat", messages=HI))
     assert (found.requested_model, found.model, found.backend) == ("chat", "small", "small")
-    assert found.fallbacks[0].startswith("big: backend big is down")
+    assert found.fallbacks[0].startswith("big: no backend that the class")
 
 
 async def test_a_served_model_may_be_given_a_fallback_under_its_own_name(pair):

@@ -187,10 +187,12 @@ def _pace(record: RequestRecord) -> str:
 def _attempt(lease: Lease, began_at: float, now: float) -> AttemptReport:
     result, started_at = lease.result, lease.started_at
     outcome = result.outcome.name.lower().replace("_", " ") if result else "open"
+    if result and result.error:
+        outcome += ": " + result.error.safe_cause.removeprefix(f"backend {lease.backend} failed: ")
     return AttemptReport(
         lease.backend,
         _HEDGE if lease.queued.hedge else lease.reason,
-        f"{outcome}: {result.error.safe_cause}" if result and result.error else outcome,
+        outcome,
         started_at - began_at,
         lease.predicted_ttft_s,
         lease.arrivals[0] - started_at if lease.arrivals else None,

@@ -113,7 +113,7 @@ def drain(
     wait: Annotated[bool, typer.Option("--wait", help="Wait for its requests to end.")] = False,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """Stop sending new requests to a backend, and let its running requests finish."""
+    """Stop sending new requests to a backend. Its running requests will finish."""
     from laneway.cli import backends
 
     backends.drain(address, name, wait)

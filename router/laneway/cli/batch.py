@@ -18,7 +18,7 @@ from laneway.cli.options import as_text
 from laneway.cli.progress import progress_bar, reconnecting, state_of, terminal
 from laneway.cli.recordings import packed
 from laneway.cli.result_file import result_writer
-from laneway.cli.text import one_line
+from laneway.cli.text import dollars, one_line
 from laneway.client import Client, JobSpec, LanewayError
 from laneway.core.durations import rough_duration
 from laneway.core.errors import SetupError
@@ -39,7 +39,7 @@ def run_batch(address: str, file: Path, out: Path, spec: JobSpec, overwrite: boo
     marker = out.with_name(f"{out.name}.job")
     if out.exists() and not (overwrite or marker.exists()):
         raise SetupError(f"{out} exists; to run a new job and replace it, add --overwrite")
-    spec.file_name = as_text(f"{file.resolve().name}.jsonl" if file.is_dir() else file.name)
+    spec.file_name = as_text(f"{file.resolve().name}/" if file.is_dir() else file.name)
     with connected(address) as client:
         with packed(file, spec.batch.endpoint) if file.is_dir() else seekable(file) as source:
             spec.idempotency_key, is_new = _key(marker, source, spec)
@@ -74,7 +74,7 @@ def follow_batch(
     terminal.print(
         f"{state_of(job).capitalize()} in {rough_duration(seconds)}: {batch.succeeded:,} answered, "
         f"{batch.failed:,} failed, {batch.usage.prompt_tokens + batch.usage.completion_tokens:,} "
-        f"tokens, ${batch.cost_dollars:,.2f}. Results are in {out}"
+        f"tokens, {dollars(batch.cost_dollars)}. Results are in {out}"
     )
     for message in errors:
         terminal.print(f"  {one_line(message)}")
@@ -132,7 +132,7 @@ def _watch(client: Client, job_id: str) -> Job:
             figures = [f"{batch.failed:,} failed"] if batch.failed else []
             if bar.per_second and bar.left_s is not None:
                 figures += [f"{bar.per_second:,.1f}/s", f"{rough_duration(bar.left_s)} left"]
-            figures.append(f"${batch.cost_dollars:,.2f}")
+            figures.append(dollars(batch.cost_dollars))
             bar.show(f"{state_of(job)}: {done:,} of {batch.total:,}", figures)
     return job
 

@@ -59,7 +59,7 @@ def batch(
     address: Address = DEFAULT_ADDRESS,
     model: Annotated[str, typer.Option(callback=as_text, help="The model for all lines.")] = "",
     max_tokens: MaxTokens = None,
-    temperature: float | None = None,
+    temperature: Annotated[float | None, typer.Option(help="The sampling temperature.")] = None,
     endpoint: Annotated[
         Literal["chat", "completions", "embeddings", "responses", "transcriptions", "translations"]
         | None,
@@ -82,9 +82,10 @@ def batch(
     rate: Annotated[float | None, typer.Option(help="The most lines to start per second.")] = None,
     window: Window = None,
 ) -> None:
-    """Run a file of prompts or a folder of recordings as a job, and write the results in order.
+    """Run a file of prompts or a folder of recordings as a job.
 
-    If you interrupt the command, the job continues. Run the same command to attach to it again.
+    The results are written in order. If you interrupt the command, the job continues. Run the same
+    command to attach to it again.
     """
     from laneway.cli.batch import run_batch
     from laneway.client import BatchSpec, JobSpec
@@ -121,14 +122,16 @@ def tune(
         str, typer.Option(callback=as_text, help="The new model is ft:MODEL:NAME.")
     ] = "",
     epochs: Annotated[int | None, _number("3", "The number of passes over the examples.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(show_default="0.0002")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(show_default="0.0002", help="The learning rate.")
+    ] = None,
     batch_size: Annotated[int | None, _number("8", "The number of examples per step.")] = None,
     rank: Annotated[int | None, _number("16", "The rank of the LoRA adapter.")] = None,
     max_example_tokens: Annotated[int | None, _number("2048", "Longer examples are cut.")] = None,
     seed: Annotated[int | None, _number("0", "The random seed.")] = None,
     window: Window = None,
 ) -> None:
-    """Fine-tune a model on a file of examples, and print the new model's name."""
+    """Fine-tune a model on a file of examples. The new model's name is printed."""
     from laneway.cli.tune import run_tune
     from laneway.client import JobSpec, TuningSpec
 

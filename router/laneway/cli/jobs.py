@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import typer
 
 from laneway.cli.progress import state_of
-from laneway.cli.text import local_time, one_line, print_table
+from laneway.cli.text import dollars, local_time, one_line, print_table
 from laneway.cli.tune import describe_loss
 from laneway.v1.jobs_pb2 import BatchProgress, Job, TuningProgress
 
@@ -15,7 +15,7 @@ def print_jobs(jobs: Iterable[Job]) -> None:
     for job in jobs:
         batch = job.batch
         done = f"{batch.succeeded + batch.failed:,}/{batch.total:,}"
-        counts = done, f"{batch.failed:,}", f"${batch.cost_dollars:,.2f}"
+        counts = done, f"{batch.failed:,}", dollars(batch.cost_dollars)
         if job.HasField("tuning"):
             counts = f"{job.tuning.step:,}/{job.tuning.total_steps:,}", "", ""
         rows.append((job.id, state_of(job), *counts, local_time(job.create_time), job.file_name))

@@ -35,6 +35,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 
@@ -86,7 +87,7 @@ def check(
 
 @app.command()
 def schema() -> None:
-    """Print the configuration's JSON Schema, with the keys of every installed adapter."""
+    """Print the configuration's JSON Schema. It covers every installed adapter."""
     from laneway.config.json_schema import config_schema
 
     typer.echo(json.dumps(config_schema(), indent=2))
@@ -165,11 +166,11 @@ def simulate(
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
     devices: options.Devices = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Simulate traffic on modelled devices, and compare Laneway with two simple routers."""
+    """Simulate traffic on modelled devices. The report compares Laneway with simpler routers."""
     from laneway.cli.simulate import build_scenario, run_simulation
     from laneway.cli.traffic import Traffic
     from laneway.config.loading import load_config
@@ -188,11 +189,11 @@ def plan(
     seconds: options.Seconds = 120,
     speed: options.Speed = 1,
     devices: options.Devices = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     as_json: options.AsJson = False,
     plot: options.Plot = None,
 ) -> None:
-    """Search for the cheapest mix of GPUs, TPUs and LPU quota that meets the targets."""
+    """Find the cheapest fleet that meets the targets. It may mix GPUs, TPUs and LPU quota."""
     from laneway.cli.plan import run_plan
     from laneway.cli.traffic import Traffic
 
@@ -209,7 +210,7 @@ def demo(
     ] = False,
     seconds: Annotated[float, typer.Option(min=1, max=3600, help="The duration of --fleet.")] = 120,
 ) -> None:
-    """Run chats and a batch job on a small local model, then show TTFT by class."""
+    """Run chats and a batch job on a small local model. Then show TTFT by class."""
     from laneway.cli.demo import run_demo
     from laneway.client import LanewayError
     from laneway.tools.fleet_demo.show import run_fleet_demo

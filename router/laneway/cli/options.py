@@ -28,7 +28,9 @@ Model = Annotated[
     typer.Option(callback=as_text, help="The model. It is needed only if the gateway has several."),
 ]
 LatencyClass = Annotated[str, typer.Option("--class", callback=as_text, help="The latency class.")]
-MaxTokens = Annotated[int | None, typer.Option(min=1, max=2**31 - 1)]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, max=2**31 - 1, help="The most tokens in a reply.")
+]
 Address = Annotated[
     str,
     typer.Option(metavar="HOST:PORT", envvar="LANEWAY_ADDRESS", help="The gateway's gRPC address."),
@@ -44,6 +46,7 @@ Traces = Annotated[
 Start = Annotated[float, typer.Option(min=0, help="The seconds to skip in each trace file.")]
 Seconds = Annotated[float, typer.Option(min=1, max=86_400, help="The duration to simulate.")]
 Speed = Annotated[float, typer.Option(min=0.001, max=1000, help="A factor on the request rate.")]
+Seed = Annotated[int, typer.Option(help="The random seed.")]
 Devices = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A YAML file of device speeds and sizes.")
 ]

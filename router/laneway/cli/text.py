@@ -26,6 +26,11 @@ def local_time(stamp: Timestamp) -> str:
     )
 
 
+def dollars(amount: float) -> str:
+    """Shows cents, or more digits for an amount that would round to nothing."""
+    return f"${amount:.4f}" if 0 < amount < 0.01 else f"${amount:,.2f}"
+
+
 def print_table(
     headings: Sequence[str],
     rows: Sequence[Sequence[str]],

@@ -1,5 +1,7 @@
 """Prints what became of a request."""
 
+from collections.abc import Iterator
+
 import typer
 from google.protobuf.json_format import MessageToDict
 
@@ -8,8 +10,6 @@ from laneway.cli.reports import print_json
 from laneway.cli.text import local_time, one_line, print_table, sentence
 from laneway.core.text import short_duration
 from laneway.v1 import admin_pb2 as pb
-
-_DISAGGREGATED_PHASES = "prefill", "transfer", "first_step"
 
 
 def show_why(address: str, request_id: str, as_json: bool) -> None:
@@ -45,44 +45,38 @@ def _print(report: pb.RequestReport) -> None:
         ("Time to first token", (_time(report, "ttft") or "No token came") + due),
         ("Total time", _time(report, "total_time")),
     ]
-    for name, value in lines:
-        if value:
-            typer.echo(f"{name:<21}{one_line(value)}")
-    typer.echo()
-    times = "Sent after", "Predicted first token", "Actual first token", "Total time"
-    numbers = *times, "Prompt tokens", "Cached tokens", "Output tokens"
-    print_table(
-        ("Backend tried", *numbers, "Outcome", "Why it was tried"),
-        list(map(_attempt, report.attempts)),
-        "The request reached no backend.",
-        numbers,
-    )
-    for each in report.attempts:
-        if each.HasField("prefill_time"):
-            prefill, transfer, step = (_time(each, f"{n}_time") for n in _DISAGGREGATED_PHASES)
-            line = (
-                f"The request was disaggregated. The prefill on {each.prefill_backend} took "
-                f"{prefill}, the KV cache transfer took {transfer}, and the first decode step on "
-                f"{each.backend} took about {step}."
-            )
-            typer.echo(f"\n{one_line(line)}")
+    _print_lines(lines)
+    if not report.attempts:
+        typer.echo("\nThe request reached no backend.")
+    for number, attempt in enumerate(report.attempts, start=1):
+        typer.echo(f"\nAttempt {number}, on {one_line(attempt.backend)}")
+        _print_lines([(f"  {name}", value) for name, value in _attempt(attempt)])
     if others := [(o.backend, _time(o, "predicted_ttft"), o.reason) for o in report.other_backends]:
         typer.echo()
         headings = "Backend not chosen", "Predicted first token", "Why not"
         print_table(headings, others, "", headings[1:2])
 
 
-def _attempt(each: pb.AttemptReport) -> list[str]:
+def _print_lines(lines: list[tuple[str, str]]) -> None:
+    for name, value in lines:
+        if value:
+            typer.echo(f"{name:<21}{one_line(value)}")
+
+
+def _attempt(each: pb.AttemptReport) -> Iterator[tuple[str, str]]:
+    yield "Why this backend", sentence(each.reason)
+    yield "Outcome", sentence(each.outcome)
+    yield "Sent after", _time(each, "start_offset")
+    first_token = _time(each, "ttft") or "None came"
+    yield "First token", f"{first_token}, where {_time(each, 'predicted_ttft')} was predicted"
+    if each.HasField("prefill_time"):
+        yield "Prefill", f"{_time(each, 'prefill_time')}, on {each.prefill_backend}"
+        yield "KV cache transfer", _time(each, "transfer_time")
+        yield "First decode step", f"About {_time(each, 'first_step_time')}"
+    yield "Total time", _time(each, "total_time")
     expected = f" ({each.expected_cached_tokens:,} expected)" if each.expected_cached_tokens else ""
-    return [
-        each.backend,
-        *(_time(each, name) for name in ("start_offset", "predicted_ttft", "ttft", "total_time")),
-        f"{each.prompt_tokens:,}",
-        f"{each.cached_tokens:,}{expected}",
-        f"{each.completion_tokens:,}",
-        each.outcome,
-        sentence(each.reason),
-    ]
+    yield "Prompt tokens", f"{each.prompt_tokens:,}, with {each.cached_tokens:,} cached{expected}"
+    yield "Output tokens", f"{each.completion_tokens:,}"
 
 
 def _time(message: pb.RequestReport | pb.AttemptReport | pb.BackendVerdict, field: str) -> str:

@@ -296,7 +296,7 @@ def model_settings(backend: BackendSettings, model: str) -> ModelSettings:
 
 
 def is_metered(backend: BackendSettings) -> bool:
-    """Whether any of its models is paid for by the token."""
+    """Whether any of its models is paid for by use: by tokens, audio or characters."""
     return backend.price.metered or any(own.price.metered for own in backend.per_model.values())
 
 

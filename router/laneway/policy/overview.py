@@ -114,7 +114,7 @@ def _describe(backend: BackendSettings) -> str:
         for model, own in backend.per_model.items():
             if own.limits.caps_dollars:
                 caps.append(f"{_describe_caps(own.limits)} on {model}")
-        notes.append("; ".join(filter(None, caps)) or "no spending cap")
+        notes.append("; ".join(filter(None, caps)) or "no spending cap of its own")
     return f"{backend.name} ({', '.join(notes)})"
 
 

@@ -44,7 +44,7 @@ def find_warnings(config: Config) -> Iterator[str]:
         yield "`state` is a folder, so replicas do not share issued keys, drains or usage"
     for backend in config.backends:
         if is_metered(backend) and "owned" in backend.tags and "owned" not in backend.labels:
-            yield f"{backend.name} is paid by the token but counts as owned; label it `hosted`"
+            yield f"{backend.name} charges for each request but counts as owned; label it `hosted`"
 
 
 def absent_secrets(config: Config) -> Iterator[str]:
@@ -149,9 +149,9 @@ def _paid_bulk(config: Config) -> Iterator[str]:
             for backend in () if bulk.ttft_s else eligible.all:
                 if is_metered(backend) and backend.tags.isdisjoint(bulk.prefer + bulk.spill):
                     yield (
-                        f"{', '.join(models)}: {name} goes to {backend.name}, which is paid by the "
-                        "token, because no backend matches `prefer`; if you intend that, add "
-                        f"{backend.name} to `classes.{name}.prefer`"
+                        f"{', '.join(models)}: {name} goes to {backend.name}, which charges for "
+                        "each request, because no backend matches `prefer`; if you intend that, "
+                        f"add {backend.name} to `classes.{name}.spill`"
                     )
 
 

@@ -88,6 +88,8 @@ class Dispatcher:
         policy = RetryPolicy(
             self.retry_limits, request, queued, find_eligible, affordable, call.agent_mode
         )
+        if record.fallbacks:
+            policy.reason = "the request fell back after another model could not answer"
         shared = self.fleet, self.queueing, self._splits, self.budgets, self.open_requests.observers
         return await AttemptLoop(*shared, caller, call, record, policy).run()
 

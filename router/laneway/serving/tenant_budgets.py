@@ -272,11 +272,17 @@ def _refusal(
     cause = f"{meter.name} of {meter.size:,.10g} is used up"
     if queued and isinstance(meter, Cap) and (left := meter.unspent(now)) > 0:
         wanted = amount.most_dollars or amount.most_tokens
-        tokens = queued.max_tokens or tuning.ASSUMED_MAX_TOKENS
-        reply = "" if queued.audio else f" with a max_tokens of {tokens:,}"
         cause = (
             f"{meter.name} has {round(left, 6):,.10g} left, too little to reserve "
-            f"{round(wanted, 6):,.10g} for this request{reply}"
+            f"{round(wanted, 6):,.10g} for this request{_reply_size(queued)}"
             f"{' as well as those already running' if wanted <= left else ''}"
         )
     return OverBudget(f"{cause}; there is room in {rough_duration(wait_s)}", retry_after_s=wait_s)
+
+
+def _reply_size(queued: QueuedRequest) -> str:
+    if queued.audio:
+        return ""
+    if queued.max_tokens:
+        return f" with a max_tokens of {queued.max_tokens:,}"
+    return f" (it has no max_tokens, so {tuning.ASSUMED_MAX_TOKENS:,} reply tokens are reserved)"

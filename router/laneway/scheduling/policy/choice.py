@@ -208,7 +208,8 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
         may_wait, longest_s = not queued.late, queued.latency_class.max_wait_s
         if any(each.is_paused for each in down):
             may_wait |= waited_s < (tuning.MAX_RESUME_WAIT_S if longest_s is None else longest_s)
-        cause = "; ".join(f"backend {each.name} is down ({why})" for each, why in down.items())
+        causes = ", ".join(f"{each.name} ({why})" for each, why in down.items())
+        cause = f"no backend that the class {queued.class_name} may use is available: {causes}"
         error = Unavailable(cause, retry_after_s=2)
     else:
         may_wait, error = False, too_large(queued, "its backends' limits allow")
