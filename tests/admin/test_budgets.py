@@ -104,7 +104,7 @@ async def test_a_refusal_tells_of_a_reservation_that_does_not_fit(start):
 async def test_a_refusal_names_no_max_tokens_that_the_caller_did_not_send(start):
     rig = await start({"dollars_per_day": 4096})
     assert not (await rig.ask("http", key="t", max_tokens=1)).error
-    assert "it has no max_tokens, so 4,096 reply tokens" in (await rig.ask("http", key="t")).message
+    assert "for this request and a 4,096-token reply" in (await rig.ask("http", key="t")).message
 
 
 async def test_replies_tell_their_cost_and_what_is_left(start):

@@ -89,7 +89,7 @@ async def test_a_waiting_request_shows_what_it_waits_for(company, backend):
     [
         ({"key": "wrong"}, "the API key is not valid"),
         ({"model": "my secret"}, "model not found; the field at fault is `model`"),
-        ({"key": "b"}, "with no max_tokens, the request and a 4,096-token reply"),
+        ({"key": "b"}, "the request and a 4,096-token reply"),
     ],
 )
 async def test_a_refusal_shows_its_cause_and_none_of_its_text(company, fields, summary):

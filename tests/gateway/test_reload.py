@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from laneway.core.errors import SetupError
-from tests.support.backend import DROP, delta, ending
+from tests.support.backend import DROP, HANG, delta, ending
 from tests.support.rig import Result, until
 from tests.support.spying import until_called
 
@@ -31,6 +31,25 @@ async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, prot
     await until_called(new, "_page", 10)  # These are probes.
     assert old.connections == connections
     assert 'laneway_backend_up{backend="old"}' not in await rig.scrape()
+
+
+@pytest.mark.parametrize("fault", ["drops", "hangs"])
+async def test_a_stream_leaves_a_removed_backend_that_fails_even_with_no_retry_budget(
+    serve, fake, fault
+):
+    old, new, go = await fake(), await fake(), asyncio.Event()
+    keys = {"failover": {"retry_share": 0}, "classes": {"interactive": {"hedge": False}}}
+    rig = await serve({"name": "old", "url": old.url}, **keys)
+    old.default = [go, DROP]
+    stream = asyncio.create_task(rig.ask("http"))
+    await until(lambda: old.seen)
+    await rig.reload({"name": "new", "url": new.url}, **keys)
+    await rig.until_metric("backend_up", 1, backend="new")
+    if fault == "drops":
+        go.set()
+    else:
+        old.canary = [HANG]
+    assert ((await stream).text, len(new.seen)) == ("one two three", 1)
 
 
 async def test_a_backend_removed_and_added_again_in_mid_request_leaks_no_count(

@@ -150,4 +150,4 @@ async def test_what_a_budget_closes_is_explained(serve, fake, tenants):
             await client.explain(GenerateRequest(model="m", messages=HI))
         )
     await rig.reload(*entries, tenants=tenants(limits={"tokens_per_day": 4000}))
-    assert "with no max_tokens" in (await rig.ask("http", key="key-a")).message
+    assert "set a smaller max_tokens" in (await rig.ask("http", key="key-a")).message

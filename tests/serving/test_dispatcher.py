@@ -80,7 +80,7 @@ async def test_an_unreachable_backend_is_named_with_the_cause(serve, protocol, m
     rig = await serve({"name": "gone", "url": f"127.0.0.1:{free_port()}", "models": models})
     result = await rig.ask(protocol)
     assert result.error == "unavailable"
-    words = "the class interactive may use is available: gone" if models else "backend gone is down"
+    words = "this interactive request is up: gone" if models else "backend gone is down"
     assert f"{words} (cannot connect: connection refused)" in result.message
     assert result.retry_after_s
 

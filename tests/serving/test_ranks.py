@@ -137,6 +137,18 @@ async def test_the_number_of_ranks_may_change_under_load(ranked):
     await rig.until_idle()
 
 
+async def test_a_dead_rank_stays_down_when_a_large_fleet_is_indexed_late(ranked):
+    rig, _ = await ranked(ranks=2)
+    fleet = rig.gateway.fleet
+    backend = fleet.backends["gpu"]
+    await rig.until_metric("backend_ranks_up", 2)
+    backend.breakers[1].down_reason = "it hangs"
+    fleet.scheduler.deploy("gpu", {}, ranks=3)  # The scheduler still has the old number of ranks.
+    del fleet._deployed[backend]
+    fleet._index()
+    assert [e.down_reason for e in fleet.scheduler.backends["gpu"].endpoints] == ["", "it hangs"]
+
+
 async def test_events_correct_the_index_of_the_rank_that_sent_them(ranked):
     rig, engine = await ranked(publishes=True)
     await asyncio.gather(*(each.subscribed() for each in engine.publishers))

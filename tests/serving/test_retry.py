@@ -13,7 +13,14 @@ from laneway.core.errors import (
 from laneway.core.events import Delta, Finish
 from laneway.core.request import build_request
 from laneway.scheduling.state.backend import Listing
-from laneway.serving.retry import HEDGES_IN_RESERVE, CheckHealth, Retry, RetryLimits, RetryPolicy
+from laneway.serving.retry import (
+    HEDGES_IN_RESERVE,
+    RETRIES_IN_RESERVE,
+    CheckHealth,
+    Retry,
+    RetryLimits,
+    RetryPolicy,
+)
 from tests.support.fleets import Bench
 from tests.support.rig import HI
 
@@ -102,6 +109,17 @@ def test_with_no_budget_a_stream_may_leave_a_rank_that_is_gone(is_deployed_again
         scheduler.deploy("gpu", models, ranks=1)
     scheduler.set_health("gpu", "", of_ranks=[""])
     assert story.policy.after_health_check(lease, error) == Retry()
+
+
+def test_leaving_a_backend_that_is_down_does_not_use_the_budget():
+    story = Story("tpu gpu")
+    for _ in range(2 * RETRIES_IN_RESERVE):
+        story.scheduler.set_health("tpu", "")
+        story.scheduler.set_health("gpu", "it is starting")
+        lease = story.begin()
+        story.scheduler.set_health("gpu", "")
+        story.scheduler.set_health("tpu", "its canary failed")
+        assert story.breaks(lease) == Retry()
 
 
 def test_with_no_budget_bulk_work_backs_off():

@@ -313,7 +313,7 @@ async def test_sglangs_decode_engine_is_never_sent_a_request_alone(sglangs, quic
     )
     result = await rig.ask("http")
     assert (result.error, d.seen) == ("unavailable", [])
-    assert "is available: p0 (" in result.message
+    assert "is up: p0 (" in result.message
 
 
 async def test_an_sglang_whose_mode_is_not_its_role_is_down_with_advice(serve, new_engine):

@@ -188,7 +188,7 @@ async def test_explain_names_both_models(pair):
     rig, *_ = await pair({"enabled": False})
     found = await rig.grpc.explain(GenerateRequest(model="chat", messages=HI))
     assert (found.requested_model, found.model, found.backend) == ("chat", "small", "small")
-    assert found.fallbacks[0].startswith("big: no backend that the class")
+    assert found.fallbacks[0].startswith("big: no backend that may serve")
 
 
 async def test_a_served_model_may_be_given_a_fallback_under_its_own_name(pair):

@@ -149,13 +149,16 @@ class Backend:
         self, settings: BackendSettings, adapter: Adapter | None, fleet_size: int
     ) -> None:
         """Takes up new settings. A new adapter takes all further requests."""
+        if self.removed:
+            self.status = None
         self.settings, self.removed, self._fleet_size = settings, False, fleet_size
         if adapter:
             self.adapter = adapter
             self.probed.clear()
 
     def remove(self) -> None:
-        self.removed, self.status = True, None
+        """Starts its drain. It keeps its last status, so that canaries still know its models."""
+        self.removed = True
         self.probed.set()  # No check will come, so nothing may wait for one.
 
     def lend(self, lent: bool) -> None:

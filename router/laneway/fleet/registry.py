@@ -311,7 +311,11 @@ class Fleet:
             )
             for model, name in backend.models.items()
         }
-        return source, self.scheduler.deploy(backend.name, listings, backend.ranks)
+        deployments = self.scheduler.deploy(backend.name, listings, backend.ranks)
+        # If the ranks have changed, their endpoints are new and know nothing of their breakers.
+        down_reason = self.scheduler.backends[backend.name].down_reason
+        self.scheduler.set_health(backend.name, down_reason, status.slots, backend.rank_faults)
+        return source, deployments
 
 
 def down_reasons(backends: Iterable[Backend]) -> str:

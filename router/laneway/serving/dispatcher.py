@@ -88,7 +88,7 @@ class Dispatcher:
         policy = RetryPolicy(
             self.retry_limits, request, queued, find_eligible, affordable, call.agent_mode
         )
-        if record.fallbacks:
+        if record.fallbacks and record.fallbacks[0][0] != record.model:
             policy.reason = "the request fell back after another model could not answer"
         shared = self.fleet, self.queueing, self._splits, self.budgets, self.open_requests.observers
         return await AttemptLoop(*shared, caller, call, record, policy).run()

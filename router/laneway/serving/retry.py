@@ -214,9 +214,8 @@ class RetryPolicy:
         return self._start_again(lease, error, now)
 
     def after_health_check(self, lease: Lease, error: GatewayError) -> Retry:
-        """Decides a retry that the budget did not cover. It is free if the endpoint is dead."""
-        endpoint = lease.endpoint
-        if endpoint.down_reason or endpoint not in lease.deployment.backend.endpoints:
+        """Decides a retry that the retry budget did not cover."""
+        if self._is_out_of_service(lease):
             return Retry()
         if self.queued.latency_class.ttft_s is None:
             if self._retries.spend():
@@ -293,7 +292,17 @@ class RetryPolicy:
             will_return |= not isinstance(error, Unreachable)  # The next transfer may work.
         if not (will_return or self.elsewhere(lease.at_fault, now).eligible.any_up()):
             raise error
-        return Retry() if not can_wait and self._retries.spend() else CheckHealth()
+        if not can_wait and (self._is_out_of_service(lease.at_fault) or self._retries.spend()):
+            return Retry()
+        return CheckHealth()
+
+    def _is_out_of_service(self, lease: Lease) -> bool:
+        """Whether an attempt's endpoint is down or removed. Leaving one does not use the budget."""
+        return (
+            bool(lease.endpoint.down_reason)
+            or lease.endpoint not in lease.deployment.backend.endpoints
+            or lease.backend not in self._find_eligible().backend_names
+        )
 
     def _can_be_served_whole(self) -> bool:
         return self._fitting(self._find_eligible(), self.request).unsplit().any_up()

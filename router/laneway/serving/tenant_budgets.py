@@ -285,4 +285,4 @@ def _reply_size(queued: QueuedRequest) -> str:
         return ""
     if queued.max_tokens:
         return f" with a max_tokens of {queued.max_tokens:,}"
-    return f" (it has no max_tokens, so {tuning.ASSUMED_MAX_TOKENS:,} reply tokens are reserved)"
+    return f" and a {tuning.ASSUMED_MAX_TOKENS:,}-token reply"

@@ -209,7 +209,7 @@ def _refusal(queued: QueuedRequest, candidates: list[Candidate], now: float) -> 
         if any(each.is_paused for each in down):
             may_wait |= waited_s < (tuning.MAX_RESUME_WAIT_S if longest_s is None else longest_s)
         causes = ", ".join(f"{each.name} ({why})" for each, why in down.items())
-        cause = f"no backend that the class {queued.class_name} may use is available: {causes}"
+        cause = f"no backend that may serve this {queued.class_name} request is up: {causes}"
         error = Unavailable(cause, retry_after_s=2)
     else:
         may_wait, error = False, too_large(queued, "its backends' limits allow")

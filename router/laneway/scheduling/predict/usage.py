@@ -43,7 +43,6 @@ def too_large(queued: QueuedRequest, limit: str) -> TooLarge:
     if queued.max_tokens:
         subject = "with its max_tokens, the request is"
     else:
-        subject = (
-            f"with no max_tokens, the request and a {tuning.ASSUMED_MAX_TOKENS:,}-token reply are"
-        )
+        subject = f"the request and a {tuning.ASSUMED_MAX_TOKENS:,}-token reply are"
+        limit += "; set a smaller max_tokens"
     return TooLarge(f"{subject} larger than {limit}", field="max_tokens")
