@@ -35,7 +35,7 @@ async def test_a_removed_backend_drains_and_is_then_left_alone(serve, fake, prot
 
 @pytest.mark.parametrize("fault", ["drops", "hangs"])
 async def test_a_stream_leaves_a_removed_backend_that_fails_even_with_no_retry_budget(
-    serve, fake, fault
+    serve, fake, fault, quick_watchdog
 ):
     old, new, go = await fake(), await fake(), asyncio.Event()
     keys = {"failover": {"retry_share": 0}, "classes": {"interactive": {"hedge": False}}}
