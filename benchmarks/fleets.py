@@ -27,7 +27,7 @@ CASES = (
 
 def play(fleet: str, traffic: str, per_s: float, bulk: int, policy: str, seed: int) -> Summary:
     backends = [
-        {"name": f"b{n}", "hardware": kind, "url": "unused", "models": ["m"]}
+        {"name": f"b{n}", "hardware": kind, "url": "https://unused", "models": ["m"]}
         | (GROQ if kind == "lpu" else {"adapter": "vllm"})
         for n, kind in enumerate(fleet.split())
     ]
