@@ -492,7 +492,7 @@ async def test_each_kind_of_trouble_is_named(serve, fake, keys, page):
         "failover": ({}, "failed on broken, and spare finished it late"),
         "field": ({"temperature": "warm"}, "the field at fault is `temperature`"),
         "limit": ({"model": "few"}, r"few has no room under .* requests_per_minute; .* in \d+ s"),
-        "cap": ({"model": "paid", "key": "b"}, "dollars_per_day.* with .*max_tokens|no max_tokens"),
+        "cap": ({"model": "paid", "key": "b"}, "token reply .* dollars_per_day.*max_tokens"),
     }
     for name, (fields, _) in cases.items():
         await send(rig, name, **{"key": "a"} | fields)
