@@ -97,6 +97,7 @@ class Transport(asyncio.Transport):
     get_extra_info = write = writelines = pause_reading = resume_reading = get_write_buffer_size = (
         lambda *_: 0
     )
+    set_write_buffer_limits = write
 
 
 class Handler:

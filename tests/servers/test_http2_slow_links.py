@@ -48,6 +48,15 @@ async def test_other_calls_go_on_beside_a_long_reply(rig, backend, caller):
     assert (caller.fields[chat]["grpc-status"], long in caller.closed) == ("0", False)
 
 
+async def test_unread_tokens_wait_with_their_stream_where_they_are_counted(rig, backend, caller):
+    backend.answer([*[delta(content="x" * 200), 0.0] * 20_000, HANG])
+    caller.transport.pause_reading()
+    caller.call(REQUEST)
+    (connection,) = connections(rig)
+    await until(lambda: connection.unsent_bytes() > MIB // 8)
+    assert connection.transport.get_write_buffer_size() < MIB // 32
+
+
 async def test_a_status_waits_out_a_full_socket(rig, backend, caller):
     await block(rig, backend, caller)
     unfinished = caller.call(REQUEST[:5], ends=False, path="/a/b")

@@ -83,7 +83,7 @@ class Caller(ABC):
         raise NotImplementedError
 
     def deltas(self, deltas: Sequence[Delta]) -> int:
-        """Sends output without waiting, and returns how many bytes the caller has yet to take."""
+        """Sends output without waiting, and returns the memory that unread output takes."""
         raise NotImplementedError
 
     def text(self, text: str, is_reasoning: bool) -> int:

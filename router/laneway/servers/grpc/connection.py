@@ -26,6 +26,9 @@ TURN_BYTES, TURN_FRAMES, FRAMES_PER_CALL = 64 << 10, 640, 8
 # A caller that does not read its replies may open this many more calls before it is not heard.
 MAX_CALLS_WHILE_BLOCKED = 256
 WRITE_BYTES = 64 << 10
+# Little may wait in the transport, where a token's frame takes thirty times its size in memory
+# and counts against no tenant.
+MAX_BUFFERED_BYTES = 1 << 10
 
 _SETTINGS = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -62,6 +65,7 @@ class GrpcConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(MAX_BUFFERED_BYTES)
         self.peer = self.port.peer_of(transport)
         # The jitter keeps callers that came together from all moving together.
         self._ager = self._loop.call_later(

@@ -20,6 +20,8 @@ _KEPT_CHARS = 2048
 # uvloop's TLS does not report what it has passed to the socket's buffer, if that was in one write.
 _TLS_SHOWS_BYTES = 256 << 10
 _PARTS_A_WRITE = 128
+# uvloop keeps about this much for each write that waits, which is several times a token's event.
+_WAITING_WRITE_BYTES = 900
 _PROTOCOL = b"HTTP/1.1 "
 
 
@@ -46,7 +48,7 @@ class Exchange:
     begun = keep_alive = _is_between_chunks = False
     chunked = True
     _unsent_head = b""
-    _unseen_bytes = _probes = 0
+    _unseen_bytes = _probes = _waiting_writes = 0
 
     def __init__(self, transport: asyncio.Transport, peer: Peer) -> None:
         self._transport, self.peer = transport, peer
@@ -76,7 +78,7 @@ class Exchange:
         self._is_between_chunks = self.chunked
 
     def write(self, data: bytes, tail: bytes = b"") -> int:
-        """Sends part of a streamed reply, and returns how many bytes the caller has yet to take."""
+        """Sends part of a streamed reply, and returns the memory that unread output takes."""
         if self.chunked and data:  # An empty chunk would be the end.
             data = b"%b%x\r\n%b\r\n%b" % (self._unsent_head, len(data), data, tail)
         else:
@@ -84,7 +86,9 @@ class Exchange:
         self._unsent_head = b""
         if not self._transport.is_closing():
             (self._transport.write if len(data) < _TLS_SHOWS_BYTES else self._send)(data)
-        return self._transport.get_write_buffer_size()
+        unread_bytes = self._transport.get_write_buffer_size()
+        self._waiting_writes = self._waiting_writes + 1 if unread_bytes else 0
+        return unread_bytes + _WAITING_WRITE_BYTES * self._waiting_writes
 
     def end(self, data: bytes) -> None:
         self.write(data, b"0\r\n\r\n" if self.chunked else b"")
@@ -110,8 +114,10 @@ class Exchange:
         """Waits until the caller has taken all that was written, or raises `SlowReader`."""
         if unread_bytes := self._transport.get_write_buffer_size():
             if self.permit:
-                self.permit.hold("unread output", unread_bytes + self._unseen_bytes, must=True)
+                unread_bytes += self._unseen_bytes + _WAITING_WRITE_BYTES * self._waiting_writes
+                self.permit.hold("unread output", unread_bytes, must=True)
             await until_read(self._transport.get_write_buffer_size, self._unseen_bytes)
+        self._waiting_writes = 0
 
     def hold_body(self) -> None:
         """Takes memory for as much of a body of unknown length as has come, or raises."""
