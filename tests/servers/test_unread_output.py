@@ -52,3 +52,13 @@ async def test_the_count_stays_with_the_tenant_until_the_caller_has_caught_up(ri
             await asyncio.get_running_loop().sock_recv(theirs, PAUSE_BYTES)
         await waiting
     assert exchange.write(b"a") == 0
+
+
+async def test_the_count_does_not_grow_for_a_reader_that_keeps_pace(link):
+    exchange, theirs = link
+    await fall_behind(exchange, 200)
+    for _ in range(5000):
+        await asyncio.get_running_loop().sock_recv(theirs, len(b"c8\r\n\r\n") + 200)
+        counted_bytes = exchange.write(bytes(200))
+        await asyncio.sleep(0)
+    assert counted_bytes < 2 * PAUSE_BYTES

@@ -22,8 +22,9 @@ CALL_BYTES = 48 << 10
 # The shares of the file descriptors for connections to backends, and for callers' connections to
 # each server.
 CALLS_DESCRIPTOR_SHARE, PORT_DESCRIPTOR_SHARES = 0.4, {"http": 0.4, "grpc": 0.2}
-# A server may have one connection for each this much of the process's memory.
-BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, 1 << 20
+# A server may have one connection for each this much of the process's memory. Beneath TLS, uvloop
+# hides up to 64 KiB of waiting writes, which were measured to take 1.2 MB in gRPC's small frames.
+BYTES_A_CONNECTION, BYTES_A_TLS_CONNECTION = 128 << 10, {"http": 1 << 20, "grpc": 2 << 20}
 SMALL_BODY_BYTES = 4 << 10
 # A tenant counts as active for this long after a call.
 ACTIVE_S = 10.0
@@ -57,7 +58,7 @@ class Permits:
         self.slots.is_shared = self.memory.is_shared = tenants.are_several
 
     def max_connections(self, port_name: str, has_tls: bool) -> int:
-        each_bytes = BYTES_A_TLS_CONNECTION if has_tls else BYTES_A_CONNECTION
+        each_bytes = BYTES_A_TLS_CONNECTION[port_name] if has_tls else BYTES_A_CONNECTION
         share = int(self._descriptors * PORT_DESCRIPTOR_SHARES[port_name])
         most = min(MAX_OPEN_CALLS, share, self.memory_limit_bytes // each_bytes)
         return most + SPARE_DESCRIPTORS // 4

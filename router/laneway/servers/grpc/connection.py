@@ -26,8 +26,8 @@ TURN_BYTES, TURN_FRAMES, FRAMES_PER_CALL = 64 << 10, 640, 8
 # A caller that does not read its replies may open this many more calls before it is not heard.
 MAX_CALLS_WHILE_BLOCKED = 256
 WRITE_BYTES = 64 << 10
-# Little may wait in the transport, where a token's frame takes thirty times its size in memory
-# and counts against no tenant.
+# uvloop keeps about 840 bytes for each write that waits, and no tenant is charged for them. A low
+# limit keeps output with its stream, where it is counted.
 MAX_BUFFERED_BYTES = 1 << 10
 
 _SETTINGS = {

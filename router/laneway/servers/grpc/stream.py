@@ -126,7 +126,7 @@ class Stream:
         return is_compressed, message
 
     def send(self, message: bytes) -> int:
-        """Queues a message, and returns about how many bytes the caller has yet to take.
+        """Queues a message, and returns the memory that unread output takes.
 
         The first leaves at once. Others leave with those of the connection's other streams.
         """

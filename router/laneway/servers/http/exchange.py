@@ -1,6 +1,7 @@
 """One HTTP request, and the means to answer it."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from email.utils import formatdate
 from functools import lru_cache
@@ -20,7 +21,7 @@ _KEPT_CHARS = 2048
 # uvloop's TLS does not report what it has passed to the socket's buffer, if that was in one write.
 _TLS_SHOWS_BYTES = 256 << 10
 _PARTS_A_WRITE = 128
-# uvloop keeps about this much for each write that waits, which is several times a token's event.
+# uvloop was measured to keep about 840 bytes for each write that waits, beside its data.
 _WAITING_WRITE_BYTES = 900
 _PROTOCOL = b"HTTP/1.1 "
 
@@ -48,13 +49,15 @@ class Exchange:
     begun = keep_alive = _is_between_chunks = False
     chunked = True
     _unsent_head = b""
-    _unseen_bytes = _probes = _waiting_writes = 0
+    _unseen_bytes = _probes = 0
 
     def __init__(self, transport: asyncio.Transport, peer: Peer) -> None:
         self._transport, self.peer = transport, peer
         self.headers: dict[str, str] = {}
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
+        # The offset at which each waiting write ends.
+        self._write_ends: deque[int] = deque()
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
@@ -86,9 +89,13 @@ class Exchange:
         self._unsent_head = b""
         if not self._transport.is_closing():
             (self._transport.write if len(data) < _TLS_SHOWS_BYTES else self._send)(data)
-        unread_bytes = self._transport.get_write_buffer_size()
-        self._waiting_writes = self._waiting_writes + 1 if unread_bytes else 0
-        return unread_bytes + _WAITING_WRITE_BYTES * self._waiting_writes
+        if not (unread_bytes := self._transport.get_write_buffer_size()):
+            return 0
+        ends = self._write_ends
+        ends.append(len(data) + (ends[-1] if ends else 0))
+        while ends[0] <= ends[-1] - unread_bytes:
+            ends.popleft()
+        return unread_bytes + _WAITING_WRITE_BYTES * len(ends)
 
     def end(self, data: bytes) -> None:
         self.write(data, b"0\r\n\r\n" if self.chunked else b"")
@@ -114,10 +121,9 @@ class Exchange:
         """Waits until the caller has taken all that was written, or raises `SlowReader`."""
         if unread_bytes := self._transport.get_write_buffer_size():
             if self.permit:
-                unread_bytes += self._unseen_bytes + _WAITING_WRITE_BYTES * self._waiting_writes
+                unread_bytes += self._unseen_bytes + _WAITING_WRITE_BYTES * len(self._write_ends)
                 self.permit.hold("unread output", unread_bytes, must=True)
             await until_read(self._transport.get_write_buffer_size, self._unseen_bytes)
-        self._waiting_writes = 0
 
     def hold_body(self) -> None:
         """Takes memory for as much of a body of unknown length as has come, or raises."""
