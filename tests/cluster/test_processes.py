@@ -11,7 +11,7 @@ import pytest
 from laneway.client import AsyncClient
 from tests.support.backend import delta, ending
 from tests.support.balancer import Balancer
-from tests.support.jobs import answer_of, echo, numbered, results_of, submit
+from tests.support.jobs import answer_of, echo, numbered, prompt_of, results_of, submit
 from tests.support.process import serving
 from tests.support.rig import Rig, until
 
@@ -35,7 +35,13 @@ def launch(backend, store, tmp_path):
 async def test_a_job_is_shared_and_outlives_the_replica_that_took_it(
     launch, backend, postgres, tmp_path
 ):
-    backend.default, state = lambda body: [0.2, *echo(body)], postgres.new_database()
+    def answer(body):
+        """Keeps one line in fifty open until a replica has died, so the job cannot end first."""
+        first, *rest = echo(body)
+        hold = [killed] if prompt_of(body).endswith(("00", "50")) else []
+        return [0.2, first, *hold, *rest]
+
+    backend.default, state, killed = answer, postgres.new_database(), asyncio.Event()
     (doomed, first), (_, second) = await launch(state=state), await launch(state=state)
     async with AsyncClient(first["grpc"]) as client, aiohttp.ClientSession() as session:
         job = await submit(client, tmp_path, numbered(4000))
@@ -45,11 +51,13 @@ async def test_a_job_is_shared_and_outlives_the_replica_that_took_it(
                 return await rig.metric("job_lines_total") > 0
 
             await until(has_worked, 40)
-    assert len(backend.seen) < 4000
     doomed.kill()
+    await asyncio.to_thread(doomed.wait)
+    killed.set()
     async with AsyncClient(second["grpc"]) as client:
         answers = [answer_of(result.output_json) for result in await results_of(client, job)]
     assert answers == [f"re: p{n}" for n in range(4000)]
+    assert len(backend.seen) > 4000
 
 
 async def test_a_rolling_restart_loses_no_call(launch, backend):
