@@ -18,7 +18,7 @@ from laneway.core.events import CacheEvent, Load
 from laneway.core.parameters import OPERATION_FEATURES
 from laneway.core.request import Request
 from laneway.core.tuned import PUBLIC_PREFIX, TunedModel
-from laneway.fleet.backend import PAUSED, Backend
+from laneway.fleet.backend import PAUSED, STARTING, Backend
 from laneway.fleet.breaker import Breaker
 from laneway.policy.classify import Verdict
 from laneway.policy.tiers import find_tiers
@@ -57,6 +57,8 @@ class Fleet:
         self.listeners: list[Callable[[Backend], None]] = []
         #: By tenant and public name.
         self.tuned: dict[tuple[str, str], TunedModel] = {}
+        #: The backends whose models are not in the index yet, though they may have stated them.
+        self.unlisted: list[Backend] = []
         self._knows_tuned = False
         self._on_new_version = on_new_version
         self._configured: list[Backend] = []
@@ -146,9 +148,9 @@ class Fleet:
         if may_use and model in self._by_model:
             return
         known = f"the models are {', '.join(names)}" if (names := suggest()) else ""
-        if may_use and (unlisted := self.unlisted()):
+        if may_use and self.unlisted:
             detail = "; ".join(filter(None, (f"the model {quote(model)} is not known yet", known)))
-            raise Unavailable(down_reasons(unlisted), detail=detail, retry_after_s=2)
+            raise Unavailable(down_reasons(self.unlisted), detail=detail, retry_after_s=2)
         cause = f"unknown model {quote(model)}; {known or 'no backend lists it'}"
         raise UnknownModel(cause, field="model")
 
@@ -226,10 +228,6 @@ class Fleet:
     def _backend(self, deployment: Deployment) -> Backend:
         return self.backends[deployment.backend.name]
 
-    def unlisted(self) -> list[Backend]:
-        """Returns the backends that have not yet said which models they serve."""
-        return [backend for backend in self if not backend.models and not backend.status]
-
     def _with_tuned_model(self, tuned: TunedModel, verdict: Verdict) -> Eligible:
         """Returns the deployments that have loaded a fine-tuned model.
 
@@ -254,7 +252,7 @@ class Fleet:
             raise Unavailable(f"no backend serves {model} any more", retry_after_s=2)
         if needs_loras:
             serving = [each for each in serving if self._backend(each).adapter.serves_loras]
-        unlisted = self.unlisted()
+        unlisted = self.unlisted
         tiers = find_tiers(target, verdict.require, serving, [each.settings for each in unlisted])
         if eligible := Eligible(*tiers):
             self._eligible[key] = eligible
@@ -294,6 +292,7 @@ class Fleet:
             self._indexing = None
         self._deployed = {backend: self._deploy(backend) for backend in self}
         self._by_model, self._eligible = {}, {}
+        self.unlisted = [backend for backend in self if not backend.models and not backend.status]
         for _, deployments in self._deployed.values():
             for model, deployment in deployments.items():
                 self._by_model.setdefault(model, []).append(deployment)
@@ -319,7 +318,9 @@ class Fleet:
 
 
 def down_reasons(backends: Iterable[Backend]) -> str:
-    return "; ".join(f"backend {each.name} is down ({each.down_reason})" for each in backends)
+    return "; ".join(
+        f"backend {each.name} is down ({each.down_reason or STARTING})" for each in backends
+    )
 
 
 def _source(backend: Backend) -> object:

@@ -210,7 +210,7 @@ class Resolver:
         if not (paths := self.virtual_models.resolve(name, owner, is_open)):
             raise Forbidden(f"policy leaves no model that may answer for {name}")
         # A name that only a pattern matches may be one that an engine has yet to list.
-        unlisted = self._fleet.unlisted() if name != asked else []
+        unlisted = self._fleet.unlisted if name != asked else []
         earlier: list[Sequence[Tagged]] = [[each.settings] for each in unlisted[:1]]
         models = []
         for path in paths:
