@@ -57,6 +57,22 @@ async def test_unread_tokens_wait_with_their_stream_where_they_are_counted(rig, 
     assert connection.transport.get_write_buffer_size() < MIB // 32
 
 
+async def test_the_count_does_not_grow_for_a_reader_that_stays_a_little_behind(rig, backend):
+    backend.answer([delta(content="x"), HANG])
+    async with http2_caller(rig, auto_window_update=False) as caller:
+        number = caller.call(REQUEST)
+        await until(lambda: caller.data[number])
+        (connection,) = connections(rig)
+        stream = connection._streams[number]
+        stream.send(bytes(100_000))
+        for turn in range(1, 21):
+            await until(lambda turn=turn: len(caller.data[number]) >= 40_000 * turn)
+            counted_bytes = max(stream.send(bytes(15)) for _ in range(2000))
+            caller.http2.acknowledge_received_data(40_000, number)
+            caller.flush()
+    assert counted_bytes < MIB
+
+
 async def test_a_status_waits_out_a_full_socket(rig, backend, caller):
     await block(rig, backend, caller)
     unfinished = caller.call(REQUEST[:5], ends=False, path="/a/b")

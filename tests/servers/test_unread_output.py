@@ -41,7 +41,7 @@ async def test_small_events_are_counted_with_what_the_event_loop_keeps(link, eve
     assert real_bytes < 1.5 * counted_bytes
 
 
-async def test_the_count_stays_with_the_tenant_until_the_caller_has_caught_up(rig, link):
+async def test_the_tenant_holds_the_count_while_the_gateway_waits_for_the_caller(rig, link):
     exchange, theirs = link
     with rig.gateway.permits.hold_for("a") as exchange.permit:
         counted_bytes = await fall_behind(exchange, 200)

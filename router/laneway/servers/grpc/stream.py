@@ -9,6 +9,7 @@ import ngh2
 
 from laneway.core.errors import GatewayFull, InvalidRequest, MessageTooLarge
 from laneway.servers.port import SEND_TIMEOUT_S, Peer, Port
+from laneway.servers.waiting_writes import WaitingWrites
 from laneway.serving.caller import until_read
 
 Fields = Sequence[tuple[bytes, bytes]]
@@ -16,7 +17,7 @@ Fields = Sequence[tuple[bytes, bytes]]
 # A message that has been let in may be this far ahead, so that a distant caller is not slow.
 MAX_WINDOW_BYTES = 1 << 20
 # What a message takes beside its bytes while it waits to be sent.
-WAITING_MESSAGE_BYTES = 64
+WAITING_MESSAGE_BYTES = 100
 
 # With this much to send, a stream takes turns with the others. By default it would go first.
 SHARING_BYTES = 16 << 10
@@ -51,7 +52,7 @@ class Stream:
 
     is_closed = has_begun = has_ended = _ignores_input = _shares_link = False
     _task: asyncio.Task[None] | None = None
-    _unacknowledged_bytes = _waiting_messages = _wanted_bytes = 0
+    _unacknowledged_bytes = _wanted_bytes = 0
     _window_bytes = 65_535
     _arrival: asyncio.Future[None] | None = None
 
@@ -60,6 +61,7 @@ class Stream:
         self.metadata = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self._number, self._is_received = request.stream_id, request.end_stream
         self._input = bytearray()
+        self._waiting = WaitingWrites(WAITING_MESSAGE_BYTES)
 
     def run(self, answer: Coroutine[None, None, None]) -> None:
         """Answers the call in a task, which is cancelled if the caller leaves."""
@@ -137,12 +139,12 @@ class Stream:
             self.has_begun = True
             http2.send_response(number, _HEAD)
         waiting_bytes = http2.queued_body_size(number)
-        self._waiting_messages = self._waiting_messages + 1 if waiting_bytes else 0
         if waiting_bytes + len(message) > SHARING_BYTES and not self._shares_link:
             self._shares_link = http2.set_stream_priority(number, _IN_TURNS)
-        http2.send_data(number, _PREFIX.pack(False, len(message)) + message)
+        http2.send_data(number, framed := _PREFIX.pack(False, len(message)) + message)
         (connection.flush if is_first else connection.flush_soon)()
-        return waiting_bytes + len(message) + WAITING_MESSAGE_BYTES * self._waiting_messages
+        size = len(framed)
+        return self._waiting.add(size, waiting_bytes + size) if waiting_bytes else size
 
     def end(self, trailers: Fields, head: Fields = _HEAD) -> None:
         """Sends the status after any messages. `close` must follow."""

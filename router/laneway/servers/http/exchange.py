@@ -1,7 +1,6 @@
 """One HTTP request, and the means to answer it."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from email.utils import formatdate
 from functools import lru_cache
@@ -12,6 +11,7 @@ from laneway.core.errors import GatewayError
 from laneway.core.request import BODY_COPIES
 from laneway.policy.tenants import NOBODY
 from laneway.servers.port import Peer
+from laneway.servers.waiting_writes import WaitingWrites
 from laneway.serving.caller import until_read
 from laneway.serving.permits import Permit
 
@@ -56,8 +56,7 @@ class Exchange:
         self.headers: dict[str, str] = {}
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
-        # The offset at which each waiting write ends.
-        self._write_ends: deque[int] = deque()
+        self._waiting = WaitingWrites(_WAITING_WRITE_BYTES)
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
@@ -89,13 +88,8 @@ class Exchange:
         self._unsent_head = b""
         if not self._transport.is_closing():
             (self._transport.write if len(data) < _TLS_SHOWS_BYTES else self._send)(data)
-        if not (unread_bytes := self._transport.get_write_buffer_size()):
-            return 0
-        ends = self._write_ends
-        ends.append(len(data) + (ends[-1] if ends else 0))
-        while ends[0] <= ends[-1] - unread_bytes:
-            ends.popleft()
-        return unread_bytes + _WAITING_WRITE_BYTES * len(ends)
+        unread_bytes = self._transport.get_write_buffer_size()
+        return unread_bytes and self._waiting.add(len(data), unread_bytes)
 
     def end(self, data: bytes) -> None:
         self.write(data, b"0\r\n\r\n" if self.chunked else b"")
@@ -121,8 +115,8 @@ class Exchange:
         """Waits until the caller has taken all that was written, or raises `SlowReader`."""
         if unread_bytes := self._transport.get_write_buffer_size():
             if self.permit:
-                unread_bytes += self._unseen_bytes + _WAITING_WRITE_BYTES * len(self._write_ends)
-                self.permit.hold("unread output", unread_bytes, must=True)
+                held_bytes = self._waiting.memory_bytes(unread_bytes) + self._unseen_bytes
+                self.permit.hold("unread output", held_bytes, must=True)
             await until_read(self._transport.get_write_buffer_size, self._unseen_bytes)
 
     def hold_body(self) -> None:
