@@ -1,12 +1,15 @@
 """An engine has listed its models, but has not yet answered its first request."""
 
 import asyncio
+import json
 
 import pytest
 
-from tests.support.backend import words
-from tests.support.jobs import answer_of, echo, numbered, results_of, submit
+from tests.support.backend import HANG, words
+from tests.support.jobs import answer_of, batch_line, echo, numbered, results_of, submit
 from tests.support.rig import until
+
+HOSTED = {"adapter": "openai", "labels": "hosted"}
 
 
 @pytest.fixture
@@ -18,7 +21,7 @@ def warm(backend, quick_probes):
 
 async def begin_warm_up(rig, backend):
     backend.healthy = True
-    await until(lambda: "warming up" in rig.gateway.fleet.backends["own"].down_reason)
+    await until(lambda: any("warming up" in each.down_reason for each in rig.gateway.fleet))
 
 
 async def test_a_call_is_told_to_retry_and_a_job_waits(serve, backend, warm, tmp_path):
@@ -34,10 +37,64 @@ async def test_a_call_is_told_to_retry_and_a_job_waits(serve, backend, warm, tmp
 
 async def test_bulk_work_does_not_leave_for_a_provider(serve, backend, fake, warm):
     provider = await fake()
-    hosted = {"adapter": "openai", "labels": "hosted", "models": ["m"]}
-    rig = await serve(
-        {"name": "own", "url": backend.url}, {"name": "api", "url": provider.url} | hosted
-    )
+    api = {"name": "api", "url": provider.url, "models": ["m"]} | HOSTED
+    rig = await serve({"name": "own", "url": backend.url}, api)
     await begin_warm_up(rig, backend)
     result = await rig.ask("http", service_tier="flex")
     assert (result.error, provider.seen) == ("unavailable", [])
+
+
+async def test_a_job_that_names_no_model_waits_for_the_only_one(serve, backend, warm, tmp_path):
+    backend.default = echo
+    rig = await serve({"name": "own", "url": backend.url})
+    await begin_warm_up(rig, backend)
+    job = await submit(rig.grpc, tmp_path, batch_line("a", model=None))
+    warm.set()
+    (result,) = await results_of(rig.grpc, job)
+    assert answer_of(result.output_json) == "re: a"
+    assert json.loads(result.output_json)["response"]["body"]["model"] == "m"
+
+
+async def test_a_providers_model_is_not_taken_for_the_only_one(
+    serve, backend, fake, warm, tmp_path
+):
+    provider = await fake("gpt")
+    api = {"name": "api", "url": provider.url, "models": ["gpt"]} | HOSTED
+    rig = await serve({"name": "own", "url": backend.url}, api)
+    await begin_warm_up(rig, backend)
+    job = await submit(rig.grpc, tmp_path, batch_line("a", model=None) + batch_line("b"))
+    warm.set()
+    unnamed, named = [json.loads(each.output_json) for each in await results_of(rig.grpc, job)]
+    assert "model is required" in unnamed["error"]["message"]
+    assert (named["error"], provider.seen) == (None, [])
+
+
+async def test_an_engine_that_is_down_does_not_hide_the_only_model(
+    serve, backend, fake, warm, tmp_path
+):
+    (other := await fake()).default = echo
+    rig = await serve({"name": "own", "url": backend.url}, {"name": "other", "url": other.url})
+    job = await submit(rig.grpc, tmp_path, batch_line("a", model=None))
+    assert [answer_of(each.output_json) for each in await results_of(rig.grpc, job)] == ["re: a"]
+
+
+@pytest.mark.parametrize(("method", "path"), [("GET", "/v1/models/m"), ("POST", "/tokenize")])
+async def test_other_routes_are_told_to_retry(serve, backend, warm, method, path):
+    rig = await serve({"name": "own", "url": backend.url})
+    await begin_warm_up(rig, backend)
+    async with rig.session.request(method, rig.url + path, json={"prompt": "a"}) as reply:
+        assert reply.status == 503
+
+
+@pytest.mark.parametrize("model", ["m", None])
+async def test_a_waiting_job_keeps_its_pool(serve, backend, warm, tmp_path, monkeypatch, model):
+    async def look_up(_):
+        return {"127.0.0.1"}
+
+    monkeypatch.setattr("laneway.fleet.dns.resolve", look_up)
+    backend.default = [HANG]
+    rig = await serve({"name": "own", "url": backend.url, "pool": True})
+    await submit(rig.grpc, tmp_path, batch_line("a", model=model))
+    await until(lambda: any(run._model for run in rig.gateway.jobs.worker._runs.values()))
+    await begin_warm_up(rig, backend)
+    assert await rig.metric("backends_wanted") == 1

@@ -9,6 +9,7 @@ from laneway.adapter import Adapter, Status
 from laneway.config.schema import Config
 from laneway.core.errors import (
     Forbidden,
+    InvalidRequest,
     Unavailable,
     UnknownModel,
     Unsupported,
@@ -136,6 +137,19 @@ class Fleet:
             for model, deployments in sorted(self._by_model.items())
             if allowed is None or model in allowed
         }
+
+    def only_model(self, allowed: frozenset[str] | None) -> str:
+        """Returns the model for a request that names none.
+
+        While an engine is unlisted, a provider's model may only seem to be the only one.
+        """
+        names = frozenset(self.models(allowed))
+        is_owned = any("owned" in each.tags for name in names for each in self.deployments(name))
+        if self.unlisted and len(names) <= 1 and not is_owned and names != allowed:
+            raise Unavailable(down_reasons(self.unlisted), retry_after_s=2)
+        if len(names) != 1:
+            raise InvalidRequest("model is required, unless there is only one", field="model")
+        return min(names)
 
     def check_model(
         self,

@@ -110,7 +110,7 @@ class Sizer(Observer):
 
     def _entries_for(self, model: str) -> dict[str, Role]:
         listing = {backend.settings.entry for backend in self._fleet.serving(model)}
-        unlisted = {b.settings.entry for b in self._fleet if not b.models}
+        unlisted = {backend.settings.entry for backend in self._fleet.unlisted}
 
         def may_serve(entry: BackendSettings) -> bool:
             return not model or entry.name in (listing or unlisted)

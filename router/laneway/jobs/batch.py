@@ -23,6 +23,7 @@ from laneway.core.errors import (
     Overloaded,
     Unavailable,
 )
+from laneway.core.request import ONLY_MODEL
 from laneway.jobs.caller import LineCaller
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.job import Job, JobBacklog, Line, State
@@ -94,7 +95,7 @@ class BatchRun:
         job, spec, done = self.job, self.job.batch, self.job.succeeded
         max_tokens = spec.parameters.get("max_tokens")
         return JobBacklog(
-            self._model,
+            "" if self._model == ONLY_MODEL else self._model,
             job.total - job.answered,
             job.prompt_tokens / done if done else job.file_bytes / max(1, job.total) / 4,
             job.completion_tokens / done if done else 0.0,

@@ -8,7 +8,7 @@ import msgspec
 
 from laneway.core.errors import GatewayError
 from laneway.core.events import Reply, Route
-from laneway.core.request import Call
+from laneway.core.request import ONLY_MODEL, Call
 from laneway.jobs.job import Job, Line, Result
 from laneway.jobs.readers.endpoints import read_line_call
 from laneway.jobs.readers.requests import with_parameters
@@ -32,7 +32,7 @@ class LineCaller(Caller):
         self.arrived_at = monotonic()
         self._body = with_parameters(line.body, job.batch)
         self._tenant, self._account = job.tenant, job.batch.account
-        self._line = line
+        self._line, self._may_lack_model = line, job.batch.default_model == ONLY_MODEL
         self._on_start, self._on_bill = on_start, on_bill
         self._backend = ""
 
@@ -44,6 +44,8 @@ class LineCaller(Caller):
         with permits.enter(credential, len(body), True) as self.permit:
             if len(body) > SMALL_BODY_BYTES:
                 await self.permit.before_parsing(body, count_values)
+            if self._may_lack_model:
+                self._name_model(dispatcher)
             try:
                 return await dispatcher.serve(self)
             finally:
@@ -72,6 +74,13 @@ class LineCaller(Caller):
 
     def unasked(self, code: str, cause: str) -> Answer:
         return Answer(self._result(None, self._error(code, cause)))
+
+    def _name_model(self, dispatcher: Dispatcher) -> None:
+        """Supplies the gateway's only model, which was not known when the job was submitted."""
+        fields, tenant = msgspec.json.decode(self._body), self.permit.tenant
+        if fields["model"] == ONLY_MODEL:
+            fields["model"] = dispatcher.fleet.only_model(tenant.models if tenant else None)
+            self._body = msgspec.json.encode(fields)
 
     def _response(self, status: int, body: bytes) -> dict[str, Any]:
         return {"status_code": status, "request_id": self.request_id, "body": msgspec.Raw(body)}

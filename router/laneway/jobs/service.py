@@ -19,9 +19,11 @@ from laneway.core.errors import (
     InvalidRequest,
     NotFound,
     Overloaded,
+    Unavailable,
     UnknownModel,
     quote,
 )
+from laneway.core.request import ONLY_MODEL
 from laneway.core.tuned import PUBLIC_PREFIX
 from laneway.jobs.job import BATCH_PREFIX, TUNING_PREFIX, File, Job, Result, State, TuningSpec
 from laneway.jobs.order import Order
@@ -151,8 +153,12 @@ class Account:
             tuned, dispatcher = fleet.find_tuned(self._tenant, model), self._jobs.dispatcher
             tenant = dispatcher.tenants.get(self._tenant)
             dispatcher.resolver.check_model(tuned.base if tuned else model, tenant)
-        models = list(fleet.models(self._models))
-        only = models[0] if len(models) == 1 else ""
+        try:
+            only = fleet.only_model(self._models)
+        except Unavailable:
+            only = ONLY_MODEL  # Each line finds it when it runs.
+        except InvalidRequest:
+            only = ""
         return replace(order, spec=replace(order.spec, default_model=only))
 
     async def submit(self, order: Order, file: File, takes_file: bool) -> Job:

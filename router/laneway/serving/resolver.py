@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from laneway.config.schema import Config
 from laneway.config.tenants import Tenant
 from laneway.config.virtual_models import Path
-from laneway.core.errors import ContextTooLong, Forbidden, InvalidRequest, Unavailable
+from laneway.core.errors import ContextTooLong, Forbidden, Unavailable
 from laneway.core.objectives import OBJECTIVE_HEADERS, objective_in
 from laneway.core.request import (
     BYTES_A_TOKEN,
@@ -95,9 +95,8 @@ class Resolver:
         if not caller.headers.keys().isdisjoint(OBJECTIVE_HEADERS):
             call = self.classifier.with_objective(call, objective_in(caller.headers))
         if call.request.model == ONLY_MODEL:
-            if len(names := list(self._fleet.models(tenant.models if tenant else None))) != 1:
-                raise InvalidRequest("model is required, unless there is only one", field="model")
-            call = replace(call, request=replace(call.request, model=names[0]))
+            only = self._fleet.only_model(tenant.models if tenant else None)
+            call = replace(call, request=replace(call.request, model=only))
         may_be_tuned = call.request.model.startswith(PUBLIC_PREFIX)
         if tuned := may_be_tuned and self._fleet.find_tuned(record.tenant, call.request.model):
             call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)

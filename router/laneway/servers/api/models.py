@@ -1,6 +1,6 @@
 """The routes of `/v1/models`, in OpenAI's shape or in Anthropic's."""
 
-from laneway.core.errors import InvalidRequest, UnknownModel, quote
+from laneway.core.errors import InvalidRequest, quote
 from laneway.protocols.writer import Json
 from laneway.servers.api.pages import read_query
 from laneway.servers.api.responder import Responder
@@ -11,9 +11,9 @@ MAX_PAGE = 1000
 
 async def describe(dispatcher: Dispatcher, responder: Responder, wanted: str) -> None:
     """Describes the `wanted` model, or lists them all."""
-    contexts = dispatcher.list_models(responder.permit.tenant)
+    contexts = dispatcher.list_models(tenant := responder.permit.tenant)
     if wanted and wanted not in contexts:
-        raise UnknownModel(f"unknown model {quote(wanted)}; the models are {', '.join(contexts)}")
+        dispatcher.fleet.check_model(wanted, tenant.models if tenant else None, contexts.keys)
     if wanted:
         model = _anthropic_model if responder.is_anthropic else _openai_model
         responder.ok(model(wanted, contexts[wanted]))
