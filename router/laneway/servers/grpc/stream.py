@@ -3,6 +3,7 @@
 import asyncio
 import struct
 from collections.abc import Callable, Coroutine, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import ngh2
@@ -61,7 +62,6 @@ class Stream:
         self.metadata = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self._number, self._is_received = request.stream_id, request.end_stream
         self._input = bytearray()
-        self._waiting = WaitingWrites(WAITING_MESSAGE_BYTES)
 
     def run(self, answer: Coroutine[None, None, None]) -> None:
         """Answers the call in a task, which is cancelled if the caller leaves."""
@@ -177,6 +177,10 @@ class Stream:
             self.connection.flush_soon()
         elif not self._is_received:
             self.connection.reset_once_sent(self._number)
+
+    @cached_property
+    def _waiting(self) -> WaitingWrites:
+        return WaitingWrites(WAITING_MESSAGE_BYTES)
 
     async def _until(self, size_bytes: int) -> None:
         if self._is_received and not self.is_closed:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from email.utils import formatdate
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from http import HTTPStatus
 from time import time
 
@@ -56,7 +56,6 @@ class Exchange:
         self.headers: dict[str, str] = {}
         #: Sent with whatever the reply is.
         self.reply_headers: dict[str, str] = {}
-        self._waiting = WaitingWrites(_WAITING_WRITE_BYTES)
 
     def respond(self, status: int, headers: dict[str, str], body: bytes) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
@@ -138,6 +137,10 @@ class Exchange:
     def abort(self) -> None:
         """Drops the connection, and whatever it has not yet sent."""
         self._transport.abort()
+
+    @cached_property
+    def _waiting(self) -> WaitingWrites:
+        return WaitingWrites(_WAITING_WRITE_BYTES)
 
     def _send(self, data: bytes) -> None:
         if len(data) >= _TLS_SHOWS_BYTES and self._transport.get_extra_info("sslcontext"):
