@@ -150,13 +150,15 @@ async def test_a_job_whose_window_is_at_risk_moves_up(rig, backend, tmp_path):
     one_slot(rig)
     backend.default = lambda body: [0.02, *echo(body)]
     await submit(rig.grpc, tmp_path, numbered(3000, "a"))
-    await submit(rig.grpc, tmp_path, numbered(3000, "b"), window=timedelta(seconds=30))
+    hurried = await submit(rig.grpc, tmp_path, numbered(3000, "b"), window=timedelta(seconds=30))
 
-    def waiting():
-        return sorted(run._waiting.size_bytes for run in rig.gateway.jobs.worker._runs.values())
+    runs = rig.gateway.jobs.worker._runs.values()
 
-    await until(lambda: len(waiting()) == 2 and waiting()[1] > 6 * waiting()[0] > 0, 20)
-    assert [run.at_risk for run in rig.gateway.jobs.worker._runs.values()].count(True) == 1
+    def waiting(at_risk):
+        return sum(run._waiting.size_bytes for run in runs if run.at_risk == at_risk)
+
+    await until(lambda: waiting(True) > 6 * waiting(False) > 0, 20)
+    assert [run.job.id for run in runs if run.at_risk] == [hurried.id]
 
 
 async def test_a_rate_cap_holds_in_every_second(rig, backend, tmp_path):
