@@ -103,13 +103,19 @@ async def test_a_job_waits_out_a_crash_of_postgresql(gateway, backend, postgres,
 
 
 @pytest.mark.services
-async def test_a_writer_that_freezes_lets_go_of_its_locks(postgres, monkeypatch):
-    timeouts = database._POSTGRES_TIMEOUTS.replace(f"'{database.LOCK_TIMEOUT_S}s'", "'200ms'")
-    monkeypatch.setattr(database, "_POSTGRES_TIMEOUTS", timeouts)
+async def test_a_writer_that_freezes_lets_go_of_its_locks(postgres):
+    setting = "idle_in_transaction_session_timeout"
     store = database.Database(postgres.new_database())
     await store.write(lines.renew, 1, 0.0)
-    with pytest.raises(Unavailable), store.transaction(writes=True) as frozen:  # noqa: PT012
+    with store.transaction(writes=True) as writer:
+        assert writer.exec_driver_sql(f"SHOW {setting}").scalar() == f"{database.LOCK_TIMEOUT_S}s"
+
+    with contextlib.ExitStack() as stack:
+        frozen = stack.enter_context(store.transaction(writes=True))
         lines.renew(frozen, 1, 1.0)
+        # Only this transaction gets a short limit, which a slow host would exceed in any other.
+        frozen.exec_driver_sql(f"SET LOCAL {setting} = '200ms'")
         await store.write(lines.renew, 1, 2.0)
-        lines.release_leases(frozen, 1)
+        with pytest.raises(Unavailable):
+            stack.close()
     await store.close()
