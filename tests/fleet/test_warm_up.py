@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.backend import HANG, words
 from tests.support.jobs import answer_of, batch_line, echo, numbered, results_of, submit
+from tests.support.process import run
 from tests.support.rig import until
 
 HOSTED = {"adapter": "openai", "labels": "hosted"}
@@ -69,6 +70,30 @@ async def test_a_providers_model_is_not_taken_for_the_only_one(
     assert (named["error"], provider.seen) == (None, [])
 
 
+async def test_a_command_does_not_take_a_providers_model_for_the_only_one(
+    serve, backend, fake, warm
+):
+    provider = await fake("gpt")
+    api = {"name": "api", "url": provider.url, "models": ["gpt"]} | HOSTED
+    rig = await serve({"name": "own", "url": backend.url}, api)
+    await begin_warm_up(rig, backend)
+    result = await asyncio.to_thread(run, "chat", "--address", rig.address, "hi")
+    assert "an engine has not listed its models yet" in result.stderr
+    assert provider.seen == []
+
+
+@pytest.mark.parametrize(("listed", "aliases"), [("m", {}), ("alias", {"alias": "m"})])
+async def test_a_command_takes_an_owned_model_while_another_engine_is_down(
+    serve, backend, fake, warm, monkeypatch, listed, aliases
+):
+    monkeypatch.setenv("LANEWAY_API_KEY", "k")
+    entries = {"name": "own", "url": backend.url}, {"name": "other", "url": (await fake()).url}
+    tenant = {"name": "t", "api_key_env": "LANEWAY_API_KEY", "models": [listed, "absent"]}
+    rig = await serve(*entries, models=aliases, tenants=[tenant])
+    result = await asyncio.to_thread(run, "chat", "--address", rig.address, "hi")
+    assert result.stdout == "one two three\n", result.stderr
+
+
 async def test_an_engine_that_is_down_does_not_hide_the_only_model(
     serve, backend, fake, warm, tmp_path
 ):
@@ -95,6 +120,6 @@ async def test_a_waiting_job_keeps_its_pool(serve, backend, warm, tmp_path, monk
     backend.default = [HANG]
     rig = await serve({"name": "own", "url": backend.url, "pool": True})
     await submit(rig.grpc, tmp_path, batch_line("a", model=model))
-    await until(lambda: any(run._model for run in rig.gateway.jobs.worker._runs.values()))
+    await until(lambda: any(each._model for each in rig.gateway.jobs.worker._runs.values()))
     await begin_warm_up(rig, backend)
     assert await rig.metric("backends_wanted") == 1

@@ -25,7 +25,7 @@ def read_stdin() -> str:
 
 Model = Annotated[
     str,
-    typer.Option(callback=as_text, help="The model. It is needed only if the gateway has several."),
+    typer.Option(callback=as_text, help="The model. By default, the gateway's only model."),
 ]
 LatencyClass = Annotated[str, typer.Option("--class", callback=as_text, help="The latency class.")]
 MaxTokens = Annotated[

@@ -138,14 +138,19 @@ class Fleet:
             if allowed is None or model in allowed
         }
 
+    def lists_only_hosted(self, allowed: frozenset[str] | None) -> bool:
+        """Whether the known models are all providers', while an unlisted engine may add another."""
+        names = frozenset(self.models(allowed))
+        is_owned = any("owned" in each.tags for name in names for each in self.deployments(name))
+        return bool(self.unlisted and names) and not is_owned and names != allowed
+
     def only_model(self, allowed: frozenset[str] | None) -> str:
         """Returns the model for a request that names none.
 
         While an engine is unlisted, a provider's model may only seem to be the only one.
         """
-        names = frozenset(self.models(allowed))
-        is_owned = any("owned" in each.tags for name in names for each in self.deployments(name))
-        if self.unlisted and len(names) <= 1 and not is_owned and names != allowed:
+        names = self.models(allowed)
+        if (self.unlisted and not names) or (len(names) == 1 and self.lists_only_hosted(allowed)):
             raise Unavailable(down_reasons(self.unlisted), retry_after_s=2)
         if len(names) != 1:
             raise InvalidRequest("model is required, unless there is only one", field="model")

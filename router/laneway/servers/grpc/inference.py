@@ -61,9 +61,12 @@ class InferenceService:
         return pb.CountTokensResponse(prompt_tokens=tokens.count, token_ids=tokens.ids)
 
     async def ListModels(self, _: pb.ListModelsRequest, rpc: Rpc) -> pb.ListModelsResponse:
-        models = self._dispatcher.list_models(rpc.permit.tenant)
+        models = self._dispatcher.list_models(tenant := rpc.permit.tenant)
         return pb.ListModelsResponse(
-            models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()]
+            models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()],
+            only_hosted_so_far=self._dispatcher.fleet.lists_only_hosted(
+                tenant.models if tenant else None
+            ),
         )
 
     async def _stream(self, caller: GrpcCaller) -> None:
