@@ -17,6 +17,7 @@ from hypothesis import settings
 
 from laneway.config.schema import Config
 from laneway.gateway import Gateway
+from laneway.serving.retry import HEDGE_GRACE_S
 from tests.support.backend import FakeBackend
 from tests.support.engine import Engine
 from tests.support.postgres import running_postgres
@@ -85,8 +86,12 @@ def quick_events(monkeypatch):
 
 
 @pytest.fixture
-async def serve(tmp_path):
-    """Starts a gateway from backends and top-level keys. A backend is a vLLM unless it says."""
+async def serve(tmp_path, monkeypatch):
+    """Starts a gateway from backends and top-level keys. A backend is a vLLM unless it says.
+
+    It sends no hedge without the fixture `hedging`, because any pause of the host could cause one.
+    """
+    monkeypatch.setattr("laneway.serving.retry.HEDGE_GRACE_S", 3600)
     async with contextlib.AsyncExitStack() as stack:
         connector = aiohttp.TCPConnector(limit=0)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
@@ -107,6 +112,11 @@ async def serve(tmp_path):
             return rig
 
         yield start
+
+
+@pytest.fixture
+def hedging(serve, monkeypatch):
+    monkeypatch.setattr("laneway.serving.retry.HEDGE_GRACE_S", HEDGE_GRACE_S)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ async def test_a_late_request_shows_what_was_predicted_and_why_others_lost(compa
         {"name": "dear", "url": other.url, "hardware": "tpu", "price": {"input_per_mtok": 9}},
         {"name": "spill", "url": other.url},
         {"name": "plain", "url": other.url, "hardware": "tpu", "lacks": ["top_k", "a_secret_name"]},
-        classes={"interactive": {"ttft": "250ms", "hedge": False}},
+        classes={"interactive": {"ttft": "250ms"}},
     )
     await send(rig, "r1", messages=SECRET, top_k=5, a_secret_name=1)
     found = await report(rig, "r1")

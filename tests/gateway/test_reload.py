@@ -38,7 +38,7 @@ async def test_a_stream_leaves_a_removed_backend_that_fails_even_with_no_retry_b
     serve, fake, fault, quick_watchdog
 ):
     old, new, go = await fake(), await fake(), asyncio.Event()
-    keys = {"failover": {"retry_share": 0}, "classes": {"interactive": {"hedge": False}}}
+    keys = {"failover": {"retry_share": 0}}
     rig = await serve({"name": "old", "url": old.url}, **keys)
     old.default = [go, DROP]
     stream = asyncio.create_task(rig.ask("http"))

@@ -106,7 +106,7 @@ async def test_a_tenant_out_of_dollars_keeps_to_hardware_that_is_paid_for(serve,
     assert (await rig.ask("http", key="key-a")).error == "rate_limit_exceeded"
 
 
-async def test_a_hedge_that_loses_is_charged_to_the_budget(serve, fake, tenants):
+async def test_a_hedge_that_loses_is_charged_to_the_budget(serve, fake, tenants, hedging):
     (slow, other), go = (await fake(), await fake()), asyncio.Event()
     slow.default, other.default = [go, b"".join(words("a"))], [HANG]
     price = {"price": {"input_per_mtok": 1000, "output_per_mtok": 0}}

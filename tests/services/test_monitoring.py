@@ -126,7 +126,7 @@ class Fleet:
 
 
 @pytest.fixture
-async def fleet(store, serve, fake, monkeypatch):
+async def fleet(store, serve, fake, monkeypatch, hedging):
     tpu, gpu, exporter = await fake(), await fake(), await fake()
     tpu.default, exporter.pages = REPLY, Exporter()
     for each in (tpu, gpu):

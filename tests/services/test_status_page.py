@@ -431,7 +431,7 @@ async def test_long_names_are_readable_at_every_width(serve, fake, keys, page):
         assert await page.evaluate(TALLEST) < 1, width
 
 
-async def test_a_hedged_request_shows_the_backend_that_answered(serve, fake, page):
+async def test_a_hedged_request_shows_the_backend_that_answered(serve, fake, page, hedging):
     first, second, gate = await fake(), await fake(), asyncio.Event()
     first.default, second.default = [gate, *words("a")], [HANG]
     rig = await serve(
@@ -483,7 +483,6 @@ async def test_each_kind_of_trouble_is_named(serve, fake, keys, page):
         {"name": "few", "url": limited.url, "limits": {"requests_per_minute": 1}},
         {"name": "paid", "url": (await fake("paid")).url, "price": {"output_per_mtok": 1e3}},
         tenants=[TENANTS[0], TENANTS[1] | {"limits": {"dollars_per_day": 0.06}}],
-        classes={"interactive": {"hedge": False}},
     )
     await rig.ask("http", key="a", model="few")
     await rig.ask("http", key="b", model="paid", max_tokens=5)
@@ -534,7 +533,7 @@ async def test_it_shows_ranks_roles_and_cache_tiers(serve, fake, new_engine, pag
         {"name": "ranked", "url": ranked.url},
         paired | {"name": "p", "url": prefiller.url, "role": "prefill"},
         paired | {"name": "d", "url": decoder.url, "role": "decode", "hardware": "cpu"},
-        classes={"interactive": {"ttft": "200s", "tpot": "5s", "hedge": False}},
+        classes={"interactive": {"ttft": "200s", "tpot": "5s"}},
     )
     await send(rig, "r", model="big", messages=[{"role": "user", "content": "word " * 1000}])
     await page.goto(rig.admin)

@@ -37,7 +37,7 @@ async def pair(serve, fake):
         entries = (
             {"name": f"b{n}", "url": b.url, "adapter": adapter} for n, b in enumerate(backends)
         )
-        return await serve(*entries, failover={"hedge_share": 0}), seen
+        return await serve(*entries), seen
 
     seen = []
     return start
@@ -218,7 +218,7 @@ async def test_gpt_oss_is_not_asked_to_continue_since_it_would_start_again(serve
     entries = (
         {"name": f"b{b.port}", "url": b.url, "models": {"m": "gpt-oss-20b"}} for b in backends
     )
-    turn = await ask(await serve(*entries, failover={"hedge_share": 0}), "responses")
+    turn = await ask(await serve(*entries), "responses")
     assert (turn.error["code"], sum(len(each.seen) for each in backends)) == ("server_error", 1)
 
 

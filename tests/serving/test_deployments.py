@@ -214,7 +214,9 @@ async def spent_everywhere(rig, cap):
     return [*by_metric, cap * (1 - left)]
 
 
-async def test_a_hedged_call_costs_the_same_in_its_reply_its_cap_and_the_metrics(serve, fake):
+async def test_a_hedged_call_costs_the_same_in_its_reply_its_cap_and_the_metrics(
+    serve, fake, hedging
+):
     slow, quick = await fake(), await fake()
     slow.default = [HANG]
     rig = await serve(

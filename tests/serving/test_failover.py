@@ -12,7 +12,7 @@ from tests.support.spying import calls_of, until_called
 
 BEGUN = [delta(content="one"), delta(content=" two")]
 REST = [delta(content=" three"), *ending(prompt=9, completion=1)]
-PATIENT = {"ttft": "20s", "tpot": "5s", "hedge": False}
+PATIENT = {"ttft": "20s", "tpot": "5s"}
 
 
 @pytest.fixture
@@ -121,8 +121,8 @@ async def test_a_backend_that_will_not_continue_is_not_the_callers_fault(pair, p
     assert (result.text, result.error) == ("one two", "backend_failed")
 
 
-async def test_an_overdue_first_token_is_hedged_and_the_loser_is_cancelled(pair, protocol):
-    rig, first, second = await pair(interactive={"hedge": True})
+async def test_an_overdue_first_token_is_hedged_and_the_loser_is_cancelled(pair, protocol, hedging):
+    rig, first, second = await pair()
     first.default, second.default = [HANG], words("quick")
     result = await rig.ask(protocol)
     assert (result.text, result.backend) == ("quick", "second")
@@ -131,8 +131,8 @@ async def test_an_overdue_first_token_is_hedged_and_the_loser_is_cancelled(pair,
     assert await rig.metric("requests_total", backend="second") == 1
 
 
-async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol):
-    rig, first, second = await pair(interactive={"hedge": True})
+async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol, hedging):
+    rig, first, second = await pair()
     go_on = asyncio.Event()
     first.default, second.default = [go_on, *words("slow")], [HANG]
     call = asyncio.create_task(rig.ask(protocol))
@@ -143,9 +143,9 @@ async def test_a_hedge_that_loses_is_cancelled_and_adds_nothing(pair, protocol):
     await rig.until_idle()
 
 
-async def test_hedges_are_capped(pair, monkeypatch):
+async def test_hedges_are_capped(pair, monkeypatch, hedging):
     due = calls_of(monkeypatch, RetryPolicy, "hedge")
-    rig, first, second = await pair(interactive={"hedge": True, "prefer": "owned"})
+    rig, first, second = await pair(interactive={"prefer": "owned"})
     go_on = asyncio.Event()
     first.default = second.default = [go_on, *words("slow")]
     calls = asyncio.gather(*(rig.ask("grpc") for _ in range(60)))
@@ -304,15 +304,15 @@ async def test_a_request_goes_back_to_a_backend_that_failed_it_when_the_rest_can
     assert (result.text, result.backend) == ("one two three", "first")
 
 
-async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, protocol):
-    rig, first, second = await pair(interactive={"hedge": True})
+async def test_a_stream_whose_hedge_wins_and_dies_goes_on_where_it_began(pair, protocol, hedging):
+    rig, first, second = await pair()
     first.answer([HANG], REST)
     second.default = [*BEGUN, DROP]
     assert (await rig.ask(protocol)).text == "one two three"
 
 
-async def test_a_hedges_rate_limit_is_honoured(pair):
-    rig, first, second = await pair(interactive={"hedge": True})
+async def test_a_hedges_rate_limit_is_honoured(pair, hedging):
+    rig, first, second = await pair()
     go_on, again = asyncio.Event(), asyncio.Event()
     first.answer([go_on, *words("slow")], [again, *words("slow")])
     second.default = failure(429, headers={"retry-after": "60"})

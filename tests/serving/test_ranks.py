@@ -10,7 +10,7 @@ from tests.support.backend import DROP, HANG, delta, ending, failure
 from tests.support.engine import CLEARED, batch, rank_of, removed, stored
 from tests.support.rig import until
 
-PATIENT = {"interactive": {"ttft": "20s", "tpot": "5s", "hedge": False}}
+PATIENT = {"interactive": {"ttft": "20s", "tpot": "5s"}}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.support.backend import DROP, HANG, Answer, delta, ending, event, fail
 from tests.support.engine import TRANSFER, page, prefilled, rank_of, vllm_pages
 from tests.support.rig import until
 
-TARGET = {"ttft": "200s", "tpot": "5s", "hedge": False, "prefer": "owned"}
+TARGET = {"ttft": "200s", "tpot": "5s", "prefer": "owned"}
 CLASSES = {"interactive": TARGET, "standard": TARGET, "batch": {"prefer": "owned"}}
 
 
@@ -229,8 +229,8 @@ async def test_a_split_that_was_given_up_ends_within_its_limit(vllms, monkeypatc
     await until(lambda: not d.open_replies and rig.gateway.fleet.backends["d"].is_idle, 5)
 
 
-async def test_a_slow_prefill_is_hedged_by_a_whole_request(vllms):
-    rig, p, d = await vllms(classes={"interactive": TARGET | {"hedge": True}})
+async def test_a_slow_prefill_is_hedged_by_a_whole_request(vllms, hedging):
+    rig, p, d = await vllms()
     p.default = [HANG]
     assert (await rig.ask("http", messages=prompt())).text == "one two three"
     assert "kv_transfer_params" not in d.seen[0].body

@@ -8,7 +8,7 @@ from tests.support.backend import DONE, DROP, HANG, Answer, delta, ending, event
 from tests.support.jobs import batch_line, ended, numbered, submit
 from tests.support.rig import until
 
-PATIENT = {"ttft": "20s", "tpot": "5s", "hedge": False}
+PATIENT = {"ttft": "20s", "tpot": "5s"}
 # A dollar a prompt token and ten a completion token. A fake's usual reply has 7 and 3.
 PRICE = {"input_per_mtok": 1e6, "output_per_mtok": 1e7}
 BEGUN = [delta(content="one"), delta(content=" two")]
@@ -120,8 +120,8 @@ async def test_a_fleet_with_no_preferred_backend_does_not_spill(rig):
     assert await rig.metric("spills_total") == 0
 
 
-async def test_a_hedge_that_gives_the_first_token_has_won(pair):
-    rig, first, _ = await pair({"hedge": True})
+async def test_a_hedge_that_gives_the_first_token_has_won(pair, hedging):
+    rig, first, _ = await pair()
     first.default = [HANG]
     await ask(rig)
     assert await rig.metric("hedges_total", class_="interactive", outcome="won") == 1
@@ -130,8 +130,8 @@ async def test_a_hedge_that_gives_the_first_token_has_won(pair):
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
-async def test_a_hedge_that_loses_is_still_paid_for_by_its_tenant(pair, is_cancelled):
-    rig, first, second = await pair({"hedge": True})
+async def test_a_hedge_that_loses_is_still_paid_for_by_its_tenant(pair, is_cancelled, hedging):
+    rig, first, second = await pair()
     first.default, second.default = [go_on := asyncio.Event(), *words("slow")], [HANG]
     call = asyncio.create_task(ask(rig))
     await until(lambda: second.open_replies)
@@ -226,12 +226,12 @@ async def test_a_jobs_lines_are_left_until_they_succeed_or_fail(rig, backend, tm
     assert (await rig.metric("job_lines_left"), await rig.metric("job_storage_up")) == (0, 1)
 
 
-async def test_no_counter_is_born_above_zero(pair):
+async def test_no_counter_is_born_above_zero(pair, hedging):
     async def counters():
         names = (line.rpartition(" ")[0] for line in (await rig.scrape()).splitlines())
         return {name for name in names if name.partition("{")[0].endswith("_total")}
 
-    rig, first, second = await pair({"hedge": True})
+    rig, first, second = await pair()
     at_start = await counters()
     first.answer([HANG], failure(500), [*BEGUN, DROP], failure(400), failure(500))
     for fields in ({}, {}, {}, {}, {"model": "other"}, {"latency_class": "batch"}):

@@ -92,7 +92,7 @@ async def test_a_split_has_a_span_for_each_part_of_its_first_token(collector, se
     rig = await serve(
         {"name": "p", "url": p.url, "role": "prefill", "transfer_group": "cpu"},
         {"name": "d", "url": d.url, "role": "decode", "hardware": "cpu"},
-        classes={"interactive": {"prefer": "owned", "ttft": "60s", "hedge": False}},
+        classes={"interactive": {"prefer": "owned", "ttft": "60s"}},
         tracing={"endpoint": endpoint},
     )
     await rig.ask("http", messages=[{"role": "user", "content": "word " * 1000}])
