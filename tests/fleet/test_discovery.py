@@ -8,7 +8,7 @@ import laneway.fleet.dns
 from laneway.config.schema import Config
 from laneway.fleet.dns import ABSENCES, resolve
 from tests.support.backend import HANG, delta, ending
-from tests.support.jobs import numbered, submit
+from tests.support.jobs import batch_line, submit
 from tests.support.rig import until
 from tests.support.spying import until_called
 
@@ -127,14 +127,16 @@ async def test_prompts_count_for_a_prefill_pool_and_replies_for_a_decode_pool(se
     assert prefill > decode >= 1
 
 
-async def test_a_job_asks_for_more_backends_the_less_time_it_has(serve, pool, tmp_path):
+@pytest.mark.parametrize("model", ["m", "alias", "claude-x", "with-fallback"])
+async def test_a_job_asks_for_more_backends_the_less_time_it_has(serve, pool, tmp_path, model):
+    models = {"alias": "m", "claude-*": "alias", "with-fallback": {"fallback": ["alias", "m"]}}
     entry, servers, dns = pool
     dns["answer"], servers[ONE].default = {ONE}, [HANG]
-    rig = await serve(entry)
-    await submit(rig.grpc, tmp_path, numbered(3000))
+    rig = await serve(entry, models=models)
+    await submit(rig.grpc, tmp_path, "".join(batch_line(str(n), model=model) for n in range(3000)))
     await until(lambda: servers[ONE].seen, 30)
     relaxed = await rig.metric("backends_wanted")
-    await rig.reload(entry | {"pool": {"finish_jobs_in": "4m"}})
+    await rig.reload(entry | {"pool": {"finish_jobs_in": "4m"}}, models=models)
     assert 1 == relaxed < await rig.metric("backends_wanted") < 10
 
 

@@ -94,8 +94,12 @@ class BatchRun:
     def backlog(self, now: float) -> JobBacklog:
         job, spec, done = self.job, self.job.batch, self.job.succeeded
         max_tokens = spec.parameters.get("max_tokens")
+        dispatcher, model = self._context.dispatcher, ""
+        if self._model not in ("", ONLY_MODEL):
+            tenant = dispatcher.tenants.get(job.tenant)
+            model = dispatcher.resolver.first_choice(self._model, tenant, job.id)
         return JobBacklog(
-            "" if self._model == ONLY_MODEL else self._model,
+            model,
             job.total - job.answered,
             job.prompt_tokens / done if done else job.file_bytes / max(1, job.total) / 4,
             job.completion_tokens / done if done else 0.0,

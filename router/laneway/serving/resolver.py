@@ -80,6 +80,14 @@ class Resolver:
             self._fleet.check_model(asked, listed, partial(self.models, tenant))
         return ""
 
+    def first_choice(self, asked: str, tenant: Tenant | None, sticky: str) -> str:
+        """Returns the served model that is tried first for a name, which may be a virtual one."""
+        if not (name := self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))):
+            return asked
+        allowed = self.virtual_models.allowed(name, tenant.models if tenant else None, asked)
+        paths = self.virtual_models.resolve(name, sticky, lambda path: path[-1] in allowed)
+        return paths[0][-1] if paths else asked
+
     async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:
         """Reads a call, and gives it a class for each model that may answer it, in order.
 
