@@ -15,7 +15,7 @@ from laneway.adapter import (
     Usage,
 )
 from laneway.core.request import build_request
-from laneway.core.settings import model_settings
+from laneway.core.settings import BackendSettings, model_settings
 from laneway.protocols.anthropic.requests import read_messages_call
 from laneway_backends.anthropic import AnthropicSettings
 from laneway_backends.claude.models import model_named
@@ -286,10 +286,16 @@ async def test_its_models_and_its_limit_on_requests_are_read(adapter, backend):
         (OLD, {}, 0.4),
         (OLD, {"input_per_mtok": 2}, 0.2),
         (OLD, {"cached_input_per_mtok": 0.1}, 0.1),
-        ("other", {}, 4),
+        ("my-deployment", {}, 0.4),
     ],
 )
 def test_claudes_cache_reads_cost_a_tenth_unless_priced(name, price, dollars):
     models, usual = {"m": {"name": name, "price": price}}, {"input_per_mtok": 4}
     entry = AnthropicSettings(name="a", adapter="anthropic", models=models, price=usual)
     assert model_settings(entry, "m").price.dollars(1e6, 0, 1e6) == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(("name", "dollars"), [(OLD, 0.4), ("other", 4)])
+def test_behind_another_adapter_claude_is_known_by_its_name(name, dollars):
+    entry = BackendSettings(name="a", adapter="openai", models=name, price={"input_per_mtok": 4})
+    assert model_settings(entry, name).price.dollars(1e6, 0, 1e6) == pytest.approx(dollars)

@@ -283,7 +283,8 @@ def model_settings(backend: BackendSettings, model: str) -> ModelSettings:
     name = backend.models.get(model, model)
     prices = backend.price.model_dump(exclude={"per_hour"})
     prices |= own.price.model_dump(exclude_unset=True)
-    if prices["cached_input_per_mtok"] is None and "claude" in name.lower():
+    is_claude = backend.adapter == "anthropic" or "claude" in name.lower()  # Azure takes any name.
+    if prices["cached_input_per_mtok"] is None and is_claude:
         prices["cached_input_per_mtok"] = CLAUDE_CACHE_READ_FACTOR * prices["input_per_mtok"]
     return ModelSettings.model_construct(
         name=name,
