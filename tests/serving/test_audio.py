@@ -209,6 +209,7 @@ async def test_speech_that_is_abandoned_is_billed_for_its_text(serve, entry, bac
     rig = await serve(entry | {"price": {"input_per_mtok": 0, "output_per_mtok": 1e6}})
     async with rig.post("/v1/audio/speech", messages=None, input="a" * 100) as reply:
         await reply.content.readany()
+        assert "x-laneway-cost" not in reply.headers
     await rig.until_metric("spend_dollars_total", 141)
 
 
@@ -340,6 +341,7 @@ async def test_speech_is_relayed_as_it_arrives_and_billed_by_the_character(serve
     async with create(model="m", input="héllo", voice="v", response_format="wav") as reply:
         assert reply.headers["content-type"] == "audio/wav"
         assert reply.headers["x-laneway-class"] == "interactive"
+        assert reply.headers["x-laneway-cost"] == "5"
         assert await anext(pieces := reply.iter_bytes()) == b"one"
         rest.set()
         assert [piece async for piece in pieces] == [b"two"]

@@ -82,6 +82,15 @@ class RequestRecord:
         return dollars
 
     @property
+    def speech_dollars(self) -> float | None:
+        """What speech that has begun will cost in all, or None if it is priced by the token."""
+        if not (self.lease and (size := self.lease.queued.audio)):
+            return None
+        price = self.lease.deployment.price
+        own = price.audio_dollars(size, 0) if price.metered else 0.0
+        return None if own is None else self.dollars + own
+
+    @property
     def used(self) -> Usage:
         """Its tokens, each counted once however many attempts it took."""
         if self.usage:

@@ -21,6 +21,7 @@ from laneway.servers.http.exchange import Exchange
 from laneway.serving.caller import Caller
 from laneway.serving.dispatcher import Dispatcher
 
+_COST = "x-laneway-cost"
 _BUDGET_LEFT = "x-laneway-budget-left"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -154,8 +155,10 @@ class SpeechCaller(HttpCaller):
             return super().deltas(deltas)
         sounds = [each.sound for each in deltas if each.sound]
         if self._route and not self.exchange.begun:
-            media_type = {"content-type": sounds[0].media_type}
-            self.exchange.begin(_STREAM_HEADERS | _route_headers(self._route) | media_type)
+            headers = _route_headers(self._route) | {"content-type": sounds[0].media_type}
+            if (dollars := self.record.speech_dollars) is not None:
+                headers[_COST] = _dollars(dollars)
+            self.exchange.begin(_STREAM_HEADERS | headers)
         return self.exchange.write(b"".join(each.data for each in sounds))
 
     def ping(self, may_begin: bool) -> None:
@@ -192,7 +195,7 @@ def _route_headers(route: Route) -> dict[str, str]:
 
 
 def _cost_headers(reply: Reply) -> dict[str, str]:
-    headers = {"x-laneway-cost": _dollars(reply.cost_dollars)}
+    headers = {_COST: _dollars(reply.cost_dollars)}
     if reply.dollars_left is not None:
         headers[_BUDGET_LEFT] = _dollars(reply.dollars_left)
     return headers
