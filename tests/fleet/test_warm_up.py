@@ -70,12 +70,15 @@ async def test_a_providers_model_is_not_taken_for_the_only_one(
     assert (named["error"], provider.seen) == (None, [])
 
 
+@pytest.mark.parametrize(("listed", "aliases"), [(None, {}), (["alias", "m"], {"alias": "gpt"})])
 async def test_a_command_does_not_take_a_providers_model_for_the_only_one(
-    serve, backend, fake, warm
+    serve, backend, fake, warm, monkeypatch, listed, aliases
 ):
+    monkeypatch.setenv("LANEWAY_API_KEY", "k")
     provider = await fake("gpt")
-    api = {"name": "api", "url": provider.url, "models": ["gpt"]} | HOSTED
-    rig = await serve({"name": "own", "url": backend.url}, api)
+    api = {"name": "api", "url": provider.url, "models": ["gpt"], "hardware": "lpu"} | HOSTED
+    tenant = {"name": "t", "api_key_env": "LANEWAY_API_KEY", "models": listed}
+    rig = await serve({"name": "own", "url": backend.url}, api, models=aliases, tenants=[tenant])
     await begin_warm_up(rig, backend)
     result = await asyncio.to_thread(run, "chat", "--address", rig.address, "hi")
     assert "an engine has not listed its models yet" in result.stderr
@@ -120,6 +123,6 @@ async def test_a_waiting_job_keeps_its_pool(serve, backend, warm, tmp_path, monk
     backend.default = [HANG]
     rig = await serve({"name": "own", "url": backend.url, "pool": True})
     await submit(rig.grpc, tmp_path, batch_line("a", model=model))
-    await until(lambda: any(each._model for each in rig.gateway.jobs.worker._runs.values()))
+    await until(lambda: any(each.prompt_tokens for each in rig.gateway.jobs.worker.backlogs()))
     await begin_warm_up(rig, backend)
     assert await rig.metric("backends_wanted") == 1

@@ -138,19 +138,18 @@ class Fleet:
             if allowed is None or model in allowed
         }
 
-    def lists_only_hosted(self, allowed: frozenset[str] | None) -> bool:
-        """Whether the known models are all providers', while an unlisted engine may add another."""
-        names = frozenset(self.models(allowed))
-        is_owned = any("owned" in each.tags for name in names for each in self.deployments(name))
-        return bool(self.unlisted and names) and not is_owned and names != allowed
+    def only_hosted_so_far(self, models: Iterable[str]) -> bool:
+        """Whether no owned backend serves any of these, while an engine has yet to list its own."""
+        serving = (each for model in models for each in self.deployments(model))
+        return bool(self.unlisted) and not any("owned" in each.tags for each in serving)
 
     def only_model(self, allowed: frozenset[str] | None) -> str:
         """Returns the model for a request that names none.
 
         While an engine is unlisted, a provider's model may only seem to be the only one.
         """
-        names = self.models(allowed)
-        if (self.unlisted and not names) or (len(names) == 1 and self.lists_only_hosted(allowed)):
+        names = frozenset(self.models(allowed))
+        if len(names) <= 1 and names != allowed and self.only_hosted_so_far(names):
             raise Unavailable(down_reasons(self.unlisted), retry_after_s=2)
         if len(names) != 1:
             raise InvalidRequest("model is required, unless there is only one", field="model")

@@ -95,7 +95,7 @@ class Sizer(Observer):
         """Returns the backends that jobs need of each pool. A job is spread over all it can use."""
         needed: dict[str, float] = defaultdict(float)
         for job in self._backlogs():
-            roles = self._entries_for(job.model)
+            roles = self._entries_for(job.model, job.require)
             for name in self._pools.keys() & roles.keys():
                 pool, sample = self._pools[name], self._samples[name]
                 reply = min(job.reply_tokens or sample.reply_length.tokens, job.max_tokens)
@@ -108,7 +108,7 @@ class Sizer(Observer):
                 needed[name] += min(per_s, job.max_per_s) * each_s / sharers
         return needed
 
-    def _entries_for(self, model: str) -> dict[str, Role]:
+    def _entries_for(self, model: str, require: frozenset[str]) -> dict[str, Role]:
         listing = {backend.settings.entry for backend in self._fleet.serving(model)}
         unlisted = {backend.settings.entry for backend in self._fleet.unlisted}
 
@@ -116,7 +116,8 @@ class Sizer(Observer):
             return not model or entry.name in (listing or unlisted)
 
         batch = self._config.classes["batch"]
-        tiers = find_tiers(batch, batch.require, list(filter(may_serve, self._config.backends)))
+        entries = list(filter(may_serve, self._config.backends))
+        tiers = find_tiers(batch, require.union(batch.require), entries)
         return {entry.name: _usual_role(entry) for entry in tiers.preferred or tiers.spill}
 
 

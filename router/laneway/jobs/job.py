@@ -151,6 +151,8 @@ class JobBacklog(NamedTuple):
 
     #: Empty if it is not known yet.
     model: str
+    #: The tags that policy requires of its backends.
+    require: frozenset[str]
     lines: int
     #: Averages per line. `reply_tokens` is 0 until a reply has been seen.
     prompt_tokens: float

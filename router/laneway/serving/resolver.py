@@ -69,6 +69,15 @@ class Resolver:
             self._fleet.models(None), listed
         )
 
+    def lists_only_hosted(self, tenant: Tenant | None) -> bool:
+        """Whether a tenant's names all lead to providers, while an engine may add another."""
+        listed, names = tenant.models if tenant else None, frozenset(self.models(tenant))
+        served = set[str]()
+        for name in names:
+            is_virtual = name in self.virtual_models.served
+            served |= self.virtual_models.allowed(name, listed, name) if is_virtual else {name}
+        return bool(names) and names != listed and self._fleet.only_hosted_so_far(served)
+
     def check_model(self, asked: str, tenant: Tenant | None) -> str:
         """Raises for a name that a tenant cannot use. Returns its virtual model, if it has one."""
         listed = tenant.models if tenant else None
@@ -80,13 +89,16 @@ class Resolver:
             self._fleet.check_model(asked, listed, partial(self.models, tenant))
         return ""
 
-    def first_choice(self, asked: str, tenant: Tenant | None, sticky: str) -> str:
-        """Returns the served model that is tried first for a name, which may be a virtual one."""
-        if not (name := self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))):
-            return asked
-        allowed = self.virtual_models.allowed(name, tenant.models if tenant else None, asked)
-        paths = self.virtual_models.resolve(name, sticky, lambda path: path[-1] in allowed)
-        return paths[0][-1] if paths else asked
+    def first_choice(self, call: Call, tenant: Tenant | None, now: float) -> Classified:
+        """Returns a call as it would be tried first, even if its model is not listed yet."""
+        asked = call.request.model
+        if tuned := self._fleet.find_tuned(tenant.name if tenant else "", asked):
+            call = replace(call, request=replace(call.request, model=tuned.base), tuned=tuned)
+        elif asked != ONLY_MODEL and (
+            name := self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))
+        ):
+            return self._resolve(name, call, tenant, now)[0]
+        return call, self.classifier.classify(call, tenant, now)
 
     async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:
         """Reads a call, and gives it a class for each model that may answer it, in order.

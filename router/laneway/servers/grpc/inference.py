@@ -64,9 +64,7 @@ class InferenceService:
         models = self._dispatcher.list_models(tenant := rpc.permit.tenant)
         return pb.ListModelsResponse(
             models=[pb.Model(name=name, context_tokens=size) for name, size in models.items()],
-            only_hosted_so_far=self._dispatcher.fleet.lists_only_hosted(
-                tenant.models if tenant else None
-            ),
+            only_hosted_so_far=self._dispatcher.resolver.lists_only_hosted(tenant),
         )
 
     async def _stream(self, caller: GrpcCaller) -> None:
