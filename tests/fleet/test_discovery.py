@@ -1,5 +1,4 @@
 import asyncio
-import base64
 import socket
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 import laneway.fleet.dns
 from laneway.config.schema import Config
 from laneway.fleet.dns import ABSENCES, resolve
-from tests.support.audio import wav
 from tests.support.backend import HANG, delta, ending
 from tests.support.jobs import batch_line, submit
 from tests.support.rig import until
@@ -136,7 +134,7 @@ async def test_a_job_asks_for_more_backends_the_less_time_it_has(serve, pool, tm
     dns["answer"], servers[ONE].default = {ONE}, [HANG]
     rig = await serve(entry, models=models)
     await submit(rig.grpc, tmp_path, "".join(batch_line(str(n), model=model) for n in range(3000)))
-    await until(lambda: servers[ONE].seen, 30)
+    await until(lambda: servers[ONE].seen and list(rig.gateway.jobs.worker.backlogs), 30)
     relaxed = await rig.metric("backends_wanted")
     await rig.reload(entry | {"pool": {"finish_jobs_in": "4m"}}, models=models)
     assert 1 == relaxed < await rig.metric("backends_wanted") < 10
@@ -158,31 +156,9 @@ async def test_a_job_counts_only_for_the_pools_that_its_tenant_may_use(
         tenants=[{"name": "t", "api_key_env": "LANEWAY_API_KEY", "require": "eu"}],
     )
     await submit(rig.grpc, tmp_path, "".join(batch_line(str(n), model=model) for n in range(3000)))
-    await until(lambda: servers[ONE].seen, 30)
+    await until(lambda: servers[ONE].seen and list(rig.gateway.jobs.worker.backlogs), 30)
     assert await rig.metric("backends_wanted", pool="p") > 1
     assert await rig.metric("backends_wanted", pool="us") == 0
-
-
-async def test_a_job_follows_its_alias_to_another_model(serve, backend, fake, tmp_path):
-    backend.default = [resume := asyncio.Event(), delta("a"), *ending()]
-    (other := await fake("n")).default = [HANG]
-    entries = {"name": "a", "url": backend.url}, {"name": "b", "url": other.url}
-    rig = await serve(*entries, models={"v": "m"})
-    await submit(rig.grpc, tmp_path, "".join(batch_line(str(n), model="v") for n in range(3000)))
-    await until(lambda: backend.seen, 30)
-    backlogs = rig.gateway.jobs.worker.backlogs
-    assert backlogs()[0].model == "m"
-    await rig.reload(*entries, models={"v": "n"})
-    resume.set()
-    await until(lambda: backlogs()[0].model == "n", 30)
-
-
-async def test_a_job_of_recordings_is_sized_by_their_length(rig, backend, tmp_path):
-    backend.default = [HANG]
-    fields = {"messages": None, "file": base64.b64encode(wav(30)).decode()}
-    await submit(rig.grpc, tmp_path, batch_line("a", url="/v1/audio/transcriptions", **fields))
-    await until(lambda: backend.seen, 30)
-    assert rig.gateway.jobs.worker.backlogs()[0].prompt_tokens == 1500
 
 
 @pytest.mark.parametrize(

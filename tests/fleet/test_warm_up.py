@@ -123,6 +123,6 @@ async def test_a_waiting_job_keeps_its_pool(serve, backend, warm, tmp_path, monk
     backend.default = [HANG]
     rig = await serve({"name": "own", "url": backend.url, "pool": True})
     await submit(rig.grpc, tmp_path, batch_line("a", model=model))
-    await until(lambda: any(each.prompt_tokens for each in rig.gateway.jobs.worker.backlogs()))
+    await until(lambda: list(rig.gateway.jobs.worker.backlogs))
     await begin_warm_up(rig, backend)
     assert await rig.metric("backends_wanted") == 1

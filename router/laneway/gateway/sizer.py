@@ -3,14 +3,14 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from laneway.config.schema import Config
 from laneway.core.pools import Pool, entry_of
 from laneway.core.settings import BackendSettings
 from laneway.fleet.registry import Fleet
 from laneway.gateway.sizing import Trend, backend_seconds
-from laneway.jobs.job import JobBacklog
+from laneway.jobs.backlog import Backlogs
 from laneway.policy.tiers import find_tiers
 from laneway.scheduling.state.backend import BackendState, Deployment, Listing, Role
 from laneway.scheduling.state.queued import Lease, QueuedRequest
@@ -26,7 +26,7 @@ MIN_HORIZON_S = 60.0
 
 
 class Sizer(Observer):
-    def __init__(self, fleet: Fleet, backlogs: Callable[[], Iterable[JobBacklog]]) -> None:
+    def __init__(self, fleet: Fleet, backlogs: Backlogs) -> None:
         #: Called with a pool, and the seconds of a backend that a request here has asked of it.
         self.on_work: Callable[[str, float], None] = self.add_work
         self._fleet, self._backlogs = fleet, backlogs
@@ -39,6 +39,7 @@ class Sizer(Observer):
     def configure(self, config: Config) -> None:
         self._config, now = config, time.monotonic()
         self._pools = {entry.name: entry.pool for entry in config.backends if entry.pool}
+        self._backlogs.are_needed = bool(self._pools)
         self._trends = {pool: self._trends.get(pool) or Trend(now) for pool in self._pools}
         for entry in config.backends:
             if entry.pool and entry.name not in self._samples:  # It goes by its hardware's prior.
@@ -94,7 +95,7 @@ class Sizer(Observer):
     def _for_jobs(self) -> dict[str, float]:
         """Returns the backends that jobs need of each pool. A job is spread over all it can use."""
         needed: dict[str, float] = defaultdict(float)
-        for job in self._backlogs():
+        for job in self._backlogs:
             roles = self._entries_for(job.model, job.require)
             for name in self._pools.keys() & roles.keys():
                 pool, sample = self._pools[name], self._samples[name]

@@ -5,17 +5,14 @@ served. Jobs therefore share the fleet evenly, without knowing its size.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import random
 import time
 from collections import deque
 from functools import partial
-from typing import NamedTuple
 
 from asyncio_throttle.throttler import Throttler
-from msgspec.structs import replace
 
 from laneway.core.errors import (
     BackendError,
@@ -25,10 +22,9 @@ from laneway.core.errors import (
     Overloaded,
     Unavailable,
 )
-from laneway.core.request import BYTES_A_TOKEN, ONLY_MODEL, read_prompt
 from laneway.jobs.caller import LineCaller
 from laneway.jobs.context import WorkerContext
-from laneway.jobs.job import Job, JobBacklog, Line, State
+from laneway.jobs.job import Job, Line, State
 from laneway.jobs.store import lines, results
 from laneway.jobs.store.results import Answer
 from laneway.jobs.waiting import WaitingLines
@@ -57,16 +53,6 @@ _STOPS = {
 log = logging.getLogger(__name__)
 
 
-class _Sample(NamedTuple):
-    """One line that stands for the rest when pools are sized."""
-
-    model: str = ""
-    require: frozenset[str] = frozenset()
-    prompt_bytes: int = 0
-    model_key: bytes | None = None
-    fleet_version: int | None = None
-
-
 class BatchRun:
     def __init__(self, context: WorkerContext, job: Job) -> None:
         self.job = job
@@ -83,7 +69,6 @@ class BatchRun:
         self._room = asyncio.Event()
         self._answered = asyncio.Event()
         self._leaving = False
-        self._sample = _Sample()
 
     def update(self, job: Job, now: float) -> None:
         """Takes in the job's stored state, which includes the progress of every replica."""
@@ -102,22 +87,6 @@ class BatchRun:
             self.at_risk = bool(known) and reach < job.total - job.answered
         self._waiting.find_stalled(now)
         self._room.set()
-
-    def backlog(self, now: float) -> JobBacklog:
-        job, spec, done = self.job, self.job.batch, self.job.succeeded
-        max_tokens = spec.parameters.get("max_tokens")
-        # A line's bytes overstate an image or a recording, and the sample may be a long line.
-        line_bytes = min(job.file_bytes / max(1, job.total), self._sample.prompt_bytes)
-        return JobBacklog(
-            self._sample.model,
-            self._sample.require,
-            job.total - job.answered,
-            job.prompt_tokens / done if done else line_bytes / BYTES_A_TOKEN,
-            job.completion_tokens / done if done else 0.0,
-            max_tokens if isinstance(max_tokens, int | float) else math.inf,
-            job.deadline - now,
-            spec.requests_per_second or math.inf,
-        )
 
     def leave(self) -> None:
         """Lets the lines that are on a backend finish, and leaves the rest to other workers."""
@@ -230,25 +199,10 @@ class BatchRun:
         elif stop := _STOPS.get(self.job.state):
             self._keep(caller.unasked(*stop))
         else:
-            with contextlib.suppress(GatewayError):  # The line reports its error when it runs.
-                self._renew_sample(line, caller)
             self._waiting.add(line)
             task = asyncio.create_task(self._answer(line, caller))
             self._open[task] = line
             task.add_done_callback(partial(self._ended, caller))
-
-    def _renew_sample(self, line: Line, caller: LineCaller) -> None:
-        """Samples the job's first line, and a later one for the same model if the fleet changes."""
-        dispatcher, old = self._context.dispatcher, self._sample
-        version = dispatcher.fleet.version
-        if old.fleet_version == version or old.model_key not in (None, line.model_key):
-            return
-        call = replace(caller.read(), session=self.job.id)  # So it keeps its side of a split.
-        tenant = dispatcher.tenants.get(self.job.tenant)
-        call, verdict = dispatcher.resolver.first_choice(call, tenant, time.monotonic())
-        model = "" if call.request.model == ONLY_MODEL else call.request.model
-        size = read_prompt(call.request)[1]
-        self._sample = _Sample(model, verdict.require, size, line.model_key, version)
 
     async def _answer(self, line: Line, caller: LineCaller) -> None:
         """Sends a line. While the gateway has no capacity, it retries until the job ends."""

@@ -146,22 +146,6 @@ class Job(Struct, frozen=True, kw_only=True):
         return f"file-{self.id}-{'output' if succeeded else 'errors'}"
 
 
-class JobBacklog(NamedTuple):
-    """The remaining work of a job, from which pool sizes are computed."""
-
-    #: Empty if it is not known yet.
-    model: str
-    #: The tags that policy requires of its backends.
-    require: frozenset[str]
-    lines: int
-    #: Averages per line. `reply_tokens` is 0 until a reply has been seen.
-    prompt_tokens: float
-    reply_tokens: float
-    max_tokens: float
-    time_left_s: float
-    max_per_s: float
-
-
 class File(Struct, frozen=True, kw_only=True):
     id: str
     tenant: str

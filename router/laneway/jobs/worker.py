@@ -13,10 +13,11 @@ from typing import Any
 
 from laneway.core.errors import GatewayError
 from laneway.core.turns import Turns
+from laneway.jobs.backlog import Backlogs
 from laneway.jobs.batch import LAST_SAVE_S, BatchRun
 from laneway.jobs.context import WorkerContext
 from laneway.jobs.ingest import ingest
-from laneway.jobs.job import Job, JobBacklog, State
+from laneway.jobs.job import Job, State
 from laneway.jobs.store import jobs, lines, retention
 from laneway.jobs.tuning.run import TuningRun
 from laneway.jobs.tuning.tuner import Tuner
@@ -44,6 +45,7 @@ class Worker:
         self.active: list[Job] = []
         self.context = WorkerContext(1 + secrets.randbits(62), database, dispatcher, metrics)
         self.tuner = Tuner(self.context)
+        self.backlogs = Backlogs(self.context)
         self._runs: dict[int, BatchRun] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._readers = Turns(READERS, READERS_PER_TENANT)
@@ -68,10 +70,6 @@ class Worker:
             storage_up=not self.context.backoff.error_message,
         )
 
-    def backlogs(self) -> list[JobBacklog]:
-        running = (run for run in self._runs.values() if run.job.state is State.RUNNING)
-        return [run.backlog(time.time()) for run in running]
-
     def leave(self) -> None:
         self._leaving = True
         for run in self._runs.values():
@@ -85,6 +83,7 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_purging())
+                group.create_task(self.backlogs.run())
                 while True:
                     self._woken.clear()
                     if self.context.database.exists:
@@ -100,6 +99,7 @@ class Worker:
     async def _poll(self) -> None:
         database, now = self.context.database, time.time()
         self.active = await database.read(jobs.active)
+        self.backlogs.update(self.active)
         if self.active and now - self._renewed_at > lines.LEASE_S / 4:
             await database.write(lines.renew, self.context.worker_id, now)
             self._renewed_at = now

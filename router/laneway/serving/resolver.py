@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -97,7 +98,8 @@ class Resolver:
         elif asked != ONLY_MODEL and (
             name := self.virtual_models.find(asked, bool(self._fleet.deployments(asked)))
         ):
-            return self._resolve(name, call, tenant, now)[0]
+            with suppress(Unavailable):  # An engine may yet list the name.
+                return self._resolve(name, call, tenant, now)[0]
         return call, self.classifier.classify(call, tenant, now)
 
     async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:

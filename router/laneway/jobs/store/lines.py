@@ -13,6 +13,7 @@ from laneway.state.tables import jobs, lines, workers
 
 LEASE_S = 10.0
 PAGE_ROWS = 256
+SAMPLE_ROWS = 64
 PAGE_BYTES = 1 << 20
 #: The memory that a page of lines or a chunk of a file takes, including its copies.
 PAGE_MEMORY_BYTES = 4 * PAGE_BYTES
@@ -67,6 +68,19 @@ def claim(
     taken = update(lines).where(of_job, lines.c.number.in_(numbers)).values(owner=worker)
     claimed = map(Line._make, db.execute(taken.returning(*_LINE)))
     return sorted(claimed, key=lambda line: (line.sort_key, line.number))
+
+
+def sample(db: Connection, job_key: int, drawn: Sequence[int]) -> list[Line]:
+    """Reads a page of the first drawn lines that have no result, or else any one that has none."""
+    of_job = lines.c.job_key == job_key
+    left = select(lines.c.number, lines.c.bytes).where(of_job)
+    rows = db.execute(left.where(lines.c.number.in_(drawn))).all()
+    sizes = {row.number: row.bytes for row in rows}
+    numbers = [number for number in drawn if number in sizes][:SAMPLE_ROWS]
+    numbers = numbers[: rows_in_a_page(sizes[number] for number in numbers)]
+    page = select(*_LINE).where(of_job)
+    page = page.where(lines.c.number.in_(numbers)) if numbers else page.limit(1)
+    return list(map(Line._make, db.execute(page)))
 
 
 def give_back(db: Connection, job_key: int, worker: int, numbers: Sequence[int]) -> None:
