@@ -77,3 +77,23 @@ async def test_a_job_still_counts_if_no_drawn_line_is_left(serve, pools, tmp_pat
     monkeypatch.setattr("laneway.jobs.backlog.DRAWN_LINES", 0)
     [backlog] = await backlogs_of(await serve(*pools), tmp_path, job_of(3))
     assert (backlog.model, backlog.lines) == ("m", 3)
+
+
+async def test_a_finished_short_line_does_not_shrink_a_job(serve, backend, pools, tmp_path):
+    rig = await serve({"name": "live", "url": backend.url}, pools[1])
+    await submit(rig.grpc, tmp_path, batch_line("short", "hi") + job_of(3, "w " * 2000, model="n"))
+    worker = rig.gateway.jobs.worker
+    await until(lambda: list(worker.backlogs) and worker.active[0].succeeded, 30)
+    assert {each.model: each.prompt_tokens for each in worker.backlogs}["n"] > 1000
+
+
+async def test_lines_for_a_forbidden_model_count_for_nothing(serve, pools, tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWAY_API_KEY", "k")
+    tenant = {"name": "t", "api_key_env": "LANEWAY_API_KEY", "models": "m"}
+    rig = await serve(*pools, tenants=[tenant])
+    text = batch_line("allowed") + job_of(30, model="n")
+    await submit(rig.grpc, tmp_path, text, requests_per_second=0.5)
+    await until(lambda: list(rig.gateway.jobs.worker.backlogs), 30)
+    assert [(each.model, each.max_per_s) for each in rig.gateway.jobs.worker.backlogs] == [
+        ("m", 0.5)
+    ]

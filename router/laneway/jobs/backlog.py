@@ -49,7 +49,7 @@ class JobBacklog(NamedTuple):
 
 @dataclass(slots=True)
 class _Sample:
-    taken_at: float
+    due_at: float
     size: int = 0
     #: The lengths of the sampled prompts, by model and required tags.
     tokens: dict[tuple[str, frozenset[str]], list[float]] = field(default_factory=dict)
@@ -87,30 +87,32 @@ class Backlogs:
                     model,
                     require,
                     share * (job.total - job.answered),
-                    job.prompt_tokens / done if done else fmean(tokens),
+                    fmean(tokens),
                     job.completion_tokens / done if done else 0.0,
                     max_tokens if isinstance(max_tokens, int | float) else math.inf,
                     job.deadline - time.time(),
-                    share * (spec.requests_per_second or math.inf),
+                    spec.requests_per_second or math.inf,  # Each model has it all in its turn.
                 )
 
     async def run(self) -> None:
         while await self._polled.wait():
             self._polled.clear()
-            key = min(self._samples, key=lambda key: self._samples[key].taken_at, default=None)
-            if key is not None and self._samples[key].taken_at < time.time() - RESAMPLE_EVERY_S:
+            key = min(self._samples, key=lambda key: self._samples[key].due_at, default=None)
+            if key is not None and self._samples[key].due_at <= time.monotonic():
                 with contextlib.suppress(GatewayError):  # The last sample serves until the next.
                     await self._resample(self._jobs[key], self._samples[key])
 
     async def _resample(self, job: Job, sample: _Sample) -> None:
-        sample.taken_at = time.time()
+        sample.due_at = time.monotonic() + RESAMPLE_EVERY_S
         # Every replica draws the same lines each time, so the estimate is steady.
         drawn = random.Random(job.id).sample(range(1, job.total + 1), min(job.total, DRAWN_LINES))
         tokens = defaultdict(list)
         with self._context.dispatcher.permits.hold_for(job.tenant) as permit:
             permit.hold("page", lines.PAGE_MEMORY_BYTES)
             page = await self._context.database.read(lines.sample, job.key, drawn)
-            permit.hold("page", sum(len(line.body) for line in page), must=True)
+            permit.hold("page", size_bytes := sum(len(line.body) for line in page), must=True)
+            # Parsing is charged to the tenant, so very long lines are sampled less often.
+            sample.due_at += RESAMPLE_EVERY_S * max(0, size_bytes / lines.PAGE_BYTES - 1)
             for line in (each for each in page if not each.problem):
                 with contextlib.suppress(InvalidRequest, Forbidden):  # It will reach no backend.
                     model, require, length = await self._measure(job, line, permit)

@@ -100,6 +100,9 @@ class Resolver:
         ):
             with suppress(Unavailable):  # An engine may yet list the name.
                 return self._resolve(name, call, tenant, now)[0]
+        listed = tenant.models if tenant else None
+        if listed is not None and call.request.model not in listed | {ONLY_MODEL}:
+            raise Forbidden("the tenant may not use this model")
         return call, self.classifier.classify(call, tenant, now)
 
     async def classify(self, caller: Caller, record: RequestRecord) -> list[Classified]:
